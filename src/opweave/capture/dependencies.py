@@ -1,0 +1,115 @@
+"""Derives the Graph that planners see from a program.
+
+A reader follows the buffer's producer and last writer. A writer also follows every reader since then, so an
+update waits for all that read its parameter through any view. Ordered operators form one chain. One gate
+stands between the forward pass and whatever must not begin unless all of it succeeded.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opweave.capture.program import Instruction, Place, Program, Ref
+from opweave.core.graph import Buffer, Graph, Op
+
+# A nominal core, for first guesses and for comparing shapes.
+_CALL_S, _BYTE_S, _FLOP_S, _DRAW_S = 2e-6, 1 / 20e9, 1 / 80e9, 5e-9
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # The position of the left matrix.
+
+
+def with_gate(program: Program) -> Program:
+    forward = [instruction for instruction in program.instructions if instruction.phase == "forward"]
+    gate = Instruction(torch.ops.opweave.gate.default, (), place=Place())
+    return replace(program, instructions=[*forward, gate, *program.instructions[len(forward) :]])
+
+
+def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool) -> Graph:
+    """The gate holds back the updates, or with `gate_backward` the whole backward pass."""
+    bases = program.bases()
+    producer: dict[int, int] = {}
+    writer: dict[int, int] = {}
+    readers: dict[int, list[int]] = {}
+    users: dict[int, list[int]] = {}
+    ops: list[Op] = []
+    names: Counter[str] = Counter()
+    unfollowed: set[int] = set()
+    last_ordered = gate = -1
+    for number, instruction in enumerate(program.instructions):
+        operands = list(instruction.operands())
+        touched = {ref.buffer for ref in operands}
+        inputs = {writer[buffer] for buffer in touched if buffer in writer}
+        after = {reader for buffer in instruction.writes for reader in readers.pop(buffer, ())}
+        if instruction.ordered:
+            after.add(last_ordered)
+            last_ordered = number
+        if instruction.op is torch.ops.opweave.gate.default:
+            after, gate = set(unfollowed), number
+        elif instruction.phase == "update" or (gate_backward and max(inputs, default=-1) < gate):
+            after.add(gate)
+        after -= {-1, *inputs}
+        unfollowed.difference_update(inputs, after)
+        unfollowed.add(number)
+        for buffer in touched:
+            users.setdefault(buffer, []).append(number)
+            if buffer in instruction.writes:
+                writer[buffer] = number
+            else:
+                readers.setdefault(buffer, []).append(number)
+        results = [ref for ref in instruction.results if ref]
+        for ref in results:
+            producer[ref.buffer] = writer[ref.buffer] = number
+        layer = instruction.place.layer
+        name = f"{layer}/{instruction.type}" if layer else instruction.type
+        names[name] += 1
+        made = [*results, *(bases[buffer] for buffer in instruction.writes if instruction.phase != "update")]
+        ops.append(
+            Op(
+                name=name if names[name] == 1 else f"{name}#{names[name]}",
+                type=instruction.type,
+                phase=instruction.phase,
+                inputs=tuple(sorted(inputs)),
+                after=tuple(sorted(after)),
+                layer=layer,
+                signature=f"{instruction.op}{[_described(arg) for arg in instruction.args]}",
+                output_bytes=sum(ref.extent_bytes for ref in made),
+                parameter_bytes=sum(
+                    bases[buffer].extent_bytes
+                    for buffer in touched
+                    if buffer in program.parameter_names and users[buffer][0] == number
+                ),
+                estimate_s=_estimate_s(instruction, operands, results),
+                kernels=kernel_counts[number],
+            )
+        )
+    kept = {ref.buffer for ref in program.outputs}
+    buffers = tuple(
+        Buffer(bases[buffer].extent_bytes, number, tuple(users.get(buffer, ())), buffer in kept)
+        for buffer, number in producer.items()
+    )
+    return Graph(tuple(ops), buffers, sum(ref.extent_bytes for ref in program.inputs))
+
+
+def _described(arg: Any) -> Any:
+    """What an operator's cost depends on. Floats are left out: they are settings such as a scale."""
+    if type(arg) is Ref:
+        return arg.dtype, arg.sizes, arg.strides
+    if type(arg) is list:
+        return [_described(item) for item in arg]
+    return None if isinstance(arg, float | torch.Tensor) else arg
+
+
+def _estimate_s(instruction: Instruction, operands: list[Ref], results: list[Ref]) -> float:
+    kind, args, multiplications = instruction.type, instruction.args, 0
+    if kind in _PRODUCTS:
+        multiplications = results[0].numel * args[_PRODUCTS[kind]].sizes[-1]
+    elif kind in ("convolution", "convolution_backward"):
+        output, weight = (results[0], args[1]) if kind == "convolution" else (args[0], args[2])
+        multiplications = output.numel * weight.numel // max(weight.sizes[0], 1)
+    elif kind.startswith("empty"):
+        return _CALL_S
+    touched = results * 2 if kind in ("embedding", "index_select", "index") else [*operands, *results]
+    seconds = _CALL_S + 2 * multiplications * _FLOP_S + sum(ref.numel * ref.dtype.itemsize for ref in touched) * _BYTE_S
+    return seconds + (max((ref.numel for ref in touched), default=0) * _DRAW_S if instruction.ordered else 0)

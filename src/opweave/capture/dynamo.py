@@ -1,0 +1,143 @@
+"""Drives Dynamo, which turns Python into graphs and guards them against changes."""
+
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
+from torch._dynamo.guards import GuardBuilder
+from torch._guards import Guard, TracingContext
+from torch.fx import GraphModule
+
+from opweave.capture.places import users_line
+
+Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+_MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
+
+
+class UncapturableError(Exception):
+    """The step is not one graph. Nothing of it has run."""
+
+    def __init__(self, reason: str, *, worth_pieces: bool = True, maybe_users_error: bool = False) -> None:
+        super().__init__(reason)
+        self.worth_pieces, self.maybe_users_error = worth_pieces, maybe_users_error
+
+
+def loss_of(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return result.get("loss")
+    return result[0] if isinstance(result, tuple | list) and result else result
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _mark_loss(loss: torch.Tensor) -> torch.Tensor:
+    return loss.view_as(loss)
+
+
+def _whole_step(loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    result = loss_fn(model, *args, **kwargs)
+    loss = loss_of(result)
+    return result, _mark_loss(loss) if isinstance(loss, torch.Tensor) else None
+
+
+def _step_in_pieces(loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    return loss_fn(model, *args, **kwargs), None
+
+
+def loss_position(module: GraphModule) -> int | None:
+    """Which of a whole step's outputs is the loss."""
+    outputs = module.graph.output_node().args[0]
+    return next((i for i, node in enumerate(outputs) if getattr(node, "target", None) is _mark_loss), None)  # type: ignore[arg-type]
+
+
+class CompiledLoss:
+    """Calls `loss_fn` through Dynamo: as one graph, or in pieces with Python between them."""
+
+    def __init__(self, backend: Backend, whole: bool) -> None:
+        template = _whole_step if whole else _step_in_pieces
+        # Dynamo keeps its graphs and their limit on the code object, so each step gets its own.
+        function = types.FunctionType(template.__code__.replace(), template.__globals__)
+        options = (
+            {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+        )
+        self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
+        self._code = function.__code__
+        config = torch._dynamo.config
+        self._configure = config._make_closure_patcher(
+            allow_rnn=True,
+            recompile_limit=_MOST_GRAPHS,
+            ignore_logging_functions={*config.ignore_logging_functions, *_library_logging()},
+        )
+
+    def __call__(self, loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        restore = self._configure()
+        try:
+            return self._compiled(loss_fn, model, args, kwargs)[0]
+        except FailOnRecompileLimitHit as error:
+            reason = f"it keeps changing, and has been captured {_MOST_GRAPHS} times"
+            raise UncapturableError(reason, worth_pieces=False) from error
+        except BackendCompilerFailed as error:
+            if isinstance(error.inner_exception, UncapturableError):
+                raise error.inner_exception from None
+            raise UncapturableError(f"capture failed ({error.inner_exception!r})", worth_pieces=False) from error
+        except TorchDynamoException as error:
+            line = users_line((frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ())
+            summary = str(error).strip().partition("\n")[0][:160]
+            raises = isinstance(error, TorchRuntimeError) or "exception" in summary.lower()
+            raise UncapturableError(f"{summary}, at {line}" if line else summary, maybe_users_error=raises) from error
+        finally:
+            restore()
+
+    def close(self) -> None:
+        torch._dynamo.eval_frame.remove_from_cache(self._code)
+
+
+def _library_logging() -> list[Any]:
+    """transformers warns once from inside its forward passes, which would otherwise break the graph."""
+    logging = sys.modules.get("transformers.utils.logging")
+    return [getattr(logging, name) for name in ("warning_once", "info_once") if hasattr(logging, name)]
+
+
+def guard_module_hooks() -> None:
+    """Dynamo would not notice a hook added to a module later on. Call this from a backend."""
+    if (context := TracingContext.try_get()) is None:
+        return
+    guards = context.guards_context.dynamo_guards
+    for guard in list(guards):
+        if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            guards.add(Guard(guard.originating_source, GuardBuilder.SEQUENCE_LENGTH))
+
+
+def graph_break_of(module: GraphModule) -> str | None:
+    """Why the graph ends before its function does."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    line = users_line((frame.filename, frame.lineno) for frame in reason.user_stack)
+    summary = reason.reason.strip().partition("\n")[0][:160]
+    return f"{summary}, at {line}" if line else summary
+
+
+def code_being_compiled() -> set[tuple[str, str]]:
+    """(file, name) of the function that Dynamo is compiling, and of its callers."""
+    found = {(frame.f_code.co_filename, frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
+    context = TracingContext.try_get()
+    return found | {(code.co_filename, code.co_name) for code in getattr(context, "traced_code", ())}
+
+
+def backward_keeps_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_being_watched() -> bool:
+    """Whether something expects to see each operator, which the executor would hide from it."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch.is_anomaly_enabled()

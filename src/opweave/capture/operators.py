@@ -1,0 +1,23 @@
+"""The schemas of the operators that opweave adds. The executor implements them."""
+
+from functools import cache
+
+import torch
+
+_SCHEMAS = (
+    "update(Tensor(a!) parameter, Tensor gradient, Tensor(b!)? step, Tensor(c!)? first, Tensor(d!)? second,"
+    " Tensor(e!)? third, Tensor settings, int rule) -> ()",
+    "onednn_matmul(Tensor left, Tensor right) -> Tensor",
+    "onednn_addmm(Tensor bias, Tensor left, Tensor right, Scalar beta, Scalar alpha) -> Tensor",
+    "gate() -> ()",
+    "get_random_state() -> Tensor",
+    "set_random_state(Tensor state) -> ()",
+)
+
+
+@cache
+def declare() -> torch.library.Library:
+    library = torch.library.Library("opweave", "FRAGMENT")
+    for schema in _SCHEMAS:
+        library.define(schema)
+    return library

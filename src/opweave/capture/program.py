@@ -1,0 +1,127 @@
+"""A captured step: eager's own operators over strided views of buffers.
+
+Views are not operators here. Each operand says which buffer it looks at and how, so aliasing is
+explicit, and a rewrite can change a buffer's layout without knowing what the kernels will return.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from opweave.core.graph import Phase
+
+
+class Ref(NamedTuple):
+    """A view of a buffer. A buffer's first Ref, as an input or a result, spans it and has offset 0."""
+
+    buffer: int
+    dtype: torch.dtype
+    offset: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def like(cls, tensor: torch.Tensor, buffer: int, offset: int = 0) -> "Ref":
+        return cls(buffer, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def extent_bytes(self) -> int:
+        """From the start of the buffer to the end of the last element."""
+        if 0 in self.sizes:
+            return 0
+        last = sum([(size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True)])
+        return (self.offset + last + 1) * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Row-major in some order of its dimensions."""
+        by_stride = sorted(zip(self.strides, self.sizes, strict=True), reverse=True)
+        sizes, strides = tuple(size for _, size in by_stride), tuple(stride for stride, _ in by_stride)
+        return self._replace(sizes=sizes, strides=strides).has_strides(row_major(sizes))
+
+    def has_strides(self, strides: Sequence[int]) -> bool:
+        return all(
+            size == 1 or own == other for size, own, other in zip(self.sizes, self.strides, strides, strict=True)
+        )
+
+
+class Place(NamedTuple):
+    """Where in the user's code an operator comes from."""
+
+    layer: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.layer} ({self.source})" if self.layer and self.source else self.layer or self.source
+
+
+@dataclass(slots=True)
+class Instruction:
+    op: Any  # A torch operator overload.
+    args: tuple[Any, ...]  # Every argument of its schema: Refs, lists, constant tensors and plain values.
+    results: tuple[Ref | None, ...] = ()  # One per returned tensor; None unless it is a new buffer.
+    writes: tuple[int, ...] = ()  # Buffers changed in place.
+    phase: Phase = "forward"
+    place: Place = field(default_factory=Place)
+    ordered: bool = False  # Draws random numbers or has unknown effects, so it keeps its turn among such operators.
+
+    @property
+    def type(self) -> str:
+        return str(self.op._opname)
+
+    def operands(self) -> Iterator[Ref]:
+        for arg in self.args:
+            if type(arg) is Ref:
+                yield arg
+            elif type(arg) is list:
+                yield from (item for item in arg if type(item) is Ref)
+
+    def args_with(self, change: Callable[[Ref], Ref]) -> tuple[Any, ...]:
+        def changed(arg: Any) -> Any:
+            if type(arg) is list:
+                return [changed(item) for item in arg]
+            return change(arg) if type(arg) is Ref else arg
+
+        return tuple(changed(arg) for arg in self.args)
+
+
+@dataclass
+class Program:
+    instructions: list[Instruction]
+    inputs: list[Ref]
+    outputs: list[Ref]
+    buffer_count: int
+    parameter_names: dict[int, str] = field(default_factory=dict)  # By buffer.
+
+    def copy(self) -> "Program":
+        return Program(
+            list(self.instructions), list(self.inputs), list(self.outputs), self.buffer_count, self.parameter_names
+        )
+
+    def new_buffer(self, dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Ref:
+        self.buffer_count += 1
+        return Ref(self.buffer_count - 1, dtype, 0, sizes, row_major(sizes) if strides is None else strides)
+
+    def new_input(self, dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Ref:
+        self.inputs.append(self.new_buffer(dtype, sizes, strides))
+        return self.inputs[-1]
+
+    def bases(self) -> dict[int, Ref]:
+        """Each buffer's first Ref."""
+        results = (ref for instruction in self.instructions for ref in instruction.results if ref is not None)
+        return {ref.buffer: ref for ref in (*self.inputs, *results)}
+
+
+def row_major(sizes: Sequence[int]) -> tuple[int, ...]:
+    strides, stride = [], 1
+    for size in reversed(sizes):
+        strides.append(stride)
+        stride *= max(size, 1)
+    return tuple(reversed(strides))

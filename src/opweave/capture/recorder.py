@@ -1,0 +1,227 @@
+"""Records the operators of a real step while it runs.
+
+Real tensors show the true strides and aliases, which decide among other things which element gets which
+random draw. Tensors are told apart by their storage. The recorder never changes or stops the step: what it
+cannot express it notes in `problem`, and the recording is then thrown away.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opweave.capture.program import Instruction, Place, Program, Ref
+from opweave.capture.schemas import Schema, schema_of
+from opweave.core.graph import Phase
+
+aten = torch.ops.aten
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.layout, torch.memory_format)
+_UNINITIALISED = frozenset({"empty_like", "new_empty", "new_empty_strided"})
+
+
+class _InexpressibleError(Exception):
+    pass
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested)
+        and not tensor._is_zerotensor()
+    )
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.program = Program([], [], [], 0)
+        self.problem: str | None = None
+        self.phase: Phase = "forward"
+        self.place = Place()
+        # Storage -> buffer, its first byte there, and its size. The weak reference keeps the address from reuse.
+        self._buffers: dict[int, tuple[int, int, int, StorageWeakRef]] = {}
+        self._node_numbers: list[int] = []  # Autograd numbers its nodes, which leads back from backward operators.
+        self._node_places: list[Place] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Callers switch Dynamo off once, which is cheaper than for each operator.
+
+    def add_input(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a leaf over the same memory, with a storage that no other input has."""
+        alias = tensor.detach()
+        if alias.untyped_storage()._cdata in self._buffers:
+            alias = alias.new_empty(0).set_(
+                alias.untyped_storage()[:], alias.storage_offset(), alias.shape, alias.stride()
+            )
+        self.program.inputs.append(self._new_buffer(alias))
+        return alias.requires_grad_(tensor.requires_grad)
+
+    def move_to(self, place: Place) -> None:
+        self.place = place
+        if self.phase == "forward":
+            self._node_numbers.append(torch.autograd._get_sequence_nr())
+            self._node_places.append(place)
+
+    def ref(self, tensor: torch.Tensor) -> Ref | None:
+        """The tensor as a view of a known buffer."""
+        known = self._buffers.get(tensor.untyped_storage()._cdata) if is_ordinary(tensor) else None
+        if known is None:
+            return None
+        buffer, first_byte, size_bytes, _ = known
+        offset, misaligned = divmod(tensor.storage_offset() * tensor.itemsize - first_byte, tensor.itemsize)
+        ref = Ref.like(tensor, buffer, offset if tensor.numel() else 0)
+        return None if ref.offset < 0 or misaligned or ref.extent_bytes > size_bytes else ref
+
+    def refuse(self, problem: str) -> None:
+        if self.problem is None:
+            self.problem = f"{problem}, at {self.place}" if str(self.place) else problem
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.phase != "forward" and (node := torch._C._current_autograd_node()) is not None:
+            self.place = self._node_places[bisect_right(self._node_numbers, node._sequence_nr()) - 1]
+        if self.problem is not None or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        schema = schema_of(op)
+        if schema.only_relabels or (op.is_view and op is not aten.lift_fresh.default):
+            if op._opname.startswith("as_strided") and len(args) > 3 and self._is_input(self.ref(args[0])):
+                self.refuse("as_strided looks at an input from an absolute offset")
+            return op(*args, **kwargs)
+        values = [*args, *map(kwargs.get, schema.names[len(args) :], schema.defaults[len(args) :])]
+        try:
+            operands = None if op is aten.lift_fresh.default else [self._operand(value) for value in values]
+        except _InexpressibleError as error:
+            self.refuse(f"{op._opname} {error}")
+            return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        try:
+            if operands is None:
+                self._record_constant(result)
+            else:
+                self._record(op, schema, values, operands, result)
+        except _InexpressibleError as error:
+            self.refuse(f"{op._opname} {error}")
+        return result
+
+    def _is_input(self, ref: Ref | None) -> bool:
+        return ref is None or any(ref.buffer == known.buffer for known in self.program.inputs)
+
+    def _new_buffer(self, tensor: torch.Tensor) -> Ref:
+        ref = self.program.new_buffer(tensor.dtype, tuple(tensor.shape), tensor.stride())
+        storage = tensor.untyped_storage()
+        first_byte = tensor.storage_offset() * tensor.itemsize
+        self._buffers[storage._cdata] = (ref.buffer, first_byte, ref.extent_bytes, StorageWeakRef(storage))
+        return ref
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if (ref := self.ref(value)) is not None:
+                return ref
+            if is_ordinary(value) and value.dim() == 0 and value.untyped_storage()._cdata not in self._buffers:
+                return value.clone()  # PyTorch wraps numbers in tensors without an operator.
+            raise _InexpressibleError("uses a tensor that is not dense, not on the CPU, or from outside the graph")
+        if isinstance(value, list | tuple):
+            return [self._operand(item) for item in value]
+        if isinstance(value, _PLAIN) or (isinstance(value, torch.device) and value.type == "cpu"):
+            return value
+        raise _InexpressibleError(f"takes a {type(value).__name__}")
+
+    def _record_constant(self, tensor: torch.Tensor) -> None:
+        if not is_ordinary(tensor):
+            raise _InexpressibleError("makes a constant that is not dense or not on the CPU")
+        if tensor.untyped_storage()._cdata not in self._buffers:
+            self._append(aten.clone.default, (tensor.clone(), None), (self._new_buffer(tensor),))
+
+    def _record(self, op: Any, schema: Schema, values: list[Any], operands: list[Any], result: Any) -> None:
+        if schema.returns_values:
+            raise _InexpressibleError("reads a tensor's value")
+        if schema.shape_from_data and not _indexes_by_position(op, values):
+            raise _InexpressibleError("has a shape that depends on the data")
+        if op is aten._sparse_coo_tensor_with_dims_and_tensors.default:
+            return  # A sparse gradient only wraps two buffers; any operator on it is refused.
+        writes = self._writes(op, schema, values, operands)
+        returned = result if schema.result_count > 1 else (result,) * schema.result_count
+        tensors = [item for entry in returned for item in (entry if isinstance(entry, list | tuple) else (entry,))]
+        first_new = self.program.buffer_count
+        results = tuple(self._result(tensor, first_new) for tensor in tensors)
+        if op._opname in _UNINITIALISED and (made := results[0]):
+            # It needs nothing from its operand, so a dropout mask can be drawn before the activation exists.
+            self._append(
+                aten.empty_strided.default, ([*made.sizes], [*made.strides], made.dtype, None, None, None), results
+            )
+        elif writes or any(results) or not tensors or op.namespace != "aten":  # Otherwise, a view in disguise.
+            self._append(op, tuple(operands), results, writes, schema.ordered)
+
+    def _writes(self, op: Any, schema: Schema, values: list[Any], operands: list[Any]) -> tuple[int, ...]:
+        if op is aten.native_batch_norm.default and not values[5]:
+            return ()
+        written = []
+        for position in schema.written:
+            before, after = operands[position], values[position]
+            if type(before) is Ref and before.numel == 0 < after.numel() and not self._is_input(before):
+                # An empty `out` tensor that the operator has grown: from here on it is a new buffer.
+                operands[position] = after.new_empty(0)
+                del self._buffers[after.untyped_storage()._cdata]
+                continue
+            for ref, tensor in zip(before, after, strict=True) if type(before) is list else ((before, after),):
+                if tensor is not None and (type(ref) is not Ref or self.ref(tensor) != ref):
+                    raise _InexpressibleError("resizes a tensor, or writes to one from outside the graph")
+                if tensor is not None:
+                    written.append(ref.buffer)
+        return tuple(written)
+
+    def _result(self, tensor: torch.Tensor | None, first_new: int) -> Ref | None:
+        if tensor is None:
+            return None
+        if not is_ordinary(tensor):
+            raise _InexpressibleError("returns a tensor that is not dense or not on the CPU")
+        known = self._buffers.get(tensor.untyped_storage()._cdata)
+        if known is None:
+            return self._new_buffer(tensor)
+        if known[0] >= first_new:
+            raise _InexpressibleError("returns several views of one new tensor")
+        return None
+
+    def _append(
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        results: tuple[Ref | None, ...] = (),
+        writes: tuple[int, ...] = (),
+        ordered: bool = False,
+    ) -> None:
+        self.program.instructions.append(Instruction(op, args, results, writes, self.phase, self.place, ordered))
+
+    def note_random_state(self) -> Ref:
+        """Record that the generator's state was saved here."""
+        state = self.program.new_buffer(torch.uint8, (len(torch.get_rng_state()),))
+        self._append(torch.ops.opweave.get_random_state.default, (), (state,), ordered=True)
+        return state
+
+    @contextmanager
+    def replaying_draws(self, state: Ref) -> Iterator[None]:
+        """Record that the enclosed operators drew from a saved state, and that the generator then went on."""
+        current = self.note_random_state()
+        self._append(torch.ops.opweave.set_random_state.default, (state,), ordered=True)
+        try:
+            yield
+        finally:
+            self._append(torch.ops.opweave.set_random_state.default, (current,), ordered=True)
+
+
+def _indexes_by_position(op: Any, values: list[Any]) -> bool:
+    """Indexing has a fixed shape unless it goes through a mask."""
+    return op is aten.index.Tensor and all(
+        index is None or index.dtype not in (torch.bool, torch.uint8) for index in values[1]
+    )

@@ -1,0 +1,1 @@
+"""Internal. Functions from program to program that keep the results."""

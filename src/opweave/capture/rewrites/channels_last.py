@@ -1,0 +1,143 @@
+"""Keep the activations of 2-D convolutions in channels_last, without touching the user's tensors.
+
+Convolutions start the layout, and operators known to work on any strides pass it on. Every other operator
+reads a copy in the recorded layout, so views, random draws and outputs see exactly what eager saw. A buffer
+keeps its recorded layout if it is an output, or is written by such another operator.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from opweave.capture.program import Instruction, Program, Ref, row_major
+from opweave.capture.schemas import schema_of
+
+_CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
+_PASS_IT_ON = frozenset(
+    name + suffix
+    for name in (
+        *("native_batch_norm", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "adaptive_max_pool2d"),
+        *("upsample_nearest2d", "upsample_bilinear2d", "cat", "clone", "copy", "_to_copy", "constant_pad_nd"),
+        *("relu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "silu", "gelu", "elu", "mish", "threshold"),
+    )
+    for suffix in ("", "_", "_backward")
+)
+_READ_ANY_STRIDES = frozenset({"mean", "sum", "amax"})
+
+
+def to_channels_last(program: Program) -> Program | None:
+    """None if the program has no convolution that would change."""
+    if not any(_is_convolution(item) and not _is_channels_last(item.args[0]) for item in program.instructions):
+        return None
+    return _Relayout(program).rewrite()
+
+
+def channels_last_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    _, channels, height, width = sizes
+    return (height * width * channels, 1, width * channels, channels)
+
+
+def _is_channels_last(ref: Ref) -> bool:
+    return ref.has_strides(channels_last_strides(ref.sizes))
+
+
+def _is_convolution(instruction: Instruction) -> bool:
+    return instruction.type in _CONVOLUTIONS and all(
+        len(ref.sizes) == 4 and ref.numel for ref in instruction.args[:2] if type(ref) is Ref
+    )
+
+
+def _passes_it_on(instruction: Instruction) -> bool:
+    return not instruction.ordered and (instruction.type in _PASS_IT_ON or schema_of(instruction.op).pointwise)
+
+
+def _moved(ref: Ref, base: Ref) -> Ref | None:
+    """The same box of elements once the row-major `base` is channels_last; None if `ref` is no such box."""
+    if ref.dtype != base.dtype or len(ref.sizes) != 4 or not ref.has_strides(base.strides):
+        return None
+    strides, offset, rest = channels_last_strides(base.sizes), 0, ref.offset
+    for size, limit, old, new in zip(ref.sizes, base.sizes, row_major(base.sizes), strides, strict=True):
+        start, rest = divmod(rest, old)
+        if start + size > limit:
+            return None
+        offset += start * new
+    return ref._replace(offset=offset, strides=strides)
+
+
+class _Relayout:
+    def __init__(self, program: Program) -> None:
+        self.source = program
+        self.program = program.copy()
+        self.program.instructions = []
+        self.bases = program.bases()
+        self.relaid: set[int] = set()
+        self.copies: dict[int, dict[tuple[Ref, torch.memory_format], Ref]] = {}  # Valid until the buffer is written.
+        self.fixed = {ref.buffer for ref in program.outputs}
+        for instruction in program.instructions:
+            for ref in instruction.operands():
+                written = ref.buffer in instruction.writes
+                if written and not (_passes_it_on(instruction) and self._can_move(ref)):
+                    self.fixed.add(ref.buffer)
+
+    def rewrite(self) -> Program:
+        for instruction in self.source.instructions:
+            self.program.instructions.append(self._rewritten(instruction))
+            for buffer in instruction.writes:
+                self.copies.pop(buffer, None)
+        return self.program
+
+    def _can_move(self, ref: Ref) -> bool:
+        base = self.bases[ref.buffer]
+        movable = len(base.sizes) == 4 and base.numel > 0 and base.has_strides(row_major(base.sizes))
+        return movable and _moved(ref, base) is not None
+
+    def _rewritten(self, instruction: Instruction) -> Instruction:
+        operands = list(instruction.operands())
+        relaid_sizes = {ref.sizes for ref in operands if ref.buffer in self.relaid and self._can_move(ref)}
+        convolution = _is_convolution(instruction)
+        if not convolution and not (relaid_sizes and _passes_it_on(instruction)):
+            any_strides = instruction.type in _READ_ANY_STRIDES
+            return replace(
+                instruction, args=instruction.args_with(lambda ref: self._read(ref, instruction, any_strides))
+            )
+
+        def operand(ref: Ref) -> Ref:
+            ref = self._read(ref, instruction, any_strides=True)
+            if len(ref.sizes) != 4 or ref.buffer in instruction.writes or not ref.numel:
+                return ref
+            if _is_channels_last(ref):
+                return ref._replace(strides=channels_last_strides(ref.sizes))  # Kernels also look at dimensions of 1.
+            # Mixed layouts send kernels down their slow paths. Broadcast operands and channel slices are left alone.
+            full_size = ref.sizes in relaid_sizes or not schema_of(instruction.op).pointwise
+            if convolution or (full_size and 0 not in ref.strides and ref.strides[1] != 1):
+                return self._copy(ref, torch.channels_last, instruction)
+            return ref
+
+        args = instruction.args_with(operand)
+        return replace(instruction, args=args, results=tuple(map(self._result, instruction.results)))
+
+    def _result(self, ref: Ref | None) -> Ref | None:
+        if ref is None or ref.buffer in self.fixed or not self._can_move(ref):
+            return ref
+        self.relaid.add(ref.buffer)
+        return _moved(ref, ref)
+
+    def _read(self, ref: Ref, reader: Instruction, any_strides: bool) -> Ref:
+        if ref.buffer not in self.relaid:
+            return ref
+        base = self.bases[ref.buffer]
+        if any_strides and (moved := _moved(ref, base)):
+            return moved
+        if _is_channels_last(base):  # The two layouts are the same bytes.
+            return ref
+        whole = base._replace(strides=channels_last_strides(base.sizes))
+        return ref._replace(buffer=self._copy(whole, torch.contiguous_format, reader).buffer)
+
+    def _copy(self, ref: Ref, layout: torch.memory_format, reader: Instruction) -> Ref:
+        copies = self.copies.setdefault(ref.buffer, {})
+        if (ref, layout) not in copies:
+            strides = channels_last_strides(ref.sizes) if layout is torch.channels_last else None
+            copies[ref, layout] = copy = self.program.new_buffer(ref.dtype, ref.sizes, strides)
+            clone = Instruction(torch.ops.aten.clone.default, (ref, layout), (copy,), (), reader.phase, reader.place)
+            self.program.instructions.append(clone)
+        return copies[ref, layout]

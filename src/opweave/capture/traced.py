@@ -1,0 +1,187 @@
+"""A graph from Dynamo, which guards it: what may be recorded from it, and what a recording depends on."""
+
+import linecache
+import re
+import traceback
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from opweave.capture.checkpoint import CHECKPOINT_OPERATORS, run_checkpointed
+from opweave.capture.places import dotted_name, name_place, place_of_node
+from opweave.capture.program import Place
+from opweave.capture.recorder import Recorder, is_ordinary
+
+_TOUCHES_GENERATOR = re.compile(r"seed|rng_state|^[gs]et_state$")
+_TRANSPARENT_OPERATORS = frozenset({"autograd_function_apply"})
+
+
+def _python_number(tensor: torch.Tensor) -> Any:
+    return tensor.tolist()  # Unlike item(), not an operator.
+
+
+class TracedGraph:
+    """Must be made while Dynamo compiles, since it reads what Dynamo then discards."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.module = module
+        placeholders = module.graph.find_nodes(op="placeholder")
+        examples: list[Any] = [node.meta.get("example_value") for node in placeholders]
+        self.tensor_positions = [i for i, example in enumerate(examples) if isinstance(example, torch.Tensor)]
+        self.names = [_input_name(placeholders[i]) for i in self.tensor_positions]
+        self._varying_numbers = [i for i, example in enumerate(examples) if not isinstance(example, torch.Tensor)]
+        self._varying_shapes = [i for i in self.tensor_positions if _has_symbolic_shape(examples[i])]
+        self._varying_floats = [i for i in self.tensor_positions if _unwrap_float(placeholders[i])]
+        self.mutated = [number for number, i in enumerate(self.tensor_positions) if examples[i]._version > 0]
+        for submodule in self._submodules():
+            for node in submodule.graph.nodes:
+                if _name(node) in CHECKPOINT_OPERATORS:
+                    node.target = run_checkpointed
+            submodule.recompile()
+        self.places = {node: place_of_node(node) for node in module.graph.nodes}
+        self.size = sum(node.op.startswith("call") for node in module.graph.nodes)
+        self.reads_data = next((self._at(node, "it reads a tensor's value") for node in self._data_dependent()), None)
+        self.returns_aliases = _returns_aliases(module, examples)
+        self.problem = self.reads_data or next(self._problems(), None)
+
+    def signature(self, args: Sequence[Any]) -> Hashable:
+        """What Dynamo's guards leave open, and a recording fixes."""
+        return (
+            torch.backends.mkldnn.enabled,
+            *[repr(args[i]) for i in self._varying_numbers],
+            *[(args[i].shape, args[i].stride()) for i in self._varying_shapes],
+            *[repr(args[i].tolist()) for i in self._varying_floats],
+        )
+
+    def tensors(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        return [args[i] for i in self.tensor_positions]
+
+    def with_tensors(self, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
+        replaced = list(args)
+        for position, tensor in zip(self.tensor_positions, tensors, strict=True):
+            replaced[position] = tensor
+        return replaced
+
+    def input_problem(self, args: Sequence[Any]) -> str | None:
+        for name, tensor in zip(self.names, self.tensors(args), strict=True):
+            if not is_ordinary(tensor):
+                return f"{name or 'an input'} is not a plain dense tensor on the CPU"
+        return None
+
+    def run(self, args: Sequence[Any]) -> Sequence[Any]:
+        try:
+            return self.module.forward(*args)  # type: ignore[no-any-return]
+        except Exception as error:
+            self._name_place(error)
+            raise
+
+    def _name_place(self, error: Exception) -> None:
+        """The traceback leads to a line of the graph's generated code, which starts with the node's name."""
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_locals.get("self") is self.module:
+                assigned = linecache.getline(frame.f_code.co_filename, line).partition("=")[0].partition(":")[0].strip()
+                name_place(
+                    error, next((place for node, place in self.places.items() if node.name == assigned), Place())
+                )
+
+    def run_recorded(self, recorder: Recorder, args: Sequence[Any]) -> Sequence[Any]:
+        places = self.places
+
+        class Interpreter(torch.fx.Interpreter):
+            def run_node(self, node: Node) -> Any:
+                recorder.move_to(places[node])
+                return getattr(self, node.op)(node.target, *self.fetch_args_kwargs_from_env(node))
+
+        interpreter = Interpreter(self.module)
+        interpreter.extra_traceback = False
+        modes = _ambient_modes()
+        with recorder:
+            outputs: Sequence[Any] = interpreter.run(*args)
+        interpreter.env.clear()
+        if _ambient_modes() != modes:
+            recorder.refuse("it leaves gradient mode or autocast changed")
+        return outputs
+
+    def _submodules(self) -> list[GraphModule]:
+        return [module for module in self.module.modules() if isinstance(module, GraphModule)]
+
+    def _nodes(self) -> Iterator[Node]:
+        return (node for module in self._submodules() for node in module.graph.nodes)
+
+    def _data_dependent(self) -> Iterator[Node]:
+        for node in self._nodes():
+            example = node.meta.get("example_value")
+            if _name(node) == "item" or (isinstance(example, torch.Tensor) and free_unbacked_symbols(example)):
+                yield node
+
+    def _problems(self) -> Iterator[str]:
+        for node in self._nodes():
+            name, example = _name(node), node.meta.get("example_value")
+            if isinstance(node.target, torch._ops.HigherOrderOperator) and name not in _TRANSPARENT_OPERATORS:
+                yield self._at(node, f"{name} cannot be scheduled")
+            elif _TOUCHES_GENERATOR.search(name):
+                yield self._at(node, "it reads or sets the random generator's state")
+            elif name in ("requires_grad_", "detach_", "backward", "grad") or name.startswith("accumulate_grad"):
+                yield self._at(node, f"it calls {name}()")
+            elif node.target is run_checkpointed and _has_checkpoint_context(node):
+                yield self._at(node, "it checkpoints with a context_fn")
+            elif node.op == "placeholder" and node.graph is self.module.graph and _joins_autograd_by_write(example):
+                yield self._at(next(iter(node.users), node), "it writes in place to an input that needs a gradient")
+
+    @staticmethod
+    def _at(node: Node, problem: str) -> str:
+        place = str(place_of_node(node))
+        return f"{problem}, at {place}" if place else problem
+
+
+def _name(node: Node) -> str:
+    return "" if not node.op.startswith("call") else str(getattr(node.target, "__name__", node.target))
+
+
+def _input_name(node: Node) -> str:
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    name = getattr(source, "name", "")
+    return dotted_name(name() if callable(name) else name)
+
+
+def _has_symbolic_shape(example: Any) -> bool:
+    return example.layout is torch.strided and any(
+        type(size) is not int for size in (*example.shape, *example.stride())
+    )
+
+
+def _unwrap_float(placeholder: Node) -> bool:
+    """Dynamo passes a float that has changed as a tensor, and reads it with item(). Its value joins the signature."""
+    if not getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False):
+        return False
+    readers = [user for user in placeholder.users if _name(user) == "item"]
+    for reader in readers:
+        reader.op, reader.target = "call_function", _python_number
+    return bool(readers)
+
+
+def _has_checkpoint_context(node: Node) -> bool:
+    body = getattr(node.graph.owning_module, node.args[0].target)  # type: ignore[union-attr, arg-type]
+    return "_checkpoint_context_fn" in body.meta
+
+
+def _joins_autograd_by_write(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and example.grad_fn is not None and example._version > 0
+
+
+def _returns_aliases(module: GraphModule, inputs: list[Any]) -> bool:
+    """Autograd would not know that such outputs share memory, should someone write to one later."""
+
+    def storages(examples: Iterable[Any]) -> list[int]:
+        dense = [item for item in examples if isinstance(item, torch.Tensor) and item.layout is torch.strided]
+        return [item.untyped_storage()._cdata for item in dense if item.requires_grad]
+
+    outputs = storages(node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
+    return len(set(outputs) - set(storages(inputs))) < len(outputs)
+
+
+def _ambient_modes() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")

@@ -1,0 +1,1 @@
+"""Internal. One thin module per command."""

@@ -1,0 +1,1 @@
+"""Internal. The graph, costs, plan and timeline that every other part shares."""

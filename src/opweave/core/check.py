@@ -1,0 +1,50 @@
+"""The one checker for all plans. It shares no logic with the planners or the simulator."""
+
+from opweave.core.errors import InvalidPlanError
+from opweave.core.graph import Graph
+from opweave.core.plan import Plan
+from opweave.core.topology import Topology
+from opweave.core.units import format_bytes
+
+
+def check_plan(graph: Graph, plan: Plan, topology: Topology, memory_limit_bytes: int | None = None) -> None:
+    """Raise `InvalidPlanError` unless the plan runs each operator once, on real cores, and can finish.
+
+    All cores follow one sequence, so a sequence that respects the edges cannot deadlock.
+    Memory is counted along that sequence.
+    """
+    count = len(graph.ops)
+    if len(plan.lanes) != count or sorted(plan.order) != list(range(count)):
+        raise InvalidPlanError(f"The {plan.made_by} plan does not run each of the {count} operators exactly once.")
+    known_cores = {*topology.whole, *topology.spares}
+    for lane in set(plan.lanes):
+        if not lane or len(set(lane)) != len(lane) or not known_cores.issuperset(lane):
+            raise InvalidPlanError(f"The {plan.made_by} plan uses cores {lane}, but there are {len(topology.cores)}.")
+    position = [0] * count
+    for place, number in enumerate(plan.order):
+        position[number] = place
+    for number, op in enumerate(graph.ops):
+        for needed in op.inputs + op.after:
+            if position[needed] >= position[number]:
+                raise InvalidPlanError(
+                    f"The {plan.made_by} plan runs {op.name} before {graph.ops[needed].name}, which it needs."
+                )
+    if memory_limit_bytes is not None:
+        _check_memory(graph, plan, position, memory_limit_bytes)
+
+
+def _check_memory(graph: Graph, plan: Plan, position: list[int], limit_bytes: int) -> None:
+    taken, returned = [0] * len(position), [0] * len(position)
+    for buffer in graph.buffers:
+        taken[position[buffer.producer]] += buffer.size_bytes
+        if not buffer.kept:
+            returned[max(position[op] for op in (buffer.producer, *buffer.users))] += buffer.size_bytes
+    live_bytes = graph.resident_bytes
+    for place, number in enumerate(plan.order):
+        live_bytes += taken[place]
+        if live_bytes > limit_bytes:
+            raise InvalidPlanError(
+                f"The {plan.made_by} plan needs {format_bytes(live_bytes)} at {graph.ops[number].name}, "
+                f"but the limit is {format_bytes(limit_bytes)}."
+            )
+        live_bytes -= returned[place]

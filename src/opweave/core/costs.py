@@ -1,0 +1,44 @@
+"""How long operators take at each thread count."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+Curve = Mapping[int, float]  # Sampled thread count -> seconds.
+
+
+def curve_s(curve: Curve, threads: int) -> float:
+    """Interpolate in 1 / threads, which is exact under Amdahl's law. Nothing is gained past the last sample."""
+    if threads in curve:
+        return curve[threads]
+    counts = sorted(curve)
+    position = bisect_left(counts, threads)
+    if position == len(counts):
+        return curve[counts[-1]]
+    if position == 0:
+        return curve[counts[0]] * counts[0] / threads
+    low, high = counts[position - 1], counts[position]
+    share = (1 / low - 1 / threads) / (1 / low - 1 / high)
+    return curve[low] + share * (curve[high] - curve[low])
+
+
+@dataclass(frozen=True)
+class Costs:
+    curves: tuple[Curve, ...]  # One per operator, measured with the machine otherwise idle.
+    interference: float = 0.0  # How much longer operators take when every core runs one of its own.
+    handoff_s: float = 0.0  # Until a result from another lane is seen.
+    switch_s: float = 0.0  # Until a core can work in a lane of another width.
+    _columns: dict[int, list[float]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def at(self, threads: int) -> list[float]:
+        """Every operator's time on this many threads."""
+        if threads not in self._columns:
+            self._columns[threads] = [curve_s(curve, threads) for curve in self.curves]
+        return self._columns[threads]
+
+    def slowdown(self, running: int, busy_cores: int, cores: int) -> float:
+        """The factor on each of `running` operators that hold `busy_cores` between them."""
+        if running < 2 or cores < 2:
+            return 1.0
+        crowding = (1 - 1 / running) / (1 - 1 / cores) * busy_cores / cores
+        return 1 + self.interference * min(crowding, 1.0)

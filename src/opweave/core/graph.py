@@ -1,0 +1,89 @@
+"""A step as operators, the buffers between them, and ordering edges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+Phase = Literal["forward", "input_grad", "weight_grad", "update"]
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    name: str
+    type: str = ""
+    phase: Phase = "forward"
+    inputs: tuple[int, ...] = ()  # Operators whose results this one reads.
+    after: tuple[int, ...] = ()  # Operators it follows because of writes or random numbers.
+    layer: str = ""
+    signature: str = ""  # Equal for operators of one type and input shapes, which share their costs.
+    output_bytes: int = 0
+    parameter_bytes: int = 0
+    estimate_s: float = 0.0  # A rough one-thread time from shapes alone.
+    kernels: int = 1  # How many equivalent implementations there are to choose from.
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """Memory that lives from the start of `producer` to the end of its last user, or of the step if `kept`."""
+
+    size_bytes: int
+    producer: int
+    users: tuple[int, ...] = ()
+    kept: bool = False
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Operators in program order, so every edge points to an earlier one."""
+
+    ops: tuple[Op, ...]
+    buffers: tuple[Buffer, ...] = ()
+    resident_bytes: int = 0  # Parameters, optimizer state and the batch.
+
+    @cached_property
+    def predecessors(self) -> list[tuple[int, ...]]:
+        return [tuple({*op.inputs, *op.after}) for op in self.ops]
+
+    @cached_property
+    def successors(self) -> list[list[int]]:
+        successors: list[list[int]] = [[] for _ in self.ops]
+        for op, predecessors in enumerate(self.predecessors):
+            for predecessor in predecessors:
+                successors[predecessor].append(op)
+        return successors
+
+    @cached_property
+    def ordinary_live_bytes(self) -> list[int]:
+        """The memory in use during each operator when they run one by one in program order."""
+        change = [0] * (len(self.ops) + 1)
+        for buffer in self.buffers:
+            change[buffer.producer] += buffer.size_bytes
+            if not buffer.kept:
+                change[max(buffer.users, default=buffer.producer) + 1] -= buffer.size_bytes
+        live, total = [], self.resident_bytes
+        for step in change[:-1]:
+            total += step
+            live.append(total)
+        return live
+
+    @property
+    def ordinary_peak_bytes(self) -> int:
+        return max(self.ordinary_live_bytes, default=self.resident_bytes)
+
+    def remaining_path_s(self, seconds: Sequence[float]) -> list[float]:
+        """For each operator, the longest path that starts with it."""
+        remaining = list(seconds)
+        for op in reversed(range(len(remaining))):
+            if successors := self.successors[op]:
+                remaining[op] += max([remaining[successor] for successor in successors])
+        return remaining
+
+    def critical_path(self, seconds: Sequence[float]) -> list[int]:
+        remaining = self.remaining_path_s(seconds)
+        path: list[int] = []
+        choices: Sequence[int] = range(len(self.ops))
+        while choices:
+            path.append(max(choices, key=remaining.__getitem__))
+            choices = self.successors[path[-1]]
+        return path

@@ -1,0 +1,1 @@
+"""Internal. One file format per file."""

@@ -1,0 +1,1 @@
+"""Internal. The cores this process may use, and where it keeps its cache."""

@@ -1,0 +1,1 @@
+"""Internal. One planning method per file."""

@@ -1,0 +1,55 @@
+"""The width guideline (Wang et al., 2021): as many equal pools as the forward graph is wide.
+
+Average width is heavy operators / the most heavy operators on one path. Pools are its floor, clamped
+to the cores; a free pool takes the ready operator that is first in program order. O(E + V log V).
+It ignores costs and the backward pass, and a transformer's three embeddings make it three wide.
+"""
+
+from opweave.core.graph import Graph
+from opweave.core.plan import Plan
+from opweave.core.topology import Lane, Topology
+from opweave.planners.board import Board
+from opweave.planners.problem import Problem
+
+_CONVOLUTIONS = frozenset({"convolution"})
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "mkldnn_rnn_layer"})
+_LOOKUPS = frozenset({"embedding", "_embedding_bag", "_embedding_bag_forward_only"})
+
+
+def average_width(graph: Graph) -> float:
+    forward_types = [op.type if op.phase == "forward" else "" for op in graph.ops]
+    heavy_types = _CONVOLUTIONS | (_PRODUCTS if _LOOKUPS.isdisjoint(forward_types) else _LOOKUPS)
+    depth: list[int] = []
+    for op, op_type in zip(graph.ops, forward_types, strict=True):
+        depth.append((op_type in heavy_types) + max((depth[source] for source in op.inputs), default=0))
+    heavy = sum(op_type in heavy_types for op_type in forward_types)
+    return heavy / max(depth) if heavy else 1.0
+
+
+def plan_width(problem: Problem) -> Plan:
+    return plan_pools(problem, min(int(average_width(problem.graph)), len(problem.topology.cores)), "width")
+
+
+def plan_pools(problem: Problem, count: int, made_by: str) -> Plan:
+    pools = _pools(problem.topology, count)
+    seconds = problem.costs.at(len(pools[0]))
+    board = Board(problem, range(len(seconds)), pools)
+    while not board.done:
+        for pool in pools:
+            if board.is_idle(pool):
+                if (op := board.take()) is None:
+                    break
+                board.start(op, pool, seconds[op] / problem.topology.speed(pool))
+        board.advance()
+    return board.plan(made_by)
+
+
+def _pools(topology: Topology, count: int) -> list[Lane]:
+    """Cut the pools from within nodes; only if too few fit there may one span two."""
+    size = len(topology.cores) // count
+
+    def cut(cores: Lane) -> list[Lane]:
+        return [cores[first : first + size] for first in range(0, len(cores) - size + 1, size)]
+
+    within_nodes = [pool for group in topology.groups for pool in cut(group)]
+    return (within_nodes if len(within_nodes) >= count else cut(topology.whole))[:count]

@@ -1,0 +1,1 @@
+"""Internal. What a step did, for the terminal and the browser."""

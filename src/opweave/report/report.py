@@ -1,0 +1,199 @@
+"""What scheduling gained for a step, where its time goes, and what ran eagerly."""
+
+import io
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from opweave.core.errors import OpweaveError
+from opweave.core.files import FilePath, write_atomically
+from opweave.core.units import format_bytes, format_seconds
+from opweave.formats.chrome_trace import encode_trace
+from opweave.formats.graph_file import Profile, encode_profile
+from opweave.machine.cores import processor
+from opweave.report.run import Run
+from opweave.report.timeline_text import draw_timeline
+from opweave.simulator.simulate import peak_bytes
+
+_COSTLIEST = 8
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """Its methods are public; its fields are internal."""
+
+    runs: tuple[Run, ...]
+    schedule: str
+    settled: bool
+    calls: int
+    eager_s: float | None
+    step_s: float | None
+    one_off_s: float | None
+    scheduled_fraction: float
+    hit_rate: float | None
+    from_cache: bool
+    ran_eagerly: tuple[str, ...]
+    covers: str = "the step"
+    batch_size: int | None = None
+    accumulate: int = 1
+    between_calls_s: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Times are in seconds and sizes in bytes. What has not been measured is None."""
+        gain_s = self.eager_s - self.step_s if self.eager_s and self.step_s else 0.0
+        return {
+            "speedup": self.eager_s / self.step_s if self.eager_s and self.step_s else None,
+            "eager_s": self.eager_s,
+            "step_s": self.step_s,
+            "one_off_s": self.one_off_s,
+            "break_even_steps": math.ceil(self.one_off_s / gain_s)
+            if self.one_off_s is not None and gain_s > 0
+            else None,
+            "scheduled_fraction": self.scheduled_fraction,
+            "hit_rate": self.hit_rate,
+            "schedule": self.schedule,
+            "settled": self.settled,
+            "from_cache": self.from_cache,
+            "calls": self.calls,
+            "ran_eagerly": list(self.ran_eagerly),
+            "costliest": self._costliest(),
+            **self._details(),
+        }
+
+    def save(self, path: FilePath) -> None:
+        """Write the report as one HTML page that opens offline."""
+        console = Console(file=io.StringIO(), width=110, record=True, force_jupyter=False)
+        console.print(self)
+        write_atomically(path, console.export_html(inline_styles=True).encode(errors="replace"))
+
+    def save_trace(self, path: FilePath) -> None:
+        """Write the latest scheduled run as a Chrome trace, for Perfetto."""
+        self._main_run("trace")
+        write_atomically(path, encode_trace([(run.graph, run.timeline) for run in self.runs]))
+
+    def save_profile(self, path: FilePath) -> None:
+        """Write the graph with its measured costs; of several captured regions, the longest."""
+        run = self._main_run("profile")
+        cores = len(run.topology.cores)
+        profile = Profile(
+            batch_size=self.batch_size,
+            accumulate=self.accumulate,
+            threads=cores,
+            machine=processor()[0],
+            between_calls_s=self.between_calls_s,
+            step_s=self.step_s,
+        )
+        measured = run.costs if self.step_s else None  # Deterministic mode plans from estimates.
+        write_atomically(path, encode_profile(run.graph, run.timeline, measured, profile))
+
+    def _main_run(self, wanted: str) -> Run:
+        if not self.runs:
+            why = "; ".join(self.ran_eagerly) or "it takes at least two calls"
+            raise OpweaveError(f"There is no {wanted} to save, because no step has run scheduled: {why}.")
+        return max(self.runs, key=lambda run: run.timeline.makespan_s)
+
+    def _details(self) -> dict[str, Any]:
+        keys = (
+            "planner",
+            "threads",
+            "channels_last",
+            "ops",
+            "core_use",
+            "critical_path_s",
+            "makespan_s",
+            "simulated_s",
+            "peak_bytes",
+        )
+        if not self.runs:
+            return dict.fromkeys(keys)
+        run = self._main_run("report")
+        cores, seconds, simulated = len(run.topology.cores), run.timeline.durations_s, run.simulated()
+        values = (
+            run.plan.made_by,
+            cores,
+            run.channels_last,
+            len(run.graph.ops),
+            run.timeline.core_use(cores),
+            sum(seconds[op] for op in run.graph.critical_path(seconds)),
+            run.timeline.makespan_s,
+            simulated.makespan_s if simulated and self.step_s else None,
+            peak_bytes(run.graph, run.timeline),
+        )
+        return dict(zip(keys, values, strict=True))
+
+    def _costliest(self) -> list[dict[str, Any]]:
+        """By core time, summed over the operators of one type in one module and phase."""
+        core_s: Counter[tuple[str, str, str]] = Counter()
+        for run in self.runs:
+            for op, seconds, lane in zip(run.graph.ops, run.timeline.durations_s, run.timeline.lanes, strict=True):
+                core_s[op.layer, op.type, op.phase] += seconds * len(lane)  # type: ignore[assignment]
+        total_s = core_s.total() or 1.0
+        return [
+            {"module": layer, "type": op_type, "phase": phase, "core_s": seconds, "share": seconds / total_s}
+            for (layer, op_type, phase), seconds in core_s.most_common(_COSTLIEST)
+        ]
+
+    def _finding(self, facts: dict[str, Any]) -> str:
+        if not self.calls:
+            return "Nothing has run through opweave yet."
+        if facts["speedup"] is not None:
+            times = f"{format_seconds(facts['step_s'])} against {format_seconds(facts['eager_s'])}"
+            return f"{facts['speedup']:.2f}x eager's speed on {self.covers}: {times}."
+        if not self.settled:
+            return f"Still profiling after {self.calls} calls; the speed-up is measured at the end."
+        return "Scheduled without a race, so no speed-up was measured." if self.runs else "Nothing is scheduled."
+
+    def _rows(self, facts: dict[str, Any]) -> list[tuple[str, str]]:
+        rows = [("scheduled", f"{self.scheduled_fraction:.0%} of the last call's operators")] if self.calls else []
+        if self.hit_rate is not None:
+            rows.append(("hit rate", f"{self.hit_rate:.0%} of calls found their shape already captured"))
+        if self.one_off_s is not None:
+            repaid = "" if facts["break_even_steps"] is None else f", repaid after {facts['break_even_steps']} steps"
+            rows.append(("one-off cost", format_seconds(self.one_off_s) + repaid))
+        if self.runs:
+            notes = ", channels_last" * facts["channels_last"] + ", from the cache" * self.from_cache
+            simulated = f" (simulated: {format_seconds(facts['simulated_s'])})" if facts["simulated_s"] else ""
+            rows += [
+                (
+                    "plan",
+                    f"{self.schedule}: {facts['planner']}, {facts['ops']} operators, {facts['threads']} cores{notes}",
+                ),
+                ("executor time", format_seconds(facts["makespan_s"]) + simulated),
+                ("critical path", format_seconds(facts["critical_path_s"])),
+                ("core use", f"{facts['core_use']:.0%}"),
+                ("peak memory", f"{format_bytes(facts['peak_bytes'])} of tensors"),
+            ]
+        return rows + [("ran eagerly", reason) for reason in self.ran_eagerly]
+
+    def __rich__(self) -> RenderableType:
+        facts = self.to_dict()
+        summary = Table(box=None, show_header=False, pad_edge=False)
+        for label, value in self._rows(facts):
+            summary.add_row(Text(label, style="bold"), Text(value))
+        parts: list[RenderableType] = [Text(self._finding(facts), style="bold"), summary]
+        if self.runs:
+            run = self._main_run("report")
+            costliest = Table("costliest module", "operator", "phase", "core time", "share", box=None, pad_edge=False)
+            for column in costliest.columns:
+                column.overflow = "fold"
+            for row in facts["costliest"]:
+                cells = (
+                    row["module"] or "-",
+                    row["type"],
+                    row["phase"],
+                    format_seconds(row["core_s"]),
+                    f"{row['share']:.0%}",
+                )
+                costliest.add_row(*map(Text, cells))
+            parts += ["", draw_timeline(run.graph, run.timeline, len(run.topology.cores)), "", costliest]
+        return Group(*parts)
+
+    def __repr__(self) -> str:
+        output = io.StringIO()
+        Console(file=output, width=120, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in output.getvalue().splitlines())

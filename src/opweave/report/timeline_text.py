@@ -1,0 +1,39 @@
+"""A timeline for the terminal: a row per core, a character per slice of time."""
+
+from rich.text import Text
+
+from opweave.core.graph import Graph
+from opweave.core.timeline import Timeline
+from opweave.core.units import format_seconds
+
+_MARKS = {
+    "forward": ("F", "blue"),
+    "input_grad": ("I", "red"),
+    "weight_grad": ("W", "yellow"),
+    "update": ("U", "green"),
+    "idle": (".", "bright_black"),
+}
+_MOST_ROWS = 16
+
+
+def draw_timeline(graph: Graph, timeline: Timeline, cores: int, columns: int = 68) -> Text:
+    """Each character shows the phase that took most of its slice."""
+    slice_s = timeline.makespan_s / columns or 1.0
+    shown = range(0, cores, -(-cores // _MOST_ROWS))
+    cells = {core: [dict.fromkeys(_MARKS, 0.0) for _ in range(columns)] for core in shown}
+    for op, start_s, end_s, lane in zip(graph.ops, timeline.start_s, timeline.end_s, timeline.lanes, strict=True):
+        for column in range(int(start_s / slice_s), min(int(end_s / slice_s) + 1, columns)):
+            seconds = min(end_s, (column + 1) * slice_s) - max(start_s, column * slice_s)
+            for core in cells.keys() & lane:
+                cells[core][column][op.phase] += seconds
+    text = Text()
+    for core, row in cells.items():
+        text.append(f"core {core:<3} ")
+        for cell in row:
+            phase = "idle" if sum(cell.values()) < slice_s / 2 else max(cell, key=cell.__getitem__)
+            text.append(*_MARKS[phase])
+        text.append("\n")
+    text.append(
+        f"{'':9}{format_seconds(timeline.makespan_s)}: F forward, I input gradient, W weight gradient, U update"
+    )
+    return text

@@ -1,0 +1,1 @@
+"""Internal. Runs plans."""

@@ -1,0 +1,123 @@
+"""Builds the C++ executor on first use, caches it, and loads it."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from opweave.capture import operators
+from opweave.core.errors import OpweaveError
+from opweave.core.files import write_atomically
+from opweave.machine.cache import cache_folder
+from opweave.machine.cores import processor
+
+SOURCES = Path(__file__).parent / "native"
+_TORCH = Path(torch.__file__).parent
+_NATIVE_ARCH = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+# Only the kernels have loops that are worth a long optimisation.
+_FLAGS_BY_SOURCE = {
+    "executor.cpp": ["-O1"],
+    "kernels.cpp": ["-O2", _NATIVE_ARCH, "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"],
+}
+_BUILD_TIMEOUT_S = 600
+
+_lock = threading.Lock()
+_outcome: list[str | None] = []  # Guarded by _lock. Empty until tried; then why it failed, or None.
+
+
+def executor_problem() -> str | None:
+    """Load the executor, once per process. Returns why it cannot be had, or None."""
+    with _lock:
+        if not _outcome:
+            try:
+                operators.declare()
+                torch.ops.load_library(str(built_library()))
+                _outcome.append(None)
+            except (OpweaveError, OSError) as error:
+                _outcome.append(str(error))
+        return _outcome[0]
+
+
+def built_library() -> Path:
+    library = cache_folder("executor") / f"{_build_key()}.so"
+    if not _is_intact(library):
+        compiler = _find_compiler()
+        with FileLock(library.with_suffix(".lock")):
+            if not _is_intact(library):
+                _build(compiler, library)
+    return library
+
+
+def _build_key() -> str:
+    digest = hashlib.sha256(
+        repr((torch.__version__, torch.version.git_version, processor(), _FLAGS_BY_SOURCE)).encode()
+    )
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:24]
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
+def _is_intact(library: Path) -> bool:
+    """Loading a truncated library would crash the process, so it is checked first."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _checksum(library)
+    except OSError:
+        return False
+
+
+def _find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX names {chosen[0]}, which was not found" if chosen else "no C++ compiler was found"
+    raise OpweaveError(f"{missing}. Install g++ (apt install g++, or dnf install gcc-c++), or set CXX")
+
+
+def _build(compiler: list[str], library: Path) -> None:
+    print("opweave: building the native executor, once for this machine ...", end="", file=sys.stderr, flush=True)
+    began = time.perf_counter()
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    common = [*compiler, "-std=c++20", "-fPIC", "-pthread", "-DNDEBUG", abi, "-isystem", str(_TORCH / "include")]
+    ending = " failed"
+    try:
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+            objects = [f"{folder}/{name}.o" for name in _FLAGS_BY_SOURCE]
+            commands = [
+                [*common, *flags, "-c", str(SOURCES / name), "-o", target]
+                for (name, flags), target in zip(_FLAGS_BY_SOURCE.items(), objects, strict=True)
+            ]
+            list(pool.map(_run, commands))
+            linked = Path(folder) / "executor.so"
+            _run([*common, "-shared", *objects, f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-o", str(linked)])
+            write_atomically(library, linked.read_bytes())
+            write_atomically(library.with_suffix(".sha256"), _checksum(linked))
+        ending = f" done in {time.perf_counter() - began:.0f} s"
+    finally:
+        print(ending, file=sys.stderr, flush=True)
+
+
+def _run(command: list[str]) -> None:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_BUILD_TIMEOUT_S)
+    except subprocess.TimeoutExpired as error:
+        raise OpweaveError(f"{command[0]} did not build the executor within {_BUILD_TIMEOUT_S} s") from error
+    if result.returncode:
+        lines = result.stderr.splitlines()
+        cause = next((line for line in lines if "error" in line), lines[-1] if lines else "no output")
+        raise OpweaveError(f"{command[0]} could not build the executor ({cause}). Install g++ 11 or later, or set CXX")

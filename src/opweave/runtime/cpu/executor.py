@@ -1,0 +1,84 @@
+"""A program loaded into the native executor, and the plans it can run under."""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opweave.capture.places import name_place
+from opweave.capture.segments import Segment
+from opweave.core.graph import Graph
+from opweave.core.plan import Plan
+from opweave.core.timeline import Timeline
+from opweave.core.topology import Topology
+from opweave.runtime.cpu.encode import ProgramEncoder, as_tensor
+from opweave.runtime.cpu.stages import encode_stages
+
+native = torch.ops.opweave
+_DONE, _REFUSED, _INTERRUPTED = range(3)
+
+
+class InputsRefusedError(Exception):
+    """Nothing ran: an input is not laid out as captured, or one that is written overlaps another."""
+
+
+class _Handle:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        weakref.finalize(self, native.unload, number).atexit = False
+
+
+class LoadedProgram:
+    def __init__(self, segment: Segment, kernels: list[list[Any]]) -> None:
+        self.instructions = segment.program.instructions
+        self.ops = range(segment.first, segment.first + len(self.instructions))
+        encoded = ProgramEncoder(segment.program, kernels[self.ops.start : self.ops.stop])
+        self.handle = _Handle(native.load_program(as_tensor(encoded.words), encoded.strings, encoded.constants))
+
+
+class LoadedPlan:
+    def __init__(
+        self, program: LoadedProgram, graph: Graph, plan: Plan, kernels: Sequence[int], topology: Topology
+    ) -> None:
+        self._program = program
+        words, self._lanes = encode_stages(graph, plan, topology, program.ops)
+        chosen = kernels[program.ops.start : program.ops.stop]
+        self._handle = _Handle(native.load_plan(program.handle.number, as_tensor([len(chosen), *chosen, *words])))
+
+    def run(self, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
+        try:
+            status, outputs = native.run.default(self._handle.number, inputs, interruptible)
+        except Exception as error:
+            self._explain(error)
+            raise
+        if status == _REFUSED:
+            raise InputsRefusedError
+        if status == _INTERRUPTED:
+            raise KeyboardInterrupt
+        return outputs  # type: ignore[no-any-return]
+
+    def timeline(self) -> Timeline:
+        """Of the latest run."""
+        start_s, end_s, lanes = native.times(self._handle.number).T.tolist()
+        return Timeline(start_s, end_s, [self._lanes[int(lane)] for lane in lanes])
+
+    def _explain(self, error: Exception) -> None:
+        task, updates_began = native.failure(self._handle.number)
+        if task >= 0:
+            remark = " The step was partly applied: some parameters have been updated and others have not."
+            name_place(
+                error, self._program.instructions[task].place, remark if updates_began else " No parameter was updated."
+            )
+
+
+def release_recycled_memory() -> None:
+    native.trim()
+
+
+def release_malloc_memory() -> None:
+    """What eager steps freed would otherwise stay resident beside the executor's buffers."""
+    with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)

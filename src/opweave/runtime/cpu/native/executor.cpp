@@ -1,0 +1,204 @@
+// The executor's entry points, registered as operators so that Python calls them without the GIL.
+#include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
+#include <pthread.h>
+#include <torch/library.h>
+
+#include <csignal>
+
+#include "allocator.h"
+#include "program.h"
+#include "scheduler.h"
+
+// Bound to the OpenMP runtime that PyTorch loaded, whichever compiler builds this file.
+extern "C" {
+void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+int omp_get_thread_num();
+int omp_get_num_threads();
+int omp_get_max_threads();
+void omp_set_num_threads(int);
+__attribute__((weak)) int MKL_Set_Num_Threads_Local(int);
+}
+
+namespace opweave {
+namespace {
+
+struct BoundPlan {
+  BoundPlan(std::shared_ptr<const Program> program, Reader reader)
+      : program(std::move(program)), kernels(reader.list<int>()), scheduler(reader) {}
+
+  std::shared_ptr<const Program> program;
+  std::vector<int> kernels;  // Per instruction.
+  Scheduler scheduler;
+  Outcome outcome;  // Of the latest run.
+};
+
+struct Registry {
+  std::recursive_mutex mutex;  // Guards the rest, and serialises runs: each one assumes it has the cores.
+  int64_t next_handle = 0;
+  bool running = false;
+  std::unordered_map<int64_t, std::shared_ptr<const Program>> programs;
+  std::unordered_map<int64_t, std::unique_ptr<BoundPlan>> plans;
+};
+
+// Never destroyed, because a forked child must not join threads that it does not have.
+Registry*& registry() {
+  static auto* instance = [] {
+    pthread_atfork([] { RecyclingAllocator::installed().arena.mutex.lock(); },
+                   [] { RecyclingAllocator::installed().arena.mutex.unlock(); },
+                   [] {
+                     RecyclingAllocator::installed().arena.mutex.unlock();
+                     Scheduler::forget_teams();
+                     auto* fresh = new Registry;
+                     fresh->next_handle = registry()->next_handle;
+                     registry() = fresh;
+                   });
+    RecyclingAllocator::installed();
+    return new Registry;
+  }();
+  return instance;
+}
+
+class TorchHost final : public Host {
+ public:
+  TorchHost(const BoundPlan& plan, Frame& frame) : plan_(plan), frame_(frame) {}
+
+  void run_task(int task) override { frame_.run(plan_.program->instructions[task], plan_.kernels[task]); }
+
+  // torch.set_num_threads is process-wide and clears oneDNN's cache; these settings are per thread.
+  void with_threads(int threads, const std::function<void()>& body) override {
+    at::internal::lazy_init_num_threads();
+    const int omp_before = omp_get_max_threads();
+    omp_set_num_threads(threads);
+    const int mkl_before = MKL_Set_Num_Threads_Local ? MKL_Set_Num_Threads_Local(threads) : 0;
+    const bool recycling_before = std::exchange(RecyclingAllocator::active, true);
+    {
+      c10::AutoGradMode grad_mode(true);  // Otherwise the LSTM kernel returns no workspace.
+      c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                                        c10::autocast_dispatch_keyset);
+      body();
+    }
+    RecyclingAllocator::active = recycling_before;
+    if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(mkl_before);
+    omp_set_num_threads(omp_before);
+  }
+
+  // Always the full team: OpenMP ends the threads that a smaller one leaves out.
+  void fork_join(int threads, const std::function<void(int, int)>& body) override {
+    using Body = std::function<void(int, int)>;
+    GOMP_parallel([](void* data) { (*static_cast<Body*>(data))(omp_get_thread_num(), omp_get_num_threads()); },
+                  const_cast<Body*>(&body), threads, 0);
+  }
+
+ private:
+  const BoundPlan& plan_;
+  Frame& frame_;
+};
+
+// Python handles signals only between its own instructions, so watch for Ctrl-C here and pass it on.
+class InterruptWatch {
+ public:
+  static inline std::atomic<bool> seen{false};
+
+  explicit InterruptWatch(bool enabled) : enabled_(enabled) {
+    seen = false;
+    if (!enabled_) return;
+    struct sigaction action = {};
+    action.sa_handler = [](int number) {
+      seen = true;
+      before_.sa_handler(number);
+    };
+    action.sa_flags = SA_ONSTACK;
+    sigaction(SIGINT, nullptr, &before_);
+    enabled_ = !(before_.sa_flags & SA_SIGINFO) && before_.sa_handler != SIG_DFL && before_.sa_handler != SIG_IGN;
+    if (enabled_) sigaction(SIGINT, &action, nullptr);
+  }
+
+  ~InterruptWatch() {
+    if (enabled_) sigaction(SIGINT, &before_, nullptr);
+  }
+
+ private:
+  static inline struct sigaction before_;
+  bool enabled_;
+};
+
+Reader reader_of(const at::Tensor& words) {
+  const auto* first = words.const_data_ptr<int64_t>();
+  return Reader({first, first + words.numel()});
+}
+
+int64_t load_program(const at::Tensor& words, std::vector<std::string> strings, std::vector<at::Tensor> constants) {
+  Reader reader = reader_of(words);
+  auto program = std::make_shared<const Program>(reader, strings, constants);
+  std::lock_guard lock(registry()->mutex);
+  registry()->programs[registry()->next_handle] = std::move(program);
+  return registry()->next_handle++;
+}
+
+int64_t load_plan(int64_t program, const at::Tensor& words) {
+  std::lock_guard lock(registry()->mutex);
+  auto plan = std::make_unique<BoundPlan>(registry()->programs.at(program), reader_of(words));
+  registry()->plans[registry()->next_handle] = std::move(plan);
+  return registry()->next_handle++;
+}
+
+void unload(int64_t handle) {
+  std::lock_guard lock(registry()->mutex);
+  registry()->programs.erase(handle);
+  registry()->plans.erase(handle);
+}
+
+enum Status : int64_t { kDone, kRefused, kInterrupted };
+
+std::tuple<int64_t, std::vector<at::Tensor>> run(int64_t handle, std::vector<at::Tensor> inputs, bool interruptible) {
+  Registry& known = *registry();
+  std::lock_guard lock(known.mutex);
+  auto found = known.plans.find(handle);
+  if (known.running || found == known.plans.end() || !found->second->program->accepts(inputs)) return {kRefused, {}};
+  BoundPlan& plan = *found->second;
+  Frame frame(*plan.program, inputs);
+  TorchHost host(plan, frame);
+  {
+    InterruptWatch watch(interruptible);
+    known.running = true;
+    plan.outcome = plan.scheduler.run(host, InterruptWatch::seen);
+    known.running = false;
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (plan.program->versioned[i] && !inputs[i].is_inference()) inputs[i].unsafeGetTensorImpl()->bump_version();
+  }
+  if (plan.outcome.error) std::rethrow_exception(std::exchange(plan.outcome.error, nullptr));
+  if (plan.outcome.interrupted) return {kInterrupted, {}};
+  return {kDone, frame.outputs()};
+}
+
+std::tuple<int64_t, bool> failure(int64_t handle) {
+  std::lock_guard lock(registry()->mutex);
+  const Outcome& outcome = registry()->plans.at(handle)->outcome;
+  return {outcome.failed_task, outcome.committed};
+}
+
+at::Tensor times(int64_t handle) {
+  std::lock_guard lock(registry()->mutex);
+  const Scheduler& scheduler = registry()->plans.at(handle)->scheduler;
+  at::Tensor table = at::detail::empty_cpu({static_cast<int64_t>(scheduler.size()), 3}, at::kDouble);
+  scheduler.write_times(table.mutable_data_ptr<double>());
+  return table;
+}
+
+void trim() { RecyclingAllocator::installed().arena.trim(); }
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(opweave, library) {
+  library.def("load_program", load_program);
+  library.def("load_plan", load_plan);
+  library.def("unload", unload);
+  library.def("run", run);
+  library.def("failure", failure);
+  library.def("times", times);
+  library.def("trim", trim);
+}
+
+}  // namespace opweave

@@ -1,0 +1,259 @@
+// A captured program, and the buffers of one run of it. The encoding is written by encode.py.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ScalarOps.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "reader.h"
+
+namespace opweave {
+
+// A strided view of a buffer.
+struct Ref {
+  explicit Ref(Reader& reader)
+      : buffer(reader.next()),
+        dtype(static_cast<c10::ScalarType>(reader.next())),
+        offset(reader.next()),
+        sizes(reader.list()),
+        strides(reader.list()) {}
+
+  // Strides that no element depends on are ignored.
+  bool describes(const at::Tensor& tensor) const {
+    if (tensor.layout() != c10::kStrided || tensor.scalar_type() != dtype || tensor.sizes() != sizes) return false;
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      if (sizes[dim] > 1 && tensor.strides()[dim] != strides[dim]) return tensor.numel() == 0;
+    }
+    return true;
+  }
+
+  int64_t extent_bytes() const {
+    int64_t last = 0;
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      if (sizes[dim] == 0) return 0;
+      last += (sizes[dim] - 1) * strides[dim];
+    }
+    return (last + 1) * c10::elementSize(dtype);
+  }
+
+  int buffer;  // Negative: none.
+  c10::ScalarType dtype;
+  int64_t offset;
+  std::vector<int64_t> sizes, strides;
+};
+
+struct Instruction {
+  enum Kind { kTensor, kTensorList, kOptionalTensorList };
+  struct Operand {
+    size_t position;
+    Kind kind;
+    std::vector<Ref> refs;
+    std::vector<at::Tensor> constants;  // Per ref: what stands in where it names no buffer.
+  };
+
+  std::vector<c10::OperatorHandle> kernels;  // Equivalent implementations.
+  torch::jit::Stack arguments;               // With gaps for the operands.
+  std::vector<Operand> operands;
+  std::vector<Ref> results;  // One per returned tensor.
+  std::vector<int> buffers;  // All that it touches, once each.
+};
+
+class Program {
+ public:
+  Program(Reader& reader, const std::vector<std::string>& strings, const std::vector<at::Tensor>& constants)
+      : uses(reader.next()) {
+    for (auto count = reader.next(); count > 0; --count) {
+      inputs.emplace_back(reader);
+      written.push_back(reader.next());
+      versioned.push_back(reader.next());
+    }
+    for (auto count = reader.next(); count > 0; --count) ++uses.at(outputs.emplace_back(reader).buffer);
+    instructions.resize(reader.next());
+    for (auto& instruction : instructions) {
+      for (auto name : reader.list()) {
+        instruction.kernels.push_back(
+            c10::Dispatcher::singleton().findSchemaOrThrow(strings.at(name).c_str(), strings.at(name + 1).c_str()));
+      }
+      for (auto count = reader.next(); count > 0; --count) read_argument(reader, instruction, strings, constants);
+      for (auto count = reader.next(); count > 0; --count) instruction.results.emplace_back(reader);
+      instruction.buffers = reader.list<int>();
+      for (int buffer : instruction.buffers) ++uses.at(buffer);
+    }
+  }
+
+  // The plan's edges hold only for inputs shaped as captured, where none that is written overlaps another.
+  bool accepts(const std::vector<at::Tensor>& tensors) const {
+    if (tensors.size() != inputs.size()) return false;
+    std::vector<std::tuple<const char*, int64_t, bool>> spans;
+    spans.reserve(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const auto& tensor = tensors[i];
+      if (!tensor.is_cpu() || tensor.is_conj() || tensor.is_neg() || !inputs[i].describes(tensor)) return false;
+      if (tensor.numel() == 0) continue;
+      if (tensor._is_zerotensor() || !tensor.storage().data()) return false;
+      spans.emplace_back(static_cast<const char*>(tensor.const_data_ptr()), inputs[i].extent_bytes(), written[i]);
+    }
+    std::sort(spans.begin(), spans.end());
+    const char *any_end = nullptr, *written_end = nullptr;
+    for (auto [start, bytes, is_written] : spans) {
+      if (start < (is_written ? any_end : written_end)) return false;
+      any_end = std::max(any_end, start + bytes);
+      if (is_written) written_end = std::max(written_end, start + bytes);
+    }
+    return true;
+  }
+
+  std::vector<int> uses;  // Per buffer: instructions that touch it, and outputs that keep it.
+  std::vector<Ref> inputs, outputs;
+  std::vector<bool> written, versioned;  // Per input: it changes; the change bumps its version.
+  std::vector<Instruction> instructions;
+
+ private:
+  enum Tag { kNone, kBool, kInt, kDouble, kString, kInts, kDoubles, kBools, kCpu, kNumber, kScalars, kOperand };
+
+  static double read_double(Reader& reader) {
+    int64_t bits = reader.next();
+    double value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
+  }
+
+  static c10::IValue read_value(Reader& reader, Tag tag, const std::vector<std::string>& strings) {
+    auto nested = [&] { return read_value(reader, static_cast<Tag>(reader.next()), strings); };
+    auto list_of = [&](auto list, auto read_item) {
+      for (auto count = reader.next(); count > 0; --count) list.push_back(read_item());
+      return c10::IValue(std::move(list));
+    };
+    switch (tag) {
+      case kBool: return reader.next() != 0;
+      case kInt: return reader.next();
+      case kDouble: return read_double(reader);
+      case kString: return strings.at(reader.next());
+      case kInts: return list_of(c10::List<int64_t>(), [&] { return reader.next(); });
+      case kDoubles: return list_of(c10::List<double>(), [&] { return read_double(reader); });
+      case kBools: return list_of(c10::List<bool>(), [&] { return reader.next() != 0; });
+      case kScalars: return list_of(c10::List<c10::Scalar>(), [&] { return nested().toScalar(); });
+      case kCpu: return c10::Device(c10::kCPU);
+      case kNumber: return at::native::wrapped_scalar_tensor(nested().toScalar());  // It takes no part in promotion.
+      default: return {};
+    }
+  }
+
+  static void read_argument(Reader& reader, Instruction& instruction, const std::vector<std::string>& strings,
+                            const std::vector<at::Tensor>& constants) {
+    auto tag = static_cast<Tag>(reader.next());
+    if (tag == kOperand) {
+      auto& operand = instruction.operands.emplace_back();
+      operand.position = instruction.arguments.size();
+      operand.kind = static_cast<Instruction::Kind>(reader.next());
+      for (auto count = reader.next(); count > 0; --count) {
+        const Ref& ref = operand.refs.emplace_back(reader);
+        auto constant = ref.buffer < 0 ? reader.next() : -1;
+        operand.constants.push_back(constant < 0 ? at::Tensor() : constants.at(constant));
+      }
+    }
+    instruction.arguments.push_back(read_value(reader, tag, strings));
+  }
+};
+
+// The plan's edges order every access to a slot: its producer writes it, users read it, the last one clears it.
+class Frame {
+ public:
+  Frame(const Program& program, const std::vector<at::Tensor>& inputs)
+      : program_(program), slots_(program.uses.size()), uses_left_(program.uses.size()) {
+    for (size_t i = 0; i < slots_.size(); ++i) uses_left_[i].store(program.uses[i], std::memory_order_relaxed);
+    input_storages_.reserve(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      slots_[program.inputs[i].buffer] = inputs[i];
+      input_storages_.push_back(inputs[i].storage());
+    }
+  }
+
+  void run(const Instruction& instruction, int kernel) {
+    torch::jit::Stack stack = instruction.arguments;
+    for (const auto& operand : instruction.operands) stack[operand.position] = gather(operand);
+    instruction.kernels[kernel].callBoxed(stack);
+    auto result = instruction.results.begin();
+    auto keep = [&](at::Tensor tensor) {
+      TORCH_CHECK(result != instruction.results.end(), "an operator returned more tensors than when it was captured");
+      if (result->buffer >= 0) slots_[result->buffer] = conform(std::move(tensor), *result);
+      ++result;
+    };
+    for (auto& value : stack) {
+      if (value.isList()) {
+        for (const auto& item : value.toListRef()) keep(item.isTensor() ? item.toTensor() : at::Tensor());
+      } else {
+        keep(value.isTensor() ? std::move(value).toTensor() : at::Tensor());
+      }
+    }
+    TORCH_CHECK(result == instruction.results.end(), "an operator returned fewer tensors than when it was captured");
+    for (int buffer : instruction.buffers) {
+      if (--uses_left_[buffer] == 0) slots_[buffer].reset();
+    }
+  }
+
+  std::vector<at::Tensor> outputs() const {
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(program_.outputs.size());
+    for (const Ref& ref : program_.outputs) tensors.push_back(new_view(ref));
+    return tensors;
+  }
+
+ private:
+  c10::IValue gather(const Instruction::Operand& operand) const {
+    auto item = [&](size_t i) {
+      if (operand.refs[i].buffer >= 0) return view(operand.refs[i]);
+      // An empty constant is an output that the operator will resize, so each run needs its own.
+      const auto& constant = operand.constants[i];
+      return constant.defined() && constant.numel() == 0 ? constant.clone() : constant;
+    };
+    if (operand.kind == Instruction::kTensor) return item(0);
+    if (operand.kind == Instruction::kTensorList) {
+      c10::List<at::Tensor> tensors;
+      for (size_t i = 0; i < operand.refs.size(); ++i) tensors.push_back(item(i));
+      return tensors;
+    }
+    c10::List<std::optional<at::Tensor>> tensors;
+    for (size_t i = 0; i < operand.refs.size(); ++i) {
+      auto tensor = item(i);
+      tensors.push_back(tensor.defined() ? std::optional(tensor) : std::nullopt);
+    }
+    return tensors;
+  }
+
+  at::Tensor view(const Ref& ref) const {
+    const at::Tensor& base = slots_[ref.buffer];
+    bool whole = ref.offset == 0 && base.scalar_type() == ref.dtype && base.sizes() == ref.sizes &&
+                 base.strides() == ref.strides;
+    return whole ? base : new_view(ref);
+  }
+
+  at::Tensor new_view(const Ref& ref) const {
+    const at::Tensor& base = slots_[ref.buffer];
+    auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(base.storage()), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(ref.dtype));
+    int64_t start = base.storage_offset() * base.itemsize() / tensor.itemsize();
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(ref.sizes, ref.strides, start + ref.offset);
+    return tensor;
+  }
+
+  // Every view assumes the declared strides and a storage of its own, whatever the kernel chose to return.
+  static at::Tensor conform(at::Tensor tensor, const Ref& declared) {
+    TORCH_CHECK(tensor.defined() && tensor.sizes() == declared.sizes && tensor.scalar_type() == declared.dtype,
+                "an operator's result no longer has the shape and type it was captured with");
+    if (declared.describes(tensor) && tensor.storage().use_count() == 1) return tensor;
+    at::Tensor copy = at::detail::empty_strided_cpu(declared.sizes, declared.strides, declared.dtype);
+    return copy.copy_(tensor);
+  }
+
+  const Program& program_;
+  std::vector<at::Tensor> slots_;
+  std::vector<std::atomic<int>> uses_left_;
+  std::vector<c10::Storage> input_storages_;  // A storage's first extra reference may take the GIL; take it once.
+};
+
+}  // namespace opweave

@@ -1,0 +1,1 @@
+"""Internal. Profiles real steps, plans, and races the plans."""

@@ -1,0 +1,86 @@
+"""Operator times gathered from real steps, and the costs and kernel choices that follow from them."""
+
+from collections import defaultdict
+from statistics import fmean, median
+
+from opweave.core.costs import Costs
+from opweave.core.graph import Graph
+from opweave.core.plan import Plan
+from opweave.core.timeline import Timeline
+from opweave.core.topology import Topology
+from opweave.search.trial import Trial
+
+_OTHER_KERNEL_MUST_GAIN = 1.05
+
+
+class Samples:
+    """Operators with one signature pool their times. Each (signature, threads, kernel) gets one sample a step."""
+
+    def __init__(self, graph: Graph, layout: int, topology: Topology) -> None:
+        self.graph, self.layout, self.topology = graph, layout, topology
+        self.interference = 0.0
+        self.switch_s = 3e-6
+        self._seconds: dict[str, dict[int, dict[int, list[float]]]] = defaultdict(dict)
+
+    def add(self, trial: Trial, timeline: Timeline) -> None:
+        """Times are stored as if the operator had run alone."""
+        cores = len(self.topology.cores)
+        crowding = Costs((), self.interference)
+        pooled: dict[tuple[str, int, int], list[float]] = defaultdict(list)
+        for op, lane, kernel, seconds in zip(
+            self.graph.ops, timeline.lanes, trial.kernels, timeline.durations_s, strict=True
+        ):
+            slowdown = crowding.slowdown(-(-cores // len(lane)), cores, cores)
+            pooled[op.signature, len(lane), kernel].append(seconds * self.topology.speed(lane) / slowdown)
+        for (signature, threads, kernel), times in pooled.items():
+            self._seconds[signature].setdefault(threads, {}).setdefault(kernel, []).append(fmean(times))
+
+    def best(self, signature: str, threads: int) -> tuple[float, int]:
+        """The time and number of the fastest kernel, at the nearest sampled thread count."""
+        by_threads = self._seconds[signature]
+        by_kernel = by_threads[min(by_threads, key=lambda sampled: abs(sampled - threads))]
+        typical = {kernel: _typical_s(times) for kernel, times in by_kernel.items()}
+        kernel = min(typical, key=lambda kernel: typical[kernel] * (_OTHER_KERNEL_MUST_GAIN if kernel else 1))
+        return typical[kernel], kernel
+
+    def curve(self, signature: str) -> dict[int, float]:
+        return {threads: self.best(signature, threads)[0] for threads in self._seconds[signature]}
+
+    def costs(self) -> Costs:
+        curves = {signature: self.curve(signature) for signature in self._seconds}
+        by_op = tuple(curves[op.signature] for op in self.graph.ops)
+        return Costs(by_op, self.interference, self.switch_s / 2, self.switch_s)
+
+    def trial(self, plan: Plan) -> Trial:
+        kernels = tuple(
+            self.best(op.signature, len(lane))[1] if op.kernels > 1 else 0
+            for op, lane in zip(self.graph.ops, plan.lanes, strict=True)
+        )
+        return Trial(plan, self.layout, kernels)
+
+    def measure_crowding(self, runs: list[tuple[Plan, Timeline]]) -> None:
+        """From steps that ran operators side by side: how much they slowed each other, and the cost of a switch."""
+        costs, whole = self.costs(), self.topology.whole
+        slowdowns, switches_s = [], []
+        for plan, timeline in runs:
+            narrow = [op for op, lane in enumerate(timeline.lanes) if lane != whole]
+            alone_s = sum(
+                costs.at(len(timeline.lanes[op]))[op] / self.topology.speed(timeline.lanes[op]) for op in narrow
+            )
+            if alone_s > 0.1 * timeline.makespan_s:
+                slowdowns.append(sum(timeline.end_s[op] - timeline.start_s[op] for op in narrow) / alone_s)
+            latest_s, was_whole = 0.0, True
+            for op in plan.order:
+                if (plan.lanes[op] == whole) != was_whole:
+                    was_whole = not was_whole
+                    switches_s.append(max(timeline.start_s[op] - latest_s, 0.0))
+                latest_s = max(latest_s, timeline.end_s[op])
+        if slowdowns:
+            self.interference = min(max(median(slowdowns) - 1, 0.0), 2.0)
+        if switches_s:
+            self.switch_s = median(switches_s)
+
+
+def _typical_s(times: list[float]) -> float:
+    """The first call of a kernel compiles it and faults its pages in, so it counts only if it was faster."""
+    return min(times) if len(times) <= 2 else median(times[1:])

@@ -1,0 +1,1 @@
+"""Internal. Predicts a plan's timeline."""

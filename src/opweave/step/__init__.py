@@ -1,0 +1,1 @@
+"""Internal. The training step that users call."""

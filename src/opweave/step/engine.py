@@ -1,0 +1,75 @@
+"""What the graphs of one step share: settings, searches, and the record of what ran eagerly."""
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from opweave.core.errors import OpweaveError, OpweaveWarning
+from opweave.core.topology import Topology
+from opweave.machine.cores import choose_topology
+from opweave.search.race import Request
+from opweave.search.tuner import Tuner
+
+_NEARBY_FACTOR = 4.0  # Shapes whose work differs by less than this share one search.
+
+
+@dataclass(frozen=True)
+class Settings:
+    schedule: str = "auto"
+    threads: int | None = None
+    memory_limit_bytes: int | None = None
+    strict: bool = False
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.quiet = False  # One warning has already said that the step runs partly eagerly.
+        self.fallbacks: dict[str, None] = {}
+        self._warned_of_memory = False
+        self._tuners: dict[Hashable, list[Tuner]] = {}
+
+    @cached_property
+    def topology(self) -> Topology:
+        return choose_topology(self.settings.threads, torch.get_num_threads())
+
+    def fall_back(self, reason: str, what: str = "this step") -> None:
+        if self.settings.strict:
+            raise OpweaveError(f"Cannot schedule {what}: {reason}. Without strict=True it would run eagerly.")
+        if reason not in self.fallbacks:
+            self.fallbacks[reason] = None
+            if not self.quiet:
+                warnings.warn(f"opweave runs {what} eagerly: {reason}.", OpweaveWarning, stacklevel=2)
+
+    def exceed_memory(self, excess: str) -> None:
+        if self.settings.strict:
+            raise OpweaveError(f"{excess}. Raise memory_limit or use a smaller batch.")
+        if not self._warned_of_memory:
+            self._warned_of_memory = True
+            warnings.warn(f"{excess}. opweave will use no more than that.", OpweaveWarning, stacklevel=2)
+
+    def tuner_for(self, request: Request) -> Tuner:
+        """Graphs with the same operators and edges, and nearby shapes, are tuned as one."""
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        eager_may_win = not self.settings.strict
+        if deterministic:
+            return Tuner(request, torch.__version__, eager_may_win, deterministic)
+        structure = tuple(
+            tuple((op.type, op.inputs, op.after, op.kernels) for op in graph.ops) for graph in request.graphs
+        )
+        family = self._tuners.setdefault(structure, [])
+        for tuner in family:
+            if 1 / _NEARBY_FACTOR < estimate_s(request) / estimate_s(tuner.request) < _NEARBY_FACTOR:
+                return tuner
+        family.append(Tuner(request, torch.__version__, eager_may_win, deterministic))
+        return family[-1]
+
+    def close(self) -> None:
+        self._tuners.clear()
+
+
+def estimate_s(request: Request) -> float:
+    return sum(op.estimate_s for op in request.graphs[0].ops)

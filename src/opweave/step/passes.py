@@ -1,0 +1,136 @@
+"""One forward pass of a region, in each of the ways it can run, and the backward pass that belongs to it."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from opweave.capture.dynamo import backward_keeps_graph, version_of
+from opweave.capture.program import Ref
+from opweave.capture.recording import Capture, Recording
+from opweave.capture.traced import TracedGraph
+from opweave.search.trial import EAGER, Trial
+from opweave.step.interrupts import ctrl_c_raises
+from opweave.step.scheduled import Scheduled
+
+Tensors = dict[int, torch.Tensor]  # Seeds by output position, or gradients by input position.
+
+
+class Pass(Protocol):
+    outputs: Sequence[Any]  # Detached.
+    differentiable: Sequence[bool]
+    saved: Sequence[torch.Tensor]  # Autograd holds these until the backward pass, and checks their versions.
+
+    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
+        """None if this pass cannot serve these seeds."""
+
+
+def _detached(outputs: Sequence[Any]) -> list[Any]:
+    return [output.detach() if isinstance(output, torch.Tensor) else output for output in outputs]
+
+
+def _gradients(outputs: Sequence[Any], inputs: Sequence[torch.Tensor], seeds: Tensors, **options: bool) -> Tensors:
+    wanted = {position: tensor for position, tensor in enumerate(inputs) if tensor.requires_grad}
+    starts = [outputs[position] for position in seeds]
+    found = torch.autograd.grad(starts, list(wanted.values()), list(seeds.values()), allow_unused=True, **options)
+    return {position: gradient for position, gradient in zip(wanted, found, strict=True) if gradient is not None}
+
+
+class RecordedPass:
+    def __init__(self, recording: Recording, on_recorded: Callable[[Recording], None]) -> None:
+        self._recording: Recording | None = recording
+        self._on_recorded = on_recorded
+        self.outputs: Sequence[Any] = _detached(recording.outputs)
+        self.differentiable: Sequence[bool] = recording.differentiable
+        self.saved: Sequence[torch.Tensor] = ()
+
+    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
+        recording, self._recording = self._recording, None
+        if recording is None:
+            return None
+        gradients = recording.backward(seeds)
+        self._on_recorded(recording)
+        return gradients
+
+
+class YardstickPass:
+    """Eager, with its backward pass where it can be timed."""
+
+    def __init__(self, traced: TracedGraph, args: Sequence[Any], scheduled: Scheduled) -> None:
+        began = time.perf_counter()
+        self._scheduled = scheduled
+        self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in traced.tensors(args)]
+        self._attached = traced.run(traced.with_tensors(args, self._leaves))
+        self.outputs: Sequence[Any] = _detached(self._attached)
+        self.differentiable: Sequence[bool] = [getattr(output, "requires_grad", False) for output in self._attached]
+        self.saved: Sequence[torch.Tensor] = ()
+        self._forward_s = time.perf_counter() - began
+        if not any(self.differentiable):
+            scheduled.finished(EAGER, [], self._forward_s)
+
+    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
+        began = time.perf_counter()
+        gradients = _gradients(self._attached, self._leaves, seeds, retain_graph=backward_keeps_graph())
+        self._scheduled.finished(EAGER, [], self._forward_s + time.perf_counter() - began)
+        return gradients
+
+
+class ScheduledPass:
+    def __init__(self, capture: Capture, scheduled: Scheduled, trial: Trial, tensors: list[torch.Tensor]) -> None:
+        self._capture, self._scheduled, self._trial = capture, scheduled, trial
+        self._plans = scheduled.load(trial)
+        began = time.perf_counter()
+        results = iter(self._plans[0].run(tensors, ctrl_c_raises()))
+        self.outputs: Sequence[Any] = capture.unpack_outputs(results)
+        self.differentiable: Sequence[bool] = capture.differentiable
+        self.saved: Sequence[torch.Tensor] = ()
+        if capture.seeded:
+            self._save(list(results), tensors)
+        self._forward_s = time.perf_counter() - began
+        if not capture.seeded:
+            scheduled.finished(trial, self._plans, self._forward_s)
+
+    def _save(self, buffers: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
+        """The user's own tensors are saved too, so that changing one in place raises as it does in eager."""
+        bases = self._scheduled.segments(self._trial)[1].program.inputs
+        needed = {base.buffer for base in bases}
+        visible = [
+            *zip(self._capture.program.inputs, inputs, strict=False),
+            *zip(self._capture.outputs, self.outputs, strict=True),
+        ]
+        self._buffer_count = len(buffers)
+        self.saved = [*buffers, *(tensor for ref, tensor in visible if type(ref) is Ref and ref.buffer in needed)]
+
+    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
+        if tuple(seeds) != self._capture.seeded:
+            return None
+        began = time.perf_counter()
+        results = self._plans[1].run([*saved[: self._buffer_count], *seeds.values()], ctrl_c_raises())
+        gradients = self._capture.unpack_gradients(iter(results))
+        self._scheduled.finished(self._trial, self._plans, self._forward_s + time.perf_counter() - began)
+        return gradients
+
+
+class Replay:
+    """Enough to run the forward pass again eagerly, for a backward pass that was not recorded. Make it first."""
+
+    def __init__(self, traced: TracedGraph, args: Sequence[Any], tensors: list[torch.Tensor]) -> None:
+        self._traced, self._args, self._tensors = traced, args, list(tensors)
+        for position in traced.mutated:
+            self._tensors[position] = tensors[position].clone()
+        self._versions = list(map(version_of, self._tensors))
+        self._random_state = torch.get_rng_state()
+        self._autocast = (torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
+
+    def backward(self, seeds: Tensors, create_graph: bool) -> Tensors:
+        if self._versions != list(map(version_of, self._tensors)):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation"
+            )
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", *self._autocast):
+            torch.set_rng_state(self._random_state)
+            # Views stop the gradient at this region's inputs; clones keep buffers from being updated twice.
+            inputs = [tensor.view_as(tensor) if tensor.requires_grad else tensor.clone() for tensor in self._tensors]
+            outputs = self._traced.run(self._traced.with_tensors(self._args, inputs))
+        return _gradients(outputs, inputs, seeds, create_graph=create_graph)

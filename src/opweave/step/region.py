@@ -1,0 +1,191 @@
+"""A captured piece of a model inside someone else's loop: its forward and its backward pass each run scheduled."""
+
+import time
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from opweave.capture.dynamo import backward_keeps_graph, is_being_watched
+from opweave.capture.program import Ref
+from opweave.capture.recording import Capture, Recording
+from opweave.capture.traced import TracedGraph
+from opweave.runtime.cpu.executor import InputsRefusedError
+from opweave.search.trial import EAGER
+from opweave.step.engine import Engine
+from opweave.step.passes import Pass, RecordedPass, Replay, ScheduledPass, YardstickPass
+from opweave.step.scheduled import Scheduled
+from opweave.step.shapes import ShapeTable
+from opweave.step.whole import OVERLAPPING_INPUTS
+
+
+@dataclass
+class _Shape:
+    capture: Capture | None  # None if it runs eagerly.
+    scheduled: Scheduled | None = None
+
+
+class Region:
+    def __init__(self, traced: TracedGraph, engine: Engine, graph_break: str | None) -> None:
+        self.traced, self.engine = traced, engine
+        self.shapes: ShapeTable[_Shape] = ShapeTable()
+        self.fallbacks: dict[str, None] = {f"graph break: {graph_break}": None} if graph_break else {}
+        self.breaks = graph_break is not None
+        self.scheduled: Scheduled | None = None  # The latest one used.
+        self.ran_scheduled = False  # In the latest call.
+        self.called_at = 0.0
+        self.setup_s, self.setup_calls = 0.0, 0
+        # Dynamo shares a graph between models of one class; one parameter of each tells whom it has served.
+        self.served: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    @property
+    def settled(self) -> bool:
+        return (
+            self.scheduled.settled
+            if self.scheduled
+            else any(not shape.capture for shape in self.shapes.entries.values())
+        )
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        self.called_at, self.ran_scheduled = time.perf_counter(), False
+        tensors = self.traced.tensors(args)
+        for tensor in tensors:
+            if type(tensor) is torch.nn.Parameter:
+                self.served[id(tensor)] = tensor
+                break
+        if is_being_watched():
+            return self.traced.run(args)
+        signature = self.traced.signature(args)
+        shape = self.shapes.find(signature)
+        if shape is None:
+            if problem := self.traced.problem or self.traced.input_problem(args):
+                self.retire(signature, problem)
+            elif self.shapes.should_record(signature):
+                return self._record(signature, args, tensors)
+        elif shape.capture is not None:
+            try:
+                return self._run_scheduled(signature, shape, shape.capture, args, tensors)
+            except InputsRefusedError:
+                self._fall_back(OVERLAPPING_INPUTS)
+        return self.traced.run(args)
+
+    def retire(self, signature: Hashable, problem: str) -> None:
+        self._fall_back(problem)
+        self.shapes.store(signature, _Shape(None))
+        self.scheduled = None
+
+    def _fall_back(self, problem: str) -> None:
+        self.fallbacks[problem] = None
+        self.engine.fall_back(problem, "part of the model")
+
+    def _record(self, signature: Hashable, args: Sequence[Any], tensors: list[torch.Tensor]) -> Sequence[Any]:
+        if self.traced.returns_aliases:
+            self.retire(signature, "it returns tensors that need gradients and share memory")
+            return self.traced.run(args)
+        replay = Replay(self.traced, args, tensors)
+        recording = Recording(self.traced, args)
+        recorded = RecordedPass(recording, partial(self._keep, signature))
+        self.setup_s, self.setup_calls = self.setup_s + time.perf_counter() - self.called_at, self.setup_calls + 1
+        if not any(recording.differentiable):
+            self._keep(signature, recording)
+        return self._attach(signature, recorded, replay, tensors)
+
+    def _keep(self, signature: Hashable, recording: Recording) -> None:
+        if recording.problem:
+            self.retire(signature, recording.problem)
+        elif signature not in self.shapes.entries:
+            self.shapes.store(signature, _Shape(recording.capture()))
+
+    def _run_scheduled(
+        self, signature: Hashable, shape: _Shape, capture: Capture, args: Sequence[Any], tensors: list[torch.Tensor]
+    ) -> Sequence[Any]:
+        if shape.scheduled is None:
+            cut = (len(tensors), sum(type(output) is Ref for output in capture.outputs)) if capture.seeded else None
+            shape.scheduled = Scheduled(capture.program, self.engine, cut)
+            self.setup_s += time.perf_counter() - self.called_at
+        scheduled = self.scheduled = shape.scheduled
+        trial = scheduled.tuner.trial
+        if trial is EAGER and scheduled.settled:
+            return self.traced.run(args)
+        replay = Replay(self.traced, args, tensors) if capture.seeded else None
+        if trial is EAGER:
+            return self._attach(signature, YardstickPass(self.traced, args, scheduled), replay, tensors)
+        forward = ScheduledPass(capture, scheduled, trial, tensors)
+        self.ran_scheduled = True
+        return self._attach(signature, forward, replay, tensors)
+
+    def _attach(
+        self, signature: Hashable, forward: Pass, replay: Replay | None, tensors: list[torch.Tensor]
+    ) -> Sequence[Any]:
+        if not any(forward.differentiable):
+            return forward.outputs
+        outputs = list(forward.outputs)
+        positions = [position for position, flag in enumerate(forward.differentiable) if flag]
+        attached = _Bridge.apply(_Backward(self, signature, forward, replay, positions), *tensors)
+        for position, tensor in zip(positions, attached, strict=True):
+            outputs[position] = tensor
+        return outputs
+
+
+@dataclass
+class _Backward:
+    region: Region
+    signature: Hashable
+    forward: Pass | None
+    replay: Replay | None
+    positions: list[int]  # Of the differentiable outputs.
+
+    def run(
+        self, output_gradients: Sequence[torch.Tensor | None], saved: Sequence[torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        if self.forward is None or self.replay is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
+            )
+        seeds = {
+            position: (gradient.to_dense() if gradient.is_sparse else gradient)
+            .resolve_conj()
+            .resolve_neg()
+            .contiguous()
+            for position, gradient in zip(self.positions, output_gradients, strict=True)
+            if gradient is not None
+        }
+        create_graph = torch.is_grad_enabled()
+        gradients: dict[int, torch.Tensor] | None = None if seeds else {}
+        if seeds and not create_graph:
+            try:
+                gradients = self.forward.backward(seeds, saved)
+            except InputsRefusedError:
+                gradients = None
+        if gradients is None:
+            shape = self.region.shapes.entries.get(self.signature)
+            if create_graph:
+                self.region.retire(self.signature, "its backward pass is differentiated again (create_graph=True)")
+            elif shape and shape.capture and shape.capture.seeded != tuple(seeds):
+                self.region.retire(self.signature, "its backward passes start from different outputs")
+            gradients = self.replay.backward(seeds, create_graph)
+        if not backward_keeps_graph():
+            self.forward = self.replay = None
+        return gradients
+
+
+class _Bridge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backward: _Backward, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        forward = backward.forward
+        assert forward is not None
+        ctx.backward_pass, ctx.input_count = backward, len(tensors)
+        ctx.set_materialize_grads(False)  # An unused parameter must keep `grad is None`.
+        ctx.save_for_backward(*forward.saved)
+        outputs = tuple(forward.outputs[position] for position in backward.positions)
+        forward.outputs = forward.saved = ()  # Holding them would keep the graph alive in a cycle.
+        return outputs
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, *output_gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        gradients = ctx.backward_pass.run(output_gradients, ctx.saved_tensors)
+        return (None, *map(gradients.get, range(ctx.input_count)))

@@ -1,0 +1,166 @@
+"""A captured program, ready to run under whichever plan its search asks for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+
+from opweave.capture.dependencies import graph_of, with_gate
+from opweave.capture.kernels import kernels_for
+from opweave.capture.program import Program
+from opweave.capture.rewrites.channels_last import to_channels_last
+from opweave.capture.segments import Segment, cut_at_gate
+from opweave.core.check import check_plan
+from opweave.core.costs import Costs
+from opweave.core.errors import InvalidPlanError
+from opweave.core.graph import Graph
+from opweave.core.plan import Plan
+from opweave.core.timeline import Timeline
+from opweave.core.units import format_bytes
+from opweave.report.run import Run
+from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram, release_malloc_memory, release_recycled_memory
+from opweave.search.race import Request
+from opweave.search.trial import EAGER, Observation, Trial
+from opweave.step.engine import Engine, estimate_s
+
+_MOST_LOADED_PLANS = 4
+_MEMORY_FACTOR = 1.25
+
+
+class Scheduled:
+    def __init__(self, program: Program, engine: Engine, cut: tuple[int, int] | None = None) -> None:
+        """With `cut`, the counts of the graph's inputs and outputs, forward and backward are separate segments."""
+        self._cut = cut
+        self._programs = [with_gate(layout) for layout in (program, to_channels_last(program)) if layout]
+        onednn = _onednn_enabled()
+        self._kernels = [[kernels_for(item, onednn) for item in layout.instructions] for layout in self._programs]
+        graphs = [
+            graph_of(layout, [len(choices) for choices in kernels], gate_backward=cut is not None)
+            for layout, kernels in zip(self._programs, self._kernels, strict=True)
+        ]
+        settings = engine.settings
+        self._request = Request(
+            _within_memory(graphs, engine), engine.topology, settings.schedule, settings.memory_limit_bytes
+        )
+        self.tuner = engine.tuner_for(self._request)
+        self.size = len(graphs[0].ops)
+        self._segments: dict[int, list[Segment]] = {}
+        self._loaded_programs: dict[int, list[LoadedProgram]] = {}
+        self._loaded_plans: dict[Trial, list[LoadedPlan]] = {}
+        self._latest: tuple[Trial, list[LoadedPlan]] | None = None  # Whose every segment has run.
+        if self.tuner.request is self._request:
+            release_malloc_memory()
+
+    @property
+    def settled(self) -> bool:
+        return self.tuner.verdict is not None
+
+    def segments(self, trial: Trial) -> list[Segment]:
+        if trial.layout not in self._segments:
+            program = self._programs[trial.layout]
+            self._segments[trial.layout] = [*cut_at_gate(program, *self._cut)] if self._cut else [Segment(program, 0)]
+        return self._segments[trial.layout]
+
+    def load(self, trial: Trial) -> list[LoadedPlan]:
+        """One per segment."""
+        if trial not in self._loaded_plans:
+            if self.settled:
+                self._loaded_plans.clear()
+            elif len(self._loaded_plans) == _MOST_LOADED_PLANS:
+                del self._loaded_plans[next(iter(self._loaded_plans))]
+            if trial.layout not in self._loaded_programs:
+                kernels = self._kernels[trial.layout]
+                self._loaded_programs[trial.layout] = [LoadedProgram(part, kernels) for part in self.segments(trial)]
+            graph, plan = self._request.graphs[trial.layout], self._checked_plan(trial)
+            self._loaded_plans[trial] = [
+                LoadedPlan(program, graph, plan, trial.kernels, self._request.topology)
+                for program in self._loaded_programs[trial.layout]
+            ]
+        return self._loaded_plans[trial]
+
+    def _checked_plan(self, trial: Trial) -> Plan:
+        assert trial.plan is not None
+        problem, plan = self._request.problem(trial.layout, Costs(())), trial.plan
+        try:
+            check_plan(problem.graph, plan, problem.topology, problem.memory_limit_bytes)
+        except InvalidPlanError:
+            if self.tuner.request is self._request:
+                raise
+            # The plan was made for a nearby shape, and this one needs more memory under it.
+            plan = Plan(tuple(range(len(plan.order))), (problem.topology.whole,) * len(plan.order), "serial")
+            check_plan(problem.graph, plan, problem.topology, problem.memory_limit_bytes)
+        return plan
+
+    def finished(self, trial: Trial, plans: list[LoadedPlan], step_s: float) -> None:
+        """Report a successful step; `plans` is empty for an eager one."""
+        if plans:
+            self._latest = (trial, plans)
+        if self.settled:
+            return
+        timeline = self._as_tuned(trial, _joined([plan.timeline() for plan in plans])) if plans else None
+        self.tuner.observe(trial, Observation(step_s * self._work_ratio(), timeline))
+        # Eager steps and the executor keep separate pools, which must not be resident together.
+        if (self.tuner.trial is EAGER) != (trial is EAGER):
+            (release_malloc_memory if trial is EAGER else release_recycled_memory)()
+
+    def _work_ratio(self) -> float:
+        return (
+            1.0 if self.tuner.request is self._request else estimate_s(self.tuner.request) / estimate_s(self._request)
+        )
+
+    def _as_tuned(self, trial: Trial, timeline: Timeline) -> Timeline:
+        """Scale the times to the shape that the search was started on."""
+        if self.tuner.request is self._request:
+            return timeline
+        ratio = self._work_ratio()
+        pairs = zip(self.tuner.request.graphs[trial.layout].ops, self._request.graphs[trial.layout].ops, strict=True)
+        start_s = [start * ratio for start in timeline.start_s]
+        end_s = [
+            start + seconds * tuned.estimate_s / own.estimate_s
+            for start, seconds, (tuned, own) in zip(start_s, timeline.durations_s, pairs, strict=True)
+        ]
+        return replace(timeline, start_s=start_s, end_s=end_s)
+
+    def latest_run(self) -> Run | None:
+        if self._latest is None:
+            return None
+        trial, plans = self._latest
+        assert trial.plan is not None
+        verdict, same_shape = self.tuner.verdict, self.tuner.request is self._request
+        return Run(
+            graph=self._request.graphs[trial.layout],
+            plan=trial.plan,
+            timeline=_joined([plan.timeline() for plan in plans]),
+            topology=self._request.topology,
+            costs=verdict.costs if verdict and same_shape and verdict.trial is trial else None,
+            channels_last=trial.layout > 0,
+        )
+
+
+def _onednn_enabled() -> bool:
+    available = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(available and torch.ops.opweave.has_onednn_matmul())
+
+
+def _within_memory(graphs: list[Graph], engine: Engine) -> list[Graph]:
+    limit_bytes, needed_bytes = engine.settings.memory_limit_bytes, graphs[0].ordinary_peak_bytes
+    if limit_bytes is not None and needed_bytes > limit_bytes:
+        engine.exceed_memory(
+            f"memory_limit is {format_bytes(limit_bytes)}, but even in eager's order the step needs {format_bytes(needed_bytes)}"
+        )
+    room_bytes = limit_bytes or _MEMORY_FACTOR * needed_bytes
+    return [graphs[0], *(graph for graph in graphs[1:] if graph.ordinary_peak_bytes <= room_bytes)]
+
+
+def _joined(timelines: Sequence[Timeline]) -> Timeline:
+    """Segments one after the other."""
+    if len(timelines) == 1:
+        return timelines[0]
+    offsets_s = accumulate((timeline.makespan_s for timeline in timelines), initial=0.0)
+    shifted = list(zip(timelines, offsets_s, strict=False))
+    return Timeline(
+        [start + offset for timeline, offset in shifted for start in timeline.start_s],
+        [end + offset for timeline, offset in shifted for end in timeline.end_s],
+        [lane for timeline in timelines for lane in timeline.lanes],
+    )

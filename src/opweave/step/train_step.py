@@ -1,0 +1,205 @@
+"""The training step that users call."""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from opweave.capture.optimizers import OptimizerView, mark_stepped, why_not_native, zero_gradients
+from opweave.core.errors import OpweaveError
+from opweave.core.files import FilePath
+from opweave.core.units import parse_bytes
+from opweave.report.report import Report
+from opweave.runtime.cpu.executor import release_recycled_memory
+from opweave.step.arguments import check_options, checked_model, checked_optimizers
+from opweave.step.call import Call
+from opweave.step.engine import Engine, Settings
+from opweave.step.gradients import Gradients, batch_size
+from opweave.step.interrupts import InterruptShield
+from opweave.step.reporting import History, step_report
+from opweave.step.results import detached
+from opweave.step.updates import parameters_of, update_remaining
+
+
+class TrainStep:
+    """One call does `zero_grad()`, `loss_fn(model, *args, **kwargs)`, `backward()`, clipping and `step()`.
+
+    `loss_fn` returns a mean loss: alone, first in a tuple, or under "loss" in a mapping. The call returns that
+    whole structure, detached. Every call is a real training step, those that profile included.
+
+    Args:
+        optimizer: One optimizer, or a list of them over disjoint parameters.
+        clip_grad_norm: The most that the gradients' global norm may be.
+        accumulate: Update on every n-th call, with the mean of the n gradients.
+        grad_scaler: Scales the loss, and skips steps whose gradients overflow.
+        schedule: "auto", "serial", "width" or "hill-climb".
+        threads: Cores to use; by default what affinity, quota and `torch.get_num_threads()` allow.
+        memory_limit: Bytes, or a size such as "8GiB"; by default 1.25 times the ordinary peak.
+        timeout_s: How long to wait for a stalled rank. A single process never waits.
+        strict: Raise `OpweaveError` instead of falling back to eager.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        loss_fn: Callable[..., Any],
+        *,
+        clip_grad_norm: float | None = None,
+        accumulate: int = 1,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        schedule: str = "auto",
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        timeout_s: float = 1800,
+        strict: bool = False,
+    ) -> None:
+        check_options(loss_fn, clip_grad_norm, accumulate, grad_scaler, schedule, threads, timeout_s)
+        limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
+        self._optimizers = checked_optimizers(optimizer)
+        self._max_norm, self._accumulate = clip_grad_norm, accumulate
+        self._scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
+        self._engine = Engine(Settings(schedule, threads, limit_bytes, bool(strict)))
+        self._gradients = Gradients(checked_model(model), loss_fn, self._engine)
+        self._history = History(accumulate)
+        self._pending = 0  # Calls since the last update.
+        self._updated = False
+        self._grad_norm: torch.Tensor | None = None
+        self._final_report: Report | None = None
+        self._release = weakref.finalize(self, self._gradients.close)  # Dynamo's caches would keep it all alive.
+        self._release.atexit = False
+
+    @property
+    def settled(self) -> bool:
+        """True once profiling and racing are over."""
+        return self._gradients.settled
+
+    @property
+    def updated(self) -> bool:
+        """Whether the last call, or `flush()`, changed the parameters."""
+        return self._updated
+
+    @property
+    def grad_norm(self) -> torch.Tensor | None:
+        """The gradients' norm before clipping at the last update; None without `clip_grad_norm`."""
+        return self._grad_norm
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        began = time.perf_counter()
+        if self._final_report is not None:
+            raise OpweaveError("This TrainStep is closed. Make a new one to go on training.")
+        self._updated = False
+        if self._pending == 0:
+            for optimizer in self._optimizers:
+                zero_gradients(optimizer)
+        in_graph = self._accumulate == 1 and self._scaler is None
+        with InterruptShield() as shield:
+            call = Call(
+                self._loss_scale(), OptimizerView(self._optimizers) if in_graph else None, self._max_norm, shield
+            )
+            result = self._gradients.compute(args, kwargs, call)
+            step_s = time.perf_counter() - began
+            shield.hold()
+            self._pending += 1
+            if self._pending == self._accumulate:
+                self._update(call)
+        if self._accumulate == 1:  # Otherwise only some calls update, and they would not compare.
+            step_s = time.perf_counter() - began
+        was_settled = self.settled
+        self._gradients.finished(args, kwargs, call, step_s)
+        if not was_settled:
+            self._history.batch_size = batch_size(args, kwargs)
+        self._history.add(call, began, time.perf_counter(), call.setting_up or not was_settled)
+        return detached(result)
+
+    def flush(self) -> None:
+        """Update with the mean of what has accumulated so far, if anything has."""
+        self._updated = False
+        if not self._pending:
+            return
+        with InterruptShield() as shield, torch.no_grad():
+            shield.hold()
+            for parameter in parameters_of(self._optimizers):
+                if parameter.grad is not None:
+                    parameter.grad.mul_(self._accumulate / self._pending)
+            self._update(Call(1.0, None, self._max_norm, shield))
+
+    def _loss_scale(self) -> float:
+        if self._scaler is None:
+            return 1 / self._accumulate
+        return (
+            float(self._scaler.scale(torch.ones((), device=parameters_of(self._optimizers)[0].device)))
+            / self._accumulate
+        )
+
+    def _update(self, call: Call) -> None:
+        self._pending = 0
+        if call.all_updated and not any(map(why_not_native, self._optimizers)):
+            for optimizer in self._optimizers:
+                mark_stepped(optimizer)
+            self._grad_norm, self._updated = call.grad_norm, True
+            return
+        with torch.autocast("cpu", enabled=False):
+            for optimizer in self._optimizers if self._scaler else ():
+                self._scaler.unscale_(optimizer)  # type: ignore[union-attr]
+            self._grad_norm = call.grad_norm
+            if self._max_norm is not None and call.grad_norm is None:
+                self._grad_norm = torch.nn.utils.clip_grad_norm_(parameters_of(self._optimizers), self._max_norm)
+            try:
+                self._updated = self._step_with_scaler(self._scaler, call) if self._scaler else self._step(call)
+            except Exception as error:
+                error.add_note("opweave: raised while updating, so the step may be partly applied.")
+                raise
+
+    def _step(self, call: Call) -> bool:
+        native = self._gradients.native and not call.plain_eager
+        by_kernel, by_optimizer = update_remaining(self._optimizers, call.updated, native)
+        call.scheduled_ops += by_kernel if call.scheduled_ops else 0
+        call.eager_ops += by_optimizer
+        return True
+
+    def _step_with_scaler(self, scaler: torch.amp.GradScaler, call: Call) -> bool:
+        scale = scaler.get_scale()
+        for optimizer in self._optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        call.eager_ops += len(parameters_of(self._optimizers))
+        return bool(scaler.get_scale() >= scale)  # It shrinks exactly when a step was skipped.
+
+    def report(self) -> Report:
+        """What scheduling has gained so far, and what ran eagerly. Print it, or use `save` or `to_dict`."""
+        if self._final_report is not None:
+            return self._final_report
+        reasons = [f"optimizer: {reason}" for reason in map(why_not_native, self._optimizers) if reason]
+        if self._scaler:
+            reasons.append("optimizer: the gradient scaler calls its step()")
+        return step_report(self._gradients, self._engine, self._history, reasons)
+
+    def save_profile(self, path: FilePath) -> None:
+        """Write the step's graph with its measured costs."""
+        self.report().save_profile(path)
+
+    def save_trace(self, path: FilePath) -> None:
+        """Write the latest scheduled step as a Chrome trace, for Perfetto."""
+        self.report().save_trace(path)
+
+    def synchronize(self) -> None:
+        """Finish deferred work. In one process there is none: weights are final after every call."""
+
+    def close(self) -> None:
+        """Release threads and memory. The report stays available; accumulated gradients are not applied."""
+        if self._final_report is None:
+            self._final_report = self.report()
+            used_executor = self._gradients.native
+            self._release()
+            if used_executor:
+                release_recycled_memory()
+
+    def __enter__(self) -> "TrainStep":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,66 @@
+"""Clips and updates whatever the scheduled program did not."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.optim import Optimizer
+
+from opweave.capture.optimizers import OptimizerView, mark_stepped
+from opweave.capture.program import Ref
+
+
+def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def update_remaining(optimizers: Sequence[Optimizer], done: Sequence[torch.Tensor], native: bool) -> tuple[int, int]:
+    """Returns how many parameters the executor's kernel updated, and how many the optimizers' own `step()`."""
+    view = OptimizerView(optimizers) if native else None
+    skip = set(map(id, done))
+    by_kernel = by_optimizer = 0
+    for optimizer in optimizers:
+        hidden, left = [], 0
+        for parameter in parameters_of([optimizer]):
+            if parameter.grad is None:
+                continue
+            if id(parameter) in skip:
+                hidden.append((parameter, parameter.grad))
+            elif view and _update_natively(parameter, parameter.grad, view):
+                hidden.append((parameter, parameter.grad))
+                by_kernel += 1
+            else:
+                left += 1
+        by_optimizer += left
+        if hidden and not left:
+            mark_stepped(optimizer)
+        else:
+            _step_without(optimizer, hidden)
+    return by_kernel, by_optimizer
+
+
+def _step_without(optimizer: Optimizer, hidden: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for parameter, _ in hidden:
+        parameter.grad = None
+    try:
+        optimizer.step()
+    finally:
+        for parameter, gradient in hidden:
+            parameter.grad = gradient
+
+
+def _update_natively(parameter: torch.Tensor, gradient: torch.Tensor, view: OptimizerView) -> bool:
+    if gradient.layout is not torch.strided or not parameter.is_cpu or (update := view.update_of(parameter)) is None:
+        return False
+    if type(parameter) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    layout = (parameter.dtype, parameter.shape, parameter.stride())
+    alike = all(
+        other is None or (other.dtype, other.shape, other.stride()) == layout for other in (gradient, *update.state[1:])
+    )
+    if not alike or not (parameter.is_contiguous() or Ref.like(parameter, 0).is_dense):
+        return False
+    torch.ops.opweave.update.default(
+        parameter.detach(), gradient, *update.state, view.settings[update.kind.group], update.kind.rule
+    )
+    torch.autograd.graph.increment_version(parameter)
+    return True

@@ -1,0 +1,194 @@
+"""A step that Dynamo captured as one graph: forward, backward and updates run as one program."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from opweave.capture.optimizers import UpdateKind, has_gradient_hooks
+from opweave.capture.program import Program
+from opweave.capture.recording import Capture, Recording
+from opweave.capture.rewrites.updates import append_clipping, append_updates
+from opweave.capture.traced import TracedGraph
+from opweave.runtime.cpu.executor import InputsRefusedError
+from opweave.search.trial import EAGER
+from opweave.step.call import Call
+from opweave.step.engine import Engine
+from opweave.step.results import check_loss
+from opweave.step.scheduled import Scheduled
+from opweave.step.shapes import ShapeTable
+
+_MOST_TAILS = 4
+OVERLAPPING_INPUTS = "a tensor that it writes shares memory with another input"
+
+
+@dataclass(frozen=True)
+class _Tail:
+    """What follows the backward pass inside the program. Numbers are positions among its inputs."""
+
+    clipped: tuple[int, ...] = ()
+    updates: tuple[tuple[int, UpdateKind], ...] = ()
+    groups: int = 0
+
+
+_NO_TAIL = _Tail()
+
+
+@dataclass
+class _Shape:
+    capture: Capture | None  # None if it cannot be scheduled.
+    problem: str = ""
+    by_tail: dict[Hashable, Scheduled] = field(default_factory=dict)
+    tail_refused: bool = False
+
+
+class WholeStep:
+    def __init__(self, traced: TracedGraph, loss_position: int, engine: Engine) -> None:
+        self.traced, self._loss_position, self._engine = traced, loss_position, engine
+        self.shapes: ShapeTable[_Shape] = ShapeTable()
+
+    def run(self, args: Sequence[Any], call: Call) -> Sequence[Any]:
+        """Return the graph's outputs. Unless `call.backward_done`, they are attached to an autograd graph."""
+        signature = self.traced.signature(args)
+        shape = self.shapes.find(signature)
+        if shape is None:
+            if problem := self.traced.problem or self.traced.input_problem(args):
+                self.shapes.store(signature, shape := _Shape(None, problem))
+            elif self.shapes.should_record(signature):
+                return self._record(signature, args, call)
+        elif shape.capture is not None:
+            try:
+                return self._run_scheduled(shape, shape.capture, args, call)
+            except InputsRefusedError:
+                call.shield.release()
+                call.scheduled, call.fell_back = None, True
+                self._engine.fall_back(OVERLAPPING_INPUTS)
+        if shape is not None and shape.capture is None:
+            self._engine.fall_back(shape.problem)
+            call.fell_back = True
+        call.eager_ops += self.traced.size
+        return self.traced.run(args)
+
+    def _record(self, signature: Hashable, args: Sequence[Any], call: Call) -> Sequence[Any]:
+        call.setting_up = True
+        call.eager_ops += self.traced.size
+        recording = Recording(self.traced, args)
+        loss = recording.outputs[self._loss_position]
+        check_loss(loss)
+        gradients = recording.backward({self._loss_position: torch.full_like(loss, call.loss_scale)})
+        if recording.problem:
+            self.shapes.store(signature, _Shape(None, recording.problem))
+            self._engine.fall_back(recording.problem)
+            call.fell_back = True
+        else:
+            self.shapes.store(signature, _Shape(recording.capture()))
+        tensors = self.traced.tensors(args)
+        _deliver([tensors[position] for position in gradients], list(gradients.values()))
+        call.backward_done = True
+        return [output.detach() if isinstance(output, torch.Tensor) else output for output in recording.outputs]
+
+    def _run_scheduled(self, shape: _Shape, capture: Capture, args: Sequence[Any], call: Call) -> Sequence[Any]:
+        tensors = self.traced.tensors(args)
+        targets = [tensors[position] for position, _ in capture.gradients]
+        tail, tail_inputs = (_NO_TAIL, []) if shape.tail_refused else _tail_for(capture, targets, call)
+        scheduled = call.scheduled = self._scheduled(shape, capture, tail, call)
+        trial = call.trial = scheduled.tuner.trial
+        call.setting_up = not scheduled.settled
+        if trial is EAGER:
+            call.plain_eager = True
+            call.eager_ops += self.traced.size
+            return self.traced.run(args)
+        plans = scheduled.load(trial)
+        seed = capture.program.inputs[len(tensors)]
+        inputs = [*tensors, torch.full(seed.sizes, call.loss_scale, dtype=seed.dtype, device="cpu"), *tail_inputs]
+        call.shield.hold()
+        try:
+            results = iter(plans[0].run(inputs, call.shield.would_raise))
+        except InputsRefusedError:
+            if tail == _NO_TAIL:
+                raise
+            shape.tail_refused = True  # Parameters share memory, or their state is laid out differently.
+            return self._run_scheduled(shape, capture, args, call)
+        outputs = capture.unpack_outputs(results)
+        gradients = list(capture.unpack_gradients(results).values())
+        if tail == _NO_TAIL:
+            _deliver(targets, gradients)
+        else:
+            _accumulate(targets, gradients)
+        call.grad_norm = next(results, None)
+        call.updated = [tensors[position] for position, _ in tail.updates]
+        call.all_updated = len(tail.updates) == len(targets)
+        call.plans, call.scheduled_ops, call.backward_done = plans, scheduled.size, True
+        return outputs
+
+    def _scheduled(self, shape: _Shape, capture: Capture, tail: _Tail, call: Call) -> Scheduled:
+        key = (tail, call.max_norm)
+        if (scheduled := shape.by_tail.get(key)) is None:
+            if len(shape.by_tail) == _MOST_TAILS:
+                del shape.by_tail[next(iter(shape.by_tail))]
+            scheduled = shape.by_tail[key] = Scheduled(_with_tail(capture, tail, call.max_norm), self._engine)
+        return scheduled
+
+
+def _tail_for(capture: Capture, targets: list[torch.Tensor], call: Call) -> tuple[_Tail, list[torch.Tensor]]:
+    """The updates that can join the program, and the inputs they add."""
+    view = call.optimizers
+    if view is None or not _are_plain_leaves(targets):
+        return _NO_TAIL, []
+    members = [
+        (position, target, len(parts) == 1)
+        for (position, parts), target in zip(capture.gradients, targets, strict=True)
+        if id(target) in view.members
+    ]
+    clipped: tuple[int, ...] = ()
+    if call.max_norm is not None:
+        if {(target.dtype, dense) for _, target, dense in members} not in (
+            {(torch.float32, True)},
+            {(torch.float64, True)},
+        ):
+            return _NO_TAIL, []
+        clipped = tuple(position for position, _, _ in members)
+    updates, inputs = [], [view.settings]
+    for position, target, dense in members:
+        if dense and (update := view.update_of(target)):
+            updates.append((position, update.kind))
+            inputs += [tensor for tensor in update.state if tensor is not None]
+    if not updates:
+        return _Tail(clipped), []
+    return _Tail(clipped, tuple(updates), len(view.settings)), inputs
+
+
+def _with_tail(capture: Capture, tail: _Tail, max_norm: float | None) -> Program:
+    program = capture.program.copy()
+    gradients = {position: parts[0] for position, parts in capture.gradients}
+    if tail.clipped and max_norm is not None:
+        append_clipping(program, [gradients[position] for position in tail.clipped], max_norm)
+    if tail.updates:
+        updates = [(program.inputs[position], gradients[position], kind) for position, kind in tail.updates]
+        append_updates(program, updates, tail.groups)
+    return program
+
+
+def _are_plain_leaves(tensors: list[torch.Tensor]) -> bool:
+    """Dynamo's guards miss hooks on tensors, and weights that were tied after it looked."""
+    distinct = len(set(map(id, tensors))) == len(tensors)
+    return distinct and all(tensor.is_leaf and not has_gradient_hooks(tensor) for tensor in tensors)
+
+
+def _deliver(targets: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
+    if _are_plain_leaves(targets):
+        _accumulate(targets, gradients)
+        return
+    with torch.autocast("cpu", enabled=False):  # Autograd runs the hooks, and the graph behind an input.
+        torch.autograd.backward(targets, gradients)
+
+
+def _accumulate(leaves: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        if (earlier := leaf.grad) is None:
+            leaf.grad = gradient
+        elif earlier.is_sparse or earlier.requires_grad:
+            leaf.grad = gradient + earlier
+        else:
+            earlier.add_(gradient)

@@ -30,16 +30,14 @@ def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[S
     layouts = [Samples(graph, layout, topology) for layout, graph in enumerate(graphs)]
     for _ in range(_REPEATS):
         for samples in layouts:
-            yield from _measure(samples, [topology.whole] * len(samples.graph.ops), kernel=0)
+            for kernel in _kernels(samples):
+                yield from _measure(samples, [topology.whole] * len(samples.graph.ops), kernel)
     cores = len(topology.cores)
     samples = min(layouts, key=lambda samples: sum(samples.costs().at(cores)))
     ops = samples.graph.ops
-    kernels = range(max(op.kernels for op in ops))
-    for kernel in list(kernels[1:]) * _REPEATS:
-        yield from _measure(samples, [topology.whole] * len(ops), kernel)
     rungs = ladder(topology)[:-1] if climb else []
     lanes = rungs[:1] * len(ops)
-    for kernel in list(kernels) * _REPEATS if rungs else ():
+    for kernel in _kernels(samples) * _REPEATS if rungs else ():
         yield from _measure(samples, lanes, kernel)
     for rung in rungs[1:]:
         lanes = [
@@ -49,6 +47,10 @@ def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[S
         for _ in range(_REPEATS):
             yield from _measure(samples, lanes, kernel=None)
     return samples
+
+
+def _kernels(samples: Samples) -> list[int]:
+    return list(range(max(op.kernels for op in samples.graph.ops)))
 
 
 def _still_gaining(curve: dict[int, float], threads: int, next_threads: int) -> bool:

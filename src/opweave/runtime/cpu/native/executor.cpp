@@ -7,18 +7,11 @@
 #include <csignal>
 
 #include "allocator.h"
+#include "parallel.h"
 #include "program.h"
 #include "scheduler.h"
 
-// Bound to the OpenMP runtime that PyTorch loaded, whichever compiler builds this file.
-extern "C" {
-void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-int omp_get_thread_num();
-int omp_get_num_threads();
-int omp_get_max_threads();
-void omp_set_num_threads(int);
-__attribute__((weak)) int MKL_Set_Num_Threads_Local(int);
-}
+extern "C" __attribute__((weak)) int MKL_Set_Num_Threads_Local(int);
 
 namespace opweave {
 namespace {

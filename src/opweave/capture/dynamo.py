@@ -4,7 +4,7 @@ import inspect
 import sys
 import traceback
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule
 
+from opweave.capture.loss import loss_of
 from opweave.capture.places import users_line
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+WATCHED = "calls under anomaly detection, a dispatch mode or saved-tensor hooks (such as an outer checkpoint)"
 _MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
 
 
@@ -26,12 +28,6 @@ class UncapturableError(Exception):
     def __init__(self, reason: str, *, worth_pieces: bool = True, maybe_users_error: bool = False) -> None:
         super().__init__(reason)
         self.worth_pieces, self.maybe_users_error = worth_pieces, maybe_users_error
-
-
-def loss_of(result: Any) -> Any:
-    if isinstance(result, Mapping):
-        return result.get("loss")
-    return result[0] if isinstance(result, tuple | list) and result else result
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -139,5 +135,6 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def is_being_watched() -> bool:
-    """Whether something expects to see each operator, which the executor would hide from it."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch.is_anomaly_enabled()
+    """Whether something expects to see each operator or saved tensor, which the executor would hide from it."""
+    saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(torch._C._len_torch_dispatch_stack() or saved_tensor_hooks or torch.is_anomaly_enabled())

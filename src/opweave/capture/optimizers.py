@@ -3,14 +3,16 @@
 Everything is read again on each step: schedulers change any setting, and `load_state_dict` replaces the tensors.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 SETTINGS_PER_GROUP = 7  # The fields of `Settings` in update.h.
+_OPTIMIZER_MODULE = sys.modules[Optimizer.__module__]
 _FLOATS = (torch.float32, torch.float64)
 Group = dict[str, Any]
 
@@ -74,8 +76,8 @@ def why_not_native(optimizer: Optimizer) -> str | None:
     if (
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
+        or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
+        or _OPTIMIZER_MODULE._global_optimizer_post_hooks
     ):
         return f"{name} has step hooks, which must see the gradients and the old weights"
     if any(group.get("differentiable") or group.get("capturable") for group in optimizer.param_groups):
@@ -100,7 +102,7 @@ class OptimizerView:
                     self._groups.update(dict.fromkeys(keys, (optimizer, rule, len(rows), rule.state_keys(group))))
                     common = (group["lr"], group["weight_decay"], group["maximize"], group.get("eps", 0))
                     rows.append([float(value) for value in (*common, *rule.settings(group))])
-        self.settings = torch.tensor(rows, dtype=torch.float64, device="cpu")
+        self.settings = torch.from_numpy(np.array(rows))
 
     def update_of(self, parameter: torch.Tensor) -> Update | None:
         """None if the optimizer has to do it, as on the first step, when it creates its state."""
@@ -111,11 +113,13 @@ class OptimizerView:
         step = state.get("step") if rule.counts_steps else None
         if rule.counts_steps and not (isinstance(step, torch.Tensor) and step.dtype in _FLOATS and step.dim() == 0):
             return None
-        tensors = [state.get(key) for key in keys]
-        has_state = (tensors[0] is not None, tensors[1] is not None, tensors[2] is not None)
+        first, second, third = map(state.get, keys)
+        has_state = (first is not None, second is not None, third is not None)
         if sum(has_state) + keys.count(None) != 3:
             return None
-        return Update(UpdateKind(rule.number, row, None if step is None else step.dtype, has_state), [step, *tensors])
+        return Update(
+            UpdateKind(rule.number, row, None if step is None else step.dtype, has_state), [step, first, second, third]
+        )
 
 
 def zero_gradients(optimizer: Optimizer) -> None:

@@ -25,11 +25,11 @@ class Settings:
 
 
 class Engine:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, warned: set[str] | None = None) -> None:
+        self.warned = set() if warned is None else warned
         self.settings = settings
         self.quiet = False  # One warning has already said that the step runs partly eagerly.
         self.fallbacks: dict[str, None] = {}
-        self._warned_of_memory = False
         self._tuners: dict[Hashable, list[Tuner]] = {}
 
     @cached_property
@@ -39,17 +39,19 @@ class Engine:
     def fall_back(self, reason: str, what: str = "this step") -> None:
         if self.settings.strict:
             raise OpweaveError(f"Cannot schedule {what}: {reason}. Without strict=True it would run eagerly.")
-        if reason not in self.fallbacks:
-            self.fallbacks[reason] = None
-            if not self.quiet:
-                warnings.warn(f"opweave runs {what} eagerly: {reason}.", OpweaveWarning, stacklevel=2)
+        self.fallbacks[reason] = None
+        if not self.quiet:
+            self._warn_once(reason, f"opweave runs {what} eagerly: {reason}.")
 
     def exceed_memory(self, excess: str) -> None:
         if self.settings.strict:
             raise OpweaveError(f"{excess}. Raise memory_limit or use a smaller batch.")
-        if not self._warned_of_memory:
-            self._warned_of_memory = True
-            warnings.warn(f"{excess}. opweave will use no more than that.", OpweaveWarning, stacklevel=2)
+        self._warn_once("memory", f"{excess}. opweave will use no more than that.")
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self.warned:
+            self.warned.add(subject)
+            warnings.warn(message, OpweaveWarning, stacklevel=3)
 
     def tuner_for(self, request: Request) -> Tuner:
         """Graphs with the same operators and edges, and nearby shapes, are tuned as one."""

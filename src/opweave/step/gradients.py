@@ -8,23 +8,21 @@ import torch
 from torch.fx import GraphModule
 
 from opweave.capture.dynamo import (
+    WATCHED,
     CompiledLoss,
     UncapturableError,
-    graph_break_of,
     guard_module_hooks,
     is_being_watched,
-    loss_of,
     loss_position,
 )
-from opweave.capture.places import name_place, place_of_error
 from opweave.capture.traced import TracedGraph
 from opweave.runtime.cpu.build import executor_problem
 from opweave.search.trial import EAGER
+from opweave.step.batches import batch_shapes, tensors_in
 from opweave.step.call import Call
-from opweave.step.duel import Duel
+from opweave.step.eager import EagerGradients
 from opweave.step.engine import Engine
-from opweave.step.region import Region
-from opweave.step.results import check_loss
+from opweave.step.region import region_of
 from opweave.step.scheduled import Scheduled
 from opweave.step.whole import WholeStep
 
@@ -32,51 +30,25 @@ _MOST_CALLS_TO_SETTLE_PIECES = 60
 _RECHECK_EVERY = 64  # While eager is the winner, look this often whether the graph is still the same.
 
 
-class Gradients:
+class Gradients(EagerGradients):
     def __init__(self, model: torch.nn.Module, loss_fn: Callable[..., Any], engine: Engine) -> None:
-        self._model, self._loss_fn, self._engine = model, loss_fn, engine
+        super().__init__(model, loss_fn)
+        self._engine = engine
         self._compiled: CompiledLoss | None = None
         self._route = "untried"  # Then "whole", "pieces" or "eager".
         self._call: Call | None = None
         self._wants_eager: dict[Hashable, Scheduled] = {}  # By the batch's shapes, to go round Dynamo.
         self._calls = self._pieces_calls = 0
         self._duelling: tuple[bool, int] | None = None
-        self.duel = Duel()
-        self.wholes: list[WholeStep] = []
-        self.regions: list[Region] = []
-        self.active_regions: list[Region] = []  # Those of the latest call in pieces.
-        self.latest: Scheduled | None = None
-        self.settled = False
-
-    @property
-    def native(self) -> bool:
-        """Whether the executor's update kernel may be used outside a graph."""
-        return self._route in ("whole", "pieces")
-
-    def compute(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
-        """Run `loss_fn` and the backward pass, and return the result of `loss_fn`."""
-        self._calls += 1
-        self._duelling = None
-        try:
-            result = self._forward(args, kwargs, call)
-            if not call.backward_done:
-                check_loss(loss := loss_of(result))
-                with torch.autocast("cpu", enabled=False):
-                    loss.backward(torch.full_like(loss, call.loss_scale))
-        except Exception as error:
-            if not getattr(type(error), "__module__", "").startswith("opweave"):
-                name_place(error, place_of_error(error, self._model))
-            raise
-        return result
 
     def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call, step_s: float) -> None:
         if call.scheduled and call.trial:
             call.scheduled.finished(call.trial, call.plans, step_s)
             self.latest, self.settled = call.scheduled, call.scheduled.settled
             if call.scheduled.tuner.trial is EAGER:
-                self._wants_eager[_batch_shapes(args, kwargs)] = call.scheduled
+                self._wants_eager[batch_shapes(args, kwargs)] = call.scheduled
             elif self._wants_eager:
-                self._wants_eager.pop(_batch_shapes(args, kwargs), None)
+                self._wants_eager.pop(batch_shapes(args, kwargs), None)
         elif self._duelling:
             self.duel.observe(self._duelling[0], step_s, self._duelling[1])
             self.settled = self.duel.decided
@@ -95,11 +67,14 @@ class Gradients:
         self._engine.close()
 
     def _forward(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
+        self._calls += 1
+        self._duelling = None
         if self._route == "untried":
             self._start()
-        if self._route == "eager" or is_being_watched() or self._eager_is_wanted(args, kwargs, call):
-            call.plain_eager = True
-            return self._loss_fn(self._model, *args, **kwargs)
+        if watched := is_being_watched():
+            self._engine.fallbacks[WATCHED] = None
+        if self._route == "eager" or watched or self._eager_is_wanted(args, kwargs, call):
+            return super()._forward(args, kwargs, call)
         assert self._compiled is not None
         began, self._call = time.perf_counter(), call
         try:
@@ -120,11 +95,12 @@ class Gradients:
             self._route = "eager"
         else:
             self._compiled, self._route = CompiledLoss(self._compile_whole, whole=True), "whole"
+            self.native = True
 
     def _eager_is_wanted(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> bool:
         if self._route == "pieces":
             return self._duel_wants_eager(args, kwargs)
-        scheduled = self._wants_eager.get(_batch_shapes(args, kwargs)) if self._wants_eager else None
+        scheduled = self._wants_eager.get(batch_shapes(args, kwargs)) if self._wants_eager else None
         if scheduled is None or scheduled.tuner.trial is not EAGER:
             return False
         if scheduled.settled and self._calls % _RECHECK_EVERY == 0:
@@ -141,7 +117,7 @@ class Gradients:
         if not self.duel.decided:
             if not pieces_settled and self._pieces_calls < _MOST_CALLS_TO_SETTLE_PIECES:
                 return False
-            elements = sum(item.numel() for item in _tensors_in([args, kwargs]))
+            elements = sum(item.numel() for item in tensors_in([args, kwargs]))
             self._duelling = (self.duel.eager_is_next, max(elements, 1))
         return self.duel.eager_is_next
 
@@ -166,13 +142,10 @@ class Gradients:
         self._engine.quiet = True
         self.close()
         self.wholes, self.settled = [], False
-        self._route = "pieces" if in_pieces else "eager"
+        self._route, self.native = "pieces" if in_pieces else "eager", in_pieces
         if in_pieces:
             self._compiled = CompiledLoss(self._compile_piece, whole=False)
-        if failure.maybe_users_error:
-            call.plain_eager = True
-            return result
-        return self._forward(args, kwargs, call)
+        return result if failure.maybe_users_error else self._forward(args, kwargs, call)
 
     def _compile_whole(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
         guard_module_hooks()
@@ -186,22 +159,5 @@ class Gradients:
         return lambda *inputs: whole.run(inputs, self._call)  # type: ignore[arg-type]
 
     def _compile_piece(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
-        guard_module_hooks()
-        self.regions.append(Region(TracedGraph(module), self._engine, graph_break_of(module)))
+        self.regions.append(region_of(module, self._engine))
         return self.regions[-1].__call__
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
-    return [tensor for item in items for tensor in _tensors_in(item)]
-
-
-def batch_size(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
-    """The first dimension of the first tensor."""
-    return next((len(tensor) for tensor in _tensors_in([args, kwargs]) if tensor.dim()), None)
-
-
-def _batch_shapes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-    return tuple(tensor.shape for tensor in _tensors_in([args, kwargs]))

@@ -1,6 +1,6 @@
 """Holds Ctrl-C back while parameters are being updated."""
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow enum conversions.
 import threading
 from types import FrameType
 from typing import Any

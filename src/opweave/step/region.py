@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opweave.capture.dynamo import backward_keeps_graph, is_being_watched
+from opweave.capture.dynamo import WATCHED, backward_keeps_graph, graph_break_of, guard_module_hooks, is_being_watched
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture, Recording
 from opweave.capture.traced import TracedGraph
@@ -57,6 +57,7 @@ class Region:
                 self.served[id(tensor)] = tensor
                 break
         if is_being_watched():
+            self.fallbacks[WATCHED] = None
             return self.traced.run(args)
         signature = self.traced.signature(args)
         shape = self.shapes.find(signature)
@@ -128,6 +129,12 @@ class Region:
         for position, tensor in zip(positions, attached, strict=True):
             outputs[position] = tensor
         return outputs
+
+
+def region_of(module: torch.fx.GraphModule, engine: Engine) -> Region:
+    """Call this from a Dynamo backend."""
+    guard_module_hooks()
+    return Region(TracedGraph(module), engine, graph_break_of(module))
 
 
 @dataclass

@@ -3,16 +3,18 @@
 from collections import deque
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from opweave.report.report import Report
+from opweave.reports.report import Report
 from opweave.search.trial import EAGER
 from opweave.step.call import Call
+from opweave.step.eager import EagerGradients
 from opweave.step.engine import Engine
-from opweave.step.gradients import Gradients
-from opweave.step.region import Region
 from opweave.step.scheduled import Scheduled
 from opweave.step.shapes import ShapeTable
+
+if TYPE_CHECKING:
+    from opweave.step.region import Region
 
 _EAGER_WON = "plain eager won the race"
 _RARE_SHAPES = "shapes that have not recurred often enough to be worth a plan"
@@ -36,7 +38,7 @@ class History:
         self.scheduled_fraction = call.scheduled_ops / max(call.scheduled_ops + call.eager_ops, 1)
 
 
-def step_report(gradients: Gradients, engine: Engine, history: History, reasons: list[str]) -> Report:
+def step_report(gradients: EagerGradients, engine: Engine, history: History, reasons: list[str]) -> Report:
     regions = gradients.active_regions
     programs = [gradients.latest] if gradients.latest else [region.scheduled for region in regions if region.scheduled]
     eager_s, step_s = _raced_s(programs)
@@ -65,7 +67,7 @@ def step_report(gradients: Gradients, engine: Engine, history: History, reasons:
     )
 
 
-def regions_report(regions: Sequence[Region]) -> Report:
+def regions_report(regions: Sequence["Region"]) -> Report:
     """Each region counts once, by its latest call. Time spent in Dynamo and between regions is not seen."""
     programs = [region.scheduled for region in regions if region.scheduled]
     eager_s, step_s = _raced_s([program for program in programs if program.settled])

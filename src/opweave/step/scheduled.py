@@ -18,7 +18,7 @@ from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.core.units import format_bytes
-from opweave.report.run import Run
+from opweave.reports.run import Run
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram, release_malloc_memory, release_recycled_memory
 from opweave.search.race import Request
 from opweave.search.trial import EAGER, Observation, Trial

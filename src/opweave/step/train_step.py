@@ -9,15 +9,17 @@ import torch
 from torch.optim import Optimizer
 
 from opweave.capture.optimizers import OptimizerView, mark_stepped, why_not_native, zero_gradients
+from opweave.capture.private_api import moved_api
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
 from opweave.core.units import parse_bytes
-from opweave.report.report import Report
+from opweave.reports.report import Report
 from opweave.runtime.cpu.executor import release_recycled_memory
 from opweave.step.arguments import check_options, checked_model, checked_optimizers
+from opweave.step.batches import batch_size
 from opweave.step.call import Call
+from opweave.step.eager import EagerGradients
 from opweave.step.engine import Engine, Settings
-from opweave.step.gradients import Gradients, batch_size
 from opweave.step.interrupts import InterruptShield
 from opweave.step.reporting import History, step_report
 from opweave.step.results import detached
@@ -63,7 +65,7 @@ class TrainStep:
         self._max_norm, self._accumulate = clip_grad_norm, accumulate
         self._scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
         self._engine = Engine(Settings(schedule, threads, limit_bytes, bool(strict)))
-        self._gradients = Gradients(checked_model(model), loss_fn, self._engine)
+        self._gradients = _gradients_for(checked_model(model), loss_fn, self._engine)
         self._history = History(accumulate)
         self._pending = 0  # Calls since the last update.
         self._updated = False
@@ -95,7 +97,7 @@ class TrainStep:
         if self._pending == 0:
             for optimizer in self._optimizers:
                 zero_gradients(optimizer)
-        in_graph = self._accumulate == 1 and self._scaler is None
+        in_graph = self._gradients.native and self._accumulate == 1 and self._scaler is None
         with InterruptShield() as shield:
             call = Call(
                 self._loss_scale(), OptimizerView(self._optimizers) if in_graph else None, self._max_norm, shield
@@ -173,7 +175,11 @@ class TrainStep:
         """What scheduling has gained so far, and what ran eagerly. Print it, or use `save` or `to_dict`."""
         if self._final_report is not None:
             return self._final_report
-        reasons = [f"optimizer: {reason}" for reason in map(why_not_native, self._optimizers) if reason]
+        reasons = [
+            f"optimizer: {reason}"
+            for reason in map(why_not_native, self._optimizers if self._gradients.native else ())
+            if reason
+        ]
         if self._scaler:
             reasons.append("optimizer: the gradient scaler calls its step()")
         return step_report(self._gradients, self._engine, self._history, reasons)
@@ -203,3 +209,13 @@ class TrainStep:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _gradients_for(model: torch.nn.Module, loss_fn: Callable[..., Any], engine: Engine) -> EagerGradients:
+    if problem := moved_api():
+        engine.fall_back(problem)
+        return EagerGradients(model, loss_fn)
+
+    from opweave.step.gradients import Gradients
+
+    return Gradients(model, loss_fn, engine)

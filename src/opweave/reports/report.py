@@ -16,8 +16,8 @@ from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.chrome_trace import encode_trace
 from opweave.formats.graph_file import Profile, encode_profile
 from opweave.machine.cores import processor
-from opweave.report.run import Run
-from opweave.report.timeline_text import draw_timeline
+from opweave.reports.run import Run
+from opweave.reports.timeline_text import draw_timeline
 from opweave.simulator.simulate import peak_bytes
 
 _COSTLIEST = 8

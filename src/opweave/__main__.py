@@ -1,0 +1,3 @@
+from opweave.cli.main import main
+
+main()

@@ -1,0 +1,54 @@
+"""`opweave demo`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opweave.core.errors import OpweaveError
+
+_CURVE_POINTS = 5
+
+
+def demo(
+    steps: Annotated[int, typer.Option(min=50, help="Training steps for each of the two runs.")] = 300,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Save the report as a page.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Save a Chrome trace for Perfetto.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Save the profile: the graph with measured costs.")] = None,
+) -> None:
+    """Train a small language model eagerly and scheduled, and compare the two."""
+    for path in filter(None, (html, trace, output)):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise OpweaveError(f"Cannot write {path}: it must be a file in a writable folder.")
+
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+    from rich.table import Table
+
+    from opweave.demo.training import Comparison
+
+    comparison = Comparison()
+    notes = Console(stderr=True, highlight=False)
+    notes.print(f"Training {comparison.description}, eagerly and scheduled in turns.")
+    with Progress(*Progress.get_default_columns(), TextColumn("{task.fields[losses]}"), console=notes) as progress:
+        task = progress.add_task("profiling", total=steps, losses="")
+        while (done := len(comparison.losses)) < steps:
+            comparison.advance(min(5, steps - done))
+            losses = f"loss {comparison.eager_losses[-1]:.3f} eager, {comparison.losses[-1]:.3f} scheduled"
+            stage = "training" if comparison.step.settled else "profiling"
+            progress.update(task, completed=len(comparison.losses), description=stage, losses=losses)
+
+    report = comparison.report()
+    if as_json:
+        print(json.dumps(comparison.to_dict()))
+    else:
+        table = Table("step", "eager loss", "scheduled loss", box=None, pad_edge=False)
+        for index in (round(point * (steps - 1) / _CURVE_POINTS) for point in range(_CURVE_POINTS + 1)):
+            table.add_row(str(index + 1), f"{comparison.eager_losses[index]:.4f}", f"{comparison.losses[index]:.4f}")
+        Console(highlight=False).print(table, "", report, sep="\n")
+    for target, save in ((html, report.save), (trace, report.save_trace), (output, report.save_profile)):
+        if target:
+            save(target)

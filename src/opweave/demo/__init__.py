@@ -1,0 +1,1 @@
+"""Internal. The model and the training behind `opweave demo`."""

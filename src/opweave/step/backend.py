@@ -1,0 +1,54 @@
+"""The `torch.compile` backend, which torch finds through the `torch_dynamo_backends` entry point."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opweave.capture.private_api import moved_api
+from opweave.core.errors import OpweaveError
+from opweave.reports.report import Report
+from opweave.runtime.cpu.build import executor_problem
+from opweave.step.engine import Engine, Settings
+from opweave.step.reporting import regions_report
+
+if TYPE_CHECKING:
+    from opweave.step.region import Region
+
+_unavailable = Engine(Settings())  # Remembers what it has warned of, for all regions.
+# Dynamo's cache owns the regions. Each maps to the functions that were running when it was captured.
+_regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str]]]" = weakref.WeakKeyDictionary()
+
+
+def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -> Callable[..., Any]:
+    if options.get("options"):
+        raise OpweaveError('backend="opweave" takes no options; opweave.TrainStep has them.')
+    if problem := moved_api() or executor_problem():
+        _unavailable.fall_back(problem, "the model")
+        return module.forward  # type: ignore[no-any-return]
+
+    from opweave.capture.dynamo import code_being_compiled
+    from opweave.step.region import region_of
+
+    region = region_of(module, Engine(Settings(), warned=_unavailable.warned))
+    _regions[region] = code_being_compiled()
+    return region.__call__
+
+
+def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
+    """What `backend="opweave"` has done for a compiled model or function."""
+    if not callable(model):
+        raise OpweaveError(f"opweave.report takes a compiled model or function, not {type(model).__name__}.")
+    owner = getattr(model, "__self__", model)
+    parameters = {id(parameter) for parameter in owner.parameters()} if isinstance(owner, torch.nn.Module) else set()
+    if parameters:
+        regions = [region for region in _regions if not parameters.isdisjoint(region.served)]
+    else:
+        module = getattr(owner, "_orig_mod", owner)
+        code = getattr(inspect.unwrap(getattr(module, "forward", model)), "__code__", None)
+        regions = [region for region, codes in _regions.items() if code and (code.co_filename, code.co_name) in codes]
+    found = regions_report(regions)
+    return found if regions else replace(found, ran_eagerly=tuple(_unavailable.fallbacks))

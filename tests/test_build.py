@@ -1,0 +1,31 @@
+import shutil
+
+from programs import finish, run, start
+
+TRAIN = "print(Twins(small_network(), strict=False).train(4).scheduled_fraction)"
+
+
+def test_a_damaged_executor_is_rebuilt_once_by_processes_that_start_together(cache, tmp_path):
+    shutil.copytree(cache / "executor", tmp_path / "executor")
+    (library,) = (tmp_path / "executor").glob("*.so")
+    library.write_bytes(library.read_bytes()[:5000])
+    results = [finish(process) for process in [start(TRAIN, OPWEAVE_CACHE=str(tmp_path)) for _ in range(3)]]
+    assert [output for output, _ in results] == ["1.0\n"] * 3
+    assert sum(errors.count("building the native executor") for _, errors in results) == 1
+
+
+def test_without_a_compiler_training_goes_on_with_one_warning(tmp_path):
+    output, errors = run(TRAIN, OPWEAVE_CACHE=str(tmp_path), PATH=str(tmp_path), CXX="")
+    assert output == "0.0\n"
+    assert errors.count("OpweaveWarning: ") == 1
+    assert "Install g++" in errors
+
+
+def test_a_failing_compiler_is_named(tmp_path):
+    output, errors = run(TRAIN, OPWEAVE_CACHE=str(tmp_path), CXX="false")
+    assert output == "0.0\n"
+    assert "false could not build the executor" in errors
+
+
+def test_a_built_executor_needs_no_compiler(tmp_path):
+    assert run(TRAIN, PATH=str(tmp_path)) == ("1.0\n", "")

@@ -1,0 +1,114 @@
+"""Random programs with views, in-place writes and dropout, each under random valid plans."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from twins import Twins
+
+from opweave.core.plan import Plan
+from opweave.search.trial import Trial
+
+SHAPE = (2, 4, 4, 4)
+
+
+def write_slice(model, a, b):
+    result = a.clone()
+    result[:, 1:3] = b[:, :2]
+    return result
+
+
+def write_through_view(model, a, b):
+    result = a + b
+    earlier = result + 1
+    result.transpose(2, 3)[:, :, ::2].mul_(0.5)
+    result.view(2, -1)[:, :5].add_(1)
+    return result - earlier
+
+
+def write_buffer(model, a, b):
+    before = a + model.total
+    model.total[:, :2].mul_(0.5).add_(b.detach()[:, 2:].tanh())
+    return before + model.total
+
+
+def chunks(model, a, b):
+    left, right = a.chunk(2, 1)
+    return torch.cat([right, left * b[:, :2]], 1)
+
+
+OPERATIONS = [
+    write_slice,
+    write_through_view,
+    write_buffer,
+    chunks,
+    lambda model, a, b: model.conv(a),
+    lambda model, a, b: model.conv(a) + model.conv(b).relu_(),
+    lambda model, a, b: model.norm(model.conv(a)),
+    lambda model, a, b: model.linear(a),
+    lambda model, a, b: (a @ model.linear.weight.t()).tanh(),
+    lambda model, a, b: a * b.sigmoid(),
+    lambda model, a, b: a.permute(0, 3, 1, 2),
+    lambda model, a, b: a[:, :1].expand(SHAPE) + b,
+    lambda model, a, b: a.reshape(8, 16).softmax(1).view(SHAPE),
+    lambda model, a, b: a - b.mean((2, 3), keepdim=True),
+    lambda model, a, b: F.dropout(a, 0.3),
+    lambda model, a, b: F.dropout(model.conv(a), 0.3, inplace=True),
+    lambda model, a, b: F.dropout2d(a, 0.3),
+    lambda model, a, b: a + torch.randn_like(b),
+    lambda model, a, b: F.max_pool2d(a, 3, 1, 1),
+    lambda model, a, b: F.group_norm(a, 2),
+    lambda model, a, b: a.detach() + b,
+]
+
+
+class RandomProgram(nn.Module):
+    def __init__(self, generator):
+        super().__init__()
+        self.conv, self.norm, self.linear = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Linear(4, 4)
+        self.register_buffer("total", torch.zeros(SHAPE))
+        self.lines = [
+            (generator.choice(OPERATIONS), generator.randrange(known), generator.randrange(known))
+            for known in range(2, 14)
+        ]
+
+    def forward(self, x):
+        values = [x, self.conv(x)]
+        for operation, a, b in self.lines:
+            values.append(operation(self, values[a], values[b]))
+        return sum(value.sin().mean() for value in values), values[-1]
+
+
+def random_plan(graph, topology, generator):
+    waiting = [len(predecessors) for predecessors in graph.predecessors]
+    ready, order = [op for op, count in enumerate(waiting) if not count], []
+    while ready:
+        order.append(ready.pop(generator.randrange(len(ready))))
+        for successor in graph.successors[order[-1]]:
+            waiting[successor] -= 1
+            if not waiting[successor]:
+                ready.append(successor)
+    lanes = generator.choice([topology.lanes, [lane for lane in topology.lanes if len(lane) == 1]])
+    return Plan(tuple(order), tuple(generator.choice(lanes) for _ in order), "random")
+
+
+@pytest.mark.parametrize("route", ["step", "backend"])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_plans_give_eagers_results(seed, route, monkeypatch):
+    generator = random.Random(f"{seed} {route}")
+
+    def random_search(request):
+        while True:
+            layout = generator.randrange(len(request.graphs))
+            graph = request.graphs[layout]
+            yield Trial(random_plan(graph, request.topology, generator), layout, (0,) * len(graph.ops))
+
+    monkeypatch.setattr("opweave.search.tuner.search", random_search)
+    monkeypatch.setattr("opweave.search.race._DEFAULT_MEMORY_FACTOR", 100)
+    options = {"threads": generator.choice([2, 4, 8])} if route == "step" else {}
+    twins = Twins(RandomProgram(generator).double(), lambda model, x: model(x), route=route, **options)
+    twins.train(12, lambda: [torch.randn(SHAPE, dtype=torch.float64)])
+    assert twins.report().to_dict()["planner"] == "random"
+    assert twins.scheduled_fraction == 1

@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test examples lint bench
 
 demo: $(READY)
 	$(BIN)/opweave demo
 
 test: $(READY)
 	$(BIN)/pytest -q
+
+examples: $(READY)
+	$(BIN)/pytest -q examples
 
 lint: $(READY)
 	$(BIN)/ruff check .

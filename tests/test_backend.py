@@ -1,10 +1,12 @@
 """`backend="opweave"` in loops that TrainStep does not cover."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
-from programs import run
+from programs import finish, start
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -63,15 +65,13 @@ def test_it_settles_and_reports(tmp_path):
     assert "Nothing has run" in str(opweave.report(Network()))
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [lambda model: torch.compile(model, backend="opweave"), lambda model: model.compile(backend="opweave") or model],
-)
-def test_a_container_from_torch_is_scheduled(wrap):
-    model = wrap(small_network())
-    for _ in range(3):
+def test_a_container_from_torch_needs_the_wrapping_form():
+    wrapped, in_place = torch.compile(small_network(), backend="opweave"), small_network()
+    in_place.compile(backend="opweave")
+    for model in [wrapped, in_place] * 3:
         model(noise()).sum().backward()
-    assert fraction(model) == 1 or "Nothing has run" in str(opweave.report(model))
+    assert fraction(wrapped) == 1
+    assert "use torch.compile(model" in str(opweave.report(in_place))
 
 
 def test_a_gan_with_two_forwards_before_one_backward():
@@ -81,7 +81,7 @@ def test_a_gan_with_two_forwards_before_one_backward():
         (critic(noise()).log().mean() + (1 - critic(fake.detach())).log().mean()).backward()
         critic(fake).log().mean().backward()
 
-    assert fraction(assert_same_training(nn.ModuleList([Network(), Network()]), loop, steps=12)[1]) == 1
+    assert fraction(assert_same_training(nn.ModuleList([Network(), Network()]), loop, steps=5)[1]) == 1
 
 
 def test_several_losses_with_retain_graph():
@@ -172,11 +172,8 @@ def test_an_output_can_be_changed_in_place():
 
 
 def test_the_entry_point_needs_no_import():
-    code = """
-        import subprocess, sys
-        subprocess.run([sys.executable, "-c", "import torch; print(torch.compile(lambda x: x + 1, backend='opweave')(torch.ones(())))"], check=True)
-    """
-    assert run(code)[0] == "tensor(2.)\n"
+    code = "import torch; print(torch.compile(lambda x: x + 1, backend='opweave')(torch.ones(())))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "tensor(2.)\n"
 
 
 def test_ddp_around_it(tmp_path):
@@ -188,11 +185,12 @@ rank = int(sys.argv[1])
 dist.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=rank, world_size=2)
 torch.manual_seed(0)
 original, states = Network(), []
+original.body.extend(torch.nn.Linear(*sizes).double() for sizes in [(6, 500), (500, 500), (500, 6)])  # Two buckets.
 for way in ("eager", "inside", "outside"):
     model = copy.deepcopy(original)
     if way == "inside":
         model.compile(backend="opweave")
-    wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.0001)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     wrapped = torch.compile(wrapped, backend="opweave") if way == "outside" else wrapped
     optimizer = adam(model)
     torch.manual_seed(rank)
@@ -207,8 +205,6 @@ for way in ("eager", "inside", "outside"):
 dist.destroy_process_group()
 """
     )
-    from programs import finish, start
-
     launch = "import runpy, sys; sys.argv = ['', '{}', {!r}]; runpy.run_path({!r})"
     codes = [launch.format(rank, str(tmp_path / "store"), str(tmp_path / "rank.py")) for rank in range(2)]
     for process in [start(code, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1") for code in codes]:

@@ -89,7 +89,7 @@ def test_changing_shapes_share_one_search(route):
     twins = Twins(small_network(), route=route).train(60, lambda: small_batch(next(sizes)))
     facts = twins.report().to_dict()
     assert facts["settled"]
-    assert facts["hit_rate"] >= 55 / 60
+    assert facts["hit_rate"] > 0.9
 
 
 def test_rare_shapes_run_the_cheap_way():

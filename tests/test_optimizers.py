@@ -1,5 +1,4 @@
 import copy
-import itertools
 from functools import partial
 
 import pytest
@@ -103,7 +102,7 @@ SCHEDULERS = {
 
 
 @pytest.mark.filterwarnings("error:.*lr_scheduler.step")
-@pytest.mark.parametrize(("name", "make"), itertools.zip_longest(SCHEDULERS, [optim.SGD], fillvalue=optim.Adam))
+@pytest.mark.parametrize(("name", "make"), [(name, optim.Adam) for name in SCHEDULERS] + [("OneCycleLR", optim.SGD)])
 def test_every_stock_scheduler(name, make):
     twins = Twins(small_network(), classify, lambda model: make(model.parameters(), 0.05))
     both = twins.both(lambda _, optimizer: SCHEDULERS[name](optimizer))

@@ -176,5 +176,5 @@ def test_average_width_of_known_networks(name, width):
             [torch.randn(2, 3, 5, 5)],
         )
     step = opweave.TrainStep(model, adam(model), loss_fn, strict=True)
-    step(*batch), step(*batch)
+    step(*batch), step(*batch), step(*batch)
     assert average_width(step.report().runs[0].graph) == pytest.approx(width)

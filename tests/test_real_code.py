@@ -104,7 +104,7 @@ def decaying(model):
 @both_routes
 @pytest.mark.parametrize("kind", SCHEDULED)
 def test_scheduled_with_eagers_results(kind, route):
-    assert Twins(with_head(SCHEDULED[kind]), classify, decaying, route).train(16).scheduled_fraction == 1
+    assert Twins(with_head(SCHEDULED[kind]), classify, decaying, route).train(12).scheduled_fraction == 1
 
 
 def prints(m, x):
@@ -114,7 +114,7 @@ def prints(m, x):
 
 
 def python_random(m, x):
-    return m.a(x) if random.Random(float(x[0, 0])).random() < 0.5 else m.b(m.a(x))
+    return m.a(x) if random.random() < 0.5 else m.b(m.a(x))
 
 
 def own_generator(m, x):

@@ -1,6 +1,7 @@
 """Trains a model twice from one state, in plain PyTorch and through opweave, and compares everything."""
 
 import copy
+import random
 
 import torch
 from torch import nn
@@ -78,16 +79,18 @@ class Twins:
             self.report = lambda: opweave.report(compiled)
 
     def __call__(self, *args, **kwargs):
-        before = torch.get_rng_state()
+        before, pythons = torch.get_rng_state(), random.getstate()
         expected = self.reference(*copy.deepcopy(args), **kwargs)
         after = torch.get_rng_state()
         torch.set_rng_state(before)
+        random.setstate(pythons)
         result = self.step(*args, **kwargs)
         assert torch.equal(torch.get_rng_state(), after), "the random state differs"
         torch.testing.assert_close(result, expected, **self.tolerance)
         return result
 
     def train(self, steps, make_batch=small_batch):
+        """Calls 2 to 12 always run scheduled; later ones, until settled, may be the eager yardstick."""
         for _ in range(steps):
             self(*make_batch())
         self.assert_alike()

@@ -30,7 +30,9 @@ def run_checkpointed(body: torch.fx.GraphModule, *args: Any, **options: Any) -> 
         extra["context_fn"] = body.meta["_checkpoint_context_fn"]
     elif recorder is not None and preserve:
         extra["context_fn"] = _noting_random_state(recorder)
-    return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=preserve, **extra)
+    # Dynamo passes buffers as arguments too; as such, autograd would refuse to see them change.
+    activations = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+    return checkpoint(lambda *_: body(*args), *activations, use_reentrant=False, preserve_rng_state=preserve, **extra)
 
 
 def _noting_random_state(recorder: Recorder) -> Callable[[], tuple[AbstractContextManager[None], ...]]:

@@ -4,13 +4,15 @@ import inspect
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
 from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule
 
@@ -62,10 +64,11 @@ class CompiledLoss:
             {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
         )
         self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
-        self._code = function.__code__
+        self._code, self._whole = function.__code__, whole
         config = torch._dynamo.config
         self._configure = config._make_closure_patcher(
             allow_rnn=True,
+            suppress_errors=not whole,  # Earlier pieces have run by then, so the step cannot start again.
             recompile_limit=_MOST_GRAPHS,
             ignore_logging_functions={*config.ignore_logging_functions, *_library_logging()},
         )
@@ -74,23 +77,33 @@ class CompiledLoss:
         restore = self._configure()
         try:
             return self._compiled(loss_fn, model, args, kwargs)[0]
-        except FailOnRecompileLimitHit as error:
-            reason = f"it keeps changing, and has been captured {_MOST_GRAPHS} times"
-            raise UncapturableError(reason, worth_pieces=False) from error
-        except BackendCompilerFailed as error:
-            if isinstance(error.inner_exception, UncapturableError):
-                raise error.inner_exception from None
-            raise UncapturableError(f"capture failed ({error.inner_exception!r})", worth_pieces=False) from error
-        except TorchDynamoException as error:
-            line = users_line((frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ())
-            summary = str(error).strip().partition("\n")[0][:160]
-            raises = isinstance(error, TorchRuntimeError) or "exception" in summary.lower()
-            raise UncapturableError(f"{summary}, at {line}" if line else summary, maybe_users_error=raises) from error
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            if not self._whole:
+                raise
+            raise _explained(error) from error
         finally:
             restore()
 
     def close(self) -> None:
         torch._dynamo.eval_frame.remove_from_cache(self._code)
+
+
+def _explained(error: Exception) -> UncapturableError:
+    if isinstance(error, FailOnRecompileLimitHit):
+        return UncapturableError(f"it keeps changing, and has been captured {_MOST_GRAPHS} times", worth_pieces=False)
+    if isinstance(error, BackendCompilerFailed):
+        if isinstance(inner := error.inner_exception, UncapturableError):
+            return inner
+        return UncapturableError(f"capture failed on torch {torch.__version__} ({inner!r})", worth_pieces=False)
+    reason = _summary(str(error), getattr(error, "real_stack", None) or ())
+    raises = isinstance(error, TorchRuntimeError) or "exception" in reason.lower()
+    return UncapturableError(reason, maybe_users_error=raises)
+
+
+def _summary(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
+    line = users_line((frame.filename, frame.lineno) for frame in stack)
+    first_line = message.strip().partition("\n")[0][:160]
+    return f"{first_line}, at {line}" if line else first_line
 
 
 def _library_logging() -> list[Any]:
@@ -107,16 +120,15 @@ def guard_module_hooks() -> None:
     for guard in list(guards):
         if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
             guards.add(Guard(guard.originating_source, GuardBuilder.SEQUENCE_LENGTH))
+    home = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+        guards.add(AttrSource(home, f"_global_{kind}_hooks").make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def graph_break_of(module: GraphModule) -> str | None:
     """Why the graph ends before its function does."""
     reason = getattr(module, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break:
-        return None
-    line = users_line((frame.filename, frame.lineno) for frame in reason.user_stack)
-    summary = reason.reason.strip().partition("\n")[0][:160]
-    return f"{summary}, at {line}" if line else summary
+    return _summary(reason.reason, reason.user_stack) if reason is not None and reason.graph_break else None
 
 
 def code_being_compiled() -> set[tuple[str, str]]:

@@ -17,9 +17,9 @@ def kernels_for(instruction: Instruction, onednn: bool) -> list[Any]:
         return [op, torch.ops.opweave.onednn_matmul.default]
     if onednn and op is aten.addmm.default and _suit_onednn(args[1:3]) and args[3] == args[4] == 1:
         return [op, torch.ops.opweave.onednn_addmm.default]
-    if onednn and op is aten.convolution.default and _suits_product(instruction.results[0], *args[:2], args[5:]):
+    if onednn and op is aten.convolution.default and _suits_product(instruction.results[0], args[0], args[1], args[5:]):
         return [op, torch.ops.opweave.product_convolution.default]
-    if onednn and op is aten.convolution_backward.default and _suits_product(*args[:3], args[6:]):
+    if onednn and op is aten.convolution_backward.default and _suits_product(args[0], args[1], args[2], args[6:]):
         return [op, torch.ops.opweave.product_convolution_backward.default]
     return [op]
 

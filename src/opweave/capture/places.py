@@ -11,7 +11,7 @@ from opweave.capture.program import Place
 
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_PATH_STEP = re.compile(r"\['?([^\]']+)'?\]|\.(\w+)")
+_PATH_STEP = re.compile(r"\['([^']*)'\]|[.\[](\w+)")
 _CONTAINERS = frozenset({"_modules", "_parameters", "_buffers", "__dict__"})
 
 

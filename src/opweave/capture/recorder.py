@@ -79,7 +79,7 @@ class Recorder(TorchDispatchMode):
         if known is None:
             return None
         buffer, first_byte, size_bytes, _ = known
-        offset, misaligned = divmod(tensor.storage_offset() * tensor.itemsize - first_byte, tensor.itemsize)
+        offset, misaligned = divmod(int(tensor.storage_offset()) * tensor.itemsize - first_byte, tensor.itemsize)
         ref = Ref.like(tensor, buffer, offset if tensor.numel() else 0)
         return None if ref.offset < 0 or misaligned or ref.extent_bytes > size_bytes else ref
 
@@ -120,7 +120,7 @@ class Recorder(TorchDispatchMode):
     def _new_buffer(self, tensor: torch.Tensor) -> Ref:
         ref = self.program.new_buffer(tensor.dtype, tuple(tensor.shape), tensor.stride())
         storage = tensor.untyped_storage()
-        first_byte = tensor.storage_offset() * tensor.itemsize
+        first_byte = int(tensor.storage_offset()) * tensor.itemsize
         self._buffers[storage._cdata] = (ref.buffer, first_byte, ref.extent_bytes, StorageWeakRef(storage))
         return ref
 

@@ -23,6 +23,13 @@ def _python_number(tensor: torch.Tensor) -> Any:
     return tensor.tolist()  # Unlike item(), not an operator.
 
 
+def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """PyTorch's own reads the labels in Python to check them; scatter checks them too."""
+    if num_classes < 0 or input.dtype is not torch.int64:
+        return torch.nn.functional.one_hot(input, num_classes)
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
+
+
 class TracedGraph:
     """Must be made while Dynamo compiles, since it reads what Dynamo then discards."""
 
@@ -40,6 +47,8 @@ class TracedGraph:
             for node in submodule.graph.nodes:
                 if _name(node) in CHECKPOINT_OPERATORS:
                     node.target = run_checkpointed
+                elif node.target is torch.nn.functional.one_hot:
+                    node.target = _one_hot
             submodule.recompile()
         self.places = {node: place_of_node(node) for node in module.graph.nodes}
         self.size = sum(node.op.startswith("call") for node in module.graph.nodes)

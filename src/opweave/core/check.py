@@ -29,6 +29,11 @@ def check_plan(graph: Graph, plan: Plan, topology: Topology, memory_limit_bytes:
                 raise InvalidPlanError(
                     f"The {plan.made_by} plan runs {op.name} before {graph.ops[needed].name}, which it needs."
                 )
+    for earlier, later in plan.holds:
+        if not (0 <= earlier < count and 0 <= later < count and position[earlier] < position[later]):
+            raise InvalidPlanError(
+                f"The {plan.made_by} plan holds operator {later} for {earlier}, which would deadlock."
+            )
     if memory_limit_bytes is not None:
         _check_memory(graph, plan, position, memory_limit_bytes)
 

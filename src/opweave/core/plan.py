@@ -12,3 +12,4 @@ class Plan:
     order: tuple[int, ...]
     lanes: tuple[Lane, ...]
     made_by: str
+    holds: tuple[tuple[int, int], ...] = ()  # (earlier, later): extra edges that keep memory within its limit.

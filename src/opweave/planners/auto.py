@@ -41,4 +41,4 @@ def ranked_plans(problem: Problem) -> list[tuple[float, Plan]]:
 def _styles(cores: int) -> list[Style]:
     narrowest = sorted({max(1, cores // 8), max(1, cores // 4)})
     prices_and_covers = [(0.2, 2.0), (0.0, 4.0), (0.0, 1.0), (0.4, 1.0), (0.1, 2.0), (0.2, 1.0), (0.7, 2.0), (0.0, 1e6)]
-    return [Style(price, cover, width) for (price, cover), width in product(prices_and_covers, narrowest)]
+    return [Style(price, cover, narrowest=width) for (price, cover), width in product(prices_and_covers, narrowest)]

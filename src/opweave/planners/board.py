@@ -30,6 +30,7 @@ class Board:
         self._ready = sorted((priority[op], op) for op in self.newly_ready)
         self._held: list[int] = []  # A heap of ready operators for which there is no memory yet.
         self._memory = MemoryBudget(graph, problem.memory_limit_bytes)
+        self._holds: dict[int, int] = {}  # Operator -> the one whose end made room for it.
         self._order: list[int] = []
 
     @property
@@ -74,10 +75,12 @@ class Board:
                     self.put_back(successor)
         for _ in range(_READMITTED_PER_ENDING):
             if self._held and self._memory.admits(self._held[0]):
+                self._holds[self._held[0]] = op
                 self.put_back(heappop(self._held))
 
     def plan(self, made_by: str) -> Plan:
-        return Plan(tuple(self._order), tuple(self.lanes), made_by)
+        holds = tuple((earlier, later) for later, earlier in self._holds.items())
+        return Plan(tuple(self._order), tuple(self.lanes), made_by, holds)
 
 
 # Readmitting every held operator after every ending would take quadratic time.

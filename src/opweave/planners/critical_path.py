@@ -23,6 +23,7 @@ from opweave.planners.problem import Problem
 class Style:
     price: float = 0.0  # 0 seeks efficiency, 1 the fastest count for each critical operator.
     cover: float = 1.0  # How much more work the ready operators are expected to release.
+    prompt_updates: bool = True  # Update while the gradient is in cache, and beside work that is not bound by memory.
     narrowest: int = 1  # Lanes with fewer cores are not used.
 
 
@@ -42,7 +43,7 @@ class _CriticalPathPlanner:
         typical_s = [(a + b) / 2 for a, b in zip(fastest_s, self.seconds[narrowest], strict=True)]
         remaining_s = problem.graph.remaining_path_s(typical_s)
         self.tail_s = [path - own for path, own in zip(remaining_s, typical_s, strict=True)]
-        self.board = Board(problem, [-path for path in remaining_s], lanes)
+        self.board = Board(problem, _priorities(problem, remaining_s, style), lanes)
         self.usable = sum({1 << core for lane in lanes for core in lane})
         self.last_lane: list[Lane] = [topology.whole] * self.cores
         self.backlog_s = 0.0  # Core time of the ready operators.
@@ -134,6 +135,16 @@ class _CriticalPathPlanner:
             return seconds + self.costs.switch_s
         source = self.board.released_by[op]
         return seconds + self.costs.handoff_s if source >= 0 and self.board.lanes[source] != lane else seconds
+
+
+def _priorities(problem: Problem, remaining_s: list[float], style: Style) -> list[float]:
+    """A prompt update inherits the urgency of its gradient, and so goes before the next weight gradient."""
+    priorities = [-path for path in remaining_s]
+    for number, op in enumerate(problem.graph.ops if style.prompt_updates else ()):
+        if op.phase == "update":
+            gradients = [source for source in op.inputs if problem.graph.ops[source].phase == "weight_grad"]
+            priorities[number] = min((priorities[source] for source in gradients), default=priorities[number])
+    return priorities
 
 
 _BACKFILL_TRIES = 4

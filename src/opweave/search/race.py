@@ -72,13 +72,13 @@ def search(request: Request) -> Steps[Verdict]:
 
 
 def decide_without_timing(request: Request) -> Verdict:
-    """For deterministic mode: eager's layout and kernels, and thread counts from the shapes alone."""
+    """For deterministic mode: eager's layout, kernels and thread count, which give eager's bits.
+
+    A step that is being recorded, or has a rare shape, runs eagerly; so results cannot depend on which ones did.
+    """
     graph = request.graphs[0]
-    cores = len(request.topology.cores)
-    # Assumed: a tenth of each operator is serial, and starting a team costs a few microseconds.
-    curves = tuple({1: op.estimate_s} | {cores: op.estimate_s * (0.1 + 0.9 / cores) + 3e-6} for op in graph.ops)
-    costs = Costs(curves, interference=0.1, handoff_s=2e-6, switch_s=5e-6 if cores <= 2 else 3e-5)
-    return Verdict(Trial(request.plans(0, costs)[0], 0, (0,) * len(graph.ops)), costs)
+    costs = Costs(tuple({1: op.estimate_s} for op in graph.ops))
+    return Verdict(Trial(NAMED_PLANNERS["serial"](request.problem(0, costs)), 0, (0,) * len(graph.ops)), costs)
 
 
 def _heat(trials: list[Trial], rounds: int) -> Steps[dict[Trial, list[Observation]]]:

@@ -18,6 +18,8 @@ def simulate(graph: Graph, costs: Costs, plan: Plan, topology: Topology) -> Time
     count, lanes, cores = len(graph.ops), plan.lanes, len(topology.cores)
     waiting = [len(predecessors) for predecessors in graph.predecessors]
     next_on_cores = _next_on_cores(plan)
+    for earlier, later in plan.holds:
+        next_on_cores[earlier].append(later)
     for followers in next_on_cores:
         for follower in followers:
             waiting[follower] += 1

@@ -18,6 +18,7 @@ from opweave.step.reporting import regions_report
 if TYPE_CHECKING:
     from opweave.step.region import Region
 
+_SKIPPED_CONTAINER = 'torch skips its own classes in model.compile(); use torch.compile(model, backend="opweave")'
 _unavailable = Engine(Settings())  # Remembers what it has warned of, for all regions.
 # Dynamo's cache owns the regions. Each maps to the functions that were running when it was captured.
 _regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str]]]" = weakref.WeakKeyDictionary()
@@ -28,7 +29,7 @@ def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -
         raise OpweaveError('backend="opweave" takes no options; opweave.TrainStep has them.')
     if problem := moved_api() or executor_problem():
         _unavailable.fall_back(problem, "the model")
-        return module.forward  # type: ignore[no-any-return]
+        return module.forward
 
     from opweave.capture.dynamo import code_being_compiled
     from opweave.step.region import region_of
@@ -50,5 +51,10 @@ def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
         module = getattr(owner, "_orig_mod", owner)
         code = getattr(inspect.unwrap(getattr(module, "forward", model)), "__code__", None)
         regions = [region for region, codes in _regions.items() if code and (code.co_filename, code.co_name) in codes]
-    found = regions_report(regions)
-    return found if regions else replace(found, ran_eagerly=tuple(_unavailable.fallbacks))
+    # Graphs for earlier shapes or modes linger; the latest pass is all that ran since its last region's previous turn.
+    since = max(regions, key=lambda region: region.called_at).called_before if regions else 0.0
+    found = regions_report([region for region in regions if region.called_at > since])
+    if regions:
+        return found
+    skipped = getattr(model, "_compiled_call_impl", None) and type(model).__module__.startswith("torch.nn")
+    return replace(found, ran_eagerly=(*_unavailable.fallbacks, *[_SKIPPED_CONTAINER] * bool(skipped)))

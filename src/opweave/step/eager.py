@@ -11,6 +11,7 @@ from opweave.core.errors import OpweaveError
 from opweave.step.call import Call
 from opweave.step.duel import Duel
 from opweave.step.results import check_loss
+from opweave.step.shapes import ShapeTable
 
 if TYPE_CHECKING:
     from opweave.step.region import Region
@@ -46,6 +47,9 @@ class EagerGradients:
 
     def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call, step_s: float) -> None:
         self.settled = True
+
+    def shape_tables(self) -> list[ShapeTable[Any]]:
+        return [*(whole.shapes for whole in self.wholes), *(region.shapes for region in self.regions)]
 
     def close(self) -> None:
         """Nothing is held."""

@@ -1,7 +1,8 @@
 """What the graphs of one step share: settings, searches, and the record of what ran eagerly."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -42,6 +43,18 @@ class Engine:
         self.fallbacks[reason] = None
         if not self.quiet:
             self._warn_once(reason, f"opweave runs {what} eagerly: {reason}.")
+
+    @contextmanager
+    def deterministic_threads(self) -> Iterator[None]:
+        """In deterministic mode the parts of a step that run eagerly must use the plan's thread count too."""
+        before, wanted = torch.get_num_threads(), len(self.topology.cores)
+        if wanted != before:
+            torch.set_num_threads(wanted)
+        try:
+            yield
+        finally:
+            if wanted != before:
+                torch.set_num_threads(before)
 
     def exceed_memory(self, excess: str) -> None:
         if self.settings.strict:

@@ -56,8 +56,12 @@ class Gradients(EagerGradients):
             self.latest, self.settled = None, True
 
     def close(self) -> None:
-        for holder in (*self.wholes, *self.regions):
-            holder.shapes.entries.clear()
+        self._drop_graphs()
+        del self._model, self._loss_fn  # Dynamo never lets go of a backend, and so of this object.
+
+    def _drop_graphs(self) -> None:
+        for table in self.shape_tables():
+            table.entries.clear()
         for region in self.regions:
             region.scheduled = None
         if self._compiled:
@@ -140,7 +144,7 @@ class Gradients(EagerGradients):
         in_pieces = failure.worth_pieces and self._route == "whole"
         self._engine.fall_back(str(failure), "part of this step" if in_pieces else "this step")
         self._engine.quiet = True
-        self.close()
+        self._drop_graphs()
         self.wholes, self.settled = [], False
         self._route, self.native = "pieces" if in_pieces else "eager", in_pieces
         if in_pieces:
@@ -153,7 +157,7 @@ class Gradients(EagerGradients):
         if traced.reads_data:
             raise UncapturableError(traced.reads_data)
         if position is None:  # No tensor where the loss should be; the caller will say so.
-            return module.forward  # type: ignore[no-any-return]
+            return module.forward
         whole = WholeStep(traced, position, self._engine)
         self.wholes.append(whole)
         return lambda *inputs: whole.run(inputs, self._call)  # type: ignore[arg-type]

@@ -36,7 +36,7 @@ class Region:
         self.breaks = graph_break is not None
         self.scheduled: Scheduled | None = None  # The latest one used.
         self.ran_scheduled = False  # In the latest call.
-        self.called_at = 0.0
+        self.called_at = self.called_before = 0.0
         self.setup_s, self.setup_calls = 0.0, 0
         # Dynamo shares a graph between models of one class; one parameter of each tells whom it has served.
         self.served: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -50,7 +50,7 @@ class Region:
         )
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        self.called_at, self.ran_scheduled = time.perf_counter(), False
+        self.called_before, self.called_at, self.ran_scheduled = self.called_at, time.perf_counter(), False
         tensors = self.traced.tensors(args)
         for tensor in tensors:
             if type(tensor) is torch.nn.Parameter:

@@ -47,7 +47,7 @@ def step_report(gradients: EagerGradients, engine: Engine, history: History, rea
         (eager_s, step_s), eager_won = gradients.duel.times_s(), gradients.duel.eager_is_next
     elif not gradients.latest:
         eager_s = step_s = None
-    tables = [holder.shapes for holder in (*gradients.wholes, *gradients.regions)]
+    tables = gradients.shape_tables()
     reasons = [*engine.fallbacks, *(reason for region in regions for reason in region.fallbacks), *reasons]
     return Report(
         runs=tuple(filter(None, (program.latest_run() for program in programs))),

@@ -34,7 +34,7 @@ def detached(value: Any) -> Any:
         parts, assign = dict(value), type(value).__setitem__
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        assign = object.__setattr__  # type: ignore[assignment]
+        assign = object.__setattr__
     else:
         return value
     changed = {key: new for key, old in parts.items() if (new := detached(old)) is not old}

@@ -147,7 +147,8 @@ def _within_memory(graphs: list[Graph], engine: Engine) -> list[Graph]:
     limit_bytes, needed_bytes = engine.settings.memory_limit_bytes, graphs[0].ordinary_peak_bytes
     if limit_bytes is not None and needed_bytes > limit_bytes:
         engine.exceed_memory(
-            f"memory_limit is {format_bytes(limit_bytes)}, but even in eager's order the step needs {format_bytes(needed_bytes)}"
+            f"memory_limit is {format_bytes(limit_bytes)}, "
+            f"but even in eager's order the step needs {format_bytes(needed_bytes)}"
         )
     room_bytes = limit_bytes or _MEMORY_FACTOR * needed_bytes
     return [graphs[0], *(graph for graph in graphs[1:] if graph.ordinary_peak_bytes <= room_bytes)]

@@ -90,6 +90,12 @@ class TrainStep:
         return self._grad_norm
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.are_deterministic_algorithms_enabled():
+            return self._train(args, kwargs)
+        with self._engine.deterministic_threads():
+            return self._train(args, kwargs)
+
+    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         began = time.perf_counter()
         if self._final_report is not None:
             raise OpweaveError("This TrainStep is closed. Make a new one to go on training.")

@@ -42,6 +42,6 @@ def append_updates(program: Program, updates: Sequence[tuple[Ref, Ref, UpdateKin
         ]
         settings = Ref(table.buffer, table.dtype, kind.group * SETTINGS_PER_GROUP, (SETTINGS_PER_GROUP,), (1,))
         written = tuple(ref.buffer for ref in (parameter, step, *state) if ref)
-        place = Place(program.parameter_names.get(parameter.buffer, ""))
+        place = Place(program.parameter_names.get(parameter.buffer, "").rpartition(".")[0])
         args = (parameter, gradient, step, *state, settings, kind.rule)
         program.instructions.append(Instruction(torch.ops.opweave.update.default, args, (), written, "update", place))

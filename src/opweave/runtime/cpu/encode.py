@@ -21,7 +21,7 @@ def enum_value(value: torch.dtype | torch.layout | torch.memory_format) -> int:
     """The number that c10 gives it. TorchScript's constants are the one place where Python can read that."""
     if isinstance(value, torch.memory_format):
         return _MEMORY_FORMATS.index(value)
-    graph = torch.Graph()
+    graph: Any = torch.Graph()
     return int(graph.insertConstant(value).toIValue())
 
 

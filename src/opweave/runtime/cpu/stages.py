@@ -21,6 +21,9 @@ def encode_stages(graph: Graph, plan: Plan, topology: Topology, ops: range) -> t
     }
     numbers = {lane: number for number, lane in enumerate(lanes)}
     successors: dict[int, list[int]] = {op: [] for op in ops}
+    holds: dict[int, list[int]] = {}
+    for earlier, later in plan.holds:
+        holds.setdefault(later, []).append(earlier)
     stages: list[list[int]] = []
     for whole, members in groupby(order, key=lambda op: plan.lanes[op] == barrier):
         stage = list(members)
@@ -28,7 +31,7 @@ def encode_stages(graph: Graph, plan: Plan, topology: Topology, ops: range) -> t
         for op in stage:
             queues.setdefault(plan.lanes[op], []).append(op - ops.start)
         if not whole:
-            _add_edges(graph, plan, stage, successors)
+            _add_edges(graph, plan, holds, stage, successors)
         stages.append([len(queues)])
         for lane in sorted(queues, key=lambda lane: (kinds[lane], lane)):
             stages[-1] += (numbers[lane], len(queues[lane]), *queues[lane])
@@ -38,7 +41,7 @@ def encode_stages(graph: Graph, plan: Plan, topology: Topology, ops: range) -> t
         words += (kinds[lane], len(lane), *lane, len(cpus), *cpus)
     for op in ops:
         words += (
-            graph.ops[op].phase == "update",
+            int(graph.ops[op].phase == "update"),
             len(successors[op]),
             *[other - ops.start for other in successors[op]],
         )
@@ -48,13 +51,15 @@ def encode_stages(graph: Graph, plan: Plan, topology: Topology, ops: range) -> t
     return words, lanes
 
 
-def _add_edges(graph: Graph, plan: Plan, stage: list[int], successors: dict[int, list[int]]) -> None:
+def _add_edges(
+    graph: Graph, plan: Plan, holds: dict[int, list[int]], stage: list[int], successors: dict[int, list[int]]
+) -> None:
     """Within a stage an operator waits for its predecessors, and for other lanes to leave its cores."""
     members = set(stage)
     latest: dict[int, int] = {}
     for op in stage:
         lane = plan.lanes[op]
-        waits = members.intersection(graph.predecessors[op])
+        waits = members.intersection((*graph.predecessors[op], *holds.get(op, ())))
         waits.update(latest[core] for core in lane if core in latest and plan.lanes[latest[core]] != lane)
         for other in waits:
             successors[other].append(op)

@@ -1,0 +1,27 @@
+"""Runs each example briefly. Two of them download a pretrained model."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = ["plain_loop.py", "trainer_distilbert.py", "lora_distilgpt2.py", "lightning_gan.py"]
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_example_trains_scheduled(script, cache, tmp_path):
+    command = [sys.executable, Path(__file__).parent / script, "10"]
+    environment = os.environ | {"OPWEAVE_CACHE": str(cache)}
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment, timeout=380)
+    assert result.returncode == 0, result.stderr
+    assert "OpweaveWarning" not in result.stderr
+    assert re.search(r"scheduled +100% of", result.stdout), result.stdout

@@ -78,7 +78,7 @@ _TEXT = {
     "Seq2SeqLM": {"t5": T5 | {"decoder_start_token_id": 0}, "bart": PAIR},
 }
 _IMAGES = {
-    **dict.fromkeys(("vit", "deit", "beit", "dinov2"), VIT),
+    **dict.fromkeys(("vit", "beit", "dinov2"), VIT),
     "swin": {"image_size": 32, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4},
     "convnext": {"num_stages": 2, "hidden_sizes": [16, 32], "depths": [1, 2], "drop_path_rate": 0.1},
     **{kind: {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 2]} for kind in ("resnet", "regnet")},

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -159,6 +160,8 @@ BROKEN = {
     "print": prints,
     "item": lambda m, x: m.b(m.a(x) * m.a(x).abs().max().item()),
     "python random": python_random,
+    "numpy random": lambda m, x: m.a(x) * np.random.rand() + torch.from_numpy(np.random.randn(6)),
+    "numpy choice": lambda m, x: m.a(x)[:, np.random.choice(np.arange(6), 6)] * np.random.uniform(0.5, 1),
     "control flow": lambda m, x: m.b(x) if m.a(x).sum() > 0 else m.a(x),
     "boolean mask": lambda m, x: m.b(x) + m.a(x)[x > 0].mean(),
     "own generator": own_generator,

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -79,11 +80,12 @@ class Twins:
             self.report = lambda: opweave.report(compiled)
 
     def __call__(self, *args, **kwargs):
-        before, pythons = torch.get_rng_state(), random.getstate()
+        before, pythons, numpys = torch.get_rng_state(), random.getstate(), np.random.get_state()
         expected = self.reference(*copy.deepcopy(args), **kwargs)
         after = torch.get_rng_state()
         torch.set_rng_state(before)
         random.setstate(pythons)
+        np.random.set_state(numpys)
         result = self.step(*args, **kwargs)
         assert torch.equal(torch.get_rng_state(), after), "the random state differs"
         torch.testing.assert_close(result, expected, **self.tolerance)

@@ -68,6 +68,7 @@ class CompiledLoss:
         config = torch._dynamo.config
         self._configure = config._make_closure_patcher(
             allow_rnn=True,
+            trace_numpy=False,  # Dynamo would put torch in the place of NumPy, random stream included.
             suppress_errors=not whole,  # Earlier pieces have run by then, so the step cannot start again.
             recompile_limit=_MOST_GRAPHS,
             ignore_logging_functions={*config.ignore_logging_functions, *_library_logging()},
@@ -128,7 +129,9 @@ def guard_module_hooks() -> None:
 def graph_break_of(module: GraphModule) -> str | None:
     """Why the graph ends before its function does."""
     reason = getattr(module, "compile_subgraph_reason", None)
-    return _summary(reason.reason, reason.user_stack) if reason is not None and reason.graph_break else None
+    if reason is None or not reason.graph_break or "DDPOptimizer" in reason.reason:  # DDP's cuts leave nothing out.
+        return None
+    return _summary(reason.reason, reason.user_stack)
 
 
 def code_being_compiled() -> set[tuple[str, str]]:

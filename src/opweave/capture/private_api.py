@@ -18,6 +18,8 @@ _NEEDED = (
     "torch._dynamo:config.allow_rnn",
     "torch._dynamo:config.ignore_logging_functions",
     "torch._dynamo:config.recompile_limit",
+    "torch._dynamo:config.trace_numpy",
+    "torch._dynamo:config.use_numpy_random_stream",
     "torch._dynamo.eval_frame:remove_from_cache",
     "torch._dynamo.exc:BackendCompilerFailed",
     "torch._dynamo.exc:FailOnRecompileLimitHit",

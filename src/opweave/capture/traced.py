@@ -10,24 +10,14 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from opweave.capture.checkpoint import CHECKPOINT_OPERATORS, run_checkpointed
+from opweave.capture.checkpoint import run_checkpointed
 from opweave.capture.places import dotted_name, name_place, place_of_node
 from opweave.capture.program import Place
 from opweave.capture.recorder import Recorder, is_ordinary
+from opweave.capture.substitutes import draw_from_numpy, graphs_in, name_of, restore_eager_behaviour, unwrap_float
 
 _TOUCHES_GENERATOR = re.compile(r"seed|rng_state|^[gs]et_state$")
 _TRANSPARENT_OPERATORS = frozenset({"autograd_function_apply"})
-
-
-def _python_number(tensor: torch.Tensor) -> Any:
-    return tensor.tolist()  # Unlike item(), not an operator.
-
-
-def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """PyTorch's own reads the labels in Python to check them; scatter checks them too."""
-    if num_classes < 0 or input.dtype is not torch.int64:
-        return torch.nn.functional.one_hot(input, num_classes)
-    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
 
 
 class TracedGraph:
@@ -41,15 +31,9 @@ class TracedGraph:
         self.names = [_input_name(placeholders[i]) for i in self.tensor_positions]
         self._varying_numbers = [i for i, example in enumerate(examples) if not isinstance(example, torch.Tensor)]
         self._varying_shapes = [i for i in self.tensor_positions if _has_symbolic_shape(examples[i])]
-        self._varying_floats = [i for i in self.tensor_positions if _unwrap_float(placeholders[i])]
+        self._varying_floats = [i for i in self.tensor_positions if unwrap_float(placeholders[i])]
         self.mutated = [number for number, i in enumerate(self.tensor_positions) if examples[i]._version > 0]
-        for submodule in self._submodules():
-            for node in submodule.graph.nodes:
-                if _name(node) in CHECKPOINT_OPERATORS:
-                    node.target = run_checkpointed
-                elif node.target is torch.nn.functional.one_hot:
-                    node.target = _one_hot
-            submodule.recompile()
+        restore_eager_behaviour(module)
         self.places = {node: place_of_node(node) for node in module.graph.nodes}
         self.size = sum(node.op.startswith("call") for node in module.graph.nodes)
         self.reads_data = next((self._at(node, "it reads a tensor's value") for node in self._data_dependent()), None)
@@ -114,23 +98,22 @@ class TracedGraph:
             recorder.refuse("it leaves gradient mode or autocast changed")
         return outputs
 
-    def _submodules(self) -> list[GraphModule]:
-        return [module for module in self.module.modules() if isinstance(module, GraphModule)]
-
     def _nodes(self) -> Iterator[Node]:
-        return (node for module in self._submodules() for node in module.graph.nodes)
+        return (node for module in graphs_in(self.module) for node in module.graph.nodes)
 
     def _data_dependent(self) -> Iterator[Node]:
         for node in self._nodes():
             example = node.meta.get("example_value")
-            if _name(node) == "item" or (isinstance(example, torch.Tensor) and free_unbacked_symbols(example)):
+            if name_of(node) == "item" or (isinstance(example, torch.Tensor) and free_unbacked_symbols(example)):
                 yield node
 
     def _problems(self) -> Iterator[str]:
         for node in self._nodes():
-            name, example = _name(node), node.meta.get("example_value")
+            name, example = name_of(node), node.meta.get("example_value")
             if isinstance(node.target, torch._ops.HigherOrderOperator) and name not in _TRANSPARENT_OPERATORS:
                 yield self._at(node, f"{name} cannot be scheduled")
+            elif node.target is draw_from_numpy:
+                yield self._at(node, "it draws from NumPy's random generator")
             elif _TOUCHES_GENERATOR.search(name):
                 yield self._at(node, "it reads or sets the random generator's state")
             elif name in ("requires_grad_", "detach_", "backward", "grad") or name.startswith("accumulate_grad"):
@@ -146,10 +129,6 @@ class TracedGraph:
         return f"{problem}, at {place}" if place else problem
 
 
-def _name(node: Node) -> str:
-    return "" if not node.op.startswith("call") else str(getattr(node.target, "__name__", node.target))
-
-
 def _input_name(node: Node) -> str:
     source = getattr(node.meta.get("grapharg"), "source", None)
     name = getattr(source, "name", "")
@@ -160,16 +139,6 @@ def _has_symbolic_shape(example: Any) -> bool:
     return example.layout is torch.strided and any(
         type(size) is not int for size in (*example.shape, *example.stride())
     )
-
-
-def _unwrap_float(placeholder: Node) -> bool:
-    """Dynamo passes a float that has changed as a tensor, and reads it with item(). Its value joins the signature."""
-    if not getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False):
-        return False
-    readers = [user for user in placeholder.users if _name(user) == "item"]
-    for reader in readers:
-        reader.op, reader.target = "call_function", _python_number
-    return bool(readers)
 
 
 def _has_checkpoint_context(node: Node) -> bool:

@@ -1,0 +1,59 @@
+"""Edits Dynamo's graph where it departs from eager, or where eager's own way cannot be recorded."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import GraphModule, Node
+
+from opweave.capture.checkpoint import CHECKPOINT_OPERATORS, run_checkpointed
+
+
+def graphs_in(module: GraphModule) -> list[GraphModule]:
+    return [part for part in module.modules() if isinstance(part, GraphModule)]
+
+
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
+
+
+def restore_eager_behaviour(module: GraphModule) -> None:
+    for part in graphs_in(module):
+        for node in part.graph.nodes:
+            if name_of(node) in CHECKPOINT_OPERATORS:
+                node.target = run_checkpointed
+            elif node.target is torch.nn.functional.one_hot:
+                node.target = _one_hot
+            elif getattr(function := getattr(node.target, "f", None), "__module__", "") == "torch._numpy.random":
+                node.target, node.args = draw_from_numpy, (function.__name__, *node.args)  # type: ignore[union-attr]
+        part.recompile()
+
+
+def unwrap_float(placeholder: Node) -> bool:
+    """Dynamo passes a float that has changed as a tensor, and reads it with item(). Returns whether this is one."""
+    if not getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False):
+        return False
+    readers = [user for user in placeholder.users if name_of(user) == "item"]
+    for reader in readers:
+        reader.op, reader.target = "call_function", _python_number
+    return bool(readers)
+
+
+def _python_number(tensor: torch.Tensor) -> Any:
+    return tensor.tolist()  # Unlike item(), not an operator.
+
+
+def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """PyTorch's own reads the labels in Python to check them; scatter checks them too."""
+    if num_classes < 0 or input.dtype is not torch.int64:
+        return torch.nn.functional.one_hot(input, num_classes)
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
+
+
+def draw_from_numpy(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo turns np.random into draws from torch's generator. In its graph, arrays are tensors."""
+    args, kwargs = torch.fx.node.map_aggregate(  # type: ignore[assignment]
+        (args, kwargs), lambda item: item.numpy() if isinstance(item, torch.Tensor) else item
+    )
+    drawn = getattr(np.random, name)(*args, **kwargs)
+    return None if drawn is None else torch.as_tensor(np.asarray(drawn))

@@ -15,6 +15,9 @@ from models import MODELS
 from opweave.runtime.cpu.build import built_library
 
 
+_SIMULATOR_STEPS = 11
+
+
 def tune(model: str) -> dict[str, Any]:
     return asdict(best_tuning(MODELS[model]()))
 
@@ -24,8 +27,13 @@ def compile_start(model: str, tuning: dict[str, Any]) -> dict[str, Any]:
 
 
 def auto_start(model: str) -> dict[str, Any]:
-    steps, seconds = settle(scheduled(MODELS[model](), "auto"))
-    return {"steps": steps, "seconds": seconds}
+    arm = scheduled(MODELS[model](), "auto")
+    steps, seconds = settle(arm)
+    makespans_s = []
+    for _ in range(_SIMULATOR_STEPS):  # None of these steps informs the simulator's costs.
+        arm.timed_step_s(), arm.timed_step_s()  # The report's own work leaves the caches cold.
+        makespans_s.append((facts := arm.step.report().to_dict())["makespan_s"])
+    return {"steps": steps, "seconds": seconds, "simulator": facts["simulated_s"] / median(makespans_s)}
 
 
 def race(model: str, tuning: dict[str, Any], rounds: int) -> dict[str, Any]:
@@ -37,18 +45,13 @@ def race(model: str, tuning: dict[str, Any], rounds: int) -> dict[str, Any]:
         "tuned": plain_loop(workload, Tuning(**tuning)),
         "compile": plain_loop(workload, Tuning(**tuning), compile_loss=True),
     }
-    auto = schedules["auto"]
-    makespans_s = []
-    for _ in range(rounds):
-        auto.timed_step_s()
-        makespans_s.append((facts := auto.step.report().to_dict())["makespan_s"])
     seconds = interleave(peers | schedules, rounds)
     assert all(arm.step.report().to_dict()["scheduled_fraction"] == 1 for arm in schedules.values())
-    return {"seconds": seconds, "warm_steps": warm_steps, "simulator": facts["simulated_s"] / median(makespans_s)}
+    return {"seconds": seconds, "warm_steps": warm_steps}
 
 
 def main() -> None:
-    options = parse_arguments(__doc__, rounds=20)
+    options = parse_arguments(__doc__, rounds=24)
     speed, costs = {}, {}
     with empty_cache("OPWEAVE_CACHE") as cache:
         began = time.perf_counter()
@@ -73,7 +76,7 @@ def main() -> None:
                 "settling s": start["seconds"],
                 "compile's first step s": compile_s,
                 "ratio": start["seconds"] / compile_s,
-                "simulated / measured": result["simulator"],
+                "simulated / measured": start["simulator"],
             }
             print(model, tuning, speed[model], costs[model], file=sys.stderr, flush=True)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; the executor was built in {build_s:.0f} s.")

@@ -14,7 +14,6 @@ from twins import PlainLoop, Twins, adam, classify, small_batch, small_network
 
 import opweave
 from opweave.search.trial import Observation
-from opweave.step.shapes import MOST_SHAPES, ShapeTable
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
@@ -81,33 +80,6 @@ def test_wrappers_and_shared_parameters_are_refused():
         opweave.TrainStep(nn.DataParallel(model), adam(model), classify)
     with pytest.raises(opweave.OpweaveError, match="share a parameter"):
         opweave.TrainStep(model, [adam(model), adam(model)], classify)
-
-
-@pytest.mark.parametrize("route", ["step", "backend"])
-def test_changing_shapes_share_one_search(route):
-    sizes = itertools.cycle([8, 8, 7, 8, 9, 6])
-    twins = Twins(small_network(), route=route).train(60, lambda: small_batch(next(sizes)))
-    facts = twins.report().to_dict()
-    assert facts["settled"]
-    assert facts["hit_rate"] > 0.9
-
-
-def test_rare_shapes_run_the_cheap_way():
-    sizes = itertools.count(2)
-    facts = Twins(small_network()).train(40, lambda: small_batch(next(sizes))).report().to_dict()
-    assert facts["hit_rate"] == 0
-    assert any("shapes" in reason for reason in facts["ran_eagerly"])
-
-
-def test_the_table_of_shapes_is_bounded_and_admits_a_shape_that_recurs():
-    table, recordings = ShapeTable(), 0
-    for signature in [*range(5000), *[size for size in range(200) for _ in range(20)]]:
-        if table.find(signature) is None and table.should_record(signature):
-            table.store(signature, "entry")
-            recordings += 1
-    assert len(table.entries) == MOST_SHAPES
-    assert 199 in table.entries
-    assert recordings <= 210
 
 
 @pytest.mark.parametrize("route", ["step", "backend"])

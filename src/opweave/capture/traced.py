@@ -4,7 +4,7 @@ import linecache
 import re
 import traceback
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -20,6 +20,14 @@ _TOUCHES_GENERATOR = re.compile(r"seed|rng_state|^[gs]et_state$")
 _TRANSPARENT_OPERATORS = frozenset({"autograd_function_apply"})
 
 
+class Signature(NamedTuple):
+    """What Dynamo's guards leave open, and a recording fixes."""
+
+    lengths: tuple[int, ...]  # The values of Dynamo's symbols.
+    layouts: tuple[Hashable, ...]
+    settings: tuple[Hashable, ...]
+
+
 class TracedGraph:
     """Must be made while Dynamo compiles, since it reads what Dynamo then discards."""
 
@@ -29,7 +37,8 @@ class TracedGraph:
         examples: list[Any] = [node.meta.get("example_value") for node in placeholders]
         self.tensor_positions = [i for i, example in enumerate(examples) if isinstance(example, torch.Tensor)]
         self.names = [_input_name(placeholders[i]) for i in self.tensor_positions]
-        self._varying_numbers = [i for i, example in enumerate(examples) if not isinstance(example, torch.Tensor)]
+        self._lengths = [i for i, example in enumerate(examples) if isinstance(example, torch.SymInt)]
+        self._other_inputs = sorted(set(range(len(examples))) - {*self.tensor_positions, *self._lengths})
         self._varying_shapes = [i for i in self.tensor_positions if _has_symbolic_shape(examples[i])]
         self._varying_floats = [i for i in self.tensor_positions if unwrap_float(placeholders[i])]
         self.mutated = [number for number, i in enumerate(self.tensor_positions) if examples[i]._version > 0]
@@ -37,16 +46,18 @@ class TracedGraph:
         self.places = {node: place_of_node(node) for node in module.graph.nodes}
         self.size = sum(node.op.startswith("call") for node in module.graph.nodes)
         self.reads_data = next((self._at(node, "it reads a tensor's value") for node in self._data_dependent()), None)
+        self.has_polynomial_sizes = _is_fixed_by(examples, self._lengths) and all(
+            _is_polynomial(node.meta.get("example_value")) for node in self._nodes() if node.users
+        )
         self.returns_aliases = _returns_aliases(module, examples)
         self.problem = self.reads_data or next(self._problems(), None)
 
-    def signature(self, args: Sequence[Any]) -> Hashable:
-        """What Dynamo's guards leave open, and a recording fixes."""
-        return (
-            torch.backends.mkldnn.enabled,
-            *[repr(args[i]) for i in self._varying_numbers],
-            *[(args[i].shape, args[i].stride()) for i in self._varying_shapes],
-            *[repr(args[i].tolist()) for i in self._varying_floats],
+    def signature(self, args: Sequence[Any]) -> Signature:
+        floats = [repr(args[i].tolist()) for i in self._varying_floats]
+        return Signature(
+            tuple([args[i] for i in self._lengths]),
+            tuple([(args[i].shape, args[i].stride()) for i in self._varying_shapes]),
+            (torch.backends.mkldnn.enabled, *floats, *[repr(args[i]) for i in self._other_inputs]),
         )
 
     def tensors(self, args: Sequence[Any]) -> list[torch.Tensor]:
@@ -139,6 +150,25 @@ def _has_symbolic_shape(example: Any) -> bool:
     return example.layout is torch.strided and any(
         type(size) is not int for size in (*example.shape, *example.stride())
     )
+
+
+def _is_polynomial(example: Any) -> bool:
+    """Whether a value's sizes are sums and products of lengths, with no division, minimum or comparison."""
+    if isinstance(example, torch.Tensor):
+        return _is_polynomial(tuple(example.shape))
+    if isinstance(example, tuple | list):
+        return all(map(_is_polynomial, example))
+    if isinstance(example, torch.SymInt):
+        return bool(example.node.expr.is_polynomial())
+    return not isinstance(example, torch.SymBool | torch.SymFloat) or not example.node.expr.free_symbols
+
+
+def _is_fixed_by(inputs: list[Any], lengths: list[int]) -> bool:
+    """Whether the inputs at `lengths` determine the sizes and strides of all the others."""
+    known = {inputs[i].node.expr for i in lengths}
+    tensors = [example for example in inputs if isinstance(example, torch.Tensor) and _has_symbolic_shape(example)]
+    numbers = [number for tensor in tensors for number in (*tensor.shape, *tensor.stride()) if type(number) is not int]
+    return all(_is_polynomial(number) and number.node.expr.free_symbols <= known for number in numbers)
 
 
 def _has_checkpoint_context(node: Node) -> bool:

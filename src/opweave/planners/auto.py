@@ -5,6 +5,7 @@ simulation. Large graphs get fewer styles, which bounds the planning time.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 
 from opweave.core.plan import Plan
@@ -40,5 +41,15 @@ def ranked_plans(problem: Problem) -> list[tuple[float, Plan]]:
 
 def _styles(cores: int) -> list[Style]:
     narrowest = sorted({max(1, cores // 8), max(1, cores // 4)})
-    prices_and_covers = [(0.2, 2.0), (0.0, 4.0), (0.0, 1.0), (0.4, 1.0), (0.1, 2.0), (0.2, 1.0), (0.7, 2.0), (0.0, 1e6)]
-    return [Style(price, cover, narrowest=width) for (price, cover), width in product(prices_and_covers, narrowest)]
+    styles = [
+        Style(price=0.1, cover=2),
+        Style(price=0.0, cover=4),
+        Style(price=0.2, cover=2, prompt_updates=False),
+        Style(price=0.0, cover=1, prompt_updates=False),
+        Style(price=0.4, cover=1),
+        Style(price=0.2, cover=1),
+        Style(price=0.4, cover=4, prompt_updates=False),
+        Style(price=0.7, cover=2),
+        Style(price=0.0, cover=1e6, prompt_updates=False),
+    ]
+    return [replace(style, narrowest=width) for style, width in product(styles, narrowest)]

@@ -11,9 +11,9 @@ from opweave.core.errors import OpweaveError
 from opweave.step.call import Call
 from opweave.step.duel import Duel
 from opweave.step.results import check_loss
-from opweave.step.shapes import ShapeTable
 
 if TYPE_CHECKING:
+    from opweave.step.catalogue import Catalogue
     from opweave.step.region import Region
     from opweave.step.scheduled import Scheduled
     from opweave.step.whole import WholeStep
@@ -48,7 +48,7 @@ class EagerGradients:
     def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call, step_s: float) -> None:
         self.settled = True
 
-    def shape_tables(self) -> list[ShapeTable[Any]]:
+    def catalogues(self) -> list["Catalogue"]:
         return [*(whole.shapes for whole in self.wholes), *(region.shapes for region in self.regions)]
 
     def close(self) -> None:

@@ -60,8 +60,8 @@ class Gradients(EagerGradients):
         del self._model, self._loss_fn  # Dynamo never lets go of a backend, and so of this object.
 
     def _drop_graphs(self) -> None:
-        for table in self.shape_tables():
-            table.entries.clear()
+        for catalogue in self.catalogues():
+            catalogue.clear()
         for region in self.regions:
             region.scheduled = None
         if self._compiled:

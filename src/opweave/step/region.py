@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,26 +12,19 @@ import torch
 from opweave.capture.dynamo import WATCHED, backward_keeps_graph, graph_break_of, guard_module_hooks, is_being_watched
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture, Recording
-from opweave.capture.traced import TracedGraph
+from opweave.capture.traced import Signature, TracedGraph
 from opweave.runtime.cpu.executor import InputsRefusedError
 from opweave.search.trial import EAGER
+from opweave.step.catalogue import OVERLAPPING_INPUTS, Catalogue, Shape
 from opweave.step.engine import Engine
 from opweave.step.passes import Pass, RecordedPass, Replay, ScheduledPass, YardstickPass
 from opweave.step.scheduled import Scheduled
-from opweave.step.shapes import ShapeTable
-from opweave.step.whole import OVERLAPPING_INPUTS
-
-
-@dataclass
-class _Shape:
-    capture: Capture | None  # None if it runs eagerly.
-    scheduled: Scheduled | None = None
 
 
 class Region:
     def __init__(self, traced: TracedGraph, engine: Engine, graph_break: str | None) -> None:
         self.traced, self.engine = traced, engine
-        self.shapes: ShapeTable[_Shape] = ShapeTable()
+        self.shapes = Catalogue(traced)
         self.fallbacks: dict[str, None] = {f"graph break: {graph_break}": None} if graph_break else {}
         self.breaks = graph_break is not None
         self.scheduled: Scheduled | None = None  # The latest one used.
@@ -46,7 +39,7 @@ class Region:
         return (
             self.scheduled.settled
             if self.scheduled
-            else any(not shape.capture for shape in self.shapes.entries.values())
+            else any(not shape.capture for shape in self.shapes.table.entries.values())
         )
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -60,29 +53,29 @@ class Region:
             self.fallbacks[WATCHED] = None
             return self.traced.run(args)
         signature = self.traced.signature(args)
-        shape = self.shapes.find(signature)
+        shape = self.shapes.find(signature, args)
         if shape is None:
-            if problem := self.traced.problem or self.traced.input_problem(args):
-                self.retire(signature, problem)
-            elif self.shapes.should_record(signature):
+            if self.shapes.should_record(signature):
                 return self._record(signature, args, tensors)
-        elif shape.capture is not None:
+        elif shape.capture is None:
+            self._fall_back(shape.problem)
+        else:
             try:
                 return self._run_scheduled(signature, shape, shape.capture, args, tensors)
             except InputsRefusedError:
                 self._fall_back(OVERLAPPING_INPUTS)
         return self.traced.run(args)
 
-    def retire(self, signature: Hashable, problem: str) -> None:
+    def retire(self, signature: Signature, problem: str) -> None:
         self._fall_back(problem)
-        self.shapes.store(signature, _Shape(None))
+        self.shapes.retire(signature, problem)
         self.scheduled = None
 
     def _fall_back(self, problem: str) -> None:
         self.fallbacks[problem] = None
         self.engine.fall_back(problem, "part of the model")
 
-    def _record(self, signature: Hashable, args: Sequence[Any], tensors: list[torch.Tensor]) -> Sequence[Any]:
+    def _record(self, signature: Signature, args: Sequence[Any], tensors: list[torch.Tensor]) -> Sequence[Any]:
         if self.traced.returns_aliases:
             self.retire(signature, "it returns tensors that need gradients and share memory")
             return self.traced.run(args)
@@ -94,20 +87,20 @@ class Region:
             self._keep(signature, recording)
         return self._attach(signature, recorded, replay, tensors)
 
-    def _keep(self, signature: Hashable, recording: Recording) -> None:
+    def _keep(self, signature: Signature, recording: Recording) -> None:
         if recording.problem:
             self.retire(signature, recording.problem)
-        elif signature not in self.shapes.entries:
-            self.shapes.store(signature, _Shape(recording.capture()))
+        elif signature not in self.shapes.table.entries:
+            self.shapes.keep(signature, recording.capture())
 
     def _run_scheduled(
-        self, signature: Hashable, shape: _Shape, capture: Capture, args: Sequence[Any], tensors: list[torch.Tensor]
+        self, signature: Signature, shape: Shape, capture: Capture, args: Sequence[Any], tensors: list[torch.Tensor]
     ) -> Sequence[Any]:
-        if shape.scheduled is None:
+        if not shape.programs:
             cut = (len(tensors), sum(type(output) is Ref for output in capture.outputs)) if capture.seeded else None
-            shape.scheduled = Scheduled(capture.program, self.engine, cut)
+            shape.programs[None] = Scheduled(capture.program, self.engine, cut)
             self.setup_s += time.perf_counter() - self.called_at
-        scheduled = self.scheduled = shape.scheduled
+        scheduled = self.scheduled = shape.programs[None]
         trial = scheduled.tuner.trial
         if trial is EAGER and scheduled.settled:
             return self.traced.run(args)
@@ -119,7 +112,7 @@ class Region:
         return self._attach(signature, forward, replay, tensors)
 
     def _attach(
-        self, signature: Hashable, forward: Pass, replay: Replay | None, tensors: list[torch.Tensor]
+        self, signature: Signature, forward: Pass, replay: Replay | None, tensors: list[torch.Tensor]
     ) -> Sequence[Any]:
         if not any(forward.differentiable):
             return forward.outputs
@@ -140,7 +133,7 @@ def region_of(module: torch.fx.GraphModule, engine: Engine) -> Region:
 @dataclass
 class _Backward:
     region: Region
-    signature: Hashable
+    signature: Signature
     forward: Pass | None
     replay: Replay | None
     positions: list[int]  # Of the differentiable outputs.
@@ -168,7 +161,7 @@ class _Backward:
             except InputsRefusedError:
                 gradients = None
         if gradients is None:
-            shape = self.region.shapes.entries.get(self.signature)
+            shape = self.region.shapes.table.entries.get(self.signature)
             if create_graph:
                 self.region.retire(self.signature, "its backward pass is differentiated again (create_graph=True)")
             elif shape and shape.capture and shape.capture.seeded != tuple(seeds):

@@ -47,7 +47,7 @@ def step_report(gradients: EagerGradients, engine: Engine, history: History, rea
         (eager_s, step_s), eager_won = gradients.duel.times_s(), gradients.duel.eager_is_next
     elif not gradients.latest:
         eager_s = step_s = None
-    tables = gradients.shape_tables()
+    tables = [catalogue.table for catalogue in gradients.catalogues()]
     reasons = [*engine.fallbacks, *(reason for region in regions for reason in region.fallbacks), *reasons]
     return Report(
         runs=tuple(filter(None, (program.latest_run() for program in programs))),
@@ -73,13 +73,13 @@ def regions_report(regions: Sequence["Region"]) -> Report:
     eager_s, step_s = _raced_s([program for program in programs if program.settled])
     scheduled_ops = sum(region.scheduled.size for region in regions if region.ran_scheduled and region.scheduled)
     eager_ops = sum(region.breaks + (0 if region.ran_scheduled else region.traced.size) for region in regions)
-    tables = [region.shapes for region in regions]
+    tables = [region.shapes.table for region in regions]
     eager_won = any(program.settled and program.tuner.trial is EAGER for program in programs)
     reasons = [reason for region in regions for reason in region.fallbacks]
     return Report(
         runs=tuple(filter(None, (program.latest_run() for program in programs))),
         schedule=regions[0].engine.settings.schedule if regions else "auto",
-        settled=bool(regions) and max(regions, key=lambda region: region.shapes.calls).settled,
+        settled=bool(regions) and max(regions, key=lambda region: region.shapes.table.calls).settled,
         calls=max((table.calls for table in tables), default=0),
         eager_s=eager_s,
         step_s=step_s,

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 Entry = TypeVar("Entry")
 
-MOST_SHAPES = 48
+MOST_SHAPES = 160
 _FREE_RECORDINGS = 6
 _HITS_PER_RECORDING = 3
 _SIGHTINGS_NEEDED = 4
@@ -22,7 +22,7 @@ class ShapeTable(Generic[Entry]):
     def __init__(self) -> None:
         self.entries: OrderedDict[Hashable, Entry] = OrderedDict()  # Least recently used first.
         self.calls = self.hits = self.skipped = 0
-        self._recordings = 0
+        self._recordings = self._derivations = 0
         self._sightings: OrderedDict[Hashable, int] = OrderedDict()
 
     def find(self, signature: Hashable) -> Entry | None:
@@ -32,7 +32,14 @@ class ShapeTable(Generic[Entry]):
             self.entries.move_to_end(signature)
         return entry
 
-    def should_record(self, signature: Hashable) -> bool:
+    def should_derive(self) -> bool:
+        """Whether to turn the latest miss into a hit. That is cheap, but must not go on for ever without reuse."""
+        derive = self._derivations < MOST_SHAPES + (self.hits - self._derivations) // _HITS_PER_RECORDING
+        self._derivations += derive
+        self.hits += derive
+        return derive
+
+    def should_record(self, signature: Hashable, serves_others: bool = False) -> bool:
         """Call once after each miss."""
         self._sightings[signature] = seen = self._sightings.pop(signature, 0) + 1
         if len(self._sightings) > _MOST_SIGHTINGS:
@@ -40,7 +47,8 @@ class ShapeTable(Generic[Entry]):
         paid_for = self._recordings < _FREE_RECORDINGS + self.hits // _HITS_PER_RECORDING
         # A shape that keeps coming is recorded in any case, at ever longer intervals if recordings fail to finish.
         insists = seen >= 2 * _SIGHTINGS_NEEDED and seen.bit_count() == 1
-        record = self._recordings < _FREE_RECORDINGS or insists or (seen >= _SIGHTINGS_NEEDED and paid_for)
+        wanted = serves_others or seen >= _SIGHTINGS_NEEDED
+        record = self._recordings < _FREE_RECORDINGS or insists or (wanted and paid_for)
         self._recordings += record
         self.skipped += not record
         return record

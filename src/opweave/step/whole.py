@@ -1,7 +1,7 @@
 """A step that Dynamo captured as one graph: forward, backward and updates run as one program."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,17 +10,16 @@ from opweave.capture.optimizers import UpdateKind, has_gradient_hooks
 from opweave.capture.program import Program
 from opweave.capture.recording import Capture, Recording
 from opweave.capture.rewrites.updates import append_clipping, append_updates
-from opweave.capture.traced import TracedGraph
+from opweave.capture.traced import Signature, TracedGraph
 from opweave.runtime.cpu.executor import InputsRefusedError
 from opweave.search.trial import EAGER
 from opweave.step.call import Call
+from opweave.step.catalogue import OVERLAPPING_INPUTS, Catalogue, Shape
 from opweave.step.engine import Engine
 from opweave.step.results import check_loss
 from opweave.step.scheduled import Scheduled
-from opweave.step.shapes import ShapeTable
 
 _MOST_TAILS = 4
-OVERLAPPING_INPUTS = "a tensor that it writes shares memory with another input"
 
 
 @dataclass(frozen=True)
@@ -35,27 +34,17 @@ class _Tail:
 _NO_TAIL = _Tail()
 
 
-@dataclass
-class _Shape:
-    capture: Capture | None  # None if it cannot be scheduled.
-    problem: str = ""
-    by_tail: dict[Hashable, Scheduled] = field(default_factory=dict)
-    tail_refused: bool = False
-
-
 class WholeStep:
     def __init__(self, traced: TracedGraph, loss_position: int, engine: Engine) -> None:
         self.traced, self._loss_position, self._engine = traced, loss_position, engine
-        self.shapes: ShapeTable[_Shape] = ShapeTable()
+        self.shapes = Catalogue(traced)
 
     def run(self, args: Sequence[Any], call: Call) -> Sequence[Any]:
         """Return the graph's outputs. Unless `call.backward_done`, they are attached to an autograd graph."""
         signature = self.traced.signature(args)
-        shape = self.shapes.find(signature)
+        shape = self.shapes.find(signature, args)
         if shape is None:
-            if problem := self.traced.problem or self.traced.input_problem(args):
-                self.shapes.store(signature, shape := _Shape(None, problem))
-            elif self.shapes.should_record(signature):
+            if self.shapes.should_record(signature):
                 return self._record(signature, args, call)
         elif shape.capture is not None:
             try:
@@ -64,13 +53,13 @@ class WholeStep:
                 call.shield.release()
                 call.scheduled, call.fell_back = None, True
                 self._engine.fall_back(OVERLAPPING_INPUTS)
-        if shape is not None and shape.capture is None:
+        else:
             self._engine.fall_back(shape.problem)
             call.fell_back = True
         call.eager_ops += self.traced.size
         return self.traced.run(args)
 
-    def _record(self, signature: Hashable, args: Sequence[Any], call: Call) -> Sequence[Any]:
+    def _record(self, signature: Signature, args: Sequence[Any], call: Call) -> Sequence[Any]:
         call.setting_up = True
         call.eager_ops += self.traced.size
         recording = Recording(self.traced, args)
@@ -78,17 +67,17 @@ class WholeStep:
         check_loss(loss)
         gradients = recording.backward({self._loss_position: torch.full_like(loss, call.loss_scale)})
         if recording.problem:
-            self.shapes.store(signature, _Shape(None, recording.problem))
+            self.shapes.retire(signature, recording.problem)
             self._engine.fall_back(recording.problem)
             call.fell_back = True
         else:
-            self.shapes.store(signature, _Shape(recording.capture()))
+            self.shapes.keep(signature, recording.capture())
         tensors = self.traced.tensors(args)
         _deliver([tensors[position] for position in gradients], list(gradients.values()))
         call.backward_done = True
         return [output.detach() if isinstance(output, torch.Tensor) else output for output in recording.outputs]
 
-    def _run_scheduled(self, shape: _Shape, capture: Capture, args: Sequence[Any], call: Call) -> Sequence[Any]:
+    def _run_scheduled(self, shape: Shape, capture: Capture, args: Sequence[Any], call: Call) -> Sequence[Any]:
         tensors = self.traced.tensors(args)
         targets = [tensors[position] for position, _ in capture.gradients]
         tail, tail_inputs = (_NO_TAIL, []) if shape.tail_refused else _tail_for(capture, targets, call)
@@ -122,12 +111,12 @@ class WholeStep:
         call.plans, call.scheduled_ops, call.backward_done = plans, scheduled.size, True
         return outputs
 
-    def _scheduled(self, shape: _Shape, capture: Capture, tail: _Tail, call: Call) -> Scheduled:
+    def _scheduled(self, shape: Shape, capture: Capture, tail: _Tail, call: Call) -> Scheduled:
         key = (tail, call.max_norm)
-        if (scheduled := shape.by_tail.get(key)) is None:
-            if len(shape.by_tail) == _MOST_TAILS:
-                del shape.by_tail[next(iter(shape.by_tail))]
-            scheduled = shape.by_tail[key] = Scheduled(_with_tail(capture, tail, call.max_norm), self._engine)
+        if (scheduled := shape.programs.get(key)) is None:
+            if len(shape.programs) == _MOST_TAILS:
+                del shape.programs[next(iter(shape.programs))]
+            scheduled = shape.programs[key] = Scheduled(_with_tail(capture, tail, call.max_norm), self._engine)
         return scheduled
 
 

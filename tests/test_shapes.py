@@ -1,0 +1,99 @@
+"""Changing shapes: shared searches, derived programs, and rare shapes."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from models import MODELS
+from torch import nn
+from torch.nn import functional as F
+from twins import Lambda, Twins, small_batch, small_network
+
+from opweave.step.shapes import MOST_SHAPES, ShapeTable
+
+both_routes = pytest.mark.parametrize("route", ["step", "backend"])
+# Multiples of 8 come first, so that a rule which rounds would look like a polynomial.
+LENGTHS = [12, 8, 16, 24, 40, 32, 9, 13, 18, 23, 27, 31, 39, 50, 45, 5, 6]
+
+
+def attend(m, x):
+    heads = m.layer(x).unflatten(2, (2, 2)).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1, is_causal=True)
+
+
+POLYNOMIAL = {
+    "attention": attend,
+    "shifts": lambda m, x: m.layer(x)[:, 1:] * x[:, :-1] + m.layer(x[:, -1:]).mean(1, keepdim=True),
+    "positions": lambda m, x: m.layer(x) * torch.arange(x.shape[1]).flip(0)[:, None] / x.shape[1],
+    "convolution": lambda m, x: F.dropout(m.convolution(x[:, None]).relu(), 0.2).flatten(1),
+}
+IRREGULAR = {
+    "halves": lambda m, x: m.layer(x)[:, x.shape[1] // 2 :],
+    "remainder": lambda m, x: m.layer(x) * (1 + x.shape[1] % 8),
+    "stride": lambda m, x: m.layer(x)[:, ::4],
+    "root": lambda m, x: m.layer(x) / x.shape[1] ** 0.5,
+    "cap": lambda m, x: m.layer(x).roll(min(abs(x.shape[1] - 20), 4), 1) * x,
+    "branch": lambda m, x: m.layer(x) * (2 if x.shape[1] % 8 else 1),
+    "pooling": lambda m, x: F.adaptive_avg_pool1d(m.layer(x).mT, 4),
+    "recurrence": lambda m, x: m.recurrent(x)[0],
+}
+
+
+@both_routes
+@pytest.mark.parametrize("kind", POLYNOMIAL | IRREGULAR)
+def test_lengths_between_the_recorded_ones(kind, route):
+    layers = {"layer": nn.Linear(4, 4), "convolution": nn.Conv2d(1, 3, 3), "recurrent": nn.GRU(4, 4, batch_first=True)}
+    model = Lambda((POLYNOMIAL | IRREGULAR)[kind], **layers)
+    twins, lengths = Twins(model, lambda model, x: model(x).sin().mean(), route=route), iter(LENGTHS)
+
+    def make_batch():
+        return [torch.randn(3, next(lengths), 4, dtype=torch.float64)]
+
+    twins.train(12, make_batch)
+    assert kind in IRREGULAR or twins.scheduled_fraction == 1
+    twins.train(len(LENGTHS) - 12, make_batch)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_padded_text_is_scheduled_at_lengths_never_seen(name):
+    workload, generator = MODELS[name](small=True), random.Random(0)
+    workload.model.config.n_positions = 40
+    if name == "gpt2":
+        workload.model.transformer.wpe = nn.Embedding(40, 16)
+
+    def make_batch():
+        tokens = torch.randint(50, (2, generator.randint(4, 40)))
+        return tokens, tokens.clone() if name == "gpt2" else torch.randint(2, (2,))
+
+    twins = Twins(workload.model.double(), workload.loss_fn, lambda model: torch.optim.SGD(model.parameters(), 0.01))
+    facts = twins.train(70, make_batch).report().to_dict()
+    assert facts["settled"]
+    assert facts["hit_rate"] > 0.75
+
+
+@both_routes
+def test_changing_shapes_share_one_search(route):
+    sizes = itertools.cycle([8, 8, 7, 8, 9, 6])
+    twins = Twins(small_network(), route=route).train(60, lambda: small_batch(next(sizes)))
+    facts = twins.report().to_dict()
+    assert facts["settled"]
+    assert facts["hit_rate"] > 0.9
+
+
+def test_rare_shapes_run_the_cheap_way():
+    sizes = itertools.count(2)
+    facts = Twins(small_network()).train(40, lambda: small_batch(next(sizes))).report().to_dict()
+    assert facts["hit_rate"] == 0
+    assert any("shapes" in reason for reason in facts["ran_eagerly"])
+
+
+def test_the_table_of_shapes_is_bounded_and_admits_a_shape_that_recurs():
+    table, recordings = ShapeTable(), 0
+    for signature in [*range(5000), *[size for size in range(200) for _ in range(20)]]:
+        if table.find(signature) is None and table.should_record(signature):
+            table.store(signature, "entry")
+            recordings += 1
+    assert len(table.entries) == MOST_SHAPES
+    assert 199 in table.entries
+    assert recordings <= 210

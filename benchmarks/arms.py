@@ -83,7 +83,7 @@ def best_tuning(workload: Workload) -> Tuning:
         for channels_last in {False, has_images}
         for threads in {cores, max(1, cores // 2)}
     ]
-    times_s = interleave({tuning: plain_loop(workload, tuning) for tuning in tunings}, rounds=3)
+    times_s = interleave({tuning: plain_loop(workload, tuning) for tuning in tunings}, rounds=8)
     torch.set_num_threads(cores)
     return min(tunings, key=times_s.__getitem__)
 

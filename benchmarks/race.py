@@ -14,7 +14,6 @@ from models import MODELS
 
 from opweave.runtime.cpu.build import built_library
 
-
 _SIMULATOR_STEPS = 11
 
 

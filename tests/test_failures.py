@@ -190,3 +190,13 @@ def test_a_memory_limit_below_eagers_need():
         Twins(small_network(), memory_limit=100, strict=False).train(3)
     with pytest.raises(opweave.OpweaveError, match="Raise memory_limit"):
         settle(Twins(small_network(), memory_limit=100).step)
+
+
+@pytest.mark.parametrize("route", ["step", "backend"])
+@pytest.mark.parametrize(
+    "part", ["step.scheduled.graph_of", "runtime.cpu.executor.as_tensor", "capture.recorder.Recorder._writes"]
+)
+def test_a_fault_of_our_own_falls_back_with_a_warning(part, route, monkeypatch):
+    monkeypatch.setattr(f"opweave.{part}", None)
+    with pytest.warns(opweave.OpweaveWarning, match="could not be"):
+        assert Twins(small_network(), route=route, strict=False).train(4).scheduled_fraction == 0

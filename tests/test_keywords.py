@@ -10,7 +10,7 @@ from models import MODELS
 from programs import run
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from twins import PlainLoop, Twins, adam, classify, small_batch, small_network
+from twins import Lambda, PlainLoop, Twins, adam, classify, small_batch, small_network
 
 import opweave
 from opweave.search.trial import Observation
@@ -72,6 +72,15 @@ def test_keyword_arguments_a_compiled_model_and_a_with_block():
             step(x, y=y)
         step.synchronize()
     assert step.report().to_dict()["scheduled_fraction"] == 1
+
+
+def test_a_model_compiled_in_place_is_unwrapped_too():
+    def refuse(*_):
+        raise AssertionError("the other backend ran")
+
+    twins = Twins(Lambda(lambda m, x: m.body(x), body=small_network()))
+    twins.models[1].compile(backend=refuse)
+    assert twins.train(42).scheduled_fraction == 1
 
 
 def test_wrappers_and_shared_parameters_are_refused():

@@ -1,6 +1,7 @@
 import math
 
 import pytest
+from programs import run
 
 from opweave.core.topology import Core
 from opweave.machine.cores import read_cores, select_cores
@@ -72,3 +73,9 @@ def test_performance_cores_come_first(tmp_path):
 def test_threads_are_pinned_only_when_they_own_the_mask(tmp_path, quota, threads, torch_threads, count, pinned):
     topology = select_cores(read_cores(range(8), tmp_path), quota, threads, torch_threads)
     assert (len(topology.cores), topology.pinned) == (count, pinned)
+
+
+def test_openmp_binding_does_not_hide_the_other_cores():
+    code = "print(Twins(small_network()).train(3).report().to_dict()['threads'], torch.get_num_threads())"
+    ours, torchs = run(code, OMP_PROC_BIND="true", OMP_NUM_THREADS="2")[0].split()
+    assert int(ours) == max(1, int(min(int(torchs), quota_cores())))

@@ -95,7 +95,7 @@ SCHEDULED = {
 
 
 def with_head(function):
-    return Lambda(lambda m, x: m.head(function(m, x)), **layers())
+    return Lambda(lambda m, x: m.head(function(m, x)), generator=torch.Generator(), **layers())
 
 
 def decaying(model):
@@ -156,12 +156,22 @@ def penalises_the_gradient(m, x):
     return hidden + gradient
 
 
+def shuffles(m, x):
+    order = list(range(6))
+    random.shuffle(order)
+    return m.a(x)[:, order]
+
+
 BROKEN = {
     "print": prints,
     "item": lambda m, x: m.b(m.a(x) * m.a(x).abs().max().item()),
     "python random": python_random,
     "numpy random": lambda m, x: m.a(x) * np.random.rand() + torch.from_numpy(np.random.randn(6)),
     "numpy choice": lambda m, x: m.a(x)[:, np.random.choice(np.arange(6), 6)] * np.random.uniform(0.5, 1),
+    "python choice": lambda m, x: m.a(x) * random.choice([1, 2, 3]) + random.randint(0, 9) * random.uniform(0, 1),
+    "python sample": lambda m, x: m.a(x)[:, random.sample(range(6), 6)],
+    "python shuffle": shuffles,
+    "kept generator": lambda m, x: m.b(m.a(x) * torch.empty_like(x).bernoulli_(0.5, generator=m.generator)),
     "control flow": lambda m, x: m.b(x) if m.a(x).sum() > 0 else m.a(x),
     "boolean mask": lambda m, x: m.b(x) + m.a(x)[x > 0].mean(),
     "own generator": own_generator,
@@ -406,3 +416,16 @@ def test_the_model_can_be_copied_and_saved(route, tmp_path):
     x = small_batch()[0]
     for other in (copy.deepcopy(twins.models[1]), torch.load(tmp_path / "model.pt", weights_only=False)):
         torch.testing.assert_close(other.eval()(x), copy.deepcopy(twins.models[0]).eval()(x))
+
+
+def test_autocast_around_the_whole_loop_sees_each_update():
+    def losses(steps_per_context):
+        torch.manual_seed(0)
+        twins, batch = Twins(small_network().float().eval()), (torch.randn(5, 6), torch.randint(3, (5,)))
+        found = []
+        for _ in range(40 // steps_per_context):
+            with torch.autocast("cpu"):
+                found += [twins.step(*batch) for _ in range(steps_per_context)]
+        return torch.stack(found)
+
+    torch.testing.assert_close(losses(40), losses(1), rtol=0.05, atol=0.01)

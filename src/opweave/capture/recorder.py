@@ -112,6 +112,8 @@ class Recorder(TorchDispatchMode):
                 self._record(op, schema, values, operands, result)
         except _InexpressibleError as error:
             self.refuse(f"{op._opname} {error}")
+        except Exception as error:  # The operator itself succeeded, so the user's step must go on.
+            self.refuse(f"{op._opname} could not be recorded ({error!r})")
         return result
 
     def _is_input(self, ref: Ref | None) -> bool:

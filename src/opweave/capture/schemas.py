@@ -22,6 +22,7 @@ class Schema:
     names: tuple[str, ...]
     defaults: tuple[Any, ...]
     types: tuple[str, ...]  # Without "Optional[...]" around the whole.
+    optional: tuple[bool, ...]
     written: tuple[int, ...]
     ordered: bool
     pointwise: bool
@@ -35,12 +36,13 @@ class Schema:
 def schema_of(op: Any) -> Schema:
     arguments, name, tags = op._schema.arguments, op._opname, op.tags
     undeclared = _UNDECLARED_WRITES.get(name, ())
-    types = (str(argument.type) for argument in arguments)
+    types = [str(argument.type) for argument in arguments]
     random = torch.Tag.nondeterministic_seeded in tags and name not in _NEVER_RANDOM
     return Schema(
         names=tuple(argument.name for argument in arguments),
         defaults=tuple(argument.default_value for argument in arguments),
         types=tuple(text[len("Optional[") : -1] if text.startswith("Optional[") else text for text in types),
+        optional=tuple(text.startswith("Optional[") for text in types),
         written=tuple(
             position
             for position, argument in enumerate(arguments)

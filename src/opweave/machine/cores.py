@@ -15,22 +15,28 @@ _SAME_KIND_SPEED = 0.85  # Cores of one kind differ a little in their top freque
 
 
 def choose_topology(threads: int | None, default_threads: int) -> Topology:
+    if _openmp_binds_threads():  # Then this thread's mask is one core, however many the process has.
+        return Topology.flat(threads or max(1, math.floor(min(default_threads, quota_cores()))))
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     return select_cores(read_cores(mask), quota_cores(), threads, default_threads)
 
 
+def _openmp_binds_threads() -> bool:
+    if "OMP_PROC_BIND" in os.environ:
+        return os.environ["OMP_PROC_BIND"].strip().lower() != "false"
+    return bool(os.environ.get("OMP_PLACES") or os.environ.get("GOMP_CPU_AFFINITY"))
+
+
 def select_cores(cores: list[Core], quota: float, threads: int | None, default_threads: int) -> Topology:
-    """Take the fastest cores, node by node.
+    """Order the cores: the fastest first, node by node.
 
     Threads are pinned only when the step owns every core of the mask: otherwise several processes
     could see the same mask and crowd the same cores.
     """
     count = threads or max(1, math.floor(min(len(cores), default_threads, quota)))
-    if count > len(cores):
+    if count != len(cores):
         return Topology.flat(count)
-    chosen = sorted(cores, key=lambda core: (-core.speed, core.node, core.cpus))[:count]
-    if count < len(cores):
-        return Topology.flat(count)
+    chosen = sorted(cores, key=lambda core: (-core.speed, core.node, core.cpus))
     if quota < sum(len(core.cpus) for core in cores):  # Spare hyper-threads would spend quota too.
         chosen = [replace(core, cpus=core.cpus[:1]) for core in chosen]
     return Topology(tuple(chosen), pinned=True)

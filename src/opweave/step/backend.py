@@ -14,6 +14,7 @@ from opweave.reports.report import Report
 from opweave.runtime.cpu.build import executor_problem
 from opweave.step.engine import Engine, Settings
 from opweave.step.reporting import regions_report
+from opweave.step.train_step import TrainStep
 
 if TYPE_CHECKING:
     from opweave.step.region import Region
@@ -41,8 +42,11 @@ def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -
 
 def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
     """What `backend="opweave"` has done for a compiled model or function."""
-    if not callable(model):
-        raise OpweaveError(f"opweave.report takes a compiled model or function, not {type(model).__name__}.")
+    if isinstance(model, TrainStep) or not callable(model):
+        raise OpweaveError(
+            f"opweave.report takes a compiled model or function, not a {type(model).__name__}. "
+            "A TrainStep has its own report()."
+        )
     owner = getattr(model, "__self__", model)
     parameters = {id(parameter) for parameter in owner.parameters()} if isinstance(owner, torch.nn.Module) else set()
     if parameters:

@@ -56,4 +56,7 @@ class EagerGradients:
 
     def _forward(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
         call.plain_eager = True
+        if getattr(self._model, "_compiled_call_impl", None):  # model.compile() must not pass for eager.
+            with torch.compiler.set_stance("force_eager"):
+                return self._loss_fn(self._model, *args, **kwargs)
         return self._loss_fn(self._model, *args, **kwargs)

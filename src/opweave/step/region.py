@@ -3,22 +3,22 @@
 import time
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from opweave.capture.dynamo import WATCHED, backward_keeps_graph, graph_break_of, guard_module_hooks, is_being_watched
+from opweave.capture.dynamo import WATCHED, graph_break_of, guard_module_hooks, is_being_watched
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture, Recording
 from opweave.capture.traced import Signature, TracedGraph
 from opweave.runtime.cpu.executor import InputsRefusedError
 from opweave.search.trial import EAGER
+from opweave.step.bridge import attach
 from opweave.step.catalogue import OVERLAPPING_INPUTS, Catalogue, Shape
 from opweave.step.engine import Engine
 from opweave.step.passes import Pass, RecordedPass, Replay, ScheduledPass, YardstickPass
-from opweave.step.scheduled import Scheduled
+from opweave.step.scheduled import Scheduled, UnschedulableError
 
 
 class Region:
@@ -30,17 +30,15 @@ class Region:
         self.scheduled: Scheduled | None = None  # The latest one used.
         self.ran_scheduled = False  # In the latest call.
         self.called_at = self.called_before = 0.0
-        self.setup_s, self.setup_calls = 0.0, 0
+        self.setup_s = 0.0
         # Dynamo shares a graph between models of one class; one parameter of each tells whom it has served.
         self.served: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     @property
     def settled(self) -> bool:
-        return (
-            self.scheduled.settled
-            if self.scheduled
-            else any(not shape.capture for shape in self.shapes.table.entries.values())
-        )
+        if self.scheduled:
+            return self.scheduled.settled
+        return any(shape.capture is None for shape in self.shapes.table.entries.values())
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         self.called_before, self.called_at, self.ran_scheduled = self.called_at, time.perf_counter(), False
@@ -64,6 +62,8 @@ class Region:
                 return self._run_scheduled(signature, shape, shape.capture, args, tensors)
             except InputsRefusedError:
                 self._fall_back(OVERLAPPING_INPUTS)
+            except UnschedulableError as error:
+                self.retire(signature, str(error))
         return self.traced.run(args)
 
     def retire(self, signature: Signature, problem: str) -> None:
@@ -82,7 +82,7 @@ class Region:
         replay = Replay(self.traced, args, tensors)
         recording = Recording(self.traced, args)
         recorded = RecordedPass(recording, partial(self._keep, signature))
-        self.setup_s, self.setup_calls = self.setup_s + time.perf_counter() - self.called_at, self.setup_calls + 1
+        self.setup_s += time.perf_counter() - self.called_at
         if not any(recording.differentiable):
             self._keep(signature, recording)
         return self._attach(signature, recorded, replay, tensors)
@@ -114,78 +114,18 @@ class Region:
     def _attach(
         self, signature: Signature, forward: Pass, replay: Replay | None, tensors: list[torch.Tensor]
     ) -> Sequence[Any]:
-        if not any(forward.differentiable):
-            return forward.outputs
-        outputs = list(forward.outputs)
-        positions = [position for position, flag in enumerate(forward.differentiable) if flag]
-        attached = _Bridge.apply(_Backward(self, signature, forward, replay, positions), *tensors)
-        for position, tensor in zip(positions, attached, strict=True):
-            outputs[position] = tensor
-        return outputs
+        return attach(forward, replay, tensors, partial(self._replaying, signature))
+
+    def _replaying(self, signature: Signature, seeded: tuple[int, ...], create_graph: bool) -> None:
+        """A replay costs a second forward pass, so a shape that would need it regularly runs eagerly instead."""
+        shape = self.shapes.table.entries.get(signature)
+        if create_graph:
+            self.retire(signature, "its backward pass is differentiated again (create_graph=True)")
+        elif shape and shape.capture and shape.capture.seeded != seeded:
+            self.retire(signature, "its backward passes start from different outputs")
 
 
 def region_of(module: torch.fx.GraphModule, engine: Engine) -> Region:
     """Call this from a Dynamo backend."""
     guard_module_hooks()
     return Region(TracedGraph(module), engine, graph_break_of(module))
-
-
-@dataclass
-class _Backward:
-    region: Region
-    signature: Signature
-    forward: Pass | None
-    replay: Replay | None
-    positions: list[int]  # Of the differentiable outputs.
-
-    def run(
-        self, output_gradients: Sequence[torch.Tensor | None], saved: Sequence[torch.Tensor]
-    ) -> dict[int, torch.Tensor]:
-        if self.forward is None or self.replay is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
-            )
-        seeds = {
-            position: (gradient.to_dense() if gradient.is_sparse else gradient)
-            .resolve_conj()
-            .resolve_neg()
-            .contiguous()
-            for position, gradient in zip(self.positions, output_gradients, strict=True)
-            if gradient is not None
-        }
-        create_graph = torch.is_grad_enabled()
-        gradients: dict[int, torch.Tensor] | None = None if seeds else {}
-        if seeds and not create_graph:
-            try:
-                gradients = self.forward.backward(seeds, saved)
-            except InputsRefusedError:
-                gradients = None
-        if gradients is None:
-            shape = self.region.shapes.table.entries.get(self.signature)
-            if create_graph:
-                self.region.retire(self.signature, "its backward pass is differentiated again (create_graph=True)")
-            elif shape and shape.capture and shape.capture.seeded != tuple(seeds):
-                self.region.retire(self.signature, "its backward passes start from different outputs")
-            gradients = self.replay.backward(seeds, create_graph)
-        if not backward_keeps_graph():
-            self.forward = self.replay = None
-        return gradients
-
-
-class _Bridge(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backward: _Backward, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        forward = backward.forward
-        assert forward is not None
-        ctx.backward_pass, ctx.input_count = backward, len(tensors)
-        ctx.set_materialize_grads(False)  # An unused parameter must keep `grad is None`.
-        ctx.save_for_backward(*forward.saved)
-        outputs = tuple(forward.outputs[position] for position in backward.positions)
-        forward.outputs = forward.saved = ()  # Holding them would keep the graph alive in a cycle.
-        return outputs
-
-    @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, *output_gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        gradients = ctx.backward_pass.run(output_gradients, ctx.saved_tensors)
-        return (None, *map(gradients.get, range(ctx.input_count)))

@@ -1,6 +1,7 @@
 """A captured program, ready to run under whichever plan its search asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
 
@@ -13,7 +14,7 @@ from opweave.capture.rewrites.channels_last import to_channels_last
 from opweave.capture.segments import Segment, cut_at_gate
 from opweave.core.check import check_plan
 from opweave.core.costs import Costs
-from opweave.core.errors import InvalidPlanError
+from opweave.core.errors import InvalidPlanError, OpweaveError
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
@@ -28,7 +29,25 @@ _MOST_LOADED_PLANS = 4
 _MEMORY_FACTOR = 1.25
 
 
+class UnschedulableError(Exception):
+    """Preparing a program failed. Nothing of it has run."""
+
+
+@contextmanager
+def preparing() -> Iterator[None]:
+    """An operator or a torch release that we did not foresee must not end the user's training."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) is OpweaveError or isinstance(error, Warning):
+            raise
+        raise UnschedulableError(
+            f"its program could not be prepared on torch {torch.__version__} ({error!r})"
+        ) from error
+
+
 class Scheduled:
+    @preparing()
     def __init__(self, program: Program, engine: Engine, cut: tuple[int, int] | None = None) -> None:
         """With `cut`, the counts of the graph's inputs and outputs, forward and backward are separate segments."""
         self._cut = cut
@@ -69,15 +88,17 @@ class Scheduled:
                 self._loaded_plans.clear()
             elif len(self._loaded_plans) == _MOST_LOADED_PLANS:
                 del self._loaded_plans[next(iter(self._loaded_plans))]
-            if trial.layout not in self._loaded_programs:
-                kernels = self._kernels[trial.layout]
-                self._loaded_programs[trial.layout] = [LoadedProgram(part, kernels) for part in self.segments(trial)]
-            graph, plan = self._request.graphs[trial.layout], self._checked_plan(trial)
-            self._loaded_plans[trial] = [
-                LoadedPlan(program, graph, plan, trial.kernels, self._request.topology)
-                for program in self._loaded_programs[trial.layout]
-            ]
+            self._loaded_plans[trial] = self._load(trial)
         return self._loaded_plans[trial]
+
+    @preparing()
+    def _load(self, trial: Trial) -> list[LoadedPlan]:
+        if trial.layout not in self._loaded_programs:
+            kernels = self._kernels[trial.layout]
+            self._loaded_programs[trial.layout] = [LoadedProgram(part, kernels) for part in self.segments(trial)]
+        graph, plan = self._request.graphs[trial.layout], self._checked_plan(trial)
+        programs = self._loaded_programs[trial.layout]
+        return [LoadedPlan(program, graph, plan, trial.kernels, self._request.topology) for program in programs]
 
     def _checked_plan(self, trial: Trial) -> Plan:
         assert trial.plan is not None

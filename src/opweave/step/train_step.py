@@ -116,6 +116,8 @@ class TrainStep:
                 self._update(call)
         if self._accumulate == 1:  # Otherwise only some calls update, and they would not compare.
             step_s = time.perf_counter() - began
+        if self._updated:
+            torch.clear_autocast_cache()  # Around a whole loop, autocast would go on using casts of the old weights.
         was_settled = self.settled
         self._gradients.finished(args, kwargs, call, step_s)
         if not was_settled:

@@ -17,7 +17,7 @@ from opweave.step.call import Call
 from opweave.step.catalogue import OVERLAPPING_INPUTS, Catalogue, Shape
 from opweave.step.engine import Engine
 from opweave.step.results import check_loss
-from opweave.step.scheduled import Scheduled
+from opweave.step.scheduled import Scheduled, UnschedulableError
 
 _MOST_TAILS = 4
 
@@ -46,16 +46,18 @@ class WholeStep:
         if shape is None:
             if self.shapes.should_record(signature):
                 return self._record(signature, args, call)
-        elif shape.capture is not None:
-            try:
-                return self._run_scheduled(shape, shape.capture, args, call)
-            except InputsRefusedError:
-                call.shield.release()
-                call.scheduled, call.fell_back = None, True
-                self._engine.fall_back(OVERLAPPING_INPUTS)
         else:
-            self._engine.fall_back(shape.problem)
-            call.fell_back = True
+            problem = shape.problem
+            try:
+                if shape.capture is not None:
+                    return self._run_scheduled(shape, shape.capture, args, call)
+            except InputsRefusedError:
+                problem = OVERLAPPING_INPUTS
+            except UnschedulableError as error:
+                problem = self.shapes.retire(signature, str(error)).problem
+            call.shield.release()
+            call.scheduled, call.fell_back = None, True
+            self._engine.fall_back(problem)
         call.eager_ops += self.traced.size
         return self.traced.run(args)
 

@@ -50,8 +50,9 @@ class ProgramEncoder:
         self.words.append(len(program.instructions))
         for instruction, choices in zip(program.instructions, kernels, strict=True):
             self.words += [len(choices), *map(self._name, choices), len(instruction.args)]
-            for arg, kind in zip(instruction.args, schema_of(instruction.op).types, strict=True):
-                self._argument(arg, kind)
+            schema = schema_of(instruction.op)
+            for arg, kind, optional in zip(instruction.args, schema.types, schema.optional, strict=True):
+                self._argument(arg, kind, optional)
             self._refs(instruction.results)
             buffers = {ref.buffer for ref in (*instruction.operands(), *instruction.results) if ref}
             self.words += [len(buffers), *buffers]
@@ -74,8 +75,9 @@ class ProgramEncoder:
         for ref in refs:
             self._ref(ref)
 
-    def _argument(self, arg: Any, kind: str) -> None:
-        if kind not in _OPERAND_KINDS or arg is None:
+    def _argument(self, arg: Any, kind: str, optional: bool) -> None:
+        """Where a tensor is required, None stands for an undefined one."""
+        if kind not in _OPERAND_KINDS or (arg is None and optional):
             self._value(arg, kind)
         elif isinstance(arg, bool | int | float):
             self.words.append(_NUMBER)

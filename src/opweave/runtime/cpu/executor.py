@@ -25,10 +25,21 @@ class InputsRefusedError(Exception):
     """Nothing ran: an input is not laid out as captured, or one that is written overlaps another."""
 
 
+_runs: list[None] = []  # One item for each run in progress.
+_unused_handles: list[int] = []
+
+
+def _unload(*handles: int) -> None:
+    """Unloading waits for a run to end, and the garbage collector may call this from inside one."""
+    _unused_handles.extend(handles)
+    while _unused_handles and not _runs:
+        native.unload(_unused_handles.pop())
+
+
 class _Handle:
     def __init__(self, number: int) -> None:
         self.number = number
-        weakref.finalize(self, native.unload, number).atexit = False
+        weakref.finalize(self, _unload, number).atexit = False
 
 
 class LoadedProgram:
@@ -49,11 +60,14 @@ class LoadedPlan:
         self._handle = _Handle(native.load_plan(program.handle.number, as_tensor([len(chosen), *chosen, *words])))
 
     def run(self, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
+        _runs.append(None)
         try:
             status, outputs = native.run.default(self._handle.number, inputs, interruptible)
         except Exception as error:
             self._explain(error)
             raise
+        finally:
+            _runs.pop()
         if status == _REFUSED:
             raise InputsRefusedError
         if status == _INTERRUPTED:
@@ -75,6 +89,7 @@ class LoadedPlan:
 
 
 def release_recycled_memory() -> None:
+    _unload()
     native.trim()
 
 

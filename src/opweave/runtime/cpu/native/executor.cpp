@@ -23,7 +23,8 @@ struct BoundPlan {
   std::shared_ptr<const Program> program;
   std::vector<int> kernels;  // Per instruction.
   Scheduler scheduler;
-  Outcome outcome;  // Of the latest run.
+  Outcome outcome;            // Of the latest run.
+  std::vector<double> times;  // Of the latest run that finished.
 };
 
 struct Registry {
@@ -163,6 +164,7 @@ std::tuple<int64_t, std::vector<at::Tensor>> run(int64_t handle, std::vector<at:
   }
   if (plan.outcome.error) std::rethrow_exception(std::exchange(plan.outcome.error, nullptr));
   if (plan.outcome.interrupted) return {kInterrupted, {}};
+  plan.scheduler.write_times(plan.times);
   return {kDone, frame.outputs()};
 }
 
@@ -174,9 +176,9 @@ std::tuple<int64_t, bool> failure(int64_t handle) {
 
 at::Tensor times(int64_t handle) {
   std::lock_guard lock(registry()->mutex);
-  const Scheduler& scheduler = registry()->plans.at(handle)->scheduler;
-  at::Tensor table = at::detail::empty_cpu({static_cast<int64_t>(scheduler.size()), 3}, at::kDouble);
-  scheduler.write_times(table.mutable_data_ptr<double>());
+  const auto& times = registry()->plans.at(handle)->times;
+  at::Tensor table = at::detail::empty_cpu({static_cast<int64_t>(times.size() / 3), 3}, at::kDouble);
+  std::copy(times.begin(), times.end(), table.mutable_data_ptr<double>());
   return table;
 }
 

@@ -86,10 +86,10 @@ class Scheduler {
     return std::move(outcome_);
   }
 
-  size_t size() const { return tasks_.size(); }
-
   // Three numbers per task of the latest run: start and end in seconds, and the lane that ran it.
-  void write_times(double* out) const {
+  void write_times(std::vector<double>& times) const {
+    times.resize(3 * tasks_.size());
+    double* out = times.data();
     for (auto& task : tasks_) {
       *out++ = std::chrono::duration<double>(task.start - began_).count();
       *out++ = std::chrono::duration<double>(task.end - began_).count();

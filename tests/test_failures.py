@@ -198,5 +198,6 @@ def test_a_memory_limit_below_eagers_need():
 )
 def test_a_fault_of_our_own_falls_back_with_a_warning(part, route, monkeypatch):
     monkeypatch.setattr(f"opweave.{part}", None)
+    monkeypatch.setattr("opweave.step.backend._unavailable.warned", set())
     with pytest.warns(opweave.OpweaveWarning, match="could not be"):
         assert Twins(small_network(), route=route, strict=False).train(4).scheduled_fraction == 0

@@ -52,8 +52,9 @@ def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
 
 def draw_from_numpy(name: str, *args: Any, **kwargs: Any) -> Any:
     """Dynamo turns np.random into draws from torch's generator. In its graph, arrays are tensors."""
-    args, kwargs = torch.fx.node.map_aggregate(  # type: ignore[assignment]
-        (args, kwargs), lambda item: item.numpy() if isinstance(item, torch.Tensor) else item
-    )
-    drawn = getattr(np.random, name)(*args, **kwargs)
+
+    def as_array(item: Any) -> Any:
+        return item.numpy() if isinstance(item, torch.Tensor) else item
+
+    drawn = getattr(np.random, name)(*map(as_array, args), **{key: as_array(item) for key, item in kwargs.items()})
     return None if drawn is None else torch.as_tensor(np.asarray(drawn))

@@ -167,7 +167,9 @@ def _is_fixed_by(inputs: list[Any], lengths: list[int]) -> bool:
     """Whether the inputs at `lengths` determine the sizes and strides of all the others."""
     known = {inputs[i].node.expr for i in lengths}
     tensors = [example for example in inputs if isinstance(example, torch.Tensor) and _has_symbolic_shape(example)]
-    numbers = [number for tensor in tensors for number in (*tensor.shape, *tensor.stride()) if type(number) is not int]
+    numbers: list[Any] = [
+        number for tensor in tensors for number in (*tensor.shape, *tensor.stride()) if type(number) is not int
+    ]
     return all(_is_polynomial(number) and number.node.expr.free_symbols <= known for number in numbers)
 
 

@@ -35,8 +35,7 @@ class Block(nn.Module):
         query, key, value = self.query_key_value(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.project(attended.transpose(1, 2).flatten(2)))
-        x = x + self.dropout(self.feed_forward(x))
-        return x
+        return torch.add(x, self.dropout(self.feed_forward(x)))
 
 
 class LanguageModel(nn.Module):

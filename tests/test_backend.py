@@ -71,7 +71,11 @@ def test_a_container_from_torch_needs_the_wrapping_form():
     for model in [wrapped, in_place] * 3:
         model(noise()).sum().backward()
     assert fraction(wrapped) == 1
-    assert "use torch.compile(model" in str(opweave.report(in_place))
+    traced = []  # Whether torch skips its own classes depends on the release.
+    probe = small_network()
+    probe.compile(backend=lambda graph, _: traced.append(graph) or graph.forward)
+    probe(noise())
+    assert fraction(in_place) == 1 if traced else "use torch.compile(model" in str(opweave.report(in_place))
 
 
 def test_a_gan_with_two_forwards_before_one_backward():

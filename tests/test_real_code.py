@@ -95,7 +95,7 @@ SCHEDULED = {
 
 
 def with_head(function):
-    return Lambda(lambda m, x: m.head(function(m, x)), generator=torch.Generator(), **layers())
+    return Lambda(lambda m, x: m.head(function(m, x)), generator=torch.Generator(), dice=random.Random(0), **layers())
 
 
 def decaying(model):
@@ -171,6 +171,7 @@ BROKEN = {
     "python choice": lambda m, x: m.a(x) * random.choice([1, 2, 3]) + random.randint(0, 9) * random.uniform(0, 1),
     "python sample": lambda m, x: m.a(x)[:, random.sample(range(6), 6)],
     "python shuffle": shuffles,
+    "kept python generator": lambda m, x: m.a(x)[:, m.dice.sample(range(6), 6)] * m.dice.random(),
     "kept generator": lambda m, x: m.b(m.a(x) * torch.empty_like(x).bernoulli_(0.5, generator=m.generator)),
     "control flow": lambda m, x: m.b(x) if m.a(x).sum() > 0 else m.a(x),
     "boolean mask": lambda m, x: m.b(x) + m.a(x)[x > 0].mean(),

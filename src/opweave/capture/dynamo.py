@@ -10,10 +10,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import Guard, TracingContext
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from opweave.capture.loss import loss_of
@@ -111,19 +108,6 @@ def _library_logging() -> list[Any]:
     """transformers warns once from inside its forward passes, which would otherwise break the graph."""
     logging = sys.modules.get("transformers.utils.logging")
     return [getattr(logging, name) for name in ("warning_once", "info_once") if hasattr(logging, name)]
-
-
-def guard_module_hooks() -> None:
-    """Dynamo would not notice a hook added to a module later on. Call this from a backend."""
-    if (context := TracingContext.try_get()) is None:
-        return
-    guards = context.guards_context.dynamo_guards
-    for guard in list(guards):
-        if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
-            guards.add(Guard(guard.originating_source, GuardBuilder.SEQUENCE_LENGTH))
-    home = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
-        guards.add(AttrSource(home, f"_global_{kind}_hooks").make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def graph_break_of(module: GraphModule) -> str | None:

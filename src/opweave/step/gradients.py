@@ -11,10 +11,10 @@ from opweave.capture.dynamo import (
     WATCHED,
     CompiledLoss,
     UncapturableError,
-    guard_module_hooks,
     is_being_watched,
     loss_position,
 )
+from opweave.capture.guards import FROZEN_PYTHON_GENERATOR, freezes_python_generator, tighten_guards
 from opweave.capture.traced import TracedGraph
 from opweave.runtime.cpu.build import executor_problem
 from opweave.search.trial import EAGER
@@ -152,7 +152,9 @@ class Gradients(EagerGradients):
         return result if failure.maybe_users_error else self._forward(args, kwargs, call)
 
     def _compile_whole(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
-        guard_module_hooks()
+        if freezes_python_generator():
+            raise UncapturableError(FROZEN_PYTHON_GENERATOR)
+        tighten_guards()
         traced, position = TracedGraph(module), loss_position(module)
         if traced.reads_data:
             raise UncapturableError(traced.reads_data)

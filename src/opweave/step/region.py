@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from opweave.capture.dynamo import WATCHED, graph_break_of, guard_module_hooks, is_being_watched
+from opweave.capture.dynamo import WATCHED, graph_break_of, is_being_watched
+from opweave.capture.guards import FROZEN_PYTHON_GENERATOR, freezes_python_generator, skip_function, tighten_guards
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture, Recording
 from opweave.capture.traced import Signature, TracedGraph
@@ -127,5 +128,8 @@ class Region:
 
 def region_of(module: torch.fx.GraphModule, engine: Engine) -> Region:
     """Call this from a Dynamo backend."""
-    guard_module_hooks()
+    if freezes_python_generator():
+        engine.fall_back(FROZEN_PYTHON_GENERATOR, "part of the model")
+        skip_function(FROZEN_PYTHON_GENERATOR)
+    tighten_guards()
     return Region(TracedGraph(module), engine, graph_break_of(module))

@@ -1,0 +1,37 @@
+"""Closes the gaps in Dynamo's guards. Call these from a backend, which runs before the guards are built."""
+
+import torch._dynamo
+from torch._dynamo.exc import SkipFrame
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.misc import RandomVariable
+from torch._guards import Guard, TracingContext
+
+FROZEN_PYTHON_GENERATOR = "it advances a generator of Python's random module, whose state Dynamo would freeze"
+
+
+def tighten_guards() -> None:
+    """Otherwise a hook added later goes unnoticed, and on torch 2.11 so does freezing a parameter."""
+    torch._dynamo.config.use_recursive_dict_tags_for_guards = False  # The default in later releases.
+    guards = TracingContext.get().guards_context.dynamo_guards
+    for guard in list(guards):
+        if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            guards.add(Guard(guard.originating_source, GuardBuilder.SEQUENCE_LENGTH))
+    home = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+        guards.add(AttrSource(home, f"_global_{kind}_hooks").make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def freezes_python_generator() -> bool:
+    """Such a graph would repeat, on every call, the draws that were made while it was traced."""
+    effects = InstructionTranslator.current_tx().output.side_effects
+    return any(
+        isinstance(variable, RandomVariable) and variable.source is not None and effects.is_modified(variable)
+        for variable in effects.id_to_variable.values()
+    )
+
+
+def skip_function(reason: str) -> None:
+    """Have Dynamo run the function it is compiling as plain Python, and look at the functions it calls instead."""
+    raise SkipFrame(reason)

@@ -2,7 +2,9 @@
 
 import json
 import os
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated
 
 import typer
@@ -45,9 +47,10 @@ def demo(
     if as_json:
         print(json.dumps(comparison.to_dict()))
     else:
-        table = Table("step", "eager loss", "scheduled loss", box=None, pad_edge=False)
-        for index in (round(point * (steps - 1) / _CURVE_POINTS) for point in range(_CURVE_POINTS + 1)):
-            table.add_row(str(index + 1), f"{comparison.eager_losses[index]:.4f}", f"{comparison.losses[index]:.4f}")
+        table = Table("steps", "eager loss", "scheduled loss", box=None, pad_edge=False)
+        for start, end in pairwise([0, 1, *(point * steps // _CURVE_POINTS for point in range(1, _CURVE_POINTS + 1))]):
+            means = (f"{fmean(curve[start:end]):.4f}" for curve in (comparison.eager_losses, comparison.losses))
+            table.add_row(f"{start + 1}-{end}" if start else "1", *means)
         Console(highlight=False).print(table, "", report, sep="\n")
     for target, save in ((html, report.save), (trace, report.save_trace), (output, report.save_profile)):
         if target:

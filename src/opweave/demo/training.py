@@ -13,7 +13,7 @@ from opweave.demo.model import LanguageModel, manual_text, next_character_loss, 
 from opweave.reports.report import Report
 from opweave.step.train_step import TrainStep
 
-_LEARNING_RATE = 2e-3
+_LEARNING_RATE = 1e-3
 
 
 class Comparison:

@@ -12,8 +12,10 @@ FROZEN_PYTHON_GENERATOR = "it advances a generator of Python's random module, wh
 
 
 def tighten_guards() -> None:
-    """Otherwise a hook added later goes unnoticed, and on torch 2.11 so does freezing a parameter."""
-    torch._dynamo.config.use_recursive_dict_tags_for_guards = False  # The default in later releases.
+    """Otherwise a hook added later goes unnoticed, and before torch 2.13 so does freezing a parameter."""
+    if torch.__version__ < "2.13":
+        torch._dynamo.config.use_recursive_dict_tags_for_guards = False
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in list(guards):
         if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:

@@ -20,7 +20,6 @@ _NEEDED = (
     "torch._dynamo:config.recompile_limit",
     "torch._dynamo:config.trace_numpy",
     "torch._dynamo:config.use_numpy_random_stream",
-    "torch._dynamo:config.use_recursive_dict_tags_for_guards",
     "torch._dynamo.eval_frame:remove_from_cache",
     "torch._dynamo.exc:BackendCompilerFailed",
     "torch._dynamo.exc:FailOnRecompileLimitHit",

@@ -8,7 +8,7 @@ import sys
 import psutil
 import torch
 from harness import empty_cache
-from models import inception
+from models import ncf
 
 import opweave
 
@@ -18,7 +18,7 @@ BUSY = "import time\nend = time.time() + 3600\nwhile time.time() < end: pass"
 
 
 def main() -> None:
-    workload, process = inception(small=True), psutil.Process()
+    workload, process = ncf(small=True), psutil.Process()
     optimizer = torch.optim.Adam(workload.model.parameters(), 1e-4)
     step = opweave.TrainStep(workload.model, optimizer, workload.loss_fn, threads=4, schedule="width", strict=True)
     step(*workload.make_batch())

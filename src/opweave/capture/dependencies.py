@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from opweave.capture.program import Instruction, Place, Program, Ref
+from opweave.core.estimates import estimate_s
 from opweave.core.graph import Buffer, Graph, Op
 
-# A nominal core, for first guesses and for comparing shapes.
-_CALL_S, _BYTE_S, _FLOP_S, _DRAW_S = 2e-6, 1 / 20e9, 1 / 80e9, 5e-9
+_DRAW_S = 5e-9  # One random number on a nominal core.
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # The position of the left matrix.
 
 
@@ -109,7 +109,7 @@ def _estimate_s(instruction: Instruction, operands: list[Ref], results: list[Ref
         output, weight = (results[0], args[1]) if kind == "convolution" else (args[0], args[2])
         multiplications = output.numel * weight.numel // max(weight.sizes[0], 1)
     elif kind.startswith("empty"):
-        return _CALL_S
+        return estimate_s()
     touched = results * 2 if kind in ("embedding", "index_select", "index") else [*operands, *results]
-    seconds = _CALL_S + 2 * multiplications * _FLOP_S + sum(ref.numel * ref.dtype.itemsize for ref in touched) * _BYTE_S
+    seconds = estimate_s(multiplications, sum(ref.numel * ref.dtype.itemsize for ref in touched))
     return seconds + (max((ref.numel for ref in touched), default=0) * _DRAW_S if instruction.ordered else 0)

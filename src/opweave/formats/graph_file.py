@@ -3,43 +3,15 @@
 import msgspec
 
 from opweave.core.costs import Costs
-from opweave.core.graph import Graph, Phase
+from opweave.core.graph import Graph
 from opweave.core.timeline import Timeline
-
-
-class Profile(msgspec.Struct, kw_only=True, omit_defaults=True):
-    threads: int
-    machine: str
-    accumulate: int
-    batch_size: int | None = None
-    between_calls_s: float | None = None
-    step_s: float | None = None
-
-
-class FileOp(msgspec.Struct, kw_only=True, omit_defaults=True):
-    name: str
-    seconds: float
-    type: str
-    phase: Phase
-    output_bytes: int
-    layer: str = ""
-    parameter_bytes: int = 0
-    inputs: list[str] = []
-    after: list[str] = []
-    seconds_by_threads: dict[int, float] = {}
-
-
-class GraphFile(msgspec.Struct, kw_only=True):
-    format: str = "opweave-graph"
-    version: int = 1
-    profile: Profile
-    ops: list[FileOp]
+from opweave.formats.records import FileOp, GraphFile, Profile
 
 
 def encode_profile(graph: Graph, timeline: Timeline, costs: Costs | None, profile: Profile) -> bytes:
     """`seconds` is the time alone on all threads; without `costs`, the time in the latest step."""
     durations_s = timeline.durations_s
-    seconds = costs.at(profile.threads) if costs else durations_s
+    seconds = costs.at(profile.threads) if costs and profile.threads else durations_s
     ops = [
         FileOp(
             name=op.name,

@@ -14,7 +14,8 @@ from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath, write_atomically
 from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.chrome_trace import encode_trace
-from opweave.formats.graph_file import Profile, encode_profile
+from opweave.formats.graph_file import encode_profile
+from opweave.formats.records import Profile
 from opweave.machine.cores import processor
 from opweave.reports.run import Run
 from opweave.reports.timeline_text import draw_timeline

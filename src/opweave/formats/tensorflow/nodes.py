@@ -1,0 +1,115 @@
+"""A graph's nodes with their edges spelt out, and put in order."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from opweave.core.errors import OpweaveError
+
+Output = tuple[str, int]  # A node's name, and which of its outputs.
+
+VARIABLES = frozenset({"Variable", "VariableV2", "AutoReloadVariable", "VarHandleOp", "_VarHandlesOp"})
+CONSTANTS = frozenset({"Const", "HostConst"})
+SWITCHES = frozenset({"Switch", "RefSwitch"})
+NEXT_ITERATIONS = frozenset({"NextIteration", "RefNextIteration"})
+# These hand on their first input as it is.
+FORWARDERS = frozenset(
+    {"Identity", "RefIdentity", "StopGradient", "PreventGradient", "Enter", "RefEnter", "Exit", "RefExit"}
+    | SWITCHES
+    | NEXT_ITERATIONS
+)
+_PORT = re.compile(r"(.*):([0-9]{1,9})")
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    name: str
+    op: str
+    attrs: Any  # A map from name to AttrValue.
+    device: str = ""
+    prefix: str = ""  # The start of `name` that names the calls it was inlined through.
+    inputs: list[Output] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)
+
+    @property
+    def local_name(self) -> str:
+        return self.name[len(self.prefix) :]
+
+    def predecessors(self) -> list[str]:
+        return [name for name, _ in self.inputs] + self.after
+
+    def number(self, key: str, default: int = 0) -> int:
+        return int(self.attrs[key].i) if key in self.attrs else default
+
+    def numbers(self, key: str) -> list[int]:
+        return list(self.attrs[key].list.i) if key in self.attrs else []
+
+    def flag(self, *keys: str) -> bool:
+        return any(key in self.attrs and self.attrs[key].b for key in keys)
+
+    def text(self, key: str) -> str:
+        return str(self.attrs[key].s.decode(errors="replace")) if key in self.attrs else ""
+
+
+def parse_output(text: str) -> Output:
+    match = _PORT.fullmatch(text)
+    return (match[1], int(match[2])) if match else (text, 0)
+
+
+def node_from(definition: Any) -> Node:
+    node = Node(definition.name, definition.op, definition.attr, definition.device)
+    for text in definition.input:
+        if text.startswith("^"):
+            node.after.append(text[1:])
+        else:
+            node.inputs.append(parse_output(text))
+    return node
+
+
+def in_order(nodes: Iterable[Node]) -> tuple[dict[str, Node], int]:
+    """The nodes by name, each after its inputs, and how many back edges of loops were dropped to get there."""
+    by_name: dict[str, Node] = {}
+    for node in nodes:
+        if not node.name or not node.op:
+            raise OpweaveError(f"node number {len(by_name) + 1} has no {'op' if node.name else 'name'}")
+        if by_name.setdefault(node.name, node) is not node:
+            raise OpweaveError(f"two nodes are named {node.name!r}")
+    back_edges = 0
+    for node in by_name.values():
+        for name in node.predecessors():
+            if name not in by_name:
+                raise OpweaveError(f"node {node.name!r} has the input {name!r}, but there is no such node")
+        if node.op in ("Merge", "RefMerge"):
+            forward = [source for source in node.inputs if by_name[source[0]].op not in NEXT_ITERATIONS]
+            back_edges += len(node.inputs) - len(forward)
+            node.inputs = forward
+
+    ordered: dict[str, Node] = {}
+    for root in by_name.values():
+        path = {root.name: iter(root.predecessors())}  # A stack that also answers "is it on the path?".
+        while path:
+            name = next(reversed(path))
+            waiting = next((other for other in path[name] if other not in ordered), None)
+            if waiting is None:
+                path.popitem()
+                ordered[name] = by_name[name]
+            elif waiting in path:
+                cycle = [waiting, *reversed(list(path)[list(path).index(waiting) :])]
+                shown = " -> ".join(cycle[:12]) + (" -> ..." if len(cycle) > 12 else "")
+                raise OpweaveError(f"these nodes form a cycle that is not a TensorFlow loop: {shown}")
+            else:
+                path[waiting] = iter(by_name[waiting].predecessors())
+    return ordered, back_edges
+
+
+def consumers_of(nodes: dict[str, Node], control: bool) -> dict[str, list[Node]]:
+    consumers: dict[str, list[Node]] = {name: [] for name in nodes}
+    for node in nodes.values():
+        for name in node.predecessors() if control else (name for name, _ in node.inputs):
+            consumers[name].append(node)
+    return consumers

@@ -1,0 +1,131 @@
+"""Find every tensor's shape in one pass: sizes that the file records win, and rules fill in the rest.
+
+A size that nothing fixes, usually the batch, is 1 from where it enters, so that everything after it agrees.
+"""
+
+from dataclasses import dataclass, field
+
+from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, VARIABLES, Node, Output, words
+from opweave.formats.tensorflow.shape_rules import RULES
+from opweave.formats.tensorflow.tensors import (
+    BOOL,
+    FLOAT,
+    INT32,
+    INT64,
+    MAX_ELEMENTS,
+    MAX_VALUES,
+    Shape,
+    Tensor,
+    constant_from,
+    is_plausible,
+    shape_from,
+)
+
+_PREDICATES = words("""Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot All Any
+    IsNan IsInf IsFinite InTopK InTopKV2 IsVariableInitialized VarIsInitializedOp""")
+_DEFAULT_TYPES = {  # Exports strip attributes that have their default value.
+    **dict.fromkeys(_PREDICATES, BOOL),
+    **dict.fromkeys(("Shape", "ShapeN", "Size", "Rank", "VariableShape"), INT32),
+    **dict.fromkeys(("ArgMax", "ArgMin", "Where"), INT64),
+}
+_HANDLES = words("""VarHandleOp Stack StackV2 TensorArrayV3 TensorArrayGradV3 Iterator IteratorV2 OneShotIterator
+    FIFOQueueV2 PaddingFIFOQueueV2 RandomShuffleQueueV2 HashTableV2""")
+_LIST_WRITES = words("TensorListFromTensor TensorListSetItem TensorListPushBack TensorListReserve EmptyTensorList")
+_UNKNOWN = Tensor()
+
+
+@dataclass(slots=True)
+class Shapes:
+    outputs: dict[str, list[Tensor]] = field(default_factory=dict)
+    handles: set[str] = field(default_factory=set)  # Nodes that give a resource's handle, and not its contents.
+    assumed_sizes: bool = False  # Whether some size was taken to be 1.
+
+    def of(self, source: Output) -> Tensor:
+        outputs = self.outputs[source[0]]
+        return outputs[source[1]] if source[1] < len(outputs) else _UNKNOWN
+
+    def is_handle(self, source: Output) -> bool:
+        return source[0] in self.handles
+
+
+def infer_shapes(nodes: dict[str, Node]) -> Shapes:
+    shapes = Shapes()
+    for node in nodes.values():
+        inputs = [shapes.of(source) for source in node.inputs]
+        if node.op in _HANDLES or (node.op in FORWARDERS and node.inputs and shapes.is_handle(node.inputs[0])):
+            shapes.handles.add(node.name)
+        derived = _derived(node, inputs)
+        recorded = [] if node.name in shapes.handles else _recorded(node)
+        outputs = []
+        for port in range(max(len(derived), len(recorded))):
+            tensor = derived[port] if port < len(derived) else _UNKNOWN
+            shape = _combined(recorded[port] if port < len(recorded) else None, tensor.shape)
+            if shape is not None and min(shape, default=0) < 0:
+                shapes.assumed_sizes = True
+                shape = tuple(1 if size < 0 else size for size in shape)
+            values = tensor.values if shape == tensor.shape else None
+            if values and (len(values) > MAX_VALUES or max(map(abs, values)) > MAX_ELEMENTS):
+                values = None
+            shape = shape if shape is not None and is_plausible(shape) else None
+            outputs.append(Tensor(shape, _dtype(node, port, inputs), values))
+        shapes.outputs[node.name] = outputs
+        _remember_push(node, inputs, nodes, shapes)
+    return shapes
+
+
+def _derived(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+    if node.op in CONSTANTS:
+        return [constant_from(node.attrs["value"].tensor)] if "value" in node.attrs else []
+    if node.op in VARIABLES or node.op in ("Placeholder", "PlaceholderV2", "TemporaryVariable"):
+        return [Tensor(shape_from(node.attrs["shape"].shape))] if "shape" in node.attrs else []
+    if node.op not in RULES:
+        for key in ("output_shapes", "shapes"):  # Iterators and queues.
+            if key in node.attrs:
+                return [Tensor(shape_from(shape)) for shape in node.attrs[key].list.shape]
+        return []
+    try:
+        return RULES[node.op](node, inputs)
+    except (ValueError, LookupError, ArithmeticError):  # An input is unknown, or does not fit the operator.
+        return []
+
+
+def _recorded(node: Node) -> list[Shape | None]:
+    if "_output_shapes" not in node.attrs or node.op in _LIST_WRITES or _forwards_handle(node):
+        return []
+    return [shape_from(shape) for shape in node.attrs["_output_shapes"].list.shape]
+
+
+def _forwards_handle(node: Node) -> bool:
+    return "T" in node.attrs and node.attrs["T"].type in (20, 21)  # DT_RESOURCE, DT_VARIANT
+
+
+def _combined(recorded: Shape | None, derived: Shape | None) -> Shape | None:
+    if recorded is None or derived is None:
+        return derived if recorded is None else recorded
+    if len(recorded) != len(derived):
+        return recorded
+    return tuple(other if size < 0 else size for size, other in zip(recorded, derived, strict=True))
+
+
+def _dtype(node: Node, port: int, inputs: list[Tensor]) -> int:
+    for key in ("output_types", "component_types", "dtypes", "Tout", "T"):
+        if key in node.attrs and port < len(node.attrs[key].list.type):
+            return int(node.attrs[key].list.type[port]) % 100
+    for key in ("DstT", "out_type", "output_type", "dtype", "element_dtype", "elem_type"):
+        if key in node.attrs:
+            return int(node.attrs[key].type) % 100
+    if node.op in _DEFAULT_TYPES:
+        return _DEFAULT_TYPES[node.op]
+    if "T" in node.attrs and not _forwards_handle(node):
+        return int(node.attrs["T"].type) % 100
+    return inputs[0].dtype if inputs else FLOAT
+
+
+def _remember_push(node: Node, inputs: list[Tensor], nodes: dict[str, Node], shapes: Shapes) -> None:
+    """What is pushed on a stack is what its pops, in the gradient's loop, will give."""
+    if node.op in ("StackPush", "StackPushV2") and len(inputs) > 1:
+        handle = nodes[node.inputs[0][0]]
+        while handle.op in ("Enter", "RefEnter") and handle.inputs:
+            handle = nodes[handle.inputs[0][0]]
+        if handle.op in ("Stack", "StackV2"):
+            shapes.outputs[handle.name] = [inputs[1]]

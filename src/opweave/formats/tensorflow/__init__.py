@@ -2,5 +2,6 @@
 
 from opweave.formats.tensorflow.detect import is_tensorflow_proto
 from opweave.formats.tensorflow.protos import read_tensorflow_proto
+from opweave.formats.tensorflow.timeline import is_tensorflow_timeline, read_tensorflow_timeline
 
-__all__ = ["is_tensorflow_proto", "read_tensorflow_proto"]
+__all__ = ["is_tensorflow_proto", "is_tensorflow_timeline", "read_tensorflow_proto", "read_tensorflow_timeline"]

@@ -15,7 +15,7 @@ _KIND_BY_FIELD: dict[bytes, Kind] = {
     **dict.fromkeys((b"node", b"library", b"versions"), "GraphDef"),
     **dict.fromkeys((b"meta_info_def", b"graph_def"), "MetaGraph"),
     **dict.fromkeys((b"saved_model_schema_version", b"meta_graphs"), "SavedModel"),
-    **dict.fromkeys((b"step_stats", b"cost_graph", b"partition_graphs"), "RunMetadata"),
+    **dict.fromkeys((b"step_stats", b"cost_graph", b"partition_graphs", b"function_graphs"), "RunMetadata"),
 }
 _NAME = re.compile(rb"[^\x00-\x1f]+")
 _OP = re.compile(rb"[A-Za-z_][\w>.-]*")
@@ -24,7 +24,7 @@ _ABSENT = memoryview(b"")
 
 
 def is_tensorflow_proto(data: bytes) -> bool:
-    return (text_kind(data) or binary_kind(data)) is not None
+    return (binary_kind(data) or text_kind(data)) is not None
 
 
 def text_kind(data: bytes) -> Kind | None:
@@ -38,7 +38,7 @@ def binary_kind(data: bytes) -> Kind | None:
         return "event file"
     if _is_graph(message):
         return "GraphDef"
-    if _DEVICE.match(_field(message, 1, 1, 1)) or _is_graph(_field(message, 3)):
+    if _DEVICE.match(_field(message, 1, 1, 1)) or _is_graph(_field(message, 3)) or _is_graph(_field(message, 4, 1)):
         return "RunMetadata"
     if _is_meta_graph(message):
         return "MetaGraph"

@@ -71,8 +71,11 @@ def node_from(definition: Any) -> Node:
     return node
 
 
-def in_order(nodes: Iterable[Node]) -> tuple[dict[str, Node], int]:
-    """The nodes by name, each after its inputs, and how many back edges of loops were dropped to get there."""
+def in_order(nodes: Iterable[Node], cut_cycles: bool = False) -> tuple[dict[str, Node], int]:
+    """The nodes by name, each after its inputs, and how many back edges of loops were dropped to get there.
+
+    Any other cycle is an error, unless `cut_cycles` allows dropping the edge that closes it.
+    """
     by_name: dict[str, Node] = {}
     for node in nodes:
         if not node.name or not node.op:
@@ -98,6 +101,10 @@ def in_order(nodes: Iterable[Node]) -> tuple[dict[str, Node], int]:
             if waiting is None:
                 path.popitem()
                 ordered[name] = by_name[name]
+            elif waiting in path and cut_cycles:
+                node = by_name[name]
+                node.inputs = [source for source in node.inputs if source[0] != waiting]
+                node.after = [other for other in node.after if other != waiting]
             elif waiting in path:
                 cycle = [waiting, *reversed(list(path)[list(path).index(waiting) :])]
                 shown = " -> ".join(cycle[:12]) + (" -> ..." if len(cycle) > 12 else "")

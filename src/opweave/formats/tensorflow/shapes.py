@@ -51,6 +51,7 @@ class Shapes:
 def infer_shapes(nodes: dict[str, Node]) -> Shapes:
     shapes = Shapes()
     for node in nodes.values():
+        _assume_one_row(node, shapes)
         inputs = [shapes.of(source) for source in node.inputs]
         if node.op in _HANDLES or (node.op in FORWARDERS and node.inputs and shapes.is_handle(node.inputs[0])):
             shapes.handles.add(node.name)
@@ -71,6 +72,15 @@ def infer_shapes(nodes: dict[str, Node]) -> Shapes:
         shapes.outputs[node.name] = outputs
         _remember_push(node, inputs, nodes, shapes)
     return shapes
+
+
+def _assume_one_row(node: Node, shapes: Shapes) -> None:
+    """Old graphs give placeholders no shape at all, but the matrix that one is multiplied by tells its width."""
+    if node.op == "MatMul" and len(node.inputs) == 2 and not node.flag("transpose_a", "transpose_b"):
+        (name, port), matrix = node.inputs[0], shapes.of(node.inputs[1])
+        if port == 0 and matrix.shape and not shapes.of((name, 0)).shape:
+            shapes.outputs[name][:1] = [Tensor((1, matrix.shape[0]), matrix.dtype)]
+            shapes.assumed_sizes = True
 
 
 def _derived(node: Node, inputs: list[Tensor]) -> list[Tensor]:

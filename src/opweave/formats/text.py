@@ -11,7 +11,7 @@ _ENCODING_BY_MARK = {  # UTF-32 comes first, because its little-endian mark star
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # Not Escape, which colours captured output.
 
 
 def decode_text(data: bytes) -> str | None:

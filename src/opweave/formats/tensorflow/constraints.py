@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from opweave.formats.tensorflow.nodes import VARIABLES, Node
+from opweave.formats.tensorflow.nodes import Node
 from opweave.formats.tensorflow.weights import Weights
 
 _KIND = re.compile(r"(?:^|/)(?:device:(?:xla_)?([a-z_]+)|(cpu|gpu|tpu)(?=:|/|$))")
@@ -43,12 +43,12 @@ def find_constraints(nodes: dict[str, Node], weights: Weights, idle: set[str]) -
     constraints = Constraints()
     for root, group in members.items():
         if len(group) > 1:
-            title = min((node.name for node in group if node.op in VARIABLES), key=len, default=root)
+            title = min((node.name for node in group if node.is_variable), key=len, default=root)
             constraints.groups.update({node.name: title for node in group})
         asked = {node.name: kind for node in group if (kind := device_kind(node.device))}
         if asked:
             # Soft placement keeps a variable where it is and moves the operators on it.
-            held = [kind for name, kind in asked.items() if nodes[name].op in VARIABLES]
+            held = [kind for name, kind in asked.items() if nodes[name].is_variable]
             working = [kind for name, kind in asked.items() if name not in idle]
             winner = Counter(held or working or asked.values()).most_common(1)[0][0]
             constraints.kinds.update(dict.fromkeys(asked, winner))

@@ -89,20 +89,21 @@ def _inlined_size(called: list[str], library: dict[str, Any]) -> int:
     }
     path: list[str] = []
     waiting = [iter(called)]
-    while waiting:
+    while True:
         name = next((name for name in waiting[-1] if name not in sizes), None)
         if name in path:
             raise OpweaveError(f"the function {name!r} calls itself, so it cannot be inlined")
         if name is not None:
             path.append(name)
             waiting.append(iter(inner[name]))
-            continue
-        waiting.pop()
-        if path:
+        elif len(waiting) == 1:
+            break
+        else:
+            waiting.pop()
             name = path.pop()
             sizes[name] = len(library[name].node_def) + sum(sizes[callee] for callee in inner[name])
             depths[name] = 1 + max((depths[callee] for callee in inner[name]), default=0)
-        if name is not None and len(path) + depths[name] > MAX_NESTING:
+        if len(path) + depths.get(name, 0) > MAX_NESTING:
             raise OpweaveError(f"calls through the function {name!r} are nested more than {MAX_NESTING} deep")
     return sum(sizes[name] for name in called)
 
@@ -120,9 +121,10 @@ class _Inliner:
         if call.op in _BRANCHES:
             self.result.counts["branches"] += 1
             gate = call.after + [name for name, _ in call.inputs[:1]]
+            scopes = ["then", "else"] if call.op.endswith("If") else [f"branch{n}" for n in range(len(functions))]
             branches = [
-                self._copy(function, call, f"{call.name}/branch_{index}/", call.inputs[1:], gate, ends)
-                for index, function in enumerate(functions)
+                self._copy(function, call, f"{call.name}/{scope}/", call.inputs[1:], gate, ends)
+                for scope, function in zip(scopes, functions, strict=False)
             ]
             results = []
             for index, choices in enumerate(zip(*branches, strict=False)):

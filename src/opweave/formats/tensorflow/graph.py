@@ -8,7 +8,7 @@ from opweave.formats.records import FileInput, FileOp, GraphFile, Source
 from opweave.formats.tensorflow.constraints import find_constraints
 from opweave.formats.tensorflow.functions import inline_functions
 from opweave.formats.tensorflow.layout_rules import GATHERS
-from opweave.formats.tensorflow.nodes import SWITCHES, VARIABLES, Node, Output, in_order
+from opweave.formats.tensorflow.nodes import SWITCHES, Node, Output, in_order
 from opweave.formats.tensorflow.roles import find_phases, layer_of, outside_the_step
 from opweave.formats.tensorflow.shapes import Shapes, infer_shapes
 from opweave.formats.tensorflow.weights import Weights, find_weights
@@ -21,7 +21,7 @@ def read_graph(
     if not graph.node:
         raise OpweaveError(f"the TensorFlow {kind} has no nodes")
     inlined = inline_functions(graph, unused_calls)
-    nodes, back_edges = in_order(inlined.nodes)
+    nodes, has_loops = in_order(inlined.nodes)
     shapes = infer_shapes(nodes)
     weights = find_weights(nodes, shapes, trainable)
     idle = outside_the_step(nodes, unused_calls)
@@ -43,7 +43,7 @@ def read_graph(
     unknown = sum(shapes.of(source).shape is None and not shapes.is_handle(source) for source in read)
     if unknown:
         notes.append(f"The shapes of {unknown:,} of {len(read):,} tensors are unknown; they count as empty.")
-    if back_edges or inlined.counts["loops"]:
+    if has_loops or inlined.counts["loops"]:
         notes.append("The graph has loops: their back edges are dropped, and each body counts once.")
     conditions = (nodes[node.inputs[-1][0]] for node in nodes.values() if node.op in SWITCHES and node.inputs)
     if inlined.counts["branches"] or any(condition.op != "LoopCond" for condition in conditions):
@@ -82,5 +82,5 @@ def _working_op(node: Node, nodes: dict[str, Node], shapes: Shapes, weights: Wei
         after=list(dict.fromkeys(node.after)),
         output_bytes=sent_bytes((node.name, 0)),
         parameter_bytes=size_bytes if node.name in weights.parameters else 0,
-        memory_bytes=size_bytes if node.op in VARIABLES else None,
+        memory_bytes=size_bytes if node.is_variable else None,
     )

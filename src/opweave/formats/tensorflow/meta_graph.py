@@ -34,6 +34,12 @@ def read_meta_graph(meta_graph: Any, kind: str) -> GraphFile:
     chosen = min(calls, key=lambda key: (key != "serving_default", key), default="")
     unused_calls = frozenset(name for key in calls for name in calls[key] - calls[chosen])
     result = read_graph(graph, kind, _trainable(meta_graph), unused_calls)
+    if calls.get(chosen) and meta_graph.HasField("object_graph_def"):
+        # A checkpoint also holds variables that the model never reads: spare copies, an optimizer's state.
+        passed = {parse_output(text)[0] for node in graph.node if node.name in calls[chosen] for text in node.input}
+        for op in result.ops:
+            if op.type == "VarHandleOp" and op.name not in passed:
+                op.parameter_bytes = 0
     if unused_calls:
         result.source.notes.append(f"Of {len(calls)} signatures, only {chosen!r} counts.")
     elif not calls and meta_graph.HasField("object_graph_def"):

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opweave.core.errors import OpweaveError
+from opweave.formats.tensorflow.tensors import RESOURCE
 
 Output = tuple[str, int]  # A node's name, and which of its outputs.
 
-VARIABLES = frozenset({"Variable", "VariableV2", "AutoReloadVariable", "VarHandleOp", "_VarHandlesOp"})
+VARIABLES = frozenset({"Variable", "VariableV2", "AutoReloadVariable", "VarHandleOp"})
 CONSTANTS = frozenset({"Const", "HostConst"})
 SWITCHES = frozenset({"Switch", "RefSwitch"})
 NEXT_ITERATIONS = frozenset({"NextIteration", "RefNextIteration"})
@@ -39,6 +40,16 @@ class Node:
     @property
     def local_name(self) -> str:
         return self.name[len(self.prefix) :]
+
+    @property
+    def is_variable_handle(self) -> bool:
+        """The graph of a `tf.function` receives its variables' handles as arguments."""
+        key = {"Placeholder": "dtype", "_Arg": "T"}.get(self.op)
+        return self.op == "VarHandleOp" or (key is not None and key in self.attrs and self.attrs[key].type == RESOURCE)
+
+    @property
+    def is_variable(self) -> bool:
+        return self.op in VARIABLES or self.is_variable_handle
 
     def predecessors(self) -> list[str]:
         return [name for name, _ in self.inputs] + self.after
@@ -71,8 +82,8 @@ def node_from(definition: Any) -> Node:
     return node
 
 
-def in_order(nodes: Iterable[Node], cut_cycles: bool = False) -> tuple[dict[str, Node], int]:
-    """The nodes by name, each after its inputs, and how many back edges of loops were dropped to get there.
+def in_order(nodes: Iterable[Node], cut_cycles: bool = False) -> tuple[dict[str, Node], bool]:
+    """The nodes by name, each after its inputs, and whether loops had to be opened to get there.
 
     Any other cycle is an error, unless `cut_cycles` allows dropping the edge that closes it.
     """
@@ -82,15 +93,11 @@ def in_order(nodes: Iterable[Node], cut_cycles: bool = False) -> tuple[dict[str,
             raise OpweaveError(f"node number {len(by_name) + 1} has no {'op' if node.name else 'name'}")
         if by_name.setdefault(node.name, node) is not node:
             raise OpweaveError(f"two nodes are named {node.name!r}")
-    back_edges = 0
     for node in by_name.values():
         for name in node.predecessors():
             if name not in by_name:
                 raise OpweaveError(f"node {node.name!r} has the input {name!r}, but there is no such node")
-        if node.op in ("Merge", "RefMerge"):
-            forward = [source for source in node.inputs if by_name[source[0]].op not in NEXT_ITERATIONS]
-            back_edges += len(node.inputs) - len(forward)
-            node.inputs = forward
+    has_loops = _open_loops(by_name)
 
     ordered: dict[str, Node] = {}
     for root in by_name.values():
@@ -111,7 +118,25 @@ def in_order(nodes: Iterable[Node], cut_cycles: bool = False) -> tuple[dict[str,
                 raise OpweaveError(f"these nodes form a cycle that is not a TensorFlow loop: {shown}")
             else:
                 path[waiting] = iter(by_name[waiting].predecessors())
-    return ordered, back_edges
+    return ordered, has_loops
+
+
+def _open_loops(nodes: dict[str, Node]) -> bool:
+    """Drop each edge from NextIteration to Merge. Its Exit waits for it instead, or nothing would wait for the body.
+
+    Enter -> Merge -> Switch -> body -> NextIteration
+                         \\-> Exit <- - - - - -/
+    """
+    dropped: dict[str, list[str]] = {}
+    for node in nodes.values():
+        if node.op in ("Merge", "RefMerge"):
+            dropped[node.name] = [name for name, _ in node.inputs if nodes[name].op in NEXT_ITERATIONS]
+            node.inputs = [source for source in node.inputs if nodes[source[0]].op not in NEXT_ITERATIONS]
+    for node in nodes.values():
+        if node.op in ("Exit", "RefExit") and node.inputs:
+            for merge, _ in nodes[node.inputs[0][0]].inputs[:1]:
+                node.after += dropped.get(merge, [])
+    return any(dropped.values())
 
 
 def consumers_of(nodes: dict[str, Node], control: bool) -> dict[str, list[Node]]:

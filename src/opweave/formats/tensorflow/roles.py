@@ -4,7 +4,7 @@ import re
 
 from opweave.core.graph import Phase
 from opweave.formats.tensorflow.functions import CALLS
-from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, VARIABLES, Node, consumers_of, words
+from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, Node, consumers_of, words
 from opweave.formats.tensorflow.shape_rules import FILTER_GRADIENTS, MATRIX_PRODUCTS
 from opweave.formats.tensorflow.weights import APPLY, OPTIMIZERS, Weights
 
@@ -28,17 +28,15 @@ def outside_the_step(nodes: dict[str, Node], unused_calls: frozenset[str]) -> se
     idle: set[str] = set()
     for name, node in nodes.items():
         sources = [source for source, _ in node.inputs]
-        if node.op in CONSTANTS or (sources and fixed.issuperset(sources) and node.op not in VARIABLES):
+        if node.op in CONSTANTS or (sources and fixed.issuperset(sources)):
             fixed.add(name)
         if node.op in _RESTORES or not restored.isdisjoint(sources):
             restored.add(name)
-        is_initialiser = (
-            node.op in _ASSIGNMENTS
-            and len(sources) == 2
-            and not node.prefix
-            and (sources[1] in fixed or name == f"{sources[0]}/Assign")
-            and all(other.op == "NoOp" or name == f"{sources[0]}/Assign" for other in consumers[name])
-        )
+        is_initialiser = False
+        if node.op in _ASSIGNMENTS and len(sources) == 2 and not node.prefix:
+            is_given = sources[1] in fixed or nodes[sources[1]].op == "Placeholder"
+            is_last = all(other.op == "NoOp" for other in consumers[name])
+            is_initialiser = name == f"{sources[0]}/Assign" or (is_given and is_last)
         is_checkpoint_call = node.op in CALLS and "f" in node.attrs and "_traced_" in node.attrs["f"].func.name
         waits_for = [other for other in node.predecessors() if nodes[other].op not in CONSTANTS]
         follows_idle = waits_for and idle.issuperset(waits_for) and node.op in ("NoOp", "Identity")
@@ -46,7 +44,7 @@ def outside_the_step(nodes: dict[str, Node], unused_calls: frozenset[str]) -> se
         if is_setup or is_initialiser or is_checkpoint_call or follows_idle:
             idle.add(name)
     for name, node in reversed(nodes.items()):
-        if node.op not in VARIABLES and consumers[name] and all(other.name in idle for other in consumers[name]):
+        if not node.is_variable and consumers[name] and all(other.name in idle for other in consumers[name]):
             idle.add(name)
     return idle
 
@@ -62,14 +60,11 @@ def find_phases(nodes: dict[str, Node], idle: set[str], weights: Weights) -> dic
             phases[name] = "update"
         elif _GRADIENT_SCOPE.search(name):
             phases[name] = "input_grad"
-        elif _OPTIMIZER_SCOPE.search(name) or any(source in past_gradient for source, _ in node.inputs):
-            phases[name] = "update"
-        elif node.op in _ASSIGNMENTS | {"NoOp", "AssignAdd"} and not past_gradient.isdisjoint(node.after):
+        elif _OPTIMIZER_SCOPE.search(name) or _follows(node, past_gradient):
             phases[name] = "update"
         else:
             phases[name] = "forward"
             continue
-        # Gradient scopes also hold constants and shapes that the forward pass of a loop waits for.
         if phases[name] == "input_grad" or not past_gradient.isdisjoint(node.predecessors()):
             past_gradient.add(name)
 
@@ -88,6 +83,12 @@ def find_phases(nodes: dict[str, Node], idle: set[str], weights: Weights) -> dic
             if ends_in_update or _is_weight_gradient(node, nodes, weights):
                 phases[name] = "weight_grad"
     return phases
+
+
+def _follows(node: Node, gradients: set[str]) -> bool:
+    """A loop's forward pass waits for pushes in the gradient scope, so a control edge alone proves little."""
+    ends_step = node.op in ("NoOp", "Assign", "AssignAdd", "AssignVariableOp", "AssignAddVariableOp")
+    return any(name in gradients for name in (node.predecessors() if ends_step else dict(node.inputs)))
 
 
 def _is_weight_gradient(node: Node, nodes: dict[str, Node], weights: Weights) -> bool:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from opweave.formats.tensorflow.runs import Execution, Step
+from opweave.formats.tensorflow.runs import Execution, Step, name_in_graph
 from opweave.formats.tensorflow.tensors import Tensor, shape_from
 
 _CALL = re.compile(r"(\w++)\((.*)\)")
@@ -13,9 +13,9 @@ def step_from(run_metadata: Any) -> Step:
     step = Step()
     for device in run_metadata.step_stats.dev_stats:
         for stats in device.node_stats:
-            name, _, op = stats.node_name.partition(":")  # A kernel is named `node:Op`.
+            name, _, op = name_in_graph(stats.node_name).partition(":")  # A kernel is named `node:Op`.
             call = _CALL.match(stats.timeline_label.partition(" = ")[2])  # The label reads `node = Op(a, b)`.
-            inputs = call[2].split(", ") if call and call[2] else []
+            inputs = name_in_graph(call[2]).split(", ") if call and call[2] else []
             duration_us = stats.all_end_rel_nanos / 1000 or stats.all_end_rel_micros
             op = call[1] if call else op.partition("#")[0]
             step.executions.append(Execution(device.device, name, op, stats.all_start_micros, duration_us, inputs))

@@ -19,7 +19,13 @@ from opweave.formats.tensorflow.weights import Weights
 
 _GPU_TRACK = re.compile(r"(.*)/(stream:all|stream:|memcpy)")
 _COPY = re.compile(r"memcpy|memset|RecvTensor$|edge_\d+_", re.IGNORECASE)
-_RECEIVED = re.compile(r"(/_\d+|_[SG]\d+)+$")  # What partitioning adds to the name of a tensor from another device.
+_RECEIVED = re.compile(r"(/_\d+|_[SG]\d+){1,4}$")  # What partitioning adds to the name of a tensor from another device.
+_BODY_NUMBER = re.compile(r"(/(?:body|cond|then|else|branch\d+))/_\d+(?=/)")
+
+
+def name_in_graph(text: str) -> str:
+    """The runtime numbers the bodies that it inlines: its `while/body/_1/add` is the graph's `while/body/add`."""
+    return _BODY_NUMBER.sub(r"\1", text)
 
 
 @dataclass(slots=True)
@@ -99,7 +105,8 @@ def _sorted_out(executions: list[Execution]) -> tuple[list[Execution], list[Exec
     has_executor = any(not match and "/host:" not in track for track, match in tracks.items())
     copies = [run for run in executions if (match := tracks[run.track]) and match[2] == "memcpy"]
     copied = {(run.name, run.start_us, run.duration_us) for run in copies}
-    on_host, kernels = [], []
+    on_host: list[Execution] = []
+    kernels: list[Execution] = []
     for run in executions:
         if not (run.duration_us >= 0 and math.isfinite(2 * (abs(run.start_us) + run.duration_us))):
             raise OpweaveError(f"node {run.name!r} has the impossible duration {run.duration_us:g} us")

@@ -14,6 +14,8 @@ from opweave.formats.tensorflow.tensors import (
     INT64,
     MAX_ELEMENTS,
     MAX_VALUES,
+    RESOURCE,
+    VARIANT,
     Shape,
     Tensor,
     constant_from,
@@ -28,7 +30,7 @@ _DEFAULT_TYPES = {  # Exports strip attributes that have their default value.
     **dict.fromkeys(("Shape", "ShapeN", "Size", "Rank", "VariableShape"), INT32),
     **dict.fromkeys(("ArgMax", "ArgMin", "Where"), INT64),
 }
-_HANDLES = words("""VarHandleOp Stack StackV2 TensorArrayV3 TensorArrayGradV3 Iterator IteratorV2 OneShotIterator
+_HANDLES = words("""Stack StackV2 TensorArrayV3 TensorArrayGradV3 Iterator IteratorV2 OneShotIterator
     FIFOQueueV2 PaddingFIFOQueueV2 RandomShuffleQueueV2 HashTableV2""")
 _LIST_WRITES = words("TensorListFromTensor TensorListSetItem TensorListPushBack TensorListReserve EmptyTensorList")
 _UNKNOWN = Tensor()
@@ -53,7 +55,8 @@ def infer_shapes(nodes: dict[str, Node]) -> Shapes:
     for node in nodes.values():
         _assume_one_row(node, shapes)
         inputs = [shapes.of(source) for source in node.inputs]
-        if node.op in _HANDLES or (node.op in FORWARDERS and node.inputs and shapes.is_handle(node.inputs[0])):
+        hands_on_handle = node.op in FORWARDERS and node.inputs and shapes.is_handle(node.inputs[0])
+        if node.op in _HANDLES or node.is_variable_handle or hands_on_handle:
             shapes.handles.add(node.name)
         derived = _derived(node, inputs)
         recorded = [] if node.name in shapes.handles else _recorded(node)
@@ -70,7 +73,7 @@ def infer_shapes(nodes: dict[str, Node]) -> Shapes:
             shape = shape if shape is not None and is_plausible(shape) else None
             outputs.append(Tensor(shape, _dtype(node, port, inputs), values))
         shapes.outputs[node.name] = outputs
-        _remember_push(node, inputs, nodes, shapes)
+        _learn_contents(node, inputs, nodes, shapes)
     return shapes
 
 
@@ -86,8 +89,13 @@ def _assume_one_row(node: Node, shapes: Shapes) -> None:
 def _derived(node: Node, inputs: list[Tensor]) -> list[Tensor]:
     if node.op in CONSTANTS:
         return [constant_from(node.attrs["value"].tensor)] if "value" in node.attrs else []
+    if node.is_variable_handle and node.op not in VARIABLES:
+        held = node.attrs["_handle_shapes"].list.shape if "_handle_shapes" in node.attrs else []
+        return [Tensor(shape_from(held[0]) if held else None)]
     if node.op in VARIABLES or node.op in ("Placeholder", "PlaceholderV2", "TemporaryVariable"):
         return [Tensor(shape_from(node.attrs["shape"].shape))] if "shape" in node.attrs else []
+    if node.op.startswith(("Apply", "SparseApply")):
+        return inputs[:1]
     if node.op not in RULES:
         for key in ("output_shapes", "shapes"):  # Iterators and queues.
             if key in node.attrs:
@@ -106,7 +114,7 @@ def _recorded(node: Node) -> list[Shape | None]:
 
 
 def _forwards_handle(node: Node) -> bool:
-    return "T" in node.attrs and node.attrs["T"].type in (20, 21)  # DT_RESOURCE, DT_VARIANT
+    return "T" in node.attrs and node.attrs["T"].type in (RESOURCE, VARIANT)
 
 
 def _combined(recorded: Shape | None, derived: Shape | None) -> Shape | None:
@@ -118,6 +126,8 @@ def _combined(recorded: Shape | None, derived: Shape | None) -> Shape | None:
 
 
 def _dtype(node: Node, port: int, inputs: list[Tensor]) -> int:
+    if node.is_variable_handle and node.op not in VARIABLES:
+        return FLOAT
     for key in ("output_types", "component_types", "dtypes", "Tout", "T"):
         if key in node.attrs and port < len(node.attrs[key].list.type):
             return int(node.attrs[key].list.type[port]) % 100
@@ -131,8 +141,10 @@ def _dtype(node: Node, port: int, inputs: list[Tensor]) -> int:
     return inputs[0].dtype if inputs else FLOAT
 
 
-def _remember_push(node: Node, inputs: list[Tensor], nodes: dict[str, Node], shapes: Shapes) -> None:
-    """What is pushed on a stack is what its pops, in the gradient's loop, will give."""
+def _learn_contents(node: Node, inputs: list[Tensor], nodes: dict[str, Node], shapes: Shapes) -> None:
+    """A handle holds what is pushed on it, which the gradient's loop will pop, or what is read from it."""
+    if node.op == "ReadVariableOp" and inputs and inputs[0].shape is None and shapes.is_handle(node.inputs[0]):
+        shapes.outputs[node.inputs[0][0]] = shapes.outputs[node.name]
     if node.op in ("StackPush", "StackPushV2") and len(inputs) > 1:
         handle = nodes[node.inputs[0][0]]
         while handle.op in ("Enter", "RefEnter") and handle.inputs:

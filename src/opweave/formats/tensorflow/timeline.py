@@ -8,7 +8,7 @@ import msgspec
 from opweave.core.errors import OpweaveError
 from opweave.formats.records import GraphFile
 from opweave.formats.tensorflow.nodes import parse_output
-from opweave.formats.tensorflow.runs import Execution, Step, read_steps
+from opweave.formats.tensorflow.runs import Execution, Step, name_in_graph, read_steps
 
 _HEAD_BYTES = 2**16  # A timeline names its processes first.
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
@@ -41,12 +41,12 @@ def read_tensorflow_timeline(data: bytes) -> GraphFile:
     for event in events:
         if event.ph == "X":
             track = processes.get(event.pid, str(event.pid)).removesuffix(" Compute")
-            name = str(event.args.get("name", event.name)).partition(":")[0]
-            inputs = [str(text) for key, text in event.args.items() if key.startswith("input")]
+            name = name_in_graph(str(event.args.get("name", event.name))).partition(":")[0]
+            inputs = [name_in_graph(str(text)) for key, text in event.args.items() if key.startswith("input")]
             op = str(event.args.get("op", event.name))
             step.executions.append(Execution(track, name, op, event.ts, event.dur, inputs))
         elif event.ph == "O" and (size := _REQUESTED_BYTES.search(str(event.args.get("snapshot")))):
-            step.output_bytes[parse_output(event.name)] = int(size[1])
+            step.output_bytes[parse_output(name_in_graph(event.name))] = int(size[1])
     return read_steps([step], "timeline")
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, VARIABLES, Node
+from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, Node
 from opweave.formats.tensorflow.shapes import Shapes
 from opweave.formats.tensorflow.tensors import FLOAT_TYPES
 
@@ -32,7 +32,7 @@ class Weights:
 
 def find_weights(nodes: dict[str, Node], shapes: Shapes, trainable: frozenset[str] | None) -> Weights:
     """`trainable` is the file's own list, if it has one."""
-    variables = {name for name, node in nodes.items() if node.op in VARIABLES}
+    variables = {name for name, node in nodes.items() if node.is_variable}
     floats = {name for name in nodes if shapes.of((name, 0)).dtype in FLOAT_TYPES}
     frozen = set()
     if not variables & floats:
@@ -49,7 +49,7 @@ def find_weights(nodes: dict[str, Node], shapes: Shapes, trainable: frozenset[st
             holder[name] = holder[first]
         if node.op in FORWARDERS and first in reference:
             # Identity turns a reference into a value, but leaves a handle a handle.
-            if node.op.startswith("Ref") or nodes[reference[first]].op == "VarHandleOp":
+            if node.op.startswith("Ref") or nodes[reference[first]].is_variable_handle:
                 reference[name] = reference[first]
         elif _TAKES_VARIABLE.match(node.op):
             sources = node.inputs if APPLY.match(node.op) else node.inputs[:1]

@@ -1,9 +1,11 @@
 import shutil
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
+from opweave.cli.main import main
 from opweave.runtime.cpu.build import executor_problem
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -26,3 +28,18 @@ def fresh_start(cache):
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def opweave(capsys, monkeypatch):
+    """Runs a command in this process. Returns what it printed: its error, if `status` is not 0."""
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["opweave", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        printed = capsys.readouterr()
+        assert end.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return run

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from opweave.core.errors import OpweaveError
 from opweave.core.estimates import ESTIMATE_NOTE, estimate_s
-from opweave.formats.isolation import run_isolated
-from opweave.formats.onnx_model import is_onnx, read_onnx
+from opweave.formats.onnx.isolation import run_isolated
+from opweave.formats.onnx.model import is_onnx, read_onnx
 from opweave.formats.records import FileInput
 
 onnx = pytest.importorskip("onnx")
@@ -36,7 +36,7 @@ def read(*args, **kwargs):
 @pytest.fixture
 def count_multiplications(monkeypatch):
     """Makes a node's seconds its number of multiplications."""
-    monkeypatch.setattr("opweave.formats.onnx_costs.estimate_s", lambda count=0, _=0: float(count))
+    monkeypatch.setattr("opweave.formats.onnx.costs.estimate_s", lambda count=0, _=0: float(count))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import torch
 from opweave.capture.program import Instruction, Place, Program, Ref
 from opweave.core.estimates import estimate_s
 from opweave.core.graph import Buffer, Graph, Op
+from opweave.core.groups import Groups
 
 _DRAW_S = 5e-9  # One random number on a nominal core.
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # The position of the left matrix.
@@ -89,7 +90,29 @@ def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool
         Buffer(bases[buffer].extent_bytes, number, tuple(users.get(buffer, ())), buffer in kept)
         for buffer, number in producer.items()
     )
-    return Graph(tuple(ops), buffers, sum(ref.extent_bytes for ref in program.inputs))
+    return Graph(_housed(ops, buffers, program, users), buffers, sum(ref.extent_bytes for ref in program.inputs))
+
+
+def _housed(ops: list[Op], buffers: Sequence[Buffer], program: Program, users: dict[int, list[int]]) -> tuple[Op, ...]:
+    """What placement needs: a parameter's users share a device, which holds inputs, gradients and saved results."""
+    held = [0] * len(ops)
+    for ref in program.inputs:
+        if ref.buffer in users:
+            held[users[ref.buffer][0]] += ref.extent_bytes
+    for buffer in buffers:
+        saved = ops[buffer.producer].phase == "forward" and any(ops[user].phase != "forward" for user in buffer.users)
+        held[buffer.producer] += buffer.size_bytes * (saved or buffer.kept)
+    groups: Groups[str | int] = Groups()
+    for number, name in program.parameter_names.items():
+        for user in users.get(number, ()):
+            groups.join(name, user)
+    leaders = [groups.leader(number) for number in range(len(ops))]
+    return tuple(
+        replace(op, memory_bytes=size, colocate=leader if isinstance(leader, str) else "")
+        if size or leader != number
+        else op
+        for number, (op, size, leader) in enumerate(zip(ops, held, leaders, strict=True))
+    )
 
 
 def _described(arg: Any) -> Any:

@@ -1,7 +1,6 @@
 """`opweave demo`."""
 
 import json
-import os
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -9,22 +8,20 @@ from typing import Annotated
 
 import typer
 
-from opweave.core.errors import OpweaveError
+from opweave.cli.options import Html, Json, Trace, check_outputs
 
 _CURVE_POINTS = 5
 
 
 def demo(
     steps: Annotated[int, typer.Option(min=50, help="Training steps for each of the two runs.")] = 300,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    html: Annotated[Path | None, typer.Option(help="Save the report as a page.")] = None,
-    trace: Annotated[Path | None, typer.Option(help="Save a Chrome trace for Perfetto.")] = None,
+    as_json: Json = False,
+    html: Html = None,
+    trace: Trace = None,
     output: Annotated[Path | None, typer.Option(help="Save the profile: the graph with measured costs.")] = None,
 ) -> None:
     """Train a small language model eagerly and scheduled, and compare the two."""
-    for path in filter(None, (html, trace, output)):
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            raise OpweaveError(f"Cannot write {path}: it must be a file in a writable folder.")
+    check_outputs(html, trace, output)
 
     from rich.console import Console
     from rich.progress import Progress, TextColumn

@@ -1,14 +1,19 @@
 """The `opweave` command."""
 
+import io
 import sys
 
 import typer
 
 from opweave.cli.demo import demo
+from opweave.cli.inspect import inspect
+from opweave.cli.place import place
 from opweave.core.errors import OpweaveError
+from opweave.core.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(demo)
+for command in (demo, inspect, place):
+    app.command()(command)
 
 
 @app.callback()
@@ -17,8 +22,10 @@ def describe() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name need not fit the terminal's encoding.
     try:
         app()
     except OpweaveError as error:
-        print(f"opweave: {error}", file=sys.stderr)
+        print(f"opweave: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

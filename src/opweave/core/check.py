@@ -1,5 +1,7 @@
 """The one checker for all plans. It shares no logic with the planners or the simulator."""
 
+from opweave.core.cluster import Cluster
+from opweave.core.costs import Costs
 from opweave.core.errors import InvalidPlanError
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
@@ -13,13 +15,42 @@ def check_plan(graph: Graph, plan: Plan, topology: Topology, memory_limit_bytes:
     All cores follow one sequence, so a sequence that respects the edges cannot deadlock.
     Memory is counted along that sequence.
     """
-    count = len(graph.ops)
-    if len(plan.lanes) != count or sorted(plan.order) != list(range(count)):
-        raise InvalidPlanError(f"The {plan.made_by} plan does not run each of the {count} operators exactly once.")
+    position = _check_order(graph, plan)
     known_cores = {*topology.whole, *topology.spares}
     for lane in set(plan.lanes):
         if not lane or len(set(lane)) != len(lane) or not known_cores.issuperset(lane):
             raise InvalidPlanError(f"The {plan.made_by} plan uses cores {lane}, but there are {len(topology.cores)}.")
+    if memory_limit_bytes is not None:
+        _check_memory(graph, plan, position, memory_limit_bytes)
+
+
+def check_placement(graph: Graph, costs: Costs, plan: Plan, cluster: Cluster) -> None:
+    """The same for a cluster, where kinds, colocation and each device's memory must also hold."""
+    _check_order(graph, plan)
+    used_bytes = [0] * len(cluster.devices)
+    first_of_group: dict[str, int] = {}
+    for number, (op, seconds, lane) in enumerate(zip(graph.ops, costs.seconds, plan.lanes, strict=True)):
+        if len(lane) != 1 or not 0 <= lane[0] < len(used_bytes):
+            raise InvalidPlanError(f"The {plan.made_by} plan uses devices {lane}, but there are {len(used_bytes)}.")
+        device = cluster.devices[lane[0]]
+        if not isinstance(seconds, float | int) and device.kind not in seconds:
+            raise InvalidPlanError(f"The {plan.made_by} plan puts {op.name} on {device.name}, which cannot run it.")
+        if op.colocate and plan.lanes[first := first_of_group.setdefault(op.colocate, number)] != lane:
+            raise InvalidPlanError(f"The {plan.made_by} plan parts {op.name} from {graph.ops[first].name}.")
+        used_bytes[lane[0]] += op.memory_bytes
+    for device, size_bytes in zip(cluster.devices, used_bytes, strict=True):
+        if size_bytes > device.memory_bytes:
+            raise InvalidPlanError(
+                f"The {plan.made_by} plan needs {format_bytes(size_bytes)} on {device.name}, "
+                f"which has {format_bytes(device.memory_bytes)}."
+            )
+
+
+def _check_order(graph: Graph, plan: Plan) -> list[int]:
+    """Returns each operator's position."""
+    count = len(graph.ops)
+    if len(plan.lanes) != count or sorted(plan.order) != list(range(count)):
+        raise InvalidPlanError(f"The {plan.made_by} plan does not run each of the {count} operators exactly once.")
     position = [0] * count
     for place, number in enumerate(plan.order):
         position[number] = place
@@ -34,8 +65,7 @@ def check_plan(graph: Graph, plan: Plan, topology: Topology, memory_limit_bytes:
             raise InvalidPlanError(
                 f"The {plan.made_by} plan holds operator {later} for {earlier}, which would deadlock."
             )
-    if memory_limit_bytes is not None:
-        _check_memory(graph, plan, position, memory_limit_bytes)
+    return position
 
 
 def _check_memory(graph: Graph, plan: Plan, position: list[int], limit_bytes: int) -> None:

@@ -1,8 +1,15 @@
-"""How long operators take at each thread count."""
+"""How long operators take at each thread count, or on each kind of device."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from opweave.core.arrays import Floats, Ints
+from opweave.core.cluster import Cluster
 
 Curve = Mapping[int, float]  # Sampled thread count -> seconds.
 
@@ -22,12 +29,24 @@ def curve_s(curve: Curve, threads: int) -> float:
     return curve[low] + share * (curve[high] - curve[low])
 
 
+class DeviceTimes(NamedTuple):
+    """Operator v takes by_kind[v][kind[d]] / speed[d] on device d: infinity where its kind is forbidden."""
+
+    by_kind: Floats
+    kind: Ints
+    speed: Floats
+
+    def placed(self, devices: Ints) -> Floats:
+        return self.by_kind[np.arange(len(devices)), self.kind[devices]] / self.speed[devices]
+
+
 @dataclass(frozen=True)
 class Costs:
-    curves: tuple[Curve, ...]  # One per operator, measured with the machine otherwise idle.
+    curves: tuple[Curve, ...] = ()  # One per operator, measured with the machine otherwise idle.
     interference: float = 0.0  # How much longer operators take when every core runs one of its own.
     handoff_s: float = 0.0  # Until a result from another lane is seen.
     switch_s: float = 0.0  # Until a core can work in a lane of another width.
+    seconds: tuple[float | Mapping[str, float], ...] = ()  # On a device of speed 1; a map is by kind.
     _columns: dict[int, list[float]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def at(self, threads: int) -> list[float]:
@@ -35,6 +54,19 @@ class Costs:
         if threads not in self._columns:
             self._columns[threads] = [curve_s(curve, threads) for curve in self.curves]
         return self._columns[threads]
+
+    def on(self, cluster: Cluster) -> DeviceTimes:
+        kinds = cluster.kinds
+        columns = [
+            [seconds if isinstance(seconds, float | int) else seconds.get(kind, math.inf) for seconds in self.seconds]
+            for kind in kinds
+        ]
+        kind_of = np.array([kinds.index(device.kind) for device in cluster.devices], np.int64)
+        return DeviceTimes(np.array(columns, float).T.copy(), kind_of, cluster.speeds)
+
+    def fastest_s(self) -> list[float]:
+        """Every operator's time on its fastest kind."""
+        return [seconds if isinstance(seconds, float | int) else min(seconds.values()) for seconds in self.seconds]
 
     def slowdown(self, running: int, busy_cores: int, cores: int) -> float:
         """The factor on each of `running` operators that hold `busy_cores` between them."""

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
+from opweave.core.arrays import Edges
+
 Phase = Literal["forward", "input_grad", "weight_grad", "update"]
 
 
@@ -21,6 +25,9 @@ class Op:
     parameter_bytes: int = 0
     estimate_s: float = 0.0  # A rough one-thread time from shapes alone.
     kernels: int = 1  # How many equivalent implementations there are to choose from.
+    input_bytes: tuple[int | None, ...] = ()  # Beside `inputs`: a size makes that input a tensor of its own.
+    memory_bytes: int = 0  # Held on its device for the whole step.
+    colocate: str = ""  # Operators that share this name share a device.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +59,28 @@ class Graph:
             for predecessor in predecessors:
                 successors[predecessor].append(op)
         return successors
+
+    @cached_property
+    def edges(self) -> Edges:
+        """An ordering edge carries an empty tensor."""
+        count = len(self.ops)
+        sources: list[int] = []
+        first = [0]
+        own: dict[int, tuple[int, int]] = {}  # Edge -> (tensor, bytes), where that is not its source's output.
+        for op in self.ops:
+            for edge, size_bytes in enumerate(op.input_bytes, len(sources)):
+                if size_bytes is not None:
+                    own[edge] = 2 * count + edge, size_bytes
+            sources += op.inputs
+            for earlier in op.after:
+                own[len(sources)] = count + earlier, 0
+                sources.append(earlier)
+            first.append(len(sources))
+        source = np.array(sources, np.int64)
+        tensor, sizes = source.copy(), np.array([op.output_bytes for op in self.ops], float)[source]
+        if own:
+            tensor[list(own)], sizes[list(own)] = zip(*own.values(), strict=True)
+        return Edges(np.array(first, np.int64), source, np.repeat(np.arange(count), np.diff(first)), sizes, tensor)
 
     @cached_property
     def ordinary_live_bytes(self) -> list[int]:

@@ -2,17 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from opweave.core.arrays import Floats, Ints
 from opweave.core.topology import Lane
+
+
+class Transfers(NamedTuple):
+    """One entry for each tensor and device that it was sent to."""
+
+    producer: Ints
+    sender: Ints
+    receiver: Ints
+    size_bytes: Floats
+    start_s: Floats
+    end_s: Floats
 
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    """All three are indexed by operator."""
+    """The first three are indexed by operator."""
 
     start_s: Sequence[float]
     end_s: Sequence[float]
     lanes: Sequence[Lane]
+    transfers: Transfers | None = None
 
     @property
     def makespan_s(self) -> float:

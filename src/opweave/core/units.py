@@ -5,25 +5,54 @@ import re
 
 from opweave.core.errors import OpweaveError
 
-_BYTES_PER_UNIT = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
+_PREFIXES = {"": 1} | {
+    prefix + infix: base**power for power, prefix in enumerate("kmgt", 1) for infix, base in (("", 1000), ("i", 1024))
 }
+_BYTES_PER_UNIT = {"": 1} | {f"{prefix}b": scale for prefix, scale in _PREFIXES.items()}
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
+_SECONDS_PER_UNIT |= {"m": 60, "min": 60, "h": 3600}
+_QUANTITY = re.compile(r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s]*)\s*")
+_RATE = re.compile(r"((?i:[kmgt]i?)?)((?i:bits?|bytes?)|b|B)(?i:/s|ps|/sec)")
 
 
-def parse_bytes(size: float | str, what: str) -> int:
-    """A positive size from a number of bytes or from text such as "8GiB"."""
-    value = math.nan
-    if isinstance(size, str):
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", size.lower())
-        if match and match[2] in _BYTES_PER_UNIT:
-            value = float(match[1]) * _BYTES_PER_UNIT[match[2]]
-    elif isinstance(size, int | float) and not isinstance(size, bool):
-        value = size
-    if not 1 <= value < math.inf:
-        raise OpweaveError(f'{what} must be a positive number of bytes or a size such as "8GiB", not {size!r}.')
+def parse_bytes(size: float | str, what: str, least: int = 1) -> int:
+    """A size from a number of bytes or from text such as "8GiB"."""
+    number, unit = _split(size)
+    value = number * _BYTES_PER_UNIT.get(unit.lower(), math.nan)
+    if not least <= value < math.inf:
+        wanted = "a positive number" if least else "a number"
+        raise OpweaveError(f'{what} must be {wanted} of bytes or a size such as "8GiB", not {size!r}.')
     return int(value)
+
+
+def parse_seconds(time: float | str, what: str) -> float:
+    number, unit = _split(time)
+    value = number * _SECONDS_PER_UNIT.get(unit.lower(), math.nan)
+    if not 0 <= value < math.inf:
+        raise OpweaveError(f'{what} must be a number of seconds or a time such as "50us", not {time!r}.')
+    return value
+
+
+def parse_bytes_per_s(rate: float | str, what: str) -> float:
+    """From bytes per second or text such as "10Gbit/s". As on data sheets, b is a bit and B a byte."""
+    value, unit = _split(rate)
+    if match := _RATE.fullmatch(unit):
+        if match[2] == "b" and unit.islower() and not unit.endswith("ps"):
+            raise OpweaveError(f"{what} is {rate!r}, which could be bits or bytes. Write Gbit/s or GB/s.")
+        value *= _PREFIXES[match[1].lower()] / (8 if match[2] == "b" or match[2].lower().startswith("bit") else 1)
+    if (unit and not match) or not value >= 1e-9:
+        raise OpweaveError(
+            f'{what} must be a positive number of bytes per second or a rate such as "10Gbit/s", not {rate!r}.'
+        )
+    return value
+
+
+def _split(quantity: object) -> tuple[float, str]:
+    if isinstance(quantity, str) and (match := _QUANTITY.fullmatch(quantity)):
+        return float(match[1]), match[2]
+    if isinstance(quantity, float) or (type(quantity) is int and abs(quantity) < 2**200):
+        return float(quantity), ""
+    return math.nan, ""
 
 
 def format_bytes(size_bytes: float) -> str:
@@ -35,5 +64,5 @@ def format_bytes(size_bytes: float) -> str:
 
 def format_seconds(seconds: float) -> str:
     if seconds >= 1:
-        return f"{seconds:.1f} s"
+        return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"

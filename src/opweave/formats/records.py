@@ -43,7 +43,7 @@ class Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
     batch_size: int | None = None
     between_calls_s: float | None = None
     step_s: float | None = None
-    modules: list[list[str]] = []  # Of a PyTorch model: the modules that own tensors, grouped by shared tensors.
+    tensors: list[str] = []  # The names of a PyTorch model's parameters and buffers.
 
 
 class Source(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -5,20 +5,33 @@ to the cores; a free pool takes the ready operator that is first in program orde
 It ignores costs and the backward pass, and a transformer's three embeddings make it three wide.
 """
 
+import re
+
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.topology import Lane, Topology
 from opweave.planners.board import Board
 from opweave.planners.problem import Problem
 
-_CONVOLUTIONS = frozenset({"convolution"})
-_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "mkldnn_rnn_layer"})
-_LOOKUPS = frozenset({"embedding", "_embedding_bag", "_embedding_bag_forward_only"})
+# As PyTorch, TensorFlow and ONNX name them, without case or underscores. Readers call a gather on a weight "embedding".
+_CONVOLUTIONS = re.compile(
+    r"(fused|qlinear|depthwise|mkldnn|cudnn)?conv(olution|integer)?(transpose)?([123]d)?(native|backpropinput)?"
+)
+_PRODUCTS = re.compile(
+    r"(add|b|badd|addb)?m[mv]|(fused|batch|qlinear)?matmul(v[23]|integer)?|gemm|linear|dense|einsum"
+    r"|mkldnnrnnlayer|(block)?(lstm|gru|rnn)(v2)?"
+)
+_LOOKUPS = re.compile(r"embedding(bag(forwardonly)?|lookup)?")
 
 
 def average_width(graph: Graph) -> float:
     forward_types = [op.type if op.phase == "forward" else "" for op in graph.ops]
-    heavy_types = _CONVOLUTIONS | (_PRODUCTS if _LOOKUPS.isdisjoint(forward_types) else _LOOKUPS)
+    names = {name: name.lower().rpartition("::")[2].replace("_", "") for name in set(forward_types)}
+    convolutions, products, lookups = (
+        {name for name, plain in names.items() if pattern.fullmatch(plain)}
+        for pattern in (_CONVOLUTIONS, _PRODUCTS, _LOOKUPS)
+    )
+    heavy_types = convolutions | (lookups or products)
     depth: list[int] = []
     for op, op_type in zip(graph.ops, forward_types, strict=True):
         depth.append((op_type in heavy_types) + max((depth[source] for source in op.inputs), default=0))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from opweave.core.errors import OpweaveError
@@ -17,6 +16,7 @@ from opweave.formats.chrome_trace import encode_trace
 from opweave.formats.graph_file import encode_profile
 from opweave.formats.records import Profile
 from opweave.machine.cores import processor
+from opweave.reports.page import save_page, summary, table
 from opweave.reports.run import Run
 from opweave.reports.timeline_text import draw_timeline
 from opweave.simulator.simulate import peak_bytes
@@ -43,6 +43,7 @@ class Report:
     batch_size: int | None = None
     accumulate: int = 1
     between_calls_s: float | None = None
+    tensor_names: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Times are in seconds and sizes in bytes. What has not been measured is None."""
@@ -68,9 +69,7 @@ class Report:
 
     def save(self, path: FilePath) -> None:
         """Write the report as one HTML page that opens offline."""
-        console = Console(file=io.StringIO(), width=110, record=True, force_jupyter=False)
-        console.print(self)
-        write_atomically(path, console.export_html(inline_styles=True).encode(errors="replace"))
+        save_page(path, self)
 
     def save_trace(self, path: FilePath) -> None:
         """Write the latest scheduled run as a Chrome trace, for Perfetto."""
@@ -88,6 +87,7 @@ class Report:
             machine=processor()[0],
             between_calls_s=self.between_calls_s,
             step_s=self.step_s,
+            tensors=list(self.tensor_names),
         )
         measured = run.costs if self.step_s else None  # Deterministic mode plans from estimates.
         write_atomically(path, encode_profile(run.graph, run.timeline, measured, profile))
@@ -173,25 +173,16 @@ class Report:
 
     def __rich__(self) -> RenderableType:
         facts = self.to_dict()
-        summary = Table(box=None, show_header=False, pad_edge=False)
-        for label, value in self._rows(facts):
-            summary.add_row(Text(label, style="bold"), Text(value))
-        parts: list[RenderableType] = [Text(self._finding(facts), style="bold"), summary]
+        parts: list[RenderableType] = [Text(self._finding(facts), style="bold"), summary(self._rows(facts))]
         if self.runs:
             run = self._main_run("report")
-            costliest = Table("costliest module", "operator", "phase", "core time", "share", box=None, pad_edge=False)
-            for column in costliest.columns:
-                column.overflow = "fold"
-            for row in facts["costliest"]:
-                cells = (
-                    row["module"] or "-",
-                    row["type"],
-                    row["phase"],
-                    format_seconds(row["core_s"]),
-                    f"{row['share']:.0%}",
-                )
-                costliest.add_row(*map(Text, cells))
-            parts += ["", draw_timeline(run.graph, run.timeline, len(run.topology.cores)), "", costliest]
+            rows = [
+                (row["module"] or "-", row["type"], row["phase"], format_seconds(row["core_s"]), f"{row['share']:.0%}")
+                for row in facts["costliest"]
+            ]
+            costliest = table(("costliest module", "operator", "phase", "core time", "share"), rows)
+            cores = [f"core {core}" for core in run.topology.whole]
+            parts += ["", draw_timeline(run.graph, run.timeline, cores), "", costliest]
         return Group(*parts)
 
     def __repr__(self) -> str:

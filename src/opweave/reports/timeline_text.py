@@ -1,8 +1,11 @@
-"""A timeline for the terminal: a row per core, a character per slice of time."""
+"""A timeline for the terminal: a row per core or device, a character per slice of time."""
+
+from collections.abc import Sequence
 
 from rich.text import Text
 
 from opweave.core.graph import Graph
+from opweave.core.text import printable
 from opweave.core.timeline import Timeline
 from opweave.core.units import format_seconds
 
@@ -16,10 +19,13 @@ _MARKS = {
 _MOST_ROWS = 16
 
 
-def draw_timeline(graph: Graph, timeline: Timeline, cores: int, columns: int = 68) -> Text:
+def draw_timeline(graph: Graph, timeline: Timeline, names: Sequence[str], width: int = 77) -> Text:
     """Each character shows the phase that took most of its slice."""
+    used = sorted({core for lane in set(timeline.lanes) for core in lane if core < len(names)})
+    shown = range(len(names)) if len(names) <= _MOST_ROWS else used[:: -(-len(used) // _MOST_ROWS)]
+    margin = min(max([8, *(len(names[row]) for row in shown)]), 20)
+    columns = width - margin - 1
     slice_s = timeline.makespan_s / columns or 1.0
-    shown = range(0, cores, -(-cores // _MOST_ROWS))
     cells = {core: [dict.fromkeys(_MARKS, 0.0) for _ in range(columns)] for core in shown}
     for op, start_s, end_s, lane in zip(graph.ops, timeline.start_s, timeline.end_s, timeline.lanes, strict=True):
         for column in range(int(start_s / slice_s), min(int(end_s / slice_s) + 1, columns)):
@@ -28,12 +34,12 @@ def draw_timeline(graph: Graph, timeline: Timeline, cores: int, columns: int = 6
                 cells[core][column][op.phase] += seconds
     text = Text()
     for core, row in cells.items():
-        text.append(f"core {core:<3} ")
+        text.append(f"{printable(names[core]):<{margin}.{margin}} ")
         for cell in row:
             phase = "idle" if sum(cell.values()) < slice_s / 2 else max(cell, key=cell.__getitem__)
             text.append(*_MARKS[phase])
         text.append("\n")
     text.append(
-        f"{'':9}{format_seconds(timeline.makespan_s)}: F forward, I input gradient, W weight gradient, U update"
+        f"{'':{margin}} {format_seconds(timeline.makespan_s)}: F forward, I input gradient, W weight gradient, U update"
     )
     return text

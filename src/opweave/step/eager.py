@@ -23,7 +23,7 @@ class EagerGradients:
     native = False  # Whether the executor's update kernel may be used.
 
     def __init__(self, model: torch.nn.Module, loss_fn: Callable[..., Any]) -> None:
-        self._model, self._loss_fn = model, loss_fn
+        self.model, self._loss_fn = model, loss_fn
         self.settled = False
         self.duel = Duel()
         self.wholes: list[WholeStep] = []
@@ -41,7 +41,7 @@ class EagerGradients:
                     loss.backward(torch.full_like(loss, call.loss_scale))
         except Exception as error:
             if not isinstance(error, OpweaveError):
-                name_place(error, place_of_error(error, self._model))
+                name_place(error, place_of_error(error, self.model))
             raise
         return result
 
@@ -56,7 +56,7 @@ class EagerGradients:
 
     def _forward(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
         call.plain_eager = True
-        if getattr(self._model, "_compiled_call_impl", None):  # model.compile() must not pass for eager.
+        if getattr(self.model, "_compiled_call_impl", None):  # model.compile() must not pass for eager.
             with torch.compiler.set_stance("force_eager"):
-                return self._loss_fn(self._model, *args, **kwargs)
-        return self._loss_fn(self._model, *args, **kwargs)
+                return self._loss_fn(self.model, *args, **kwargs)
+        return self._loss_fn(self.model, *args, **kwargs)

@@ -57,7 +57,7 @@ class Gradients(EagerGradients):
 
     def close(self) -> None:
         self._drop_graphs()
-        del self._model, self._loss_fn  # Dynamo never lets go of a backend, and so of this object.
+        del self.model, self._loss_fn  # Dynamo never lets go of a backend, and so of this object.
 
     def _drop_graphs(self) -> None:
         for catalogue in self.catalogues():
@@ -82,7 +82,7 @@ class Gradients(EagerGradients):
         assert self._compiled is not None
         began, self._call = time.perf_counter(), call
         try:
-            result = self._compiled(self._loss_fn, self._model, args, kwargs)
+            result = self._compiled(self._loss_fn, self.model, args, kwargs)
         except UncapturableError as error:
             failure = error
         else:
@@ -140,7 +140,7 @@ class Gradients(EagerGradients):
         self, failure: UncapturableError, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call
     ) -> Any:
         # If the user's code is at fault, eager raises the real error here, and the next call is captured afresh.
-        result = self._loss_fn(self._model, *args, **kwargs) if failure.maybe_users_error else None
+        result = self._loss_fn(self.model, *args, **kwargs) if failure.maybe_users_error else None
         in_pieces = failure.worth_pieces and self._route == "whole"
         self._engine.fall_back(str(failure), "part of this step" if in_pieces else "this step")
         self._engine.quiet = True

@@ -49,6 +49,8 @@ def step_report(gradients: EagerGradients, engine: Engine, history: History, rea
         eager_s = step_s = None
     tables = [catalogue.table for catalogue in gradients.catalogues()]
     reasons = [*engine.fallbacks, *(reason for region in regions for reason in region.fallbacks), *reasons]
+    model = gradients.model
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     return Report(
         runs=tuple(filter(None, (program.latest_run() for program in programs))),
         schedule=engine.settings.schedule,
@@ -63,6 +65,7 @@ def step_report(gradients: EagerGradients, engine: Engine, history: History, rea
         ran_eagerly=_all_reasons(reasons, eager_won, tables),
         batch_size=history.batch_size,
         accumulate=history.accumulate,
+        tensor_names=tuple(name for name, _ in tensors),
         between_calls_s=median(history.between_calls_s) if history.between_calls_s else None,
     )
 

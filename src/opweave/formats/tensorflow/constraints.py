@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from opweave.core.groups import Groups
 from opweave.formats.tensorflow.nodes import Node
 from opweave.formats.tensorflow.weights import Weights
 
@@ -24,21 +25,13 @@ def device_kind(device: str) -> str:
 
 
 def find_constraints(nodes: dict[str, Node], weights: Weights, idle: set[str]) -> Constraints:
-    parents: dict[str, str] = {}
-
-    def root_of(name: str) -> str:
-        while (parent := parents.setdefault(name, name)) != name:
-            parents[name] = parents[parent]
-            name = parents[name]
-        return name
-
+    groups: Groups[str] = Groups()
     for name, node in nodes.items():
         for other in _located_with(node) + weights.touched.get(name, []):
-            own_root, other_root = root_of(name), root_of(other)
-            parents[own_root] = other_root
+            groups.join(other, name)
     members = defaultdict(list)
     for name, node in nodes.items():
-        members[root_of(name)].append(node)
+        members[groups.leader(name)].append(node)
 
     constraints = Constraints()
     for root, group in members.items():

@@ -3,7 +3,7 @@
 import msgspec
 
 from opweave.core.errors import OpweaveError
-from opweave.formats.isolation import run_isolated
+from opweave.formats.onnx.isolation import run_isolated
 from opweave.formats.records import GraphFile
 
 _VARINT, _SIZED = 0, 2
@@ -37,7 +37,7 @@ def read_onnx(data: bytes) -> GraphFile:
         import onnx  # noqa: F401
     except ImportError:
         raise OpweaveError('this is an ONNX model, which needs an extra: pip install "opweave[onnx]".') from None
-    from opweave.formats.onnx_graph import read_model
+    from opweave.formats.onnx.graph import read_model
 
     def answer() -> bytes:
         try:

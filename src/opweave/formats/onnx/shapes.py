@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import onnx
 from onnx import TensorProto, helper, numpy_helper, shape_inference
 
-from opweave.formats.onnx_tensors import Inputs, Tensor, attributes, constant_tensor, dimensions, typed_tensor
-from opweave.formats.onnx_values import fill_values
+from opweave.formats.onnx.tensors import Inputs, Tensor, attributes, constant_tensor, dimensions, typed_tensor
+from opweave.formats.onnx.values import fill_values
 
 # ONNX Runtime's fused and quantised operators: the standard one with the same output shape, and the inputs it takes.
 STAND_INS = {

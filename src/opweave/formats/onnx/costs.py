@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import onnx
 
 from opweave.core.estimates import estimate_s
-from opweave.formats.onnx_shapes import STAND_INS
-from opweave.formats.onnx_tensors import Inputs, Tensor, attributes
+from opweave.formats.onnx.shapes import STAND_INS
+from opweave.formats.onnx.tensors import Inputs, Tensor, attributes
 
 _MOVE_NO_DATA = {"Constant", "Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"}
 _READ_WHAT_THEY_WRITE = {

@@ -10,9 +10,9 @@ from onnx import TensorProto
 
 from opweave.core.errors import OpweaveError
 from opweave.core.estimates import ESTIMATE_NOTE, estimate_s
-from opweave.formats.onnx_costs import node_s
-from opweave.formats.onnx_shapes import infer_outputs
-from opweave.formats.onnx_structure import (
+from opweave.formats.onnx.costs import node_s
+from opweave.formats.onnx.shapes import infer_outputs
+from opweave.formats.onnx.structure import (
     bodies,
     layer_of,
     running_order,
@@ -20,7 +20,7 @@ from opweave.formats.onnx_structure import (
     unique_names,
     with_functions_inlined,
 )
-from opweave.formats.onnx_tensors import Inputs, Tensor, attributes, stored_tensor, typed_tensor
+from opweave.formats.onnx.tensors import Inputs, Tensor, attributes, stored_tensor, typed_tensor
 from opweave.formats.records import FileInput, FileOp, GraphFile, Source
 
 _SMALL_ELEMENTS = 16  # Up to this, a Constant or an integer tensor is a setting (a shape, pads, scales), not a weight.

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from opweave.formats.onnx_tensors import MAX_VALUE_ELEMENTS, Array, Inputs, Tensor, attributes, stored_tensor
+from opweave.formats.onnx.tensors import MAX_VALUE_ELEMENTS, Array, Inputs, Tensor, attributes, stored_tensor
 
 _SAME_ELEMENTS = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {

@@ -1,0 +1,38 @@
+"""`opweave inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opweave.cli.options import CostsPath, GraphPath, Html, Json, check_outputs, show
+from opweave.core.errors import OpweaveError
+from opweave.core.files import write_atomically
+
+
+def inspect(
+    file: GraphPath,
+    costs: CostsPath = None,
+    as_json: Json = False,
+    html: Html = None,
+    trace: Annotated[Path | None, typer.Option(help="Save a trace's simulated replay, for Perfetto.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Save what was read as a graph file.")] = None,
+) -> None:
+    """Show a graph's size, work, critical path, width, parameters and costliest operators."""
+    check_outputs(html, trace, output, inputs=(file, costs))
+
+    import msgspec
+
+    from opweave.formats.chrome_trace import encode_trace
+    from opweave.formats.read import read_graph
+    from opweave.reports.inspection import Inspection
+
+    workload = read_graph(file, costs)
+    report = Inspection(workload)
+    if trace:
+        if not report.replay:
+            raise OpweaveError(f"{file}: Only a PyTorch trace has a replay. For a graph, use opweave place --trace.")
+        write_atomically(trace, encode_trace([(workload.graph, report.replay)], report.lanes, report.facts["notes"]))
+    if output:
+        write_atomically(output, msgspec.json.encode(workload.file))
+    show(report, report.facts, as_json, html)

@@ -1,0 +1,47 @@
+"""The arguments that commands share."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from opweave.core.errors import OpweaveError
+
+GraphPath = Annotated[Path, typer.Argument(metavar="FILE", help="A graph, profile, layer table, trace or model.")]
+CostsPath = Annotated[Path | None, typer.Option("--costs", help="A trace whose measured times replace the graph's.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Html = Annotated[Path | None, typer.Option(help="Save the report as a page.")]
+Trace = Annotated[Path | None, typer.Option(help="Save a Chrome trace for Perfetto.")]
+
+
+def check_outputs(*paths: Path | None, inputs: Sequence[Path | None] = ()) -> None:
+    """Before any long work, and so that no output replaces an input or another output."""
+    taken = {os.path.realpath(path) for path in filter(None, inputs)}
+    for path in filter(None, paths):
+        if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+            raise OpweaveError(f"Cannot write {path}: it must be a file in a writable folder.")
+        if os.path.realpath(path) in taken:
+            raise OpweaveError(f"Cannot write {path}: this command also reads or writes it. Choose another name.")
+        taken.add(os.path.realpath(path))
+
+
+def check_choice(flag: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise OpweaveError(f"{flag} must be one of {', '.join(choices)}; not {value!r}.")
+
+
+def show(report: Any, facts: dict[str, Any], as_json: bool, html: Path | None) -> None:
+    import json
+
+    from rich.console import Console
+
+    from opweave.reports.page import save_page
+
+    if html:
+        save_page(html, report)
+    if as_json:
+        print(json.dumps(facts, allow_nan=False))
+    else:
+        Console(highlight=False).print(report)

@@ -1,0 +1,1 @@
+"""Internal. Reads ONNX models."""

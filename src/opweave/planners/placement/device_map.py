@@ -1,0 +1,70 @@
+"""Placement of whole PyTorch modules, as Hugging Face's `device_map` expresses it.
+
+A block is an element of a numbered container, such as `layers.3`, or else a module with no other inside it. Under a
+map, inputs move only as they enter a block. So an operator between blocks stays where its inputs are.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opweave.core.cluster import Cluster
+from opweave.core.errors import OpweaveError
+from opweave.core.graph import Graph
+from opweave.core.groups import Groups
+from opweave.core.plan import Plan
+
+
+class Blocks:
+    def __init__(self, graph: Graph, tensor_names: Sequence[str]) -> None:
+        """`tensor_names` are the keys of the model's `state_dict`."""
+        modules = {op.layer for op in graph.ops} | {name.rpartition(".")[0] for name in tensor_names}
+        if not any(op.layer for op in graph.ops):
+            raise OpweaveError("A device_map needs a profile of a PyTorch model, whose operators name their modules.")
+        self._graph, self._tensor_names = graph, tensor_names
+        self._outer = {module.rsplit(".", depth)[0] for module in modules for depth in range(1, module.count(".") + 1)}
+        self._outer -= {  # One that reads its children's weights itself, as attention does, cannot be split.
+            op.layer for op in graph.ops if op.colocate.removeprefix(f"{op.layer}.").count(".") and op.parameter_bytes
+        }
+
+    def colocated(self) -> Graph:
+        """The graph with each block's operators in one group."""
+        groups: Groups[str | int] = Groups()
+        for number, op in enumerate(self._graph.ops):
+            block = self._block(op.layer)
+            others: list[str | int] = list(op.inputs) if op.phase == "forward" and not block else []
+            for other in others + [name for name in (block, op.colocate) if name]:
+                groups.join(other, number)
+        names = [groups.leader(number) for number in range(len(self._graph.ops))]
+        ops = (
+            replace(op, colocate=name if isinstance(name, str) else self._graph.ops[name].name)
+            for op, name in zip(self._graph.ops, names, strict=True)
+        )
+        return replace(self._graph, ops=tuple(ops))
+
+    def device_map(self, plan: Plan, cluster: Cluster) -> dict[str, int | str]:
+        """GPUs are numbered from 0 and CPUs are "cpu". What never ran goes with the first block."""
+        gpus = [number for number, device in enumerate(cluster.devices) if device.kind in ("gpu", "cuda")]
+        labels = [
+            gpus.index(number) if number in gpus else "cpu" if device.kind == "cpu" else device.name
+            for number, device in enumerate(cluster.devices)
+        ]
+        placed: dict[str, int | str] = {}
+        of_group: dict[str, int | str] = {}
+        for op, (device,) in zip(self._graph.ops, plan.lanes, strict=True):
+            of_group.setdefault(op.colocate, labels[device])
+            of_group.setdefault(op.layer, labels[device])
+            if block := self._block(op.layer):
+                placed[block] = labels[device]
+        first = labels[plan.lanes[0][0]]
+        for name in self._tensor_names:
+            module = name.rpartition(".")[0]
+            placed.setdefault(self._block(module) or name, of_group.get(name, of_group.get(module, first)))
+        return placed
+
+    def _block(self, module: str) -> str:
+        """Empty for a module that lies between blocks."""
+        steps = module.split(".")
+        for depth, step in enumerate(steps, 1):
+            if step.isdigit() or ".".join(steps[:depth]) not in self._outer:
+                return ".".join(steps[:depth])
+        return ""

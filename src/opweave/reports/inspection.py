@@ -1,0 +1,96 @@
+"""What a graph or trace holds: size, work, critical path, width, parameters and the costliest operators."""
+
+import heapq
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from rich.console import Group, RenderableType
+
+from opweave.core.cluster import Cluster
+from opweave.core.costs import Costs
+from opweave.core.plan import Plan
+from opweave.core.timeline import Timeline
+from opweave.core.units import format_bytes, format_seconds
+from opweave.formats.assemble import Workload
+from opweave.planners.width import average_width
+from opweave.reports.origin import origin_of
+from opweave.reports.page import plain, summary, table
+from opweave.simulator.simulate import simulate
+
+_COSTLIEST = 10
+
+
+class Inspection:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self.lanes = sorted({op.ran_on for op in workload.file.ops})
+
+    @cached_property
+    def replay(self) -> Timeline | None:
+        """A trace run again in the simulator, on its own threads and streams, from durations and edges alone."""
+        graph, file = self._workload.graph, self._workload.file
+        if file.source.has_data_flow or not len(graph.edges.source) or not all(self.lanes):
+            return None
+        numbers = {name: number for number, name in enumerate(self.lanes)}
+        plan = Plan.on_devices(np.arange(len(file.ops)), np.array([numbers[op.ran_on] for op in file.ops]), "replay")
+        return simulate(
+            graph, Costs(seconds=tuple(self._workload.costs.fastest_s())), plan, Cluster.uniform(len(numbers))
+        )
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        graph, file, seconds = self._workload.graph, self._workload.file, self._workload.costs.fastest_s()
+        phases: dict[str, float] = {}
+        for op, op_s in zip(file.ops, seconds, strict=True):
+            phases[op.phase or "other"] = phases.get(op.phase or "other", 0.0) + op_s
+        has_width = file.source.has_data_flow and any(op.type for op in graph.ops)
+        costliest = heapq.nlargest(_COSTLIEST, range(len(seconds)), key=seconds.__getitem__)
+        return {
+            "ops": len(graph.ops),
+            "edges": len(graph.edges.source),
+            "work_s": sum(seconds),
+            "critical_path_s": max(graph.remaining_path_s(seconds)),
+            "average_width": average_width(graph) if has_width else None,
+            "parameter_bytes": sum(op.parameter_bytes for op in graph.ops),
+            "step_s": file.profile.step_s,
+            "replay_s": self.replay.makespan_s if self.replay else None,
+            "work_s_by_phase": phases,
+            "costliest": [
+                {"name": graph.ops[op].name, "type": graph.ops[op].type, "seconds": seconds[op]} for op in costliest
+            ],
+            "counts": file.source.counts,
+            **origin_of(file.source),
+        }
+
+    def __rich__(self) -> RenderableType:
+        facts = self.facts
+        work_s, path_s = facts["work_s"], facts["critical_path_s"]
+        estimated = " (estimated)" * facts["estimated"]
+        rows = [
+            ("size", f"{facts['ops']:,} operators, {facts['edges']:,} edges"),
+            ("work", format_seconds(work_s) + estimated),
+            ("critical path", format_seconds(path_s) + estimated),
+            ("average width", "unknown" if facts["average_width"] is None else f"{facts['average_width']:.2f}"),
+            ("parameters", format_bytes(facts["parameter_bytes"]) if facts["parameter_bytes"] else "none recorded"),
+        ]
+        if work_s and set(phases := facts["work_s_by_phase"]) != {"other"}:
+            rows.append(("phases", ", ".join(f"{phase} {part_s / work_s:.0%}" for phase, part_s in phases.items())))
+        if facts["step_s"] is not None:
+            replay = f" (replay, simulated: {format_seconds(facts['replay_s'])})" if facts["replay_s"] else ""
+            rows.append(("measured step", format_seconds(facts["step_s"]) + replay))
+        if facts["counts"]:
+            counts = (f"{name.replace('_', ' ')} {count:,}" for name, count in facts["counts"].items())
+            rows.append(("in the file", ", ".join(counts)))
+        rows += [("note", note) for note in facts["notes"]]
+        costliest = [
+            (op["name"], op["type"], format_seconds(op["seconds"]), f"{op['seconds'] / (work_s or 1):.1%}")
+            for op in facts["costliest"]
+        ]
+        room = f" Running operators side by side can gain at most {work_s / path_s:.2f}x." if path_s else ""
+        return Group(
+            plain(f"{facts['source'][:1].upper()}{facts['source'][1:]}.{room}", "bold"),
+            summary(rows),
+            "",
+            table(("costliest operator", "type", "time", "share"), costliest),
+        )

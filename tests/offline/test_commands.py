@@ -75,3 +75,9 @@ def test_commands_load_only_what_they_need(arguments, unwanted):
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in loaded
     assert loaded.isdisjoint(unwanted.split())
+
+
+def test_a_misspelt_kind_is_pointed_out(opweave, tmp_path):
+    (tmp_path / "cluster").write_text(Path(CLUSTER).read_text().replace('kind = "gpu"', 'kind = "gup"'))
+    facts = json.loads(opweave("place", GRAPH, "--cluster", tmp_path / "cluster", "--partitioner", "heft", "--json"))
+    assert "['gpu'], which the cluster lacks, and none for its ['gup']" in facts["notes"][0]

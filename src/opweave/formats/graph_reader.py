@@ -15,8 +15,9 @@ def read_graph_file(data: bytes) -> GraphFile:
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        cut_short = error.pos >= len(error.doc.rstrip()) - 5 or error.msg.startswith("Unterminated")
-        problem = "the file is cut short" if cut_short and not error.doc.rstrip().endswith("]}") else error.msg
+        rest = error.doc[error.pos :].strip()
+        cut_short = error.msg.startswith("Unterminated") or not rest or (len(rest) < 8 and rest[-1] not in "]}`")
+        problem = "the file is cut short" if cut_short else error.msg
         raise OpweaveError(f"Not valid JSON at line {error.lineno}, column {error.colno}: {problem}.") from None
     except ValueError as error:
         raise OpweaveError(f"Not valid JSON: {error}.") from None
@@ -25,13 +26,14 @@ def read_graph_file(data: bytes) -> GraphFile:
     if document.get("format", GRAPH_FORMAT) != GRAPH_FORMAT:
         raise OpweaveError(f'The format is {document["format"]!r:.60}, but a graph has "{GRAPH_FORMAT}".')
     version = document.get("version", GRAPH_VERSION)
-    if type(version) is not int or version < 1:
+    if type(version) not in (int, float) or version % 1 or version < 1:
         raise OpweaveError(f"The version must be a whole number from 1, not {version!r:.60}.")
     if version > GRAPH_VERSION:
         raise OpweaveError(
             f"This graph has format version {version}, newer than version {GRAPH_VERSION} that this opweave reads. "
             "Upgrade opweave."
         )
+    document["version"] = GRAPH_VERSION
     try:
         file = msgspec.convert(document, GraphFile, str_keys=True)
         if b"\\u" in data:

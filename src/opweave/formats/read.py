@@ -65,7 +65,7 @@ def parse_graph(data: bytes) -> GraphFile:
     text = decode_text(data)
     if text is not None:
         utf8 = text.encode(errors="replace")
-        if _JSON_START.match(utf8):
+        if _JSON_START.match(utf8) or _OWN_FORMAT.search(utf8, 0, 200):
             return _parse_json(utf8)
         if is_tensorflow_proto(utf8):
             return read_tensorflow_proto(utf8)

@@ -75,7 +75,9 @@ class Inspection:
             ("parameters", format_bytes(facts["parameter_bytes"]) if facts["parameter_bytes"] else "none recorded"),
         ]
         if work_s and set(phases := facts["work_s_by_phase"]) != {"other"}:
-            rows.append(("phases", ", ".join(f"{phase} {part_s / work_s:.0%}" for phase, part_s in phases.items())))
+            rows.append(
+                ("phases", ", ".join(f"{phase} {part_s / work_s:.0%}" for phase, part_s in phases.items() if part_s))
+            )
         if facts["step_s"] is not None:
             replay = f" (replay, simulated: {format_seconds(facts['replay_s'])})" if facts["replay_s"] else ""
             rows.append(("measured step", format_seconds(facts["step_s"]) + replay))
@@ -86,8 +88,10 @@ class Inspection:
         costliest = [
             (op["name"], op["type"], format_seconds(op["seconds"]), f"{op['seconds'] / (work_s or 1):.1%}")
             for op in facts["costliest"]
+            if op["seconds"]
         ]
-        room = f" Running operators side by side can gain at most {work_s / path_s:.2f}x." if path_s else ""
+        has_room = path_s and self._workload.file.source.has_data_flow
+        room = f" Running operators side by side can gain at most {work_s / path_s:.2f}x." if has_room else ""
         return Group(
             plain(f"{facts['source'][:1].upper()}{facts['source'][1:]}.{room}", "bold"),
             summary(rows),

@@ -14,7 +14,7 @@ from opweave.planners.placement.bound import Bound
 from opweave.planners.placement.instance import Instance
 from opweave.planners.placement.names import AUTO, SCHEDULERS
 from opweave.planners.placement.placer import OWN_ORDER, Placement
-from opweave.reports.origin import origin_of
+from opweave.reports.origin import notes_of, origin_of
 from opweave.reports.page import plain, summary, table
 from opweave.reports.timeline_text import draw_timeline
 from opweave.simulator.simulate import peak_bytes_by_device
@@ -40,7 +40,11 @@ class PlacementReport:
         makespan_s, bound_s = self.placement.makespan_s, self.bound.seconds
         gap = "which is optimal"
         if makespan_s > bound_s * (1 + 1e-9):
-            gap = f"at most {makespan_s / bound_s - 1:.1%} above the optimum" if bound_s else "above a bound of 0"
+            gap = (
+                f"at most {max(makespan_s / bound_s - 1, 0.001):.1%} above the optimum"
+                if bound_s
+                else "above a bound of 0"
+            )
         times = " from estimated times" * (self.source.times == "estimated")
         return f"A step takes {format_seconds(makespan_s)} (simulated{times}), {gap}."
 
@@ -64,6 +68,7 @@ class PlacementReport:
             "scheduler": placement.scheduler,
             "simulated": True,
             **origin_of(self.source),
+            "notes": notes_of(self.source) + self._unnamed_kinds(),
             "transfers": len(transfers.producer),
             "transferred_bytes": int(transfers.size_bytes.sum()),
             "devices": {
@@ -83,6 +88,15 @@ class PlacementReport:
                 for other in self.compared
             ]
         return facts
+
+    def _unnamed_kinds(self) -> list[str]:
+        """A misspelt kind would otherwise only make the placement slow."""
+        named = {kind for seconds in self.instance.costs.seconds if isinstance(seconds, dict) for kind in seconds}
+        present = self.instance.cluster.kinds
+        absent, unnamed = sorted(named.difference(present)), [kind for kind in present if kind not in named]
+        if not absent or not unnamed:
+            return []
+        return [f"The graph has times for {absent}, which the cluster lacks, and none for its {unnamed}."]
 
     def _deciding_chain(self) -> str:
         """Back from the last operator, through whatever each was waiting for."""

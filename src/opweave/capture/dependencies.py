@@ -83,6 +83,7 @@ def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool
                 ),
                 estimate_s=_estimate_s(instruction, operands, results),
                 kernels=kernel_counts[number],
+                origin=instruction.place.node,
             )
         )
     kept = {ref.buffer for ref in program.outputs}

@@ -28,6 +28,7 @@ class Op:
     input_bytes: tuple[int | None, ...] = ()  # Beside `inputs`: a size makes that input a tensor of its own.
     memory_bytes: int = 0  # Held on its device for the whole step.
     colocate: str = ""  # Operators that share this name share a device.
+    origin: int = -1  # Rises through the forward pass; a backward operator has its forward one's. -1 if unknown.
 
 
 @dataclass(frozen=True, slots=True)

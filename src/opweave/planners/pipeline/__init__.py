@@ -1,0 +1,1 @@
+"""Internal. Cuts layers into stages, and orders their micro-batches."""

@@ -1,0 +1,30 @@
+"""What every pipeline planner is given."""
+
+import math
+from dataclasses import dataclass, field
+
+from opweave.core.cluster import Link
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """The finest part that a stage is made of. Figures are for one micro-batch."""
+
+    name: str
+    forward_s: float
+    input_grad_s: float
+    weight_grad_s: float
+    output_bytes: int = 0  # All that crosses a cut after it, skip connections included; as much comes back.
+    saved_bytes: int = 0  # Held from the start of its forward until its input gradient ends.
+    saved_for_weight_bytes: int = 0  # Held from then until its weight gradient ends.
+    resident_bytes: int = 0  # Held all step, and counted against the limit.
+
+
+@dataclass(frozen=True)
+class PipelineProblem:
+    layers: tuple[Layer, ...]
+    devices: int
+    microbatches: int
+    link: Link = field(default_factory=Link)  # Each device's connection.
+    memory_limit_bytes: float = math.inf  # Per device, inclusive.
+    action_s: float = 0.0  # What the host spends on each action, whatever its size.

@@ -25,8 +25,11 @@ def check_plan(graph: Graph, plan: Plan, topology: Topology, memory_limit_bytes:
 
 
 def check_placement(graph: Graph, costs: Costs, plan: Plan, cluster: Cluster) -> None:
-    """The same for a cluster, where kinds, colocation and each device's memory must also hold."""
-    _check_order(graph, plan)
+    """The same for a cluster, where kinds, colocation and each device's memory must also hold.
+
+    A buffer lives on its producer's device, and is counted along the plan's sequence.
+    """
+    position = _check_order(graph, plan)
     used_bytes = [0] * len(cluster.devices)
     first_of_group: dict[str, int] = {}
     for number, (op, seconds, lane) in enumerate(zip(graph.ops, costs.seconds, plan.lanes, strict=True)):
@@ -38,12 +41,28 @@ def check_placement(graph: Graph, costs: Costs, plan: Plan, cluster: Cluster) ->
         if op.colocate and plan.lanes[first := first_of_group.setdefault(op.colocate, number)] != lane:
             raise InvalidPlanError(f"The {plan.made_by} plan parts {op.name} from {graph.ops[first].name}.")
         used_bytes[lane[0]] += op.memory_bytes
-    for device, size_bytes in zip(cluster.devices, used_bytes, strict=True):
+    peak_bytes = _peaks_by_device(graph, plan, position, used_bytes)
+    for device, size_bytes in zip(cluster.devices, peak_bytes, strict=True):
         if size_bytes > device.memory_bytes:
             raise InvalidPlanError(
                 f"The {plan.made_by} plan needs {format_bytes(size_bytes)} on {device.name}, "
                 f"which has {format_bytes(device.memory_bytes)}."
             )
+
+
+def _peaks_by_device(graph: Graph, plan: Plan, position: list[int], held_bytes: list[int]) -> list[int]:
+    changes = []  # (2 x place, or one more for its end; device; bytes)
+    for buffer in graph.buffers:
+        device = plan.lanes[buffer.producer][0]
+        changes.append((2 * position[buffer.producer], device, buffer.size_bytes))
+        if not buffer.kept:
+            last = max([position[op] for op in (buffer.producer, *buffer.users)])
+            changes.append((2 * last + 1, device, -buffer.size_bytes))
+    live_bytes, peak_bytes = list(held_bytes), list(held_bytes)
+    for _, device, change in sorted(changes):
+        live_bytes[device] += change
+        peak_bytes[device] = max(peak_bytes[device], live_bytes[device])
+    return peak_bytes
 
 
 def _check_order(graph: Graph, plan: Plan) -> list[int]:

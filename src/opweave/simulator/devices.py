@@ -11,14 +11,14 @@ from opweave.simulator.events import run_tasks
 from opweave.simulator.tasks import NO_ROUTES, NONE, Dispatch, Routes, Tasks
 
 
-def run_in_order(graph: Graph, seconds: Floats, plan: Plan, cluster: Cluster) -> Timeline:
-    """`seconds` is each operator's time on its device."""
+def run_in_order(graph: Graph, seconds: Floats, plan: Plan, cluster: Cluster, may_compile: bool = True) -> Timeline:
+    """`seconds` is each operator's time on its device. A caller that cannot wait for Numba clears `may_compile`."""
     devices, order = plan.devices, plan.sequence
     by_device = order[np.argsort(devices[order], kind="stable")]
     same = devices[by_device[:-1]] == devices[by_device[1:]]
     holds = np.array(plan.holds, np.int64).reshape(-1, 2)
     turns = np.concatenate([by_device[:-1][same], holds[:, 0]]), np.concatenate([by_device[1:][same], holds[:, 1]])
-    return _run(graph, seconds, devices, cluster, turns, None)[1]
+    return _run(graph, seconds, devices, cluster, turns, None, may_compile)[1]
 
 
 def run_dispatched(
@@ -29,7 +29,13 @@ def run_dispatched(
 
 
 def _run(
-    graph: Graph, seconds: Floats, devices: Ints, cluster: Cluster, turns: tuple[Ints, Ints], dispatch: Dispatch | None
+    graph: Graph,
+    seconds: Floats,
+    devices: Ints,
+    cluster: Cluster,
+    turns: tuple[Ints, Ints],
+    dispatch: Dispatch | None,
+    may_compile: bool = True,
 ) -> tuple[Ints, Timeline]:
     edges, count = graph.edges, len(seconds)
     remote = devices[edges.source] != devices[edges.target]
@@ -52,7 +58,7 @@ def _run(
         np.concatenate([np.full(count, NONE), route]),
         np.concatenate([devices, unset]) if dispatch else None,
     )
-    start_s, end_s, order = run_tasks(tasks, routes, dispatch)
+    start_s, end_s, order = run_tasks(tasks, routes, dispatch, may_compile)
     transfers = Transfers(producer, *pairs, size_bytes, start_s[count:], end_s[count:] + latency_s)
     lanes = [(device,) for device in range(len(cluster.devices))]
     timeline = Timeline(

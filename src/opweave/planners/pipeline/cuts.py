@@ -6,6 +6,7 @@ returns the cuts that need least memory. O(S L^2), so long models are cut at a f
 stages on a device, boundaries then move while that evens out the devices. It knows nothing of the order.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,10 +15,17 @@ from opweave.core.arrays import Floats, Ints
 from opweave.core.schedule import Allocation
 from opweave.planners.pipeline.problem import PipelineProblem
 
+_MOST_ACTIONS_BY_CHOICE = 100_000
 _MOST_PLACES = 400
 _MOST_TABLE_CELLS = 10**8
 _MOST_MOVES_TRIED = 1000
 _ROUNDING = 1 + 1e-9
+
+
+def most_stages(problem: PipelineProblem) -> int:
+    """One for each layer, unless that makes more actions than can be planned in seconds."""
+    rounds = _MOST_ACTIONS_BY_CHOICE // (3 * problem.microbatches * problem.devices)
+    return min(len(problem.layers), max(rounds, 1) * problem.devices)
 
 
 def looped(devices: int, stages: int) -> tuple[int, ...]:
@@ -40,17 +48,21 @@ def balance(problem: PipelineProblem, devices: tuple[int, ...], in_flight: Seque
         return Allocation(tuple(stage * len(problem.layers) // count for stage in range(count)), devices)
     low, high = places[:, None], places[None, :]
     cost_s = np.where(low < high, sums.cost_s(low, high), np.inf)
-    needs = {held: np.where(low < high, sums.need_bytes(low, high, held), np.inf) for held in {*in_flight} or {1}}
-    need_bytes = [needs[held] for held in in_flight or [1] * count]
+    # Stages of one device should share its load, so each counts as if all were like it.
+    sharing = Counter(devices)
+    kinds = [(sharing[device], held) for device, held in zip(devices, in_flight or [1] * count, strict=True)]
+    need_bytes = {
+        kind: np.where(low < high, kind[0] * sums.need_bytes(low, high, kind[1]), np.inf) for kind in {*kinds}
+    }
     limit_bytes = problem.memory_limit_bytes
     if count > problem.devices:
-        limit_bytes = np.inf  # Stages share a device's memory, which only `_even_out` can see.
+        limit_bytes = np.inf  # Only `_even_out` sees a device's stages together.
     elif limit_bytes < np.inf:
-        limit_bytes = max(limit_bytes, _cheapest(need_bytes, np.maximum)[0])
-    costs = {held: np.where(need <= limit_bytes, cost_s, np.inf) for held, need in needs.items()}
-    bottleneck_s = _cheapest([costs[held] for held in in_flight or [1] * count], np.maximum)[0]
-    squares = {held: np.where(cost <= bottleneck_s * _ROUNDING, cost**2, np.inf) for held, cost in costs.items()}
-    first_layers = places[_cheapest([squares[held] for held in in_flight or [1] * count], np.add)[1]]
+        limit_bytes = max(limit_bytes, _cheapest([need_bytes[kind] for kind in kinds], np.maximum)[0])
+    costs = {kind: np.where(need <= limit_bytes, kind[0] * cost_s, np.inf) for kind, need in need_bytes.items()}
+    bottleneck_s = _cheapest([costs[kind] for kind in kinds], np.maximum)[0] * _ROUNDING
+    squares = {kind: np.where(cost <= bottleneck_s, cost**2 / kind[0], np.inf) for kind, cost in costs.items()}
+    first_layers = places[_cheapest([squares[kind] for kind in kinds], np.add)[1]]
     allocation = Allocation(tuple(first_layers.tolist()), devices)
     return _even_out(sums, allocation) if count > problem.devices else allocation
 

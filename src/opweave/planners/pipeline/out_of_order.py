@@ -6,7 +6,7 @@ and a W that has just begun can hold up an urgent move.
 """
 
 from opweave.core.schedule import Allocation
-from opweave.planners.pipeline.cuts import balance, looped
+from opweave.planners.pipeline.cuts import balance, looped, most_stages
 from opweave.planners.pipeline.greedy import entry_caps, list_schedule
 from opweave.planners.pipeline.problem import PipelineProblem
 from opweave.planners.pipeline.stages import Stages, require_room_for_one
@@ -29,8 +29,8 @@ def modulo_stages(problem: PipelineProblem) -> int:
     handover_s = problem.link.transfer_s(mean_bytes) + problem.action_s
     forward_s = sum(layer.forward_s for layer in layers)
     if 2 * handover_s * len(layers) <= forward_s:
-        return len(layers)
-    return max(int(forward_s / (2 * handover_s)) // devices, 1) * devices
+        return most_stages(problem)
+    return min(max(int(forward_s / (2 * handover_s)) // devices, 1) * devices, most_stages(problem))
 
 
 def _order(stages: Stages, backward_rank: int) -> list[int]:

@@ -9,7 +9,9 @@ from opweave.planners.pipeline.evaluation import Evaluation, evaluate
 from opweave.planners.pipeline.names import PIPELINE_SCHEDULES
 from opweave.planners.pipeline.problem import PipelineProblem
 
-__all__ = ["Evaluation", "evaluate", "plan_and_evaluate", "plan_pipeline"]
+__all__ = ["Evaluation", "check_size", "evaluate", "plan_and_evaluate", "plan_pipeline"]
+
+MOST_DEVICES, MOST_FORWARDS = 512, 2**17
 
 
 def plan_pipeline(problem: PipelineProblem, name: str, allocation: Allocation | None = None) -> Schedule:
@@ -20,6 +22,7 @@ def plan_pipeline(problem: PipelineProblem, name: str, allocation: Allocation | 
 def plan_and_evaluate(problem: PipelineProblem, name: str, allocation: Allocation | None = None) -> Evaluation:
     if name not in PIPELINE_SCHEDULES:
         raise OpweaveError(f"The schedule must be one of {', '.join(PIPELINE_SCHEDULES)}; not {name!r}.")
+    check_size(problem.devices, len(allocation.devices) if allocation else problem.devices, problem.microbatches)
     _check(problem, allocation)
     if name == "auto":
         return auto(problem, allocation)
@@ -27,10 +30,20 @@ def plan_and_evaluate(problem: PipelineProblem, name: str, allocation: Allocatio
     return evaluate(problem, stages.schedule(sequence, name))
 
 
+def check_size(devices: int, stages: int, microbatches: int) -> None:
+    if devices < 1 or microbatches < 1:
+        raise OpweaveError("A pipeline needs at least one device and one micro-batch.")
+    if devices > MOST_DEVICES:
+        raise OpweaveError(f"A pipeline can have at most {MOST_DEVICES} devices, not {devices:,}.")
+    if stages * microbatches > MOST_FORWARDS:
+        raise OpweaveError(
+            f"{stages:,} stages times {microbatches:,} micro-batches is more than the limit of {MOST_FORWARDS:,}. "
+            "Use fewer micro-batches."
+        )
+
+
 def _check(problem: PipelineProblem, allocation: Allocation | None) -> None:
     layers, devices = len(problem.layers), problem.devices
-    if devices < 1 or problem.microbatches < 1:
-        raise OpweaveError("A pipeline needs at least one device and one micro-batch.")
     if devices > layers:
         raise OpweaveError(
             f"There are {devices} devices but only {layers} layer{'s' * (layers != 1)}, and each device needs one. "

@@ -1,0 +1,134 @@
+"""`opweave pipeline`."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from opweave.cli.options import CostsPath, GraphPath, Html, Json, Trace, check_choice, check_outputs, show
+from opweave.core.errors import OpweaveError
+from opweave.core.files import write_atomically
+from opweave.core.units import parse_bytes, parse_bytes_per_s, parse_seconds
+from opweave.formats.limits import MAX_QUANTITY
+from opweave.planners.pipeline.names import PIPELINE_SCHEDULES
+
+if TYPE_CHECKING:
+    from opweave.formats.assemble import Workload
+    from opweave.planners.pipeline.problem import Layer
+
+
+def pipeline(
+    file: GraphPath,
+    devices: Annotated[int | None, typer.Option(help="How many devices. With --score, the CSV says.")] = None,
+    microbatches: Annotated[int | None, typer.Option(help="How many in a step. With --score, the CSV says.")] = None,
+    schedule: Annotated[str | None, typer.Option(help=f"{', '.join(PIPELINE_SCHEDULES)}.  [default: auto]")] = None,
+    latency: Annotated[str, typer.Option(help="The delay of each transfer, such as 50us.")] = "0",
+    bandwidth: Annotated[str | None, typer.Option(help="Each device's link, such as 10Gbit/s. Else unlimited.")] = None,
+    activation_memory: Annotated[str | None, typer.Option(help="The most saved bytes on a device: 16GiB.")] = None,
+    export: Annotated[Path | None, typer.Option(help="Save the schedule as PyTorch's compute-only CSV.")] = None,
+    score: Annotated[Path | None, typer.Option(help="Time the schedule in this CSV instead of planning one.")] = None,
+    costs: CostsPath = None,
+    as_json: Json = False,
+    html: Html = None,
+    trace: Trace = None,
+    output: Annotated[Path | None, typer.Option(help="Save the result as JSON.")] = None,
+) -> None:
+    """Cut a model into pipeline stages and order their micro-batches, or time a given schedule."""
+    if schedule is not None:
+        check_choice("--schedule", schedule, PIPELINE_SCHEDULES)
+        if score:
+            raise OpweaveError("--score times the schedule in its file, so leave out --schedule.")
+    for flag, count in (("--devices", devices), ("--microbatches", microbatches)):
+        if count is None and not score:
+            raise OpweaveError(f"{flag} is needed, unless --score names a schedule.")
+        if count is not None and count < 1:
+            raise OpweaveError(f"{flag} must be at least 1, not {count}.")
+    if (latency_s := parse_seconds(latency, "--latency")) > MAX_QUANTITY:
+        raise OpweaveError(f"--latency is too large: {latency!r}.")
+    bytes_per_s = math.inf if bandwidth is None else parse_bytes_per_s(bandwidth, "--bandwidth")
+    limit_bytes = math.inf if activation_memory is None else parse_bytes(activation_memory, "--activation-memory", 0)
+    check_outputs(html, trace, output, export, inputs=(file, costs, score))
+
+    import msgspec
+
+    from opweave.core.cluster import Link
+    from opweave.formats.chrome_trace import encode_trace
+    from opweave.formats.opening import blamed_on
+    from opweave.formats.pipeline_csv import encode_pipeline_csv, read_pipeline_csv
+    from opweave.formats.read import read_graph
+    from opweave.planners.pipeline.given import evaluate_given
+    from opweave.planners.pipeline.planner import plan_and_evaluate
+    from opweave.planners.pipeline.problem import PipelineProblem
+    from opweave.reports.pipeline import PipelineReport
+
+    workload, link = read_graph(file, costs), Link(bytes_per_s, latency_s)
+    with blamed_on(file):
+        layers, notes = _layers_of(workload)
+    if activation_memory and not any(layer.saved_bytes or layer.saved_for_weight_bytes for layer in layers):
+        notes.append("No layer has saved_bytes, so --activation-memory limits nothing.")
+    if bandwidth and not any(layer.output_bytes for layer in layers):
+        notes.append("No layer sends any output_bytes, so --bandwidth changes nothing.")
+    if score:
+        given = read_pipeline_csv(score)
+        _check_agrees(score, "--devices", devices, len(given.actions), "ranks")
+        _check_agrees(score, "--microbatches", microbatches, given.microbatches, "micro-batches")
+        problem, notes = (
+            PipelineProblem(layers, len(given.actions), given.microbatches, link, limit_bytes),
+            notes + given.notes,
+        )
+        with blamed_on(f"{score} for {file}"):
+            evaluation = evaluate_given(problem, given.devices, given.actions, score.name)
+    else:
+        assert devices and microbatches
+        problem = PipelineProblem(layers, devices, microbatches, link, limit_bytes)
+        with blamed_on(file):
+            evaluation = plan_and_evaluate(problem, schedule or "auto")
+
+    report = PipelineReport(problem, workload.file.source, evaluation, notes)
+    if export:
+        write_atomically(export, encode_pipeline_csv(evaluation.schedule))
+    if trace:
+        caption = [report.finding, *report.facts["notes"]]
+        write_atomically(trace, encode_trace([(evaluation.graph, evaluation.timeline)], report.device_names, caption))
+    if output:
+        write_atomically(output, msgspec.json.encode(report.facts))
+    show(report, report.facts, as_json, html)
+
+
+def _check_agrees(path: Path, flag: str, given: int | None, found: int, what: str) -> None:
+    if given not in (None, found):
+        raise OpweaveError(f"{path}: It has {found} {what}, but {flag} is {given}. Correct the flag, or leave it out.")
+
+
+def _layers_of(workload: "Workload") -> tuple[tuple["Layer", ...], list[str]]:
+    """The layers, and notes on how the file was understood."""
+    from dataclasses import replace
+
+    from opweave.planners.pipeline.layers import NO_LAYER, assign_layers, measure_layers
+
+    graph, file = workload.graph, workload.file
+    phases = {op.phase for op in graph.ops}
+    remedy = "Use a profile from TrainStep.save_profile, or a layer table."
+    if not file.source.has_data_flow:
+        raise OpweaveError(f"It has no data flow, so what would cross a cut between stages is unknown. {remedy}")
+    if not phases & {"input_grad", "weight_grad"}:
+        raise OpweaveError(f"It has no backward pass: no operator has the phase input_grad or weight_grad. {remedy}")
+    if "forward" not in phases:
+        raise OpweaveError(f"It has no forward pass: no operator has the phase forward. {remedy}")
+    names, layer_of = assign_layers(graph)
+    layers = measure_layers(graph, workload.costs.fastest_s(), names, layer_of)
+    notes = ["Optimizer updates are left out."] * ("update" in phases)
+    if size := file.profile.batch_size:
+        notes.append(f"Each micro-batch is taken to be the profiled batch, of {size:,}.")
+    saved, for_weight = [0.0] * len(layers), [0.0] * len(layers)
+    for record, layer in zip(file.ops, layer_of, strict=True):
+        if layer != NO_LAYER:
+            saved[layer] += record.saved_bytes
+            for_weight[layer] += record.saved_for_weight_bytes
+    if any(saved) or any(for_weight) or file.source.kind == "layer table":
+        layers = tuple(
+            replace(layer, saved_bytes=round(first), saved_for_weight_bytes=round(then))
+            for layer, first, then in zip(layers, saved, for_weight, strict=True)
+        )
+    return layers, notes

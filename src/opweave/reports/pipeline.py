@@ -1,0 +1,117 @@
+"""A pipeline schedule: how long a step takes, what each device holds, and a picture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from rich.console import Group, RenderableType
+
+from opweave.core.graph import Graph
+from opweave.core.timeline import Timeline
+from opweave.core.units import format_bytes, format_seconds
+from opweave.formats.pipeline_csv import cell_of
+from opweave.formats.records import Source
+from opweave.planners.pipeline.evaluation import Evaluation
+from opweave.planners.pipeline.problem import PipelineProblem
+from opweave.planners.pipeline.stages import Stages
+from opweave.reports.origin import notes_of, origin_of
+from opweave.reports.page import plain, summary, table
+from opweave.reports.timeline_text import draw_timeline
+
+_MOST_DEVICES_SHOWN, _MOST_STAGES_SHOWN, _MOST_ACTIONS_LISTED = 16, 4, 200
+
+
+@dataclass(frozen=True)
+class PipelineReport:
+    problem: PipelineProblem
+    source: Source
+    evaluation: Evaluation
+    notes: Sequence[str] = ()
+
+    @property
+    def device_names(self) -> list[str]:
+        return [f"device{device}" for device in range(self.problem.devices)]
+
+    @property
+    def finding(self) -> str:
+        times = " from estimated times" * (self.source.times == "estimated")
+        step_s, bubble = self.evaluation.step_s, self.evaluation.bubble
+        return f"A step takes {format_seconds(step_s)} (simulated{times}), with a bubble of {bubble:.2%}."
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        evaluation, layers, schedule = self.evaluation, self.problem.layers, self.evaluation.schedule
+        bounds = pairwise((*schedule.allocation.first_layers, len(layers)))
+        return {
+            "format": "opweave-pipeline",
+            "version": 1,
+            "schedule": schedule.made_by,
+            "devices": self.problem.devices,
+            "microbatches": self.problem.microbatches,
+            "makespan_s": evaluation.makespan_s,
+            "step_s": evaluation.step_s,
+            "span_s": evaluation.span_s,
+            "bubble": evaluation.bubble,
+            "simulated": True,
+            **origin_of(self.source),
+            "notes": [*notes_of(self.source), *self.notes],
+            "stages": [[layer.name for layer in layers[low:high]] for low, high in bounds],
+            "stage_devices": schedule.allocation.devices,
+            "busy_s": evaluation.busy_s,
+            "peak_saved_bytes": evaluation.peak_bytes,
+            "actions": [list(map(cell_of, own)) for own in schedule.actions],
+        }
+
+    def _rows(self) -> list[tuple[str, str]]:
+        facts, limit_bytes = self.facts, self.problem.memory_limit_bytes
+        sizes = f"stages: {len(facts['stages'])}, devices: {facts['devices']}, micro-batches: {facts['microbatches']}"
+        limit = f", of {format_bytes(limit_bytes)} allowed" if limit_bytes < float("inf") else ""
+        return [
+            ("schedule", f"{facts['schedule']}; {sizes}"),
+            ("one step alone", format_seconds(facts["makespan_s"])),
+            ("longest span", format_seconds(facts["span_s"])),
+            ("saved bytes", f"at most {format_bytes(max(facts['peak_saved_bytes']))} on a device{limit}"),
+            *(("note", note) for note in facts["notes"]),
+        ]
+
+    def _devices(self) -> RenderableType:
+        facts = self.facts
+        stages: list[list[str]] = [[] for _ in self.device_names]
+        for stage, (names, device) in enumerate(zip(facts["stages"], facts["stage_devices"], strict=True)):
+            stages[device].append(f"{stage}: {names[0]}" + f" to {names[-1]}" * (len(names) > 1))
+        rows: list[Sequence[str]] = [
+            (name, f"{busy_s / (facts['step_s'] or 1):.0%}", format_bytes(peak), _listed(own, _MOST_STAGES_SHOWN))
+            for name, busy_s, peak, own in zip(
+                self.device_names, facts["busy_s"], facts["peak_saved_bytes"], stages, strict=True
+            )
+        ]
+        if len(rows) > _MOST_DEVICES_SHOWN:
+            rows[_MOST_DEVICES_SHOWN:] = [(f"{len(rows) - _MOST_DEVICES_SHOWN} more",)]
+        return table(("device", "busy", "saved", "stages"), rows)
+
+    def _picture(self) -> RenderableType:
+        """A B is drawn as its two gradients, one after the other."""
+        graph, timeline, schedule = self.evaluation.graph, self.evaluation.timeline, self.evaluation.schedule
+        weight_grad_s = Stages(self.problem, schedule.allocation).weight_grad_s
+        ops, start_s, end_s, lanes = list(graph.ops), list(timeline.start_s), list(timeline.end_s), list(timeline.lanes)
+        for number, op in enumerate(graph.ops):
+            if op.type == "B":
+                middle_s = end_s[number] - weight_grad_s[int(op.name.partition("B")[0])]
+                ops.append(replace(op, phase="weight_grad"))
+                start_s.append(middle_s)
+                end_s.append(end_s[number])
+                lanes.append(lanes[number])
+                end_s[number] = middle_s
+        return draw_timeline(Graph(tuple(ops)), Timeline(start_s, end_s, lanes), self.device_names)
+
+    def __rich__(self) -> RenderableType:
+        parts = [plain(self.finding, "bold"), summary(self._rows()), "", self._devices(), "", self._picture()]
+        if len(self.evaluation.graph.ops) <= _MOST_ACTIONS_LISTED:
+            parts += ["", summary(zip(self.device_names, map(" ".join, self.facts["actions"]), strict=True))]
+        return Group(*parts)
+
+
+def _listed(items: Sequence[str], most: int) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most} more" * (len(items) > most)

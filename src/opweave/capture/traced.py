@@ -43,7 +43,9 @@ class TracedGraph:
         self._varying_floats = [i for i in self.tensor_positions if unwrap_float(placeholders[i])]
         self.mutated = [number for number, i in enumerate(self.tensor_positions) if examples[i]._version > 0]
         restore_eager_behaviour(module)
-        self.places = {node: place_of_node(node)._replace(node=number) for number, node in enumerate(module.graph.nodes)}
+        self.places = {
+            node: place_of_node(node)._replace(node=number) for number, node in enumerate(module.graph.nodes)
+        }
         self.size = sum(node.op.startswith("call") for node in module.graph.nodes)
         self.reads_data = next((self._at(node, "it reads a tensor's value") for node in self._data_dependent()), None)
         self.has_polynomial_sizes = _is_fixed_by(examples, self._lengths) and all(

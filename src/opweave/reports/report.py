@@ -44,6 +44,8 @@ class Report:
     accumulate: int = 1
     between_calls_s: float | None = None
     tensor_names: tuple[str, ...] = ()
+    parallel: dict[str, Any] | None = None
+    call: Run | None = None  # Under a parallel strategy: the pieces of this rank's latest call.
 
     def to_dict(self) -> dict[str, Any]:
         """Times are in seconds and sizes in bytes. What has not been measured is None."""
@@ -64,6 +66,7 @@ class Report:
             "calls": self.calls,
             "ran_eagerly": list(self.ran_eagerly),
             "costliest": self._costliest(),
+            "parallel": self.parallel,
             **self._details(),
         }
 
@@ -74,7 +77,9 @@ class Report:
     def save_trace(self, path: FilePath) -> None:
         """Write the latest scheduled run as a Chrome trace, for Perfetto."""
         self._main_run("trace")
-        write_atomically(path, encode_trace([(run.graph, run.timeline) for run in self.runs]))
+        write_atomically(
+            path, encode_trace([(run.graph, run.timeline) for run in ([self.call] if self.call else self.runs)])
+        )
 
     def save_profile(self, path: FilePath) -> None:
         """Write the graph with its measured costs; of several captured regions, the longest."""
@@ -145,6 +150,8 @@ class Report:
         if facts["speedup"] is not None:
             times = f"{format_seconds(facts['step_s'])} against {format_seconds(facts['eager_s'])}"
             return f"{facts['speedup']:.2f}x eager's speed on {self.covers}: {times}."
+        if self.parallel and self.settled:
+            return f"{self.parallel['strategy']} on {self.parallel['ranks']} ranks; no speed-up was measured."
         if not self.settled:
             return f"Still profiling after {self.calls} calls; the speed-up is measured at the end."
         return "Scheduled without a race, so no speed-up was measured." if self.runs else "Nothing is scheduled."
@@ -169,6 +176,7 @@ class Report:
                 ("core use", f"{facts['core_use']:.0%}"),
                 ("peak memory", f"{format_bytes(facts['peak_bytes'])} of tensors"),
             ]
+        rows += _parallel_rows(self.parallel) if self.parallel else []
         return rows + [("ran eagerly", reason) for reason in self.ran_eagerly]
 
     def __rich__(self) -> RenderableType:
@@ -182,10 +190,33 @@ class Report:
             ]
             costliest = table(("costliest module", "operator", "phase", "core time", "share"), rows)
             cores = [f"core {core}" for core in run.topology.whole]
-            parts += ["", draw_timeline(run.graph, run.timeline, cores), "", costliest]
+            shown = self.call or run
+            parts += ["", draw_timeline(shown.graph, shown.timeline, cores), "", costliest]
         return Group(*parts)
 
     def __repr__(self) -> str:
         output = io.StringIO()
         Console(file=output, width=120, color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def _parallel_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    step_s = facts.get("simulated_step_s")
+    simulated = f"; a step takes {format_seconds(step_s)} (simulated)" if step_s else ""
+    rows = [
+        ("parallel", f"{facts['strategy']} ({facts['schedule']}), rank {facts['rank']} of {facts['ranks']}{simulated}")
+    ]
+    if "buckets" in facts:
+        deferred = ", updates deferred" * facts["defers_updates"]
+        rows.append(
+            ("all-reduces", f"{facts['buckets']}, with {facts['reordered_gradients']} gradients out of order{deferred}")
+        )
+    if gain := facts.get("simulated_gain_from_defer_updates"):
+        rows.append(("defer_updates", f"True would give {gain:.2f}x this speed (simulated)"))
+    for number, (layers, rank) in enumerate(zip(facts.get("stages", ()), facts.get("stage_ranks", ()), strict=True)):
+        rows.append((f"stage {number}", f"{layers[0]}{f' to {layers[-1]}' * (len(layers) > 1)}, on rank {rank}"))
+    if "ops_by_rank" in facts:
+        rows.append(
+            ("operators", ", ".join(f"{count} on rank {rank}" for rank, count in enumerate(facts["ops_by_rank"])))
+        )
+    return rows

@@ -16,7 +16,7 @@ def checked_model(model: Any) -> torch.nn.Module:
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         raise OpweaveError(
             f"TrainStep takes the plain model, not a {type(model).__name__} wrapper, whose hooks it would bypass. "
-            'For DataParallel training, call model.compile(backend="opweave") and wrap the model as before.'
+            "Pass parallel=opweave.DataParallel() instead."
         )
     if not isinstance(model, torch.nn.Module):
         raise OpweaveError(f"model must be a torch.nn.Module, not {type(model).__name__}.")

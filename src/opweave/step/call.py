@@ -1,6 +1,8 @@
 """What one call of a TrainStep asks for, and what became of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -10,6 +12,21 @@ from opweave.search.trial import Trial
 from opweave.step.interrupts import InterruptShield
 from opweave.step.scheduled import Scheduled
 
+if TYPE_CHECKING:
+    from opweave.capture.recording import Capture
+
+
+class Interleaver(Protocol):
+    """Has work to do between the parts of a step, and may still owe the weights an update."""
+
+    def catch_up(self) -> None:
+        """Make the weights final. It is called before anything else reads them."""
+
+    def run_in_pieces(
+        self, scheduled: Scheduled, capture: "Capture", inputs: Sequence[torch.Tensor]
+    ) -> Sequence[Any] | None:
+        """Run the program and accumulate its gradients. Returns the graph's outputs, or None to decline."""
+
 
 @dataclass
 class Call:
@@ -17,6 +34,7 @@ class Call:
     optimizers: OptimizerView | None  # Given if the updates may run inside the graph.
     max_norm: float | None
     shield: InterruptShield
+    interleaver: Interleaver | None = None
 
     backward_done: bool = False
     grad_norm: torch.Tensor | None = None  # Set if the graph clipped.
@@ -30,3 +48,7 @@ class Call:
     plans: list[LoadedPlan] = field(default_factory=list)
     scheduled_ops: int = 0
     eager_ops: int = 0
+
+    def catch_up(self) -> None:
+        if self.interleaver:
+            self.interleaver.catch_up()

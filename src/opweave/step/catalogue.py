@@ -22,6 +22,7 @@ class Shape:
     problem: str = ""
     programs: dict[Hashable, Scheduled] = field(default_factory=dict)  # By what follows the backward pass.
     tail_refused: bool = False
+    across_ranks: Any = None  # Its pieces, if it is spread over ranks.
 
 
 @dataclass

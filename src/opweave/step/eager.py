@@ -55,6 +55,7 @@ class EagerGradients:
         """Nothing is held."""
 
     def _forward(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
+        call.catch_up()
         call.plain_eager = True
         if getattr(self.model, "_compiled_call_impl", None):  # model.compile() must not pass for eager.
             with torch.compiler.set_stance("force_eager"):

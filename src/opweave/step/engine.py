@@ -23,6 +23,7 @@ class Settings:
     threads: int | None = None
     memory_limit_bytes: int | None = None
     strict: bool = False
+    parallel: bool = False  # Then eager cannot win: it would not overlap with communication.
 
 
 class Engine:
@@ -69,7 +70,7 @@ class Engine:
     def tuner_for(self, request: Request) -> Tuner:
         """Graphs with the same operators and edges, and nearby shapes, are tuned as one."""
         deterministic = torch.are_deterministic_algorithms_enabled()
-        eager_may_win = not self.settings.strict
+        eager_may_win = not (self.settings.strict or self.settings.parallel)
         if deterministic:
             return Tuner(request, torch.__version__, eager_may_win, deterministic)
         structure = tuple(

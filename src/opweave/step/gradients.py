@@ -80,6 +80,8 @@ class Gradients(EagerGradients):
         if self._route == "eager" or watched or self._eager_is_wanted(args, kwargs, call):
             return super()._forward(args, kwargs, call)
         assert self._compiled is not None
+        if self._route == "pieces":
+            call.catch_up()
         began, self._call = time.perf_counter(), call
         try:
             result = self._compiled(self._loss_fn, self.model, args, kwargs)
@@ -139,6 +141,7 @@ class Gradients(EagerGradients):
     def _after_failed_capture(
         self, failure: UncapturableError, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call
     ) -> Any:
+        call.catch_up()
         # If the user's code is at fault, eager raises the real error here, and the next call is captured afresh.
         result = self._loss_fn(self.model, *args, **kwargs) if failure.maybe_users_error else None
         in_pieces = failure.worth_pieces and self._route == "whole"

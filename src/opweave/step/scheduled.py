@@ -19,14 +19,18 @@ from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.core.units import format_bytes
+from opweave.planners.serial import plan_serial
 from opweave.reports.run import Run
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram, release_malloc_memory, release_recycled_memory
+from opweave.runtime.cpu.pieces import Tuned
+from opweave.search.profile import profile
 from opweave.search.race import Request
+from opweave.search.samples import Samples
 from opweave.search.trial import EAGER, Observation, Trial
 from opweave.step.engine import Engine, estimate_s
 
 _MOST_LOADED_PLANS = 4
-_MEMORY_FACTOR = 1.25
+MEMORY_FACTOR = 1.25
 
 
 class UnschedulableError(Exception):
@@ -143,6 +147,38 @@ class Scheduled:
         ]
         return replace(timeline, start_s=start_s, end_s=end_s)
 
+    def tuned(self) -> Tuned:
+        """Once settled."""
+        verdict, request = self.tuner.verdict, self._request
+        assert verdict is not None
+        layout = verdict.trial.layout
+        kernels = [
+            choices[chosen] for choices, chosen in zip(self._kernels[layout], verdict.trial.kernels, strict=True)
+        ]
+        return Tuned(
+            self._programs[layout], request.graphs[layout], kernels, verdict.costs, request.topology, request.schedule
+        )
+
+    def profile_dry(self, inputs: Sequence[torch.Tensor]) -> tuple[Trial, Run]:
+        """Profile on inputs whose results nobody wants. Returns the best layout and kernels, and a run of them."""
+        request = self._request
+        steps = profile(request.graphs, request.topology, climb=request.schedule != "serial")
+
+        def run(trial: Trial) -> Timeline:
+            (plan,) = self._load(trial)
+            plan.run(inputs, interruptible=False)
+            return plan.timeline()
+
+        try:
+            trial = next(steps)
+            while True:
+                trial = steps.send(Observation(0.0, run(trial)))
+        except StopIteration as finished:
+            samples: Samples = finished.value
+        plan = plan_serial(request.problem(samples.layout, samples.costs()))
+        trial = samples.trial(plan)
+        return trial, Run(samples.graph, plan, run(trial), request.topology, samples.costs(), samples.layout > 0)
+
     def latest_run(self) -> Run | None:
         if self._latest is None:
             return None
@@ -159,6 +195,19 @@ class Scheduled:
         )
 
 
+@preparing()
+def tuned_as(program: Program, layout: int, kernels: Sequence[int], costs: Costs | None, engine: Engine) -> Tuned:
+    """With the choices made for a program like it. If they do not fit: eager's kernels, and estimated costs."""
+    program = with_gate((layout and to_channels_last(program)) or program)
+    graph = graph_of(program, [1] * len(program.instructions), gate_backward=False)
+    if costs is None or len(kernels) != len(graph.ops):
+        kernels, costs = [0] * len(graph.ops), Costs(tuple({1: op.estimate_s} for op in graph.ops))
+    onednn = _onednn_enabled()
+    choices = [kernels_for(instruction, onednn) for instruction in program.instructions]
+    chosen = [own[min(kernel, len(own) - 1)] for own, kernel in zip(choices, kernels, strict=True)]
+    return Tuned(program, graph, chosen, costs, engine.topology, engine.settings.schedule)
+
+
 def _onednn_enabled() -> bool:
     available = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return bool(available and torch.ops.opweave.has_onednn_matmul())
@@ -171,7 +220,7 @@ def _within_memory(graphs: list[Graph], engine: Engine) -> list[Graph]:
             f"memory_limit is {format_bytes(limit_bytes)}, "
             f"but even in eager's order the step needs {format_bytes(needed_bytes)}"
         )
-    room_bytes = limit_bytes or _MEMORY_FACTOR * needed_bytes
+    room_bytes = limit_bytes or MEMORY_FACTOR * needed_bytes
     return [graphs[0], *(graph for graph in graphs[1:] if graph.ordinary_peak_bytes <= room_bytes)]
 
 

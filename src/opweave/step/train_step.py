@@ -3,7 +3,8 @@
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
@@ -25,6 +26,10 @@ from opweave.step.reporting import History, step_report
 from opweave.step.results import detached
 from opweave.step.updates import parameters_of, update_remaining
 
+if TYPE_CHECKING:
+    from opweave.step.parallel.ranks import Ranks
+    from opweave.step.parallel.strategies import DataParallel, ModelParallel, Pipeline
+
 
 class TrainStep:
     """One call does `zero_grad()`, `loss_fn(model, *args, **kwargs)`, `backward()`, clipping and `step()`.
@@ -40,6 +45,7 @@ class TrainStep:
         schedule: "auto", "serial", "width" or "hill-climb".
         threads: Cores to use; by default what affinity, quota and `torch.get_num_threads()` allow.
         memory_limit: Bytes, or a size such as "8GiB"; by default 1.25 times the ordinary peak.
+        parallel: `DataParallel()`, `Pipeline(microbatches)` or `ModelParallel()`, on every rank of a torchrun job.
         timeout_s: How long to wait for a stalled rank. A single process never waits.
         strict: Raise `OpweaveError` instead of falling back to eager.
     """
@@ -56,6 +62,7 @@ class TrainStep:
         schedule: str = "auto",
         threads: int | None = None,
         memory_limit: int | str | None = None,
+        parallel: "DataParallel | Pipeline | ModelParallel | None" = None,
         timeout_s: float = 1800,
         strict: bool = False,
     ) -> None:
@@ -64,7 +71,7 @@ class TrainStep:
         self._optimizers = checked_optimizers(optimizer)
         self._max_norm, self._accumulate = clip_grad_norm, accumulate
         self._scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
-        self._engine = Engine(Settings(schedule, threads, limit_bytes, bool(strict)))
+        self._engine = Engine(Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None))
         self._gradients = _gradients_for(checked_model(model), loss_fn, self._engine)
         self._history = History(accumulate)
         self._pending = 0  # Calls since the last update.
@@ -73,11 +80,20 @@ class TrainStep:
         self._final_report: Report | None = None
         self._release = weakref.finalize(self, self._gradients.close)  # Dynamo's caches would keep it all alive.
         self._release.atexit = False
+        self._ranks: Ranks | None = None
+        if parallel is not None:
+            from opweave.step.parallel.joining import join_ranks
+            from opweave.step.parallel.ranks import Setup
+
+            options = {"clip_grad_norm": clip_grad_norm and float(clip_grad_norm), "accumulate": accumulate}
+            options |= {"grad_scaler": self._scaler is not None, "memory_limit": limit_bytes, "strict": bool(strict)}
+            parts = self._gradients.model, self._optimizers, loss_fn, self._gradients, self._engine
+            self._ranks = join_ranks(parallel, Setup(*parts, timeout_s, options))
 
     @property
     def settled(self) -> bool:
         """True once profiling and racing are over."""
-        return self._gradients.settled
+        return (self._ranks or self._gradients).settled
 
     @property
     def updated(self) -> bool:
@@ -90,19 +106,37 @@ class TrainStep:
         return self._grad_norm
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.are_deterministic_algorithms_enabled():
-            return self._train(args, kwargs)
-        with self._engine.deterministic_threads():
-            return self._train(args, kwargs)
-
-    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        began = time.perf_counter()
         if self._final_report is not None:
             raise OpweaveError("This TrainStep is closed. Make a new one to go on training.")
+        train = self._train_with_ranks if self._ranks else self._train
+        if not torch.are_deterministic_algorithms_enabled():
+            return train(args, kwargs)
+        with self._engine.deterministic_threads():
+            return train(args, kwargs)
+
+    def _start_call(self) -> None:
         self._updated = False
         if self._pending == 0:
             for optimizer in self._optimizers:
                 zero_gradients(optimizer)
+
+    def _train_with_ranks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        began, ranks, was_settled = time.perf_counter(), self._ranks, self.settled
+        assert ranks is not None
+        with InterruptShield() as shield, ranks.working():
+            self._start_call()
+            ranks.begin_call()
+            call = Call(self._loss_scale(), None, self._max_norm, shield)
+            result = ranks.compute(args, kwargs, call, updating=self._pending + 1 == self._accumulate)
+            shield.hold()
+            self._pending += 1
+            if self._pending == self._accumulate:
+                self._update(call)
+        return self._end_call(args, kwargs, call, began, was_settled, result)
+
+    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        began = time.perf_counter()
+        self._start_call()
         in_graph = self._gradients.native and self._accumulate == 1 and self._scaler is None
         with InterruptShield() as shield:
             call = Call(
@@ -116,10 +150,13 @@ class TrainStep:
                 self._update(call)
         if self._accumulate == 1:  # Otherwise only some calls update, and they would not compare.
             step_s = time.perf_counter() - began
-        if self._updated:
-            torch.clear_autocast_cache()  # Around a whole loop, autocast would go on using casts of the old weights.
         was_settled = self.settled
         self._gradients.finished(args, kwargs, call, step_s)
+        return self._end_call(args, kwargs, call, began, was_settled, result)
+
+    def _end_call(self, args: Any, kwargs: Any, call: Call, began: float, was_settled: bool, result: Any) -> Any:
+        if self._updated:
+            torch.clear_autocast_cache()  # Around a whole loop, autocast would go on using casts of the old weights.
         if not was_settled:
             self._history.batch_size = batch_size(args, kwargs)
         self._history.add(call, began, time.perf_counter(), call.setting_up or not was_settled)
@@ -130,8 +167,10 @@ class TrainStep:
         self._updated = False
         if not self._pending:
             return
-        with InterruptShield() as shield, torch.no_grad():
+        with InterruptShield() as shield, torch.no_grad(), self._ranks.working() if self._ranks else nullcontext():
             shield.hold()
+            if self._ranks:
+                self._ranks.begin_flush()
             for parameter in parameters_of(self._optimizers):
                 if parameter.grad is not None:
                     parameter.grad.mul_(self._accumulate / self._pending)
@@ -147,6 +186,8 @@ class TrainStep:
 
     def _update(self, call: Call) -> None:
         self._pending = 0
+        if self._ranks:
+            self._ranks.combine(call, plain_update=self._max_norm is None and self._scaler is None)
         if call.all_updated and not any(map(why_not_native, self._optimizers)):
             for optimizer in self._optimizers:
                 mark_stepped(optimizer)
@@ -190,7 +231,8 @@ class TrainStep:
         ]
         if self._scaler:
             reasons.append("optimizer: the gradient scaler calls its step()")
-        return step_report(self._gradients, self._engine, self._history, reasons)
+        report = step_report(self._gradients, self._engine, self._history, reasons)
+        return self._ranks.described(report) if self._ranks else report
 
     def save_profile(self, path: FilePath) -> None:
         """Write the step's graph with its measured costs."""
@@ -201,13 +243,22 @@ class TrainStep:
         self.report().save_trace(path)
 
     def synchronize(self) -> None:
-        """Finish deferred work. In one process there is none: weights are final after every call."""
+        """Finish deferred work, and make the model and optimizer whole. Every rank calls it."""
+        if self._ranks and self._final_report is None:
+            self._ranks.synchronize()
 
     def close(self) -> None:
-        """Release threads and memory. The report stays available; accumulated gradients are not applied."""
-        if self._final_report is None:
-            self._final_report = self.report()
-            used_executor = self._gradients.native
+        """Synchronize, and release threads and memory. The report stays; accumulated gradients are not applied."""
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._final_report is not None:
+            return
+        self._final_report, used_executor = self.report(), self._gradients.native
+        try:
+            if self._ranks:
+                self._ranks.close(error)
+        finally:
             self._release()
             if used_executor:
                 release_recycled_memory()
@@ -215,8 +266,8 @@ class TrainStep:
     def __enter__(self) -> "TrainStep":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._close(error)
 
 
 def _gradients_for(model: torch.nn.Module, loss_fn: Callable[..., Any], engine: Engine) -> EagerGradients:

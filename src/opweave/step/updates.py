@@ -1,6 +1,6 @@
-"""Clips and updates whatever the scheduled program did not."""
+"""Accumulates gradients, and makes the updates that the scheduled program did not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.optim import Optimizer
@@ -11,6 +11,16 @@ from opweave.capture.program import Ref
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def accumulate_gradients(leaves: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        if (earlier := leaf.grad) is None:
+            leaf.grad = gradient
+        elif earlier.is_sparse or earlier.requires_grad:
+            leaf.grad = gradient + earlier
+        else:
+            earlier.add_(gradient)
 
 
 def update_remaining(optimizers: Sequence[Optimizer], done: Sequence[torch.Tensor], native: bool) -> tuple[int, int]:
@@ -25,7 +35,8 @@ def update_remaining(optimizers: Sequence[Optimizer], done: Sequence[torch.Tenso
                 continue
             if id(parameter) in skip:
                 hidden.append((parameter, parameter.grad))
-            elif view and _update_natively(parameter, parameter.grad, view):
+            elif view and (update := native_update(parameter, parameter.grad, view)):
+                update()
                 hidden.append((parameter, parameter.grad))
                 by_kernel += 1
             else:
@@ -48,19 +59,23 @@ def _step_without(optimizer: Optimizer, hidden: list[tuple[torch.Tensor, torch.T
             parameter.grad = gradient
 
 
-def _update_natively(parameter: torch.Tensor, gradient: torch.Tensor, view: OptimizerView) -> bool:
+def native_update(parameter: torch.Tensor, gradient: torch.Tensor, view: OptimizerView) -> Callable[[], None] | None:
+    """The update by the executor's kernel, with the settings of `view` whenever it is made; None if it cannot."""
     if gradient.layout is not torch.strided or not parameter.is_cpu or (update := view.update_of(parameter)) is None:
-        return False
+        return None
     if type(parameter) not in (torch.Tensor, torch.nn.Parameter):
-        return False
+        return None
     layout = (parameter.dtype, parameter.shape, parameter.stride())
     alike = all(
         other is None or (other.dtype, other.shape, other.stride()) == layout for other in (gradient, *update.state[1:])
     )
     if not alike or not (parameter.is_contiguous() or Ref.like(parameter, 0).is_dense):
-        return False
-    torch.ops.opweave.update.default(
-        parameter.detach(), gradient, *update.state, view.settings[update.kind.group], update.kind.rule
-    )
-    torch.autograd.graph.increment_version(parameter)
-    return True
+        return None
+
+    def make_update() -> None:
+        torch.ops.opweave.update.default(
+            parameter.detach(), gradient, *update.state, view.settings[update.kind.group], update.kind.rule
+        )
+        torch.autograd.graph.increment_version(parameter)
+
+    return make_update

@@ -18,6 +18,7 @@ from opweave.step.catalogue import OVERLAPPING_INPUTS, Catalogue, Shape
 from opweave.step.engine import Engine
 from opweave.step.results import check_loss
 from opweave.step.scheduled import Scheduled, UnschedulableError
+from opweave.step.updates import accumulate_gradients
 
 _MOST_TAILS = 4
 
@@ -58,10 +59,12 @@ class WholeStep:
             call.shield.release()
             call.scheduled, call.fell_back = None, True
             self._engine.fall_back(problem)
+        call.catch_up()
         call.eager_ops += self.traced.size
         return self.traced.run(args)
 
     def _record(self, signature: Signature, args: Sequence[Any], call: Call) -> Sequence[Any]:
+        call.catch_up()
         call.setting_up = True
         call.eager_ops += self.traced.size
         recording = Recording(self.traced, args)
@@ -87,12 +90,19 @@ class WholeStep:
         trial = call.trial = scheduled.tuner.trial
         call.setting_up = not scheduled.settled
         if trial is EAGER:
+            call.catch_up()
             call.plain_eager = True
             call.eager_ops += self.traced.size
             return self.traced.run(args)
-        plans = scheduled.load(trial)
         seed = capture.program.inputs[len(tensors)]
         inputs = [*tensors, torch.full(seed.sizes, call.loss_scale, dtype=seed.dtype, device="cpu"), *tail_inputs]
+        if call.interleaver and scheduled.settled and _are_plain_leaves(targets):
+            call.shield.hold()
+            if (outputs := call.interleaver.run_in_pieces(scheduled, capture, inputs)) is not None:
+                call.scheduled_ops, call.backward_done = scheduled.size, True
+                return outputs
+        call.catch_up()
+        plans = scheduled.load(trial)
         call.shield.hold()
         try:
             results = iter(plans[0].run(inputs, call.shield.would_raise))
@@ -106,7 +116,7 @@ class WholeStep:
         if tail == _NO_TAIL:
             _deliver(targets, gradients)
         else:
-            _accumulate(targets, gradients)
+            accumulate_gradients(targets, gradients)
         call.grad_norm = next(results, None)
         call.updated = [tensors[position] for position, _ in tail.updates]
         call.all_updated = len(tail.updates) == len(targets)
@@ -169,17 +179,7 @@ def _are_plain_leaves(tensors: list[torch.Tensor]) -> bool:
 
 def _deliver(targets: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
     if _are_plain_leaves(targets):
-        _accumulate(targets, gradients)
+        accumulate_gradients(targets, gradients)
         return
     with torch.autocast("cpu", enabled=False):  # Autograd runs the hooks, and the graph behind an input.
         torch.autograd.backward(targets, gradients)
-
-
-def _accumulate(leaves: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
-    for leaf, gradient in zip(leaves, gradients, strict=True):
-        if (earlier := leaf.grad) is None:
-            leaf.grad = gradient
-        elif earlier.is_sparse or earlier.requires_grad:
-            leaf.grad = gradient + earlier
-        else:
-            earlier.add_(gradient)

@@ -182,6 +182,16 @@ at::Tensor times(int64_t handle) {
   return table;
 }
 
+// For buffers that Python fills on every step; fresh pages would fault each time.
+at::Tensor recycled_bytes(int64_t count) {
+  RecyclingAllocator::installed();
+  struct Restore {
+    bool before = std::exchange(RecyclingAllocator::active, true);
+    ~Restore() { RecyclingAllocator::active = before; }
+  } restore;
+  return at::detail::empty_cpu({count}, at::kByte);
+}
+
 void trim() { RecyclingAllocator::installed().arena.trim(); }
 
 }  // namespace
@@ -193,6 +203,7 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("run", run);
   library.def("failure", failure);
   library.def("times", times);
+  library.def("recycled_bytes", recycled_bytes);
   library.def("trim", trim);
 }
 

@@ -1,0 +1,99 @@
+"""The pieces of a program, loaded into the executor, and the values that pass between them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from opweave.capture.dependencies import graph_of
+from opweave.capture.pieces import Cut, Piece, Value
+from opweave.capture.program import Program, Ref
+from opweave.capture.segments import Segment
+from opweave.core.check import check_plan
+from opweave.core.costs import Costs
+from opweave.core.errors import OpweaveError
+from opweave.core.graph import Graph
+from opweave.core.topology import Topology
+from opweave.runtime.cpu.executor import InputsRefusedError, LoadedPlan, LoadedProgram
+from opweave.search.race import Request
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """A program in the layout and with the kernels that profiling chose."""
+
+    program: Program
+    graph: Graph
+    kernels: Sequence[Any]  # By instruction.
+    costs: Costs
+    topology: Topology
+    schedule: str
+
+    @property
+    def seconds(self) -> list[float]:
+        return self.costs.at(len(self.topology.cores))
+
+
+class LoadedPieces:
+    def __init__(self, tuned: Tuned, cut: Cut, own: Iterable[int]) -> None:
+        """`own` are the pieces that run in this process."""
+        self.cut = cut
+        self.plans = {piece: _load(tuned, cut.pieces[piece]) for piece in own}
+        self.uses = Counter(value for piece in self.plans for value in cut.pieces[piece].inputs)
+        self.size = sum(len(cut.pieces[piece].instructions) for piece in self.plans)
+
+
+def _load(tuned: Tuned, piece: Piece) -> LoadedPlan | None:
+    """Each piece is planned by itself, from the whole program's costs."""
+    if not piece.instructions:
+        return None
+    graph = graph_of(piece.program, [1] * len(piece.instructions), gate_backward=False)
+    costs = replace(tuned.costs, curves=tuple(tuned.costs.curves[number] for number in piece.instructions))
+    plain = len(tuned.topology.cores) == 1 or torch.are_deterministic_algorithms_enabled()
+    plan = Request([graph], tuned.topology, "serial" if plain else tuned.schedule, None).plans(0, costs)[0]
+    check_plan(graph, plan, tuned.topology)
+    program = LoadedProgram(Segment(piece.program, 0), [[tuned.kernels[number]] for number in piece.instructions])
+    return LoadedPlan(program, graph, plan, [0] * len(graph.ops), tuned.topology)
+
+
+class Frame:
+    """One run of the pieces. A value is dropped once it has had its last use."""
+
+    def __init__(self, pieces: LoadedPieces, inputs: Iterable[tuple[Ref, torch.Tensor]], held: Counter[Value]) -> None:
+        """`held` counts the times that the caller will `take` each value."""
+        self._pieces, self._uses_left = pieces, pieces.uses + held
+        self.values = {Value(ref.buffer): tensor for ref, tensor in inputs}
+
+    def run(self, number: int, copy_before_writing: bool) -> None:
+        piece, plan = self._pieces.cut.pieces[number], self._pieces.plans[number]
+        if plan is None:
+            return
+        inputs = [self.take(value) for value in piece.inputs]
+        for value in piece.overwritten if copy_before_writing else ():
+            position, base = piece.inputs.index(value), self._pieces.cut.bases[value.buffer]
+            inputs[position] = view_of(flat_view(inputs[position], base).clone(), base)
+        try:
+            self.values.update(zip(piece.outputs, plan.run(inputs, interruptible=False), strict=True))
+        except InputsRefusedError:
+            raise OpweaveError("The step writes to a tensor that now shares memory with another input.") from None
+
+    def take(self, value: Value) -> torch.Tensor:
+        self._uses_left[value] -= 1
+        return self.values[value] if self._uses_left[value] else self.values.pop(value)
+
+    def take_output(self, ref: Ref) -> torch.Tensor:
+        cut = self._pieces.cut
+        tensor, base = self.take(cut.final[ref.buffer]), cut.bases[ref.buffer]
+        return tensor if ref == base else view_of(flat_view(tensor, base), ref)
+
+
+def flat_view(tensor: torch.Tensor, base: Ref) -> torch.Tensor:
+    """The whole buffer."""
+    return tensor.detach().as_strided((base.extent_bytes // base.dtype.itemsize,), (1,))
+
+
+def view_of(flat: torch.Tensor, ref: Ref) -> torch.Tensor:
+    flat = flat if flat.dtype == ref.dtype else flat.view(ref.dtype)
+    return flat.as_strided(ref.sizes, ref.strides, flat.storage_offset() + ref.offset)

@@ -1,0 +1,1 @@
+"""Internal. Communication between ranks, on torch.distributed."""

@@ -1,0 +1,115 @@
+"""Finds out which rank a failure began with, and stops the others.
+
+A rank that fails closes its connections, so whoever waits for it fails at once and does the same. Each leaves word
+in the store that it was only waiting. The rank that leaves none has died, if its last connection is closed too, or
+else has stalled. The first verdict in the store is the one that all report.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+_UNUSED_TAG = 2**31 - 1
+_ANSWER_S, _VERDICT_S = 3.0, 10.0  # How long to wait for the other ranks' word, and for any verdict.
+
+
+class Faults:
+    def __init__(self, groups: Sequence[dist.ProcessGroup], lifeline: dist.ProcessGroup, timeout_s: float) -> None:
+        """Nothing is ever received on `lifeline`, so its connections close only when a process ends."""
+        self._groups, self._lifeline, self._timeout_s = groups, lifeline, timeout_s
+        self._store = lifeline.get_group_store()
+        self._rank, self._size = lifeline.rank(), lifeline.size()
+        self._others = [rank for rank in range(self._size) if rank != self._rank]
+
+    def announce(self, verdict: str) -> None:
+        """This rank is the cause."""
+        _attempt(lambda: self._settle_on(verdict))
+        self._hang_up()
+        _attempt(lambda: self._linger(self._size))
+
+    def diagnose(self, error: Exception) -> str:
+        """Communication failed with `error`; say which rank is the cause."""
+        timed_out = "timed out" in str(error).lower() or "timeout" in str(error).lower()
+        answered = _attempt(self._answer)
+        self._hang_up()
+        if answered and (verdict := _attempt(lambda: self._inquire(timed_out), _VERDICT_S + _ANSWER_S)):
+            _attempt(lambda: self._linger(self._size - 1))
+            return verdict
+        if ended := [rank for rank in self._others if self._has_ended(rank)]:
+            return _died(ended)
+        return "rank 0, whose host keeps the job's store, has stalled or cannot be reached"
+
+    def _answer(self) -> str:
+        self._store.set(f"waiting/{self._rank}", "yes")
+        return "answered"
+
+    def _inquire(self, timed_out: bool) -> str:
+        began = time.monotonic()
+        while not self._store.check(["verdict"]):
+            ended = [rank for rank in self._others if self._has_ended(rank)]  # First: a rank answers before it ends.
+            silent = [rank for rank in self._others if not self._store.check([f"waiting/{rank}"])]
+            waited_s = time.monotonic() - began
+            if dead := [rank for rank in ended if rank in silent]:
+                return self._settle_on(_died(dead))
+            if timed_out and silent and (len(silent) == 1 or waited_s > _ANSWER_S):
+                stalled = f"{_named(silent)} stalled, or ran out of data: nothing came within timeout_s"
+                return self._settle_on(f"{stalled}={self._timeout_s:g}")
+            if waited_s > (_ANSWER_S if timed_out else _VERDICT_S):
+                everyone = "every rank was waiting for another, so a link is down or too slow for timeout_s"
+                return self._settle_on(f"the connection to {_named(silent)} is lost" if silent else everyone)
+            time.sleep(0.05)
+        return self._store.get("verdict").decode()
+
+    def _settle_on(self, verdict: str) -> str:
+        return self._store.compare_set("verdict", "", verdict).decode()
+
+    def _linger(self, ranks: int) -> str:
+        """The store may end with this process, and torchrun ends all ranks with the first."""
+        deadline, told = time.monotonic() + _ANSWER_S, self._store.add("told", 1)
+        while told < ranks and time.monotonic() < deadline:
+            time.sleep(0.05)
+            told = self._store.add("told", 0)
+        return "told"
+
+    def _has_ended(self, rank: int) -> bool:
+        try:
+            self._lifeline.send([torch.zeros(1)], rank, _UNUSED_TAG)
+        except RuntimeError:
+            return True
+        return False
+
+    def _hang_up(self) -> None:
+        for group in self._groups:
+            if dist.get_backend(group) != "gloo":
+                group.abort()
+                continue
+            for rank in self._others:  # Gloo has no abort, but a receive that times out closes all of its connections.
+                with contextlib.suppress(RuntimeError):
+                    group.recv([torch.zeros(1)], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _attempt(work: Callable[[], str], limit_s: float = 2 * _ANSWER_S) -> str | None:
+    """None if the store is gone, or does not answer: its own time-out is far too long."""
+    results: list[str] = []
+
+    def run() -> None:
+        with contextlib.suppress(RuntimeError):
+            results.append(work())
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(limit_s)
+    return results[0] if results else None
+
+
+def _named(ranks: Sequence[int]) -> str:
+    return " and ".join(f"rank {rank}" for rank in ranks[:8]) + (f" and {len(ranks) - 8} more" if ranks[8:] else "")
+
+
+def _died(ranks: Sequence[int]) -> str:
+    return f"{_named(ranks)} died, or ran out of data and exited"

@@ -1,0 +1,165 @@
+"""The other ranks. All communication goes through here, so that any failure becomes one error that names a rank.
+
+It runs on groups of our own over the default group's ranks, so the user's collectives cannot be confused with ours.
+"""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from opweave.core.errors import OpweaveError
+from opweave.runtime.distributed.faults import Faults
+
+Shared = TypeVar("Shared")
+Work = Any  # torch.distributed's handle on an operation in flight.
+
+_LEAST_PATIENCE_S = 600  # For starting up and for planning, which are not stalls.
+_BROADCAST_BYTES = 2**25
+_READY_TAG = 1
+
+
+class Peers:
+    def __init__(self, timeout_s: float, on_cuda: bool) -> None:
+        timeout = timedelta(seconds=min(timeout_s, 1e8))
+        self._patience = max(timeout, timedelta(seconds=_LEAST_PATIENCE_S))
+        backend = "nccl" if on_cuda and dist.is_nccl_available() else "gloo"
+        _join_default_group(backend, self._patience)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.others = [rank for rank in range(self.size) if rank != self.rank]
+        self.failure: str | None = None
+        try:
+            if dist.get_backend() != "nccl":  # It fails at once if a rank is already dead; making a group would wait.
+                dist.all_reduce(torch.zeros(1))
+            lifeline = dist.new_group(backend="gloo", timeout=self._patience)
+            dist.barrier(lifeline)
+            self.control = dist.new_group(backend="gloo", timeout=timeout)  # Small messages must not queue behind...
+            self.bulk = dist.new_group(backend=backend, timeout=timeout)  # ...gradients and activations.
+        except RuntimeError as error:
+            raise OpweaveError(
+                f"Rank {self.rank} could not reach the other ranks; one may have died: {error}"
+            ) from error
+        self._groups = [self.control, self.bulk, lifeline]
+        self._faults = Faults(self._groups[:2], lifeline, timeout_s)
+
+    @property
+    def connected(self) -> bool:
+        return self.failure is None and bool(self._groups) and dist.is_initialized()
+
+    @contextlib.contextmanager
+    def communicating(self) -> Iterator[None]:
+        if self.failure:
+            raise OpweaveError(self.failure)
+        try:
+            yield
+        except OpweaveError:
+            raise
+        except RuntimeError as error:
+            self.failure = f"Training has stopped because {self._faults.diagnose(error).rstrip('.')}."
+            raise OpweaveError(self.failure) from error
+
+    def abandon(self, error: BaseException) -> None:
+        """This rank cannot go on; stop the others."""
+        if self.connected:
+            verdict = f"rank {self.rank} raised {type(error).__name__}: {str(error)[:1000]}"
+            verdict = verdict.encode(errors="replace").decode().rstrip(".: ")
+            self.failure = f"Training has stopped because {verdict}."
+            self._faults.announce(verdict)
+
+    def close(self) -> None:
+        if self.connected:
+            with contextlib.suppress(RuntimeError):  # Nobody hangs up before all have heard the last message.
+                dist.barrier(self.control)
+            for group in self._groups:
+                dist.destroy_process_group(group)
+        self._groups = []
+
+    def wait(self, *works: Work) -> None:
+        with self.communicating():
+            for work in works:
+                work.wait()
+
+    def start_sum(self, tensor: torch.Tensor) -> Work:
+        with self.communicating():
+            return self.bulk.allreduce([tensor])
+
+    def start_send(self, tensor: torch.Tensor, rank: int, tag: int) -> Work:
+        with self.communicating():
+            return self.control.send([tensor], rank, tag)
+
+    def start_receive(self, tensor: torch.Tensor, rank: int, tag: int) -> Work:
+        with self.communicating():
+            return self.control.recv([tensor], rank, tag)
+
+    def summed(self, numbers: Sequence[float]) -> list[float]:
+        total = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        with self.communicating():
+            dist.all_reduce(total, group=self.control)
+        return total.tolist()
+
+    def gathered(self, value: Shared) -> list[Shared]:
+        values = [value] * self.size
+        with self.communicating():
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def shared(self, value: Shared, source: int = 0) -> Shared:
+        """The source's value, which it may take long to work out."""
+        box, ready = [value], torch.zeros(1, device="cpu")
+        with self.communicating():
+            if self.rank == source:
+                self.wait(*[self.start_send(ready, rank, _READY_TAG) for rank in self.others])
+            else:
+                self.start_receive(ready, source, _READY_TAG).wait(self._patience)
+            dist.broadcast_object_list(box, source, self.control)
+        return box[0]
+
+    def broadcast(self, tensors: Sequence[torch.Tensor], source: int = 0, wait: bool = True) -> list[Work]:
+        """Give every rank the source's values. Without `wait`, the source returns what is still in flight."""
+        in_flight = []
+        for batch in _batches([tensor.detach() for tensor in tensors if tensor.numel()]):
+            sizes = [tensor.numel() for tensor in batch]
+            if self.rank == source:
+                flat = torch.cat([tensor.reshape(-1) for tensor in batch])
+            else:
+                flat = batch[0].new_empty(sum(sizes))
+            with self.communicating():
+                in_flight.append(dist.broadcast(flat.view(torch.uint8), source, self.control, async_op=True))
+            if wait or self.rank != source:
+                self.wait(in_flight.pop())
+            if self.rank != source:
+                for tensor, values in zip(batch, flat.split(sizes), strict=True):
+                    tensor.copy_(values if tensor.dim() == 1 else values.view(tensor.shape))
+        return in_flight
+
+
+def _batches(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    batches: list[list[torch.Tensor]] = []
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
+    for tensor in tensors:
+        batch, size_bytes = filling.get((tensor.dtype, tensor.device), ([], _BROADCAST_BYTES))
+        if size_bytes + tensor.nbytes > _BROADCAST_BYTES:
+            batch, size_bytes = [], 0
+            batches.append(batch)
+        batch.append(tensor)
+        filling[tensor.dtype, tensor.device] = batch, size_bytes + tensor.nbytes
+    return batches
+
+
+def _join_default_group(backend: str, timeout: timedelta) -> None:
+    if not dist.is_available():
+        raise OpweaveError("This build of torch has no torch.distributed, which parallel= needs.")
+    if dist.is_initialized():
+        return
+    if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise OpweaveError(
+            f"parallel= needs a process group, and {missing[0]} is not set. Start the script with "
+            "torchrun --nproc-per-node N, or call torch.distributed.init_process_group() first."
+        )
+    dist.init_process_group(backend, timeout=timeout)
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

@@ -1,0 +1,1 @@
+"""Internal. The strategies that spread a TrainStep over ranks."""

@@ -1,0 +1,34 @@
+"""Starts the strategy that a TrainStep was given."""
+
+from dataclasses import replace
+
+from opweave.capture.private_api import moved_api
+from opweave.core.errors import OpweaveError
+from opweave.runtime.cpu.build import executor_problem
+from opweave.step.parallel.ranks import Ranks, Setup
+from opweave.step.parallel.strategies import DataParallel, ModelParallel, Pipeline
+
+
+def join_ranks(strategy: object, setup: Setup) -> Ranks:
+    if not isinstance(strategy, DataParallel | Pipeline | ModelParallel):
+        raise OpweaveError(
+            f"parallel must be opweave.DataParallel(), Pipeline(microbatches) or ModelParallel(), not {strategy!r:.80}."
+        )
+    if problem := moved_api():
+        raise OpweaveError(f"parallel= cannot run: {problem}.")
+    problem = executor_problem()  # Building it takes a while, which must not look like a stall.
+    described = {key: callable(value) or value for key, value in vars(strategy).items()}
+    options = {"parallel": type(strategy).__name__, **{f"parallel's {key}": value for key, value in described.items()}}
+    setup = replace(setup, options=options | dict(setup.options))
+    if isinstance(strategy, DataParallel):
+        from opweave.step.parallel.replicas import Replicas
+
+        can_defer = setup.options["clip_grad_norm"] is None and not setup.options["grad_scaler"]
+        return Replicas(setup, strategy, can_defer)
+    if setup.options["grad_scaler"]:
+        raise OpweaveError(f"{type(strategy).__name__} takes no grad_scaler. On a CPU, bfloat16 autocast needs none.")
+
+    from opweave.step.parallel.spread import Spread
+
+    setup.gradients.native = problem is None
+    return Spread(replace(setup, options={**setup.options, "having the executor": not problem}), strategy, problem)

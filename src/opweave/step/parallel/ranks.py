@@ -1,0 +1,155 @@
+"""What all parallel strategies share: joining, keeping in step, and stopping together."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from opweave.core.errors import OpweaveError
+from opweave.core.graph import Graph, Op, Phase
+from opweave.core.plan import Plan
+from opweave.core.timeline import Timeline
+from opweave.reports.report import Report
+from opweave.reports.run import Run
+from opweave.runtime.distributed.bucket import SPARSE_REFUSED
+from opweave.runtime.distributed.peers import Peers
+from opweave.runtime.distributed.roll_call import CLOSING, FLUSHING, SYNCHRONIZING, RollCall
+from opweave.step.call import Call
+from opweave.step.eager import EagerGradients
+from opweave.step.engine import Engine
+from opweave.step.parallel.agreement import require_agreement
+from opweave.step.parallel.fence import Fence
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: torch.nn.Module
+    optimizers: Sequence[Optimizer]
+    loss_fn: Callable[..., Any]
+    gradients: EagerGradients
+    engine: Engine
+    timeout_s: float
+    options: Mapping[str, object]  # Those that all ranks must share.
+
+
+class Ranks(ABC):
+    pairwise: bool  # How roll is called.
+
+    def __init__(self, setup: Setup, shared_tensors: Sequence[torch.Tensor]) -> None:
+        """`shared_tensors` start from rank 0's values."""
+        self.setup, self.calls = setup, 0
+        self.peers = Peers(setup.timeout_s, on_cuda=any(tensor.is_cuda for tensor in shared_tensors))
+        self.fence = Fence(setup.model, setup.optimizers, self.on_use_between_calls)
+        self._spans: list[tuple[str, Phase, float, float]] = []  # Of the latest call.
+        try:
+            require_agreement(self.peers, setup.model, setup.optimizers, setup.options)
+            for name, module in setup.model.named_modules():
+                sparse = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+                if sparse and any(parameter.requires_grad for parameter in module.parameters()):
+                    raise OpweaveError(f"The module {name} {SPARSE_REFUSED}.")
+        except OpweaveError:
+            self.peers.close()
+            raise
+        self.peers.broadcast(shared_tensors)
+
+    @property
+    @abstractmethod
+    def settled(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def is_whole(self) -> bool:
+        """Whether this rank has the final weights and optimizer state, all of them."""
+
+    @abstractmethod
+    def compute(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call, updating: bool) -> Any:
+        """Run `loss_fn` and the backward pass, and return the call's result."""
+
+    @abstractmethod
+    def combine(self, call: Call, plain_update: bool) -> None:
+        """Make the gradients final. It may also clip them, or see to a `plain_update`, and says so in `call`."""
+
+    @abstractmethod
+    def make_whole(self) -> None: ...
+
+    @abstractmethod
+    def on_use_between_calls(self) -> None: ...
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """For the report."""
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Round anything that the other ranks take part in."""
+        if self.peers.failure:
+            raise OpweaveError(self.peers.failure)
+        self.fence.take_down()
+        try:
+            yield
+        except BaseException as error:
+            self.peers.abandon(error)
+            raise
+        finally:
+            if not self.is_whole:
+                self.fence.put_up()
+
+    def begin_call(self) -> None:
+        self.calls, self._spans = self.calls + 1, []
+
+    def call_roll(self, doing: int, content: tuple[int, str] = (0, ""), vote: bool = False) -> RollCall:
+        return RollCall(self.peers, doing, self.calls, content, self.pairwise, vote)
+
+    def begin_flush(self) -> None:
+        self.call_roll(FLUSHING).confirm()
+
+    def synchronize(self, closing: bool = False) -> None:
+        with self.working():
+            if self.peers.connected:
+                self.call_roll(CLOSING if closing else SYNCHRONIZING).confirm()
+            elif not self.is_whole and self.pairwise:
+                raise OpweaveError("The process group is gone. Call synchronize() or close() before destroying it.")
+            self.make_whole()
+
+    def close(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.peers.abandon(error)
+        elif not self.peers.failure:
+            self.synchronize(closing=True)
+        self.peers.close()
+        self.release()
+
+    @abstractmethod
+    def release(self) -> None:
+        """Drop the programs."""
+
+    @contextmanager
+    def span(self, name: str, phase: Phase) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._spans.append((name, phase, began, time.perf_counter()))
+
+    def described(self, report: Report) -> Report:
+        """The timeline is this rank's latest call, piece by piece."""
+        facts = {"rank": self.peers.rank, "ranks": self.peers.size, **self.facts()}
+        report = replace(report, settled=self.settled, parallel=facts, covers="this rank's computation")
+        if not self._spans:
+            return report
+        names, phases, start_s, end_s = zip(*self._spans, strict=True)
+        topology, count = self.setup.engine.topology, len(names)
+        lanes = (topology.whole,) * count
+        graph = Graph(
+            tuple(
+                Op(name, "piece", phase, after=(number - 1,) * (number > 0), layer=name)
+                for number, (name, phase) in enumerate(zip(names, phases, strict=True))
+            )
+        )
+        timeline = Timeline([at - start_s[0] for at in start_s], [at - start_s[0] for at in end_s], lanes)
+        return replace(
+            report, call=Run(graph, Plan(tuple(range(count)), lanes, "pieces"), timeline, topology, None, False)
+        )

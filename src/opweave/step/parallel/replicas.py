@@ -1,0 +1,225 @@
+"""`DataParallel`: every rank has the whole model, and gradients are averaged.
+
+Ranks agree on an exchange, which names parameters and not operators. So each realises it on whatever it has: a
+program for its own batch's shape, one still being tuned, or eager autograd.
+"""
+
+import contextlib
+import time
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opweave.capture.program import Ref
+from opweave.capture.recording import Capture
+from opweave.core.errors import OpweaveError
+from opweave.planners.data_parallel import Exchange, ExchangeProblem, Weight, first_exchange, ranked_exchanges
+from opweave.runtime.cpu.pieces import Frame, Tuned
+from opweave.runtime.distributed.links import measure_all_reduce
+from opweave.runtime.distributed.peers import Work
+from opweave.runtime.distributed.roll_call import TRAINING, RollCall, fingerprint
+from opweave.step.call import Call
+from opweave.step.parallel.averaging import Averaging
+from opweave.step.parallel.exchange_race import ExchangeRace
+from opweave.step.parallel.overlap import Overlap
+from opweave.step.parallel.ranks import Ranks, Setup
+from opweave.step.parallel.strategies import DataParallel
+from opweave.step.scheduled import MEMORY_FACTOR, Scheduled, preparing
+from opweave.step.updates import accumulate_gradients
+
+_MOST_CALLS_BEFORE_PLANNING = 100
+_EXCHANGES_RACED = {"auto": 3, "in-order": 2, "reverse-first-k": 2}
+_DIFFERENCE = "differ in which parameters need gradients, or in the sizes of their buffers"
+
+
+class Replicas(Ranks):
+    pairwise = False
+
+    def __init__(self, setup: Setup, strategy: DataParallel, can_defer: bool) -> None:
+        self._strategy, self._deferring = strategy, strategy.defer_updates and can_defer
+        self._can_defer, self._all_parameters = can_defer, list(setup.model.parameters())
+        self._buffer_owners = [module for module in setup.model.modules() if module._buffers]
+        self._averaging: Averaging | None = None  # Of this call.
+        self._behind: Averaging | None = None  # Of an earlier call, whose updates are deferred.
+        self._roll: RollCall | None = None
+        self._shares_buffers, self._in_pieces = True, False
+        self._accumulations: int | None = None  # The most for one gradient in the latest eager backward pass.
+        self._busy_s = 0.0
+        super().__init__(setup, [*self._all_parameters, *setup.model.buffers()])
+        self._start_over()
+        weakref.finalize(self, _finish_at_exit, weakref.ref(self))
+
+    def _start_over(self) -> None:
+        self._trainable = [parameter.requires_grad for parameter in self._all_parameters]
+        self._parameters = [parameter for parameter in self._all_parameters if parameter.requires_grad]
+        self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
+        self._weights = [Weight(item.nbytes, (item.dtype, item.device.type)) for item in self._parameters]
+        self._exchange = first_exchange(self._weights)
+        self._race: ExchangeRace | None = None
+        self._overlaps: weakref.WeakKeyDictionary[Scheduled, tuple[Hashable, Overlap]] = weakref.WeakKeyDictionary()
+        self._basis: tuple[Tuned, list[Weight]] | None = None  # What rank 0 plans from.
+        self._gain: float | None = None
+        self._started_at = self.calls
+
+    @property
+    def settled(self) -> bool:
+        return self._race is not None and self._race.decided
+
+    @property
+    def is_whole(self) -> bool:
+        return self._behind is None
+
+    def compute(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call, updating: bool) -> Any:
+        began, gradients = time.perf_counter(), self.setup.gradients
+        if [parameter.requires_grad for parameter in self._all_parameters] != self._trainable:
+            self.catch_up()
+            self._start_over()
+        in_flight = self._open_call()
+        if not self._in_pieces:
+            self.catch_up()
+        self._averaging = self._new_averaging() if updating else None
+        call.interleaver, self._in_pieces, computing_from = self, False, time.perf_counter()
+        hooks = contextlib.nullcontext(None)
+        if self._averaging and self._accumulations is not None:
+            hooks = self._averaging.following_autograd(trusted=self._accumulations == 1)  # type: ignore[assignment]
+        with hooks as counts:
+            result = gradients.compute(args, kwargs, call)
+        if updating:
+            self._accumulations = None if call.backward_done else max(counts or [0])
+        gradients.finished(args, kwargs, call, time.perf_counter() - computing_from)
+        assert self._roll is not None
+        self._roll.confirm()
+        self.peers.wait(*in_flight)
+        self._busy_s += time.perf_counter() - began
+        return result
+
+    def _open_call(self) -> list[Work]:
+        """As under DDP, buffers come from rank 0 at the start of each call that follows an update."""
+        owned = (buffer for module in self._buffer_owners for buffer in module._buffers.values())
+        buffers = [buffer for buffer in owned if buffer is not None] if self._shares_buffers else []
+        gradients, content = self.setup.gradients, fingerprint(self._trainable, sum(map(torch.numel, buffers)))
+        tuned = self._basis is not None or (gradients.settled and not self._in_pieces and gradients.latest is None)
+        vote = tuned or self.calls - self._started_at > _MOST_CALLS_BEFORE_PLANNING
+        self._roll, self._shares_buffers = self.call_roll(TRAINING, (content, _DIFFERENCE), vote), False
+        if buffers and self.peers.rank:
+            self._roll.confirm()
+        return self.peers.broadcast(buffers, wait=False)
+
+    def _new_averaging(self) -> Averaging:
+        return Averaging(self.peers, self._parameters, self._exchange, self._roll, self.setup.gradients.native)
+
+    def catch_up(self) -> None:
+        """Make the deferred updates. It needs nothing more from other ranks: they sent all before their call ended."""
+        self._apply_deferred(len(self._all_parameters))
+        self._behind = None
+
+    def _apply_deferred(self, buckets: int) -> None:
+        if self._behind:
+            with self.span("deferred updates", "update"):
+                self._behind.apply(buckets, keep_gradients=False)
+
+    def run_in_pieces(
+        self, scheduled: Scheduled, capture: Capture, inputs: Sequence[torch.Tensor]
+    ) -> Sequence[Any] | None:
+        numbers = {at: self._numbers[id(item)] for at, item in enumerate(inputs) if id(item) in self._numbers}
+        if any(position not in numbers or len(parts) > 1 for position, parts in capture.gradients):
+            return None
+        overlap, exchange = self._overlap(scheduled, capture, numbers), self._exchange
+        if self._behind and self._behind.exchange != exchange:
+            self.catch_up()
+        frame = Frame(overlap.pieces, zip(capture.program.inputs, inputs, strict=True), overlap.held)
+        for piece, buckets in enumerate(overlap.needed_buckets):
+            self._apply_deferred(buckets)
+            with self.span("forward", "forward"):
+                frame.run(piece, copy_before_writing=False)
+        self.catch_up()
+        pieces = range(len(overlap.needed_buckets), len(overlap.pieces.plans))
+        for piece, position, gradients in zip(pieces, exchange.computed, overlap.gradients, strict=False):
+            with self.span(f"bucket {position}", "input_grad"):
+                frame.run(piece, copy_before_writing=False)
+                leaves = [self._parameters[number] for number, _ in gradients]
+                accumulate_gradients(leaves, [frame.take_output(ref) for _, ref in gradients])
+                if self._averaging:
+                    self._averaging.ready(position)
+        frame.run(pieces[-1], copy_before_writing=False)
+        self._in_pieces = True
+        return [frame.take_output(output) if type(output) is Ref else output for output in capture.outputs]
+
+    @preparing()
+    def _overlap(self, scheduled: Scheduled, capture: Capture, numbers: dict[int, int]) -> Overlap:
+        key = (self._exchange, tuple(numbers.items()))
+        if scheduled not in self._overlaps or self._overlaps[scheduled][0] != key:
+            tuned = scheduled.tuned()
+            overlap = Overlap(tuned, capture, numbers, self._weights, self._exchange, self._deferring)
+            self._overlaps[scheduled], self._basis = (key, overlap), (tuned, overlap.weights)
+        return self._overlaps[scheduled][1]
+
+    def combine(self, call: Call, plain_update: bool) -> None:
+        began, averaging = time.perf_counter(), self._averaging or self._new_averaging()
+        count, self._averaging, self._shares_buffers = len(averaging.exchange.buckets), None, True
+        averaging.ready(*range(count))
+        call.all_updated = plain_update and averaging.prepare_updates(self.setup.optimizers)
+        if call.all_updated and self._deferring:
+            self._behind = averaging
+        else:
+            with self.span("all-reduces and updates", "update"):
+                averaging.apply(count, keep_gradients=True)
+        busy_s, self._busy_s = self._busy_s + time.perf_counter() - began, 0.0
+        if self._race is None and self._roll and self._roll.all_voted():
+            self.make_whole()
+            self._race = ExchangeRace(self.peers, self._planned())
+        elif self._race and not self._race.decided:
+            self._race.observe(busy_s)
+        self._exchange = self._race.exchange if self._race else self._exchange
+
+    def _planned(self) -> list[Exchange]:
+        # With three ranks or more, buckets decide the order of sums; so no timing may decide the buckets.
+        timed = self._basis is not None and self._parameters and not torch.are_deterministic_algorithms_enabled()
+        if not self.peers.shared(bool(timed)):
+            return [self._exchange]
+        settings, cores = self.setup.engine.settings, len(self.setup.engine.topology.cores)
+        links = measure_all_reduce(self.peers, sum(weight.size_bytes for weight in self._weights) // 8, cores)
+        exchanges, gain = [], None
+        if self.peers.rank == 0 and self._basis:
+            (tuned, weights), schedule = self._basis, self._strategy.schedule
+            limit_bytes = settings.memory_limit_bytes or MEMORY_FACTOR * tuned.graph.ordinary_peak_bytes
+            problem = ExchangeProblem(tuned.graph, tuned.seconds, weights, *links, limit_bytes, self._deferring)
+            exchanges = ranked_exchanges(problem, schedule)[: _EXCHANGES_RACED[schedule]]
+            if self._can_defer and not self._deferring:
+                deferred = ranked_exchanges(replace(problem, deferred=True), schedule)[0]
+                gain = (exchanges[0].step_s or 1.0) / (deferred.step_s or 1.0)
+        exchanges, self._gain = self.peers.shared((exchanges, gain))
+        return exchanges
+
+    def make_whole(self) -> None:
+        if self._behind:
+            with torch.inference_mode(False):
+                self._behind.apply(len(self._all_parameters), keep_gradients=True)
+            self._behind = None
+
+    on_use_between_calls = make_whole
+
+    def release(self) -> None:
+        self._overlaps.clear()
+        self._basis = None
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "strategy": "DataParallel",
+            "schedule": self._strategy.schedule,
+            "buckets": len(self._exchange.buckets),
+            "reordered_gradients": self._exchange.reordered,
+            "defers_updates": self._deferring,
+            "simulated_step_s": self._exchange.step_s,
+            "simulated_gain_from_defer_updates": self._gain,
+        }
+
+
+def _finish_at_exit(replicas: "weakref.ref[Replicas]") -> None:
+    """Other ranks may still need this one's part of an all-reduce."""
+    if (alive := replicas()) is not None:
+        with contextlib.suppress(OpweaveError):
+            alive.make_whole()

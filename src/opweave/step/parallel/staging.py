@@ -1,0 +1,121 @@
+"""Turns a capture into this rank's pieces, and the messages between them and other ranks' pieces."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from opweave.capture.dynamo import UncapturableError
+from opweave.capture.pieces import Value, cut
+from opweave.capture.program import Program, Ref
+from opweave.core.graph import Phase
+from opweave.runtime.cpu.pieces import LoadedPieces, Tuned
+from opweave.runtime.distributed.roll_call import fingerprint
+
+
+class Turn(NamedTuple):
+    """Pieces that run back to back for one micro-batch; then their results are sent."""
+
+    pieces: tuple[int, ...]
+    microbatch: int
+    name: str
+    phase: Phase
+
+
+class Arrangement(NamedTuple):
+    groups: list[list[int]]  # The instructions of each piece.
+    ranks: list[int]  # By piece.
+
+
+class Arranger(Protocol):
+    def arrange(self, tuned: Tuned, together: Sequence[Sequence[int]], microbatches: int) -> Arrangement:
+        """The operators of each entry of `together` change one tensor in place, so they need one rank."""
+
+    def turns(self, staged: Sequence["Staged"]) -> tuple[list[Turn], Hashable]:
+        """This rank's, given each micro-batch's program; and the whole plan, for comparing with other ranks."""
+
+    def facts(self) -> dict[str, object]: ...
+
+
+class Message(NamedTuple):
+    value: Value
+    sender: int
+    receiver: int
+
+
+class Staged:
+    def __init__(
+        self,
+        tuned: Tuned,
+        arrangement: Arrangement,
+        outputs: int,
+        parts: Sequence[tuple[int, Ref]],
+        rank: int,
+        size: int,
+    ) -> None:
+        """The program's first `outputs` go to every rank; the rest are the gradients' `parts`, as (input, part)."""
+        program, ranks = tuned.program, arrangement.ranks
+        self.tuned, self.ranks = tuned, ranks
+        self.cut = whole = cut(program, arrangement.groups)
+        self.pieces = LoadedPieces(tuned, whole, [piece for piece, owner in enumerate(ranks) if owner == rank])
+        results = [whole.final[ref.buffer] for ref in program.outputs[:outputs]]
+        self.held = Counter(results)
+        self.messages = [  # All ranks', for one micro-batch.
+            Message(value, ranks[piece], receiver)
+            for value, piece in whole.maker.items()
+            for receiver in (
+                range(size) if value in self.held else sorted({ranks[one] for one in whole.readers[value]})
+            )
+            if receiver != ranks[piece]
+        ]
+        self.users = {  # By input.
+            position: {ranks[piece] for piece in whole.readers.get(Value(ref.buffer), ())}
+            for position, ref in enumerate(program.inputs)
+        }
+        self.written = written_inputs(program)
+        self.contributors: dict[int, set[int]] = {}
+        self.gradients: dict[int, list[tuple[int, Ref]]] = {}  # By piece.
+        for position, ref in parts:
+            piece = whole.maker.get(whole.final[ref.buffer], len(ranks) - 1)
+            self.contributors.setdefault(position, set()).add(ranks[piece])
+            if ranks[piece] == rank:
+                self.gradients.setdefault(piece, []).append((position, ref))
+                self.held[whole.final[ref.buffer]] += 1
+        self.in_parts = {
+            position for position, count in Counter(position for position, _ in parts).items() if count > 1
+        }
+        self.draws = any(instruction.ordered for instruction in program.instructions)
+        self.fingerprint = fingerprint([op.signature for op in tuned.graph.ops], arrangement)
+
+
+def written_inputs(program: Program) -> dict[int, list[int]]:
+    """For each input that the program changes, the instructions that touch it."""
+    written = {buffer for instruction in program.instructions for buffer in instruction.writes}
+    positions = {ref.buffer: position for position, ref in enumerate(program.inputs) if ref.buffer in written}
+    users: dict[int, list[int]] = {}
+    for number, instruction in enumerate(program.instructions):
+        for buffer in {ref.buffer for ref in instruction.operands()} & positions.keys():
+            users.setdefault(positions[buffer], []).append(number)
+    return users
+
+
+def require_reorderable(program: Program, state: Mapping[int, torch.Tensor], several: bool) -> None:
+    """Refuse what would go wrong on several ranks, or with `several` micro-batches in flight. `state` is by input."""
+    written = written_inputs(program)
+    returned = {ref.buffer for ref in program.outputs}
+    for position, tensor in state.items():
+        if program.inputs[position].buffer in returned and (
+            position in written or isinstance(tensor, torch.nn.Parameter)
+        ):
+            raise UncapturableError("loss_fn returns one of the model's own tensors")
+        for number in written.get(position, ()) if several else ():
+            instruction = program.instructions[number]
+            if instruction.phase != "forward" and not _ignores_statistics(instruction.type, instruction.args):
+                raise UncapturableError(
+                    f"its backward pass uses a tensor that the next micro-batch changes, at {instruction.place}"
+                )
+
+
+def _ignores_statistics(kind: str, args: Sequence[object]) -> bool:
+    return kind == "native_batch_norm_backward" and args[7] is True

@@ -1,0 +1,70 @@
+"""The values of `TrainStep(parallel=...)`. They only describe; a TrainStep does the work."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opweave.core.errors import OpweaveError
+from opweave.planners.data_parallel import DATA_PARALLEL_SCHEDULES
+from opweave.planners.pipeline.names import PIPELINE_SCHEDULES
+from opweave.planners.placement.names import AUTO, PARTITIONERS, SCHEDULERS
+
+Microbatch = tuple[Sequence[Any], Mapping[str, Any], float]
+
+
+@dataclass(frozen=True)
+class DataParallel:
+    """Each rank passes its own batch and gets its own loss. The results are DistributedDataParallel's.
+
+    Args:
+        schedule: "auto", "in-order" or "reverse-first-k".
+        defer_updates: Let all-reduces and updates run into the next forward pass. Calling a module or `state_dict()`
+            finishes them; reading a parameter directly needs `synchronize()` first.
+    """
+
+    schedule: str = "auto"
+    defer_updates: bool = False
+
+    def __post_init__(self) -> None:
+        _check_choice("DataParallel's schedule", self.schedule, DATA_PARALLEL_SCHEDULES)
+        if not isinstance(self.defer_updates, bool):
+            raise OpweaveError(f"defer_updates must be True or False, not {self.defer_updates!r}.")
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Each rank keeps some layers; all pass the same batch. Results are one process's on the same micro-batches.
+
+    Args:
+        microbatches: Into how many parts tensors are split, on dimension 0.
+        schedule: "auto", "gpipe", "1f1b", "fast-forward" or "modulo".
+        split_fn: Splits a batch in another way: `split_fn(n, *args, **kwargs)` yields `(args, kwargs, weight)`.
+    """
+
+    microbatches: int
+    schedule: str = "auto"
+    split_fn: Callable[..., Iterable[Microbatch]] | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.microbatches) is not int or self.microbatches < 1:
+            raise OpweaveError(f"microbatches must be a positive whole number, not {self.microbatches!r}.")
+        _check_choice("Pipeline's schedule", self.schedule, PIPELINE_SCHEDULES)
+        if self.split_fn is not None and not callable(self.split_fn):
+            raise OpweaveError(f"split_fn must be callable as split_fn(n, *batch), not {type(self.split_fn).__name__}.")
+
+
+@dataclass(frozen=True)
+class ModelParallel:
+    """Each rank runs some operators, placed as by `opweave place`. All pass the same batch and get the result."""
+
+    partitioner: str = "auto"
+    scheduler: str = "auto"
+
+    def __post_init__(self) -> None:
+        _check_choice("partitioner", self.partitioner, (AUTO, *PARTITIONERS))
+        _check_choice("scheduler", self.scheduler, (AUTO, *SCHEDULERS))
+
+
+def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise OpweaveError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

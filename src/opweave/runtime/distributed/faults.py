@@ -35,7 +35,7 @@ class Faults:
     def diagnose(self, error: Exception) -> str:
         """Communication failed with `error`; say which rank is the cause."""
         timed_out = "timed out" in str(error).lower() or "timeout" in str(error).lower()
-        answered = _attempt(self._answer)
+        answered = _attempt(self._answer, _ANSWER_S)
         self._hang_up()
         if answered and (verdict := _attempt(lambda: self._inquire(timed_out), _VERDICT_S + _ANSWER_S)):
             _attempt(lambda: self._linger(self._size - 1))

@@ -107,7 +107,8 @@ class PipelineReport:
         return draw_timeline(Graph(tuple(ops)), Timeline(start_s, end_s, lanes), self.device_names)
 
     def __rich__(self) -> RenderableType:
-        parts = [plain(self.finding, "bold"), summary(self._rows()), "", self._devices(), "", self._picture()]
+        parts: list[RenderableType] = [plain(self.finding, "bold"), summary(self._rows())]
+        parts += ["", self._devices(), "", self._picture()]
         if len(self.evaluation.graph.ops) <= _MOST_ACTIONS_LISTED:
             parts += ["", summary(zip(self.device_names, map(" ".join, self.facts["actions"]), strict=True))]
         return Group(*parts)

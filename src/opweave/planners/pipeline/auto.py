@@ -74,7 +74,7 @@ class _Search:
 
     def explore(self, candidates: list[Stages]) -> list[_Entry]:
         """Returns the entries, best first."""
-        entries = []
+        entries: list[_Entry] = []
         for stages in candidates:
             if max(stages.load_s) * self.problem.microbatches <= self.best_s and (self.within(0.4) or not entries):
                 recipes = recipes_for(stages)

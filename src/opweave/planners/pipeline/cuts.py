@@ -1,6 +1,6 @@
 """Cut the layers into stages so that the busiest device has the least to do.
 
-A stage costs the longer of its computing and its transfers, plus the transfers' share of filling the pipeline. Dynamic
+A stage costs the longer of its computing and its transfers, plus their share of filling the pipeline. Dynamic
 programming finds the least bottleneck among cuts that fit in memory; ties go to the most even stages. If none fits, it
 returns the cuts that need least memory. O(S L^2), so long models are cut at a few hundred places only. With several
 stages on a device, boundaries then move while that evens out the devices. It knows nothing of the order.
@@ -96,12 +96,16 @@ class _Sums:
         return np.union1d(np.arange(most // 2 + 1) * layers // (most // 2), by_work)
 
     def cost_s(self, low: Ints, high: Ints) -> Floats:
-        sending_s = self.sending_s[low] + self.sending_s[high]
-        return np.maximum(self.work_s[high] - self.work_s[low], sending_s) + sending_s / self.problem.microbatches
+        work_s, sending_s = self.work_s[high] - self.work_s[low], self.sending_s[low] + self.sending_s[high]
+        cost_s: Floats = np.maximum(work_s, sending_s) + (work_s + sending_s) / self.problem.microbatches
+        return cost_s
 
     def need_bytes(self, low: Ints, high: Ints, in_flight: int) -> Floats:
         saved, for_weight = self.saved[high] - self.saved[low], self.for_weight[high] - self.for_weight[low]
-        return self.resident[high] - self.resident[low] + (in_flight - 1) * saved + np.maximum(saved, for_weight)
+        need: Floats = (
+            self.resident[high] - self.resident[low] + (in_flight - 1) * saved + np.maximum(saved, for_weight)
+        )
+        return need
 
 
 def _cheapest(tables: Sequence[Floats], combine: np.ufunc) -> tuple[float, list[int]]:

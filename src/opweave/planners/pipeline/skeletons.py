@@ -35,7 +35,7 @@ def with_early_start(stages: Stages, skeleton: Sequence[int]) -> list[int]:
         end = order.index(stages.backward(first))
         others = [move for move in order[:end] if move != first]
         early = end - len(others)
-        last = [first] * (order[end - 1] == first and early < stages.problem.microbatches)  # It may need freed room.
+        last = [first] * (order[end - 1] == first)  # It may need freed room.
         early -= len(last)
         start = [first] * min(opening, early)
         early -= len(start)

@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test examples lint bench
+.PHONY: demo test test-ranks examples lint bench
 
 demo: $(READY)
 	$(BIN)/opweave demo
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --ignore tests/distributed
+
+test-ranks: $(READY)
+	$(BIN)/pytest -q tests/distributed
 
 examples: $(READY)
 	$(BIN)/pytest -q examples

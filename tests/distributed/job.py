@@ -13,7 +13,9 @@ import torch
 import opweave
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["opweave.step.gradients", "opweave.step.parallel.spread", "torch._dynamo.output_graph"])
+_CONTEXT.set_forkserver_preload(
+    ["opweave.step.gradients", "opweave.step.parallel.spread", "torch._dynamo.output_graph"]
+)
 
 
 @dataclass

@@ -22,7 +22,9 @@ def start(model, strategy, loss_fn=classify, strict=True, threads=None, **option
     ours = Training(model.double())
     microbatches = None if isinstance(strategy, DataParallel) else getattr(strategy, "microbatches", 1)
     reference = Reference(ours.model, microbatches, loss_fn=loss_fn, **options)
-    step = opweave.TrainStep(model, ours.optimizer, loss_fn, parallel=strategy, strict=strict, threads=threads, **options)
+    step = opweave.TrainStep(
+        model, ours.optimizer, loss_fn, parallel=strategy, strict=strict, threads=threads, **options
+    )
 
     def both(*batch):
         torch.testing.assert_close(step(*batch), reference(*batch), **FLOAT64)
@@ -115,7 +117,11 @@ def sharding(rank):
         both(*ours.model.batch(size, generator))
     weights = [layer.weight for layer in ours.model.layers]
     held = [weight.untyped_storage().nbytes() == weight.nbytes for weight in weights]
-    assert [weight.grad is not None for weight in weights] == [weight in ours.optimizer.state for weight in weights] == held
+    assert (
+        [weight.grad is not None for weight in weights]
+        == [weight in ours.optimizer.state for weight in weights]
+        == held
+    )
     for use in (ours.model.state_dict, ours.optimizer.state_dict, lambda: ours.model(torch.zeros(7))):
         with pytest.raises(opweave.OpweaveError, match=r"call synchronize\(\) on every rank"):
             use()
@@ -178,7 +184,9 @@ def dropping(rank, strategy):
             outputs = step(torch.ones(1, 1, dtype=torch.float64))[1]
             mask = (outputs[0] if isinstance(strategy, Pipeline) else outputs)[:, 0] != 0
             step.synchronize()
-            torch.testing.assert_close(before - torch.stack([layer.weight[:, 0] for layer in model.layers]), 2.0 * mask.double())
+            torch.testing.assert_close(
+                before - torch.stack([layer.weight[:, 0] for layer in model.layers]), 2.0 * mask.double()
+            )
             assert torch.equal(torch.get_rng_state(), state)
             masks += mask.tolist()
     assert len(set(map(tuple, masks))) == 12
@@ -206,6 +214,27 @@ def dropping_like_ddp(rank):
 
 def test_data_parallel_draws_ddps_masks():
     succeed(2, dropping_like_ddp)
+
+
+def with_a_critic(rank):
+    critic, copies = nn.Linear(7, 7).double(), [nn.Linear(7, 7).double()]
+    copies[0].load_state_dict(critic.state_dict())
+
+    def judged(model, inputs, targets):
+        return F.cross_entropy((critic if isinstance(model, PartlyUsed) else copies[0])(model(inputs)), targets)
+
+    ours, reference, step, both = start(PartlyUsed(), DataParallel(defer_updates=True), judged)
+    generator = torch.Generator().manual_seed(rank)
+    while not step.settled:
+        both(*ours.model.batch(4, generator))
+    assert step.report().to_dict()["parallel"]["simulated_step_s"]
+    step.close()
+    ours.assert_equals(reference)
+    torch.testing.assert_close(critic.weight.grad, copies[0].weight.grad, **FLOAT64)
+
+
+def test_another_models_gradients_stay_each_ranks_own():
+    succeed(2, with_a_critic)
 
 
 def alone(rank):

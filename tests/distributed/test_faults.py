@@ -83,6 +83,32 @@ def test_running_out_of_data_is_an_error(strategy, fault):
         assert "out of data" in error
 
 
+def picky(model, inputs, targets):
+    if model.broken:
+        raise ValueError("this rank's own bug")
+    return classify(model, inputs, targets) * model.scale
+
+
+def diverging(rank, name, value):
+    ours = Training(PartlyUsed().double())
+    ours.model.broken, ours.model.scale = False, 1.0
+    step = opweave.TrainStep(ours.model, ours.optimizer, picky, parallel=Pipeline(2), strict=True)
+    for call in range(6):
+        if rank == 1 and call == 3 * (name == "broken"):
+            setattr(ours.model, name, value)
+        step(*ours.model.batch(4, None))
+
+
+def test_an_error_in_loss_fn_keeps_its_type_on_a_pipeline_rank():
+    first, second = (ending.error for ending in run_ranks(2, diverging, "broken", True))
+    assert second == "ValueError: this rank's own bug"
+    assert "because rank 1 raised ValueError: this rank's own bug" in first
+
+
+def test_a_constant_that_differs_between_pipeline_ranks_is_noticed():
+    assert all("took different paths" in ending.error for ending in run_ranks(2, diverging, "scale", 2.0))
+
+
 def refusals(rank):
     def refusal(strategy=STRATEGIES["data"], change=lambda ours: None, batch=lambda inputs: inputs, **options):
         torch.manual_seed(0)
@@ -113,7 +139,9 @@ def refusals(rank):
         "1 layer": refusal(Pipeline(2), change=shorten),
         "the limit": refusal(Pipeline(2), memory_limit=100),
         "memory_limit": refusal(ModelParallel("heft"), memory_limit=100),
-        "sparse=False": refusal(change=lambda ours: setattr(ours.model, "spare", torch.nn.Embedding(3, 3, sparse=True))),
+        "sparse=False": refusal(
+            change=lambda ours: setattr(ours.model, "spare", torch.nn.Embedding(3, 3, sparse=True))
+        ),
     }
 
 

@@ -65,7 +65,10 @@ def test_every_exchange_sends_each_weight_once_and_beats_neither_bound(sizes, de
     problem = chain(sizes, deferred, bytes_per_s=bytes_per_s)
     for exchange in ranked_exchanges(problem, "auto"):
         assert sorted(layer for bucket in exchange.buckets for layer in bucket) == list(range(len(sizes)))
-        order = [*range(len(sizes)), *(op for group in backward_groups(problem.graph, problem.weights, exchange) for op in group)]
+        order = [
+            *range(len(sizes)),
+            *(op for group in backward_groups(problem.graph, problem.weights, exchange) for op in group),
+        ]
         assert sorted(order) == list(range(3 * len(sizes)))
         assert all(order.index(source) < order.index(op) for op in order for source in problem.graph.ops[op].inputs)
         assert exchange.step_s >= max(3 * len(sizes) - 1, sum(sizes) / bytes_per_s) - 1e-6

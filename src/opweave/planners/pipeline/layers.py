@@ -32,16 +32,19 @@ def assign_layers(graph: Graph, uncut: Sequence[tuple[int, int]] = ()) -> tuple[
     by_origin: dict[int, int] = {}
     by_module: dict[str, list[int]] = {}
     has_parameters = False
+    # Operators of one origin, such as a checkpointed block, stay together under the first weight that they read.
+    first_reader = {op.origin: op for op in reversed(ops) if op.parameter_bytes and op.origin >= 0}
     for number, (op, joined) in enumerate(zip(ops, accumulate(inside), strict=False)):
         if op.phase != "forward":
             continue
-        module = op.layer or op.colocate or op.name
-        if typed and op.parameter_bytes and names and not has_parameters:
-            names[-1] = module
-        elif not names or ((op.parameter_bytes or not typed) and module != names[-1] and not joined):
-            if op.origin < 0 or op.origin not in by_origin:
+        if op.origin < 0 or op.origin not in by_origin:
+            reader = first_reader.get(op.origin, op)
+            module = reader.layer or reader.colocate or reader.name
+            if typed and reader.parameter_bytes and names and not has_parameters:
+                names[-1] = module
+            elif not names or ((reader.parameter_bytes or not typed) and module != names[-1] and not joined):
                 names.append(module)
-        has_parameters |= op.parameter_bytes > 0
+            has_parameters |= reader.parameter_bytes > 0
         layer_of[number] = by_origin[op.origin] = len(names) - 1
         by_module.setdefault(op.layer, []).append(len(names) - 1)
     by_origin.pop(-1, None)
@@ -55,6 +58,8 @@ def assign_layers(graph: Graph, uncut: Sequence[tuple[int, int]] = ()) -> tuple[
             continue
         feeding = [layer_of[other] for other in op.inputs if ops[other].phase in ("input_grad", "weight_grad")]
         latest, ran_in = min(feeding, default=len(names) - 1), by_module.get(op.layer, [])
+        if not typed and not op.layer:  # Only the forward operators that it reads say where it belongs.
+            ran_in = sorted(layer_of[other] for other in op.inputs if ops[other].phase == "forward")
         layer_of[number] = ran_in[position - 1] if (position := bisect_right(ran_in, latest)) else latest
     seen: Counter[str] = Counter()
     for number, name in enumerate(names):
@@ -66,7 +71,7 @@ def assign_layers(graph: Graph, uncut: Sequence[tuple[int, int]] = ()) -> tuple[
 def measure_layers(
     graph: Graph, seconds: Sequence[float], names: Sequence[str], layer_of: Sequence[int], bytes_per_weight: float = 0
 ) -> tuple[Layer, ...]:
-    """Saved bytes are the outputs that the backward pass reads. `bytes_per_weight` scales parameters to resident bytes."""
+    """Saved bytes are the outputs that the backward pass reads. `bytes_per_weight` makes parameters resident."""
     times = {phase: [0.0] * len(names) for phase in ("forward", "input_grad", "weight_grad")}
     crossing, saved, saved_for_weight, parameters = ([0] * (len(names) + 1) for _ in range(4))
     readers: list[list[int]] = [[] for _ in graph.ops]

@@ -9,7 +9,13 @@ from opweave.core.errors import OpweaveError
 from opweave.runtime.distributed.peers import Peers, Work
 
 TRAINING, CAPTURING, FLUSHING, SYNCHRONIZING, CLOSING = range(5)
-_DOINGS = ("is in call {}", "is in call {} with a new shape", "called flush() after call {}", "called synchronize() after call {}", "called close() after call {}")
+_DOINGS = (
+    "is in call {}",
+    "is in call {} with a new shape",
+    "called flush() after call {}",
+    "called synchronize() after call {}",
+    "called close() after call {}",
+)
 _TAG = 0
 
 

@@ -44,7 +44,8 @@ class Overlap:
         groups = [*(ops for _, ops in forward), *backward_groups(tuned.graph, self.weights, exchange)]
         self.pieces = LoadedPieces(tuned, cut(tuned.program, groups), range(len(groups)))
         self.needed_buckets = [needed for needed, _ in forward]  # By forward piece.
-        made = {numbers[position]: parts[0] for position, parts in capture.gradients}
+        made = {numbers[position]: parts[0] for position, parts in capture.gradients if position in numbers}
+        self.not_averaged = [(position, parts[0]) for position, parts in capture.gradients if position not in numbers]
         self.gradients: list[list[tuple[int, Ref]]] = [  # By backward piece.
             [(number, made[number]) for number in exchange.buckets[position] if number in made]
             for position in exchange.computed

@@ -40,20 +40,21 @@ class Replicas(Ranks):
 
     def __init__(self, setup: Setup, strategy: DataParallel, can_defer: bool) -> None:
         self._strategy, self._deferring = strategy, strategy.defer_updates and can_defer
-        self._can_defer, self._all_parameters = can_defer, list(setup.model.parameters())
-        self._buffer_owners = [module for module in setup.model.modules() if module._buffers]
+        self._can_defer = can_defer
         self._averaging: Averaging | None = None  # Of this call.
         self._behind: Averaging | None = None  # Of an earlier call, whose updates are deferred.
         self._roll: RollCall | None = None
         self._shares_buffers, self._in_pieces = True, False
         self._accumulations: int | None = None  # The most for one gradient in the latest eager backward pass.
         self._busy_s = 0.0
-        super().__init__(setup, [*self._all_parameters, *setup.model.buffers()])
+        super().__init__(setup, [*setup.model.parameters(), *setup.model.buffers()])
         self._start_over()
         weakref.finalize(self, _finish_at_exit, weakref.ref(self))
 
     def _start_over(self) -> None:
-        self._trainable = [parameter.requires_grad for parameter in self._all_parameters]
+        self._all_parameters = list(self.setup.model.parameters())
+        self._buffer_owners = [module for module in self.setup.model.modules() if module._buffers]
+        self._trainable = self._what_trains()
         self._parameters = [parameter for parameter in self._all_parameters if parameter.requires_grad]
         self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
         self._weights = [Weight(item.nbytes, (item.dtype, item.device.type)) for item in self._parameters]
@@ -62,7 +63,12 @@ class Replicas(Ranks):
         self._overlaps: weakref.WeakKeyDictionary[Scheduled, tuple[Hashable, Overlap]] = weakref.WeakKeyDictionary()
         self._basis: tuple[Tuned, list[Weight]] | None = None  # What rank 0 plans from.
         self._gain: float | None = None
-        self._started_at = self.calls
+        self._started_at, self._calls_settled = self.calls, 0
+
+    def _what_trains(self) -> tuple[list[bool], int]:
+        """A layer added later shows in the optimizers; listing the model's parameters on each call is slow."""
+        optimized = sum(len(group["params"]) for item in self.setup.optimizers for group in item.param_groups)
+        return [parameter.requires_grad for parameter in self._all_parameters], optimized
 
     @property
     def settled(self) -> bool:
@@ -74,7 +80,7 @@ class Replicas(Ranks):
 
     def compute(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call, updating: bool) -> Any:
         began, gradients = time.perf_counter(), self.setup.gradients
-        if [parameter.requires_grad for parameter in self._all_parameters] != self._trainable:
+        if self._what_trains() != self._trainable:
             self.catch_up()
             self._start_over()
         in_flight = self._open_call()
@@ -101,7 +107,8 @@ class Replicas(Ranks):
         owned = (buffer for module in self._buffer_owners for buffer in module._buffers.values())
         buffers = [buffer for buffer in owned if buffer is not None] if self._shares_buffers else []
         gradients, content = self.setup.gradients, fingerprint(self._trainable, sum(map(torch.numel, buffers)))
-        tuned = self._basis is not None or (gradients.settled and not self._in_pieces and gradients.latest is None)
+        self._calls_settled += gradients.settled
+        tuned = self._basis is not None or self._calls_settled > 1  # Some steps never run in pieces.
         vote = tuned or self.calls - self._started_at > _MOST_CALLS_BEFORE_PLANNING
         self._roll, self._shares_buffers = self.call_roll(TRAINING, (content, _DIFFERENCE), vote), False
         if buffers and self.peers.rank:
@@ -125,7 +132,7 @@ class Replicas(Ranks):
         self, scheduled: Scheduled, capture: Capture, inputs: Sequence[torch.Tensor]
     ) -> Sequence[Any] | None:
         numbers = {at: self._numbers[id(item)] for at, item in enumerate(inputs) if id(item) in self._numbers}
-        if any(position not in numbers or len(parts) > 1 for position, parts in capture.gradients):
+        if any(len(parts) > 1 for _, parts in capture.gradients):
             return None
         overlap, exchange = self._overlap(scheduled, capture, numbers), self._exchange
         if self._behind and self._behind.exchange != exchange:
@@ -145,6 +152,8 @@ class Replicas(Ranks):
                 if self._averaging:
                     self._averaging.ready(position)
         frame.run(pieces[-1], copy_before_writing=False)
+        for position, ref in overlap.not_averaged:
+            accumulate_gradients([inputs[position]], [frame.take_output(ref)])
         self._in_pieces = True
         return [frame.take_output(output) if type(output) is Ref else output for output in capture.outputs]
 

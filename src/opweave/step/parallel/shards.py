@@ -42,9 +42,11 @@ class Shards:
                 tensor.data = self._freed[number][1]
 
     @contextmanager
-    def with_usual_strides(self) -> Iterator[None]:
-        """For Dynamo's guards. The memory is never touched, so it is not made resident."""
+    def with_usual_strides(self, zeroed: bool = False) -> Iterator[None]:
+        """For Dynamo's guards. Unless it is `zeroed`, the memory is never touched, so it is not made resident."""
         self._allocate()
+        for number in self._freed if zeroed else ():
+            self.tensors[number].data.zero_()
         try:
             yield
         finally:

@@ -41,6 +41,7 @@ from opweave.step.updates import parameters_of
 _CALLS_TO_SETTLE = 5  # Until then the batches' contents are compared too.
 _OUTPUTS_FOR_THE_LOSS = 2
 _TYPICAL_TRANSFER_BYTES = 2**20
+_IN_FULL = " (eagerly, every rank trains the whole model)"
 _DIFFERENCE = "were given different batches, or their models took different paths. All must pass the same batch"
 
 
@@ -63,7 +64,7 @@ class Spread(Ranks):
         self._tracer = None if problem else Tracer(model, setup.loss_fn, self._gather_for_capture, self._stage)
         self._content = self._microbatches = 0
         if problem:
-            setup.engine.fall_back(problem, "the whole model on every rank")
+            setup.engine.fall_back(problem + _IN_FULL)
 
     @property
     def settled(self) -> bool:
@@ -97,14 +98,24 @@ class Spread(Ranks):
                     traced.append(self._tracer.trace(args, kwargs))
                     self._check_inputs(traced, tensors_in([args, kwargs]))
         except UncapturableError as error:
+            if error.maybe_users_error:
+                self._raise_users_error(*batches[len(traced)][:2])
             if any(len(one.outputs) > _OUTPUTS_FOR_THE_LOSS for one in traced):
                 # The model may have kept one, which was never filled in.
                 raise OpweaveError(f"Cannot spread this step over the ranks: {error}.") from None
-            self.setup.engine.fall_back(str(error), "the whole model on every rank")
+            self.setup.engine.fall_back(f"{error}{_IN_FULL}")
             self._gather_for_capture()
             self.release()
             return []
         return traced
+
+    def _raise_users_error(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """If the code is at fault, eager gives the real error, even with some weights missing."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.setup.model.buffers()]
+        with self._shards.with_usual_strides(zeroed=True), torch.random.fork_rng(devices=[]):
+            self.setup.loss_fn(self.setup.model, *args, **kwargs)
+        for buffer, before in buffers:
+            buffer.detach().copy_(before)
 
     def _check_inputs(self, traced: Sequence[Traced], batch: Sequence[torch.Tensor]) -> None:
         inputs, staged, known = traced[-1].inputs, traced[-1].prepared, self._shards.numbers
@@ -134,7 +145,9 @@ class Spread(Ranks):
     def _run(self, traced: Sequence[Traced], batches: Sequence[Microbatch], call: Call) -> list[Any]:
         staged: list[Staged] = [one.prepared for one in traced]
         turns, plan = self._arranger.turns(staged)
-        content = fingerprint(self._content, [one.fingerprint for one in staged], plan)
+        known = self._shards.numbers  # Other single numbers may be draws of Python's generator, or a rank's own.
+        numbers = [item.item() for one in traced for item in one.inputs if id(item) not in known and item.dim() == 0]
+        content = fingerprint(self._content, [one.fingerprint for one in staged], plan, numbers)
         roll = self.call_roll(TRAINING, (content, _DIFFERENCE))
         self._hold_what_is_needed(traced)
         work = [(one, weight * call.loss_scale) for one, (_, _, weight) in zip(traced, batches, strict=True)]

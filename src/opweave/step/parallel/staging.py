@@ -86,7 +86,13 @@ class Staged:
             position for position, count in Counter(position for position, _ in parts).items() if count > 1
         }
         self.draws = any(instruction.ordered for instruction in program.instructions)
-        self.fingerprint = fingerprint([op.signature for op in tuned.graph.ops], arrangement)
+        constants = [
+            arg if isinstance(arg, float) else arg.flatten()[:8].tolist()
+            for instruction in program.instructions
+            for arg in instruction.args
+            if isinstance(arg, float | torch.Tensor)
+        ]
+        self.fingerprint = fingerprint([op.signature for op in tuned.graph.ops], constants, arrangement)
 
 
 def written_inputs(program: Program) -> dict[int, list[int]]:

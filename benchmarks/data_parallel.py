@@ -59,16 +59,11 @@ def opweave_arm(workload: Workload, strategy: str | None = None) -> RankArm:
     return RankArm(step, workload.make_batch, step.synchronize)
 
 
-def choose_wire_s(eager_s: float, opweave_s: float) -> float:
-    """0.9 of opweave's compute time, raised towards half of eager's, but never beyond opweave's."""
-    return min(max(0.9 * opweave_s, 0.5 * eager_s), opweave_s)
-
-
-def fit_link(workload: Workload, channels_last: bool, rounds: int, steps: int) -> dict[str, float]:
+def fit_link(workload: Workload, wire_share: float, channels_last: bool, rounds: int, steps: int) -> dict[str, float]:
     """Sets the link's rate from the compute time of a rank alone, measured while the other computes too."""
     alone = {"eager alone": pytorch_arm(workload, channels_last), "opweave alone": opweave_arm(workload)}
     eager_s, opweave_s = interleave_blocks(alone, rounds, steps).values()
-    wire_s = choose_wire_s(eager_s, opweave_s)
+    wire_s = wire_share * eager_s
     # In an all-reduce over two ranks, each sends and receives the gradients' size once.
     gradient_bytes = sum(parameter.nbytes for parameter in workload.model.parameters() if parameter.requires_grad)
     if dist.get_rank() == 0:
@@ -90,7 +85,11 @@ def measure(model: str, link: str, chosen: list[str], flags: dict[str, Any]) -> 
     torch.manual_seed(0)
     workload = MODELS[model](options.small)
     torch.manual_seed(1 + dist.get_rank())  # The same weights, but batches of its own.
-    facts = fit_link(workload, options.channels_last, options.rounds, options.steps) if link == "limited" else {}
+    facts = (
+        fit_link(workload, options.wire, options.channels_last, options.rounds, options.steps)
+        if link == "limited"
+        else {}
+    )
     buckets_mb = options.buckets if "ddp" in chosen else []
     peers = {f"DDP {size:g} MB": pytorch_arm(workload, options.channels_last, size) for size in buckets_mb}
     ours = {name: opweave_arm(workload, name) for name in chosen if name in STRATEGIES}
@@ -126,6 +125,7 @@ def main() -> None:
     parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
     parser.add_argument("--arms", nargs="+", choices=ARMS, help=f"default: all; on loopback {' '.join(LOOPBACK_ARMS)}")
     parser.add_argument("--buckets", nargs="+", type=float, default=[1, 5, 25], help="DDP's bucket sizes in MB")
+    parser.add_argument("--wire", type=float, default=0.75, help="the gradients' time on the link / eager's step")
     parser.add_argument("--channels-last", action="store_true", help="give DDP and eager that layout")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a block")

@@ -33,8 +33,8 @@ _MOST_HOSTS = 254
 _INTERFACE = "eth0"
 _PORT = 29500
 _MTU = 9000  # Headers then take under 1% of the rate.
-# An idle link sends one burst for free, so it is barely more than the kernel's largest packet of 64 KiB.
-_BURST_BYTES = 96 * 1024
+# An idle link sends one burst for free, so it is far below a step's bytes; a smaller one costs more timer interrupts.
+_BURST_BYTES = 256 * 1024
 _TOOL_TIMEOUT_S = 20
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -110,6 +110,8 @@ class Testbed:
             _call(f"ip -n {switch} link set port{index} mtu {_MTU} master bridge up")
             _call(f"ip -n {host} address add {_SUBNET}.{index + 1}/24 dev {_INTERFACE}")
             _call(f"ip -n {host} link set {_INTERFACE} mtu {_MTU} up")
+            # The machine's default may be BBR, which stalls a flow for 200 ms every 10 s.
+            _call(f"ip netns exec {host} sysctl -qw net.ipv4.tcp_congestion_control=reno")
             _call(f"ip -n {host} link set lo up")
 
     def _start(self, command: Sequence[str], rank: int, port: int) -> subprocess.Popen[bytes]:

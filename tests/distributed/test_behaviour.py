@@ -68,6 +68,27 @@ def test_deferred_updates_are_finished_by_any_use_on_one_rank_alone():
     succeed(2, deferring)
 
 
+def changing_buffers(rank):
+    model = Lambda(lambda self, x: self.layer(x) * self.scale, layer=nn.Linear(7, 7))
+    model.register_buffer("scale", torch.ones((), dtype=torch.float64))
+    ours, reference, step, both = start(model, DataParallel(defer_updates=True))
+    generator = torch.Generator().manual_seed(rank)
+    for call in range(24):
+        if call == 21:
+            step.synchronize()
+        if call in (2, 19) or (call == 21 and rank == 0):
+            for twin in (ours.model, reference.model):
+                twin.scale.data.fill_(call / 10 + rank)
+        both(*PartlyUsed.batch(model, 4, generator))
+    model.scale += rank
+    with pytest.raises(opweave.OpweaveError, match="only one changed a buffer"):
+        step(*PartlyUsed.batch(model, 4, generator))
+
+
+def test_buffers_that_were_sent_ahead_never_hide_a_later_change():
+    succeed(2, changing_buffers)
+
+
 def uncapturable(model, inputs, targets):
     hidden = model(inputs)
     return F.cross_entropy(hidden * (2.0 if hidden.sum().item() > 0 else 0.5), targets)

@@ -63,7 +63,9 @@ class Frame:
 
     def __init__(self, pieces: LoadedPieces, inputs: Iterable[tuple[Ref, torch.Tensor]], held: Counter[Value]) -> None:
         """`held` counts the times that the caller will `take` each value."""
-        self._pieces, self._uses_left = pieces, pieces.uses + held
+        self._pieces, self._uses_left = pieces, dict(pieces.uses)
+        for value, count in held.items():
+            self._uses_left[value] = self._uses_left.get(value, 0) + count
         self.values = {Value(ref.buffer): tensor for ref, tensor in inputs}
 
     def run(self, number: int, copy_before_writing: bool) -> None:

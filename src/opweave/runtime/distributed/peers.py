@@ -20,7 +20,6 @@ Shared = TypeVar("Shared")
 Work = Any  # torch.distributed's handle on an operation in flight.
 
 _LEAST_PATIENCE_S = 600  # For starting up and for planning, which are not stalls.
-_BROADCAST_BYTES = 2**25
 _READY_TAG = 1
 
 
@@ -118,37 +117,6 @@ class Peers:
                 self.start_receive(ready, source, _READY_TAG).wait(self._patience)
             dist.broadcast_object_list(box, source, self.control)
         return box[0]
-
-    def broadcast(self, tensors: Sequence[torch.Tensor], source: int = 0, wait: bool = True) -> list[Work]:
-        """Give every rank the source's values. Without `wait`, the source returns what is still in flight."""
-        in_flight = []
-        for batch in _batches([tensor.detach() for tensor in tensors if tensor.numel()]):
-            sizes = [tensor.numel() for tensor in batch]
-            if self.rank == source:
-                flat = torch.cat([tensor.reshape(-1) for tensor in batch])
-            else:
-                flat = batch[0].new_empty(sum(sizes))
-            with self.communicating():
-                in_flight.append(dist.broadcast(flat.view(torch.uint8), source, self.control, async_op=True))
-            if wait or self.rank != source:
-                self.wait(in_flight.pop())
-            if self.rank != source:
-                for tensor, values in zip(batch, flat.split(sizes), strict=True):
-                    tensor.copy_(values if tensor.dim() == 1 else values.view(tensor.shape))
-        return in_flight
-
-
-def _batches(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    batches: list[list[torch.Tensor]] = []
-    filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
-    for tensor in tensors:
-        batch, size_bytes = filling.get((tensor.dtype, tensor.device), ([], _BROADCAST_BYTES))
-        if size_bytes + tensor.nbytes > _BROADCAST_BYTES:
-            batch, size_bytes = [], 0
-            batches.append(batch)
-        batch.append(tensor)
-        filling[tensor.dtype, tensor.device] = batch, size_bytes + tensor.nbytes
-    return batches
 
 
 def _join_default_group(backend: str, timeout: timedelta) -> None:

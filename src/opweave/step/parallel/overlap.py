@@ -50,4 +50,9 @@ class Overlap:
             [(number, made[number]) for number in exchange.buckets[position] if number in made]
             for position in exchange.computed
         ]
+        given, backward = (
+            {ref.buffer for ref in tuned.program.inputs},
+            tuned.program.instructions[forward[-1][1].stop :],
+        )
+        self.backward_writes_inputs = any(given.intersection(instruction.writes) for instruction in backward)
         self.held = Counter(self.pieces.cut.final[ref.buffer] for ref in tuned.program.outputs)

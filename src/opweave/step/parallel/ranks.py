@@ -16,6 +16,7 @@ from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.reports.report import Report
 from opweave.reports.run import Run
+from opweave.runtime.distributed.broadcast import broadcast
 from opweave.runtime.distributed.bucket import SPARSE_REFUSED
 from opweave.runtime.distributed.peers import Peers
 from opweave.runtime.distributed.roll_call import CLOSING, FLUSHING, SYNCHRONIZING, RollCall
@@ -55,7 +56,7 @@ class Ranks(ABC):
         except OpweaveError:
             self.peers.close()
             raise
-        self.peers.broadcast(shared_tensors)
+        broadcast(self.peers, shared_tensors)
 
     @property
     @abstractmethod

@@ -19,10 +19,10 @@ from opweave.core.errors import OpweaveError
 from opweave.planners.data_parallel import Exchange, ExchangeProblem, Weight, first_exchange, ranked_exchanges
 from opweave.runtime.cpu.pieces import Frame, Tuned
 from opweave.runtime.distributed.links import measure_all_reduce
-from opweave.runtime.distributed.peers import Work
 from opweave.runtime.distributed.roll_call import TRAINING, RollCall, fingerprint
 from opweave.step.call import Call
 from opweave.step.parallel.averaging import Averaging
+from opweave.step.parallel.buffers import SharedBuffers
 from opweave.step.parallel.exchange_race import ExchangeRace
 from opweave.step.parallel.overlap import Overlap
 from opweave.step.parallel.ranks import Ranks, Setup
@@ -32,7 +32,10 @@ from opweave.step.updates import accumulate_gradients
 
 _MOST_CALLS_BEFORE_PLANNING = 100
 _EXCHANGES_RACED = {"auto": 3, "in-order": 2, "reverse-first-k": 2}
-_DIFFERENCE = "differ in which parameters need gradients, or in the sizes of their buffers"
+_DIFFERENCE = (
+    "differ in which parameters need gradients, or in their buffers' sizes. "
+    "Or updates are deferred and only one changed a buffer, which needs synchronize() first"
+)
 
 
 class Replicas(Ranks):
@@ -44,7 +47,7 @@ class Replicas(Ranks):
         self._averaging: Averaging | None = None  # Of this call.
         self._behind: Averaging | None = None  # Of an earlier call, whose updates are deferred.
         self._roll: RollCall | None = None
-        self._shares_buffers, self._in_pieces = True, False
+        self._follows_update, self._in_pieces = True, False
         self._accumulations: int | None = None  # The most for one gradient in the latest eager backward pass.
         self._busy_s = 0.0
         super().__init__(setup, [*setup.model.parameters(), *setup.model.buffers()])
@@ -53,7 +56,7 @@ class Replicas(Ranks):
 
     def _start_over(self) -> None:
         self._all_parameters = list(self.setup.model.parameters())
-        self._buffer_owners = [module for module in self.setup.model.modules() if module._buffers]
+        self._buffers = SharedBuffers(self.setup.model, self.peers)
         self._trainable = self._what_trains()
         self._parameters = [parameter for parameter in self._all_parameters if parameter.requires_grad]
         self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
@@ -82,8 +85,9 @@ class Replicas(Ranks):
         began, gradients = time.perf_counter(), self.setup.gradients
         if self._what_trains() != self._trainable:
             self.catch_up()
+            self._buffers.drop_what_was_sent_ahead()
             self._start_over()
-        in_flight = self._open_call()
+        self._roll = roll = self._open_call()
         if not self._in_pieces:
             self.catch_up()
         self._averaging = self._new_averaging() if updating else None
@@ -96,24 +100,27 @@ class Replicas(Ranks):
         if updating:
             self._accumulations = None if call.backward_done else max(counts or [0])
         gradients.finished(args, kwargs, call, time.perf_counter() - computing_from)
-        assert self._roll is not None
-        self._roll.confirm()
-        self.peers.wait(*in_flight)
+        roll.confirm()
+        self._send_buffers_ahead()
+        self._buffers.end_call()
         self._busy_s += time.perf_counter() - began
         return result
 
-    def _open_call(self) -> list[Work]:
-        """As under DDP, buffers come from rank 0 at the start of each call that follows an update."""
-        owned = (buffer for module in self._buffer_owners for buffer in module._buffers.values())
-        buffers = [buffer for buffer in owned if buffer is not None] if self._shares_buffers else []
-        gradients, content = self.setup.gradients, fingerprint(self._trainable, sum(map(torch.numel, buffers)))
-        self._calls_settled += gradients.settled
+    def _open_call(self) -> RollCall:
+        changed = self._buffers.look()
+        content = fingerprint(self._trainable, sum(map(torch.numel, self._buffers.tensors)), changed)
+        self._calls_settled += self.setup.gradients.settled
         tuned = self._basis is not None or self._calls_settled > 1  # Some steps never run in pieces.
         vote = tuned or self.calls - self._started_at > _MOST_CALLS_BEFORE_PLANNING
-        self._roll, self._shares_buffers = self.call_roll(TRAINING, (content, _DIFFERENCE), vote), False
-        if buffers and self.peers.rank:
-            self._roll.confirm()
-        return self.peers.broadcast(buffers, wait=False)
+        roll = self.call_roll(TRAINING, (content, _DIFFERENCE), vote)
+        if self._follows_update:
+            self._buffers.share(roll, outdated=bool(changed))
+        self._follows_update = False
+        return roll
+
+    def _send_buffers_ahead(self) -> None:
+        if self._deferring and self._averaging and self._roll:
+            self._buffers.send_ahead(self._roll)
 
     def _new_averaging(self) -> Averaging:
         return Averaging(self.peers, self._parameters, self._exchange, self._roll, self.setup.gradients.native)
@@ -143,6 +150,8 @@ class Replicas(Ranks):
             with self.span("forward", "forward"):
                 frame.run(piece, copy_before_writing=False)
         self.catch_up()
+        if not overlap.backward_writes_inputs:
+            self._send_buffers_ahead()
         pieces = range(len(overlap.needed_buckets), len(overlap.pieces.plans))
         for piece, position, gradients in zip(pieces, exchange.computed, overlap.gradients, strict=False):
             with self.span(f"bucket {position}", "input_grad"):
@@ -168,7 +177,7 @@ class Replicas(Ranks):
 
     def combine(self, call: Call, plain_update: bool) -> None:
         began, averaging = time.perf_counter(), self._averaging or self._new_averaging()
-        count, self._averaging, self._shares_buffers = len(averaging.exchange.buckets), None, True
+        count, self._averaging, self._follows_update = len(averaging.exchange.buckets), None, True
         averaging.ready(*range(count))
         call.all_updated = plain_update and averaging.prepare_updates(self.setup.optimizers)
         if call.all_updated and self._deferring:
@@ -178,7 +187,7 @@ class Replicas(Ranks):
                 averaging.apply(count, keep_gradients=True)
         busy_s, self._busy_s = self._busy_s + time.perf_counter() - began, 0.0
         if self._race is None and self._roll and self._roll.all_voted():
-            self.make_whole()
+            self.on_use_between_calls()
             self._race = ExchangeRace(self.peers, self._planned())
         elif self._race and not self._race.decided:
             self._race.observe(busy_s)
@@ -204,12 +213,14 @@ class Replicas(Ranks):
         return exchanges
 
     def make_whole(self) -> None:
+        self.on_use_between_calls()
+        self._buffers.drop_what_was_sent_ahead()
+
+    def on_use_between_calls(self) -> None:
         if self._behind:
             with torch.inference_mode(False):
                 self._behind.apply(len(self._all_parameters), keep_gradients=True)
             self._behind = None
-
-    on_use_between_calls = make_whole
 
     def release(self) -> None:
         self._overlaps.clear()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from opweave.runtime.distributed.broadcast import broadcast
 from opweave.runtime.distributed.bucket import gradient_strides
 from opweave.runtime.distributed.peers import Peers
 
@@ -61,7 +62,7 @@ class Shards:
         self._allocate()
         for source in range(self._peers.size if self.holders else 0):
             numbers = sorted(number for number, ranks in self.holders.items() if ranks[0] == source)
-            self._peers.broadcast([self.tensors[number] for number in numbers], source)
+            broadcast(self._peers, [self.tensors[number] for number in numbers], source)
             for optimizer in self._optimizers:
                 states = self._peers.shared(
                     self._states(optimizer, numbers) if source == self._peers.rank else {}, source

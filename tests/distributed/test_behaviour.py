@@ -159,6 +159,31 @@ def test_a_pipeline_rank_holds_its_own_layers_only():
     assert all(map(any, held))
 
 
+def shifted(self, hidden):
+    for layer, shift in zip(self.layers, self.shifts, strict=True):
+        hidden = layer(hidden) + shift
+    return hidden
+
+
+def reusing_gradients(rank):
+    """With one row, a shift's gradient is the very tensor that its layer's postponed weight gradient reads."""
+    layers, shifts = [nn.Linear(7, 7) for _ in range(4)], [torch.randn(1, 7) for _ in range(4)]
+    model = Lambda(shifted, layers=nn.ModuleList(layers), shifts=nn.ParameterList(shifts))
+    ours, reference, step, both = start(model, Pipeline(4, "fast-forward"))
+    for _ in range(3):
+        both(*PartlyUsed.batch(model, 4, None))
+    step.close()
+    ours.assert_equals(reference)
+    layers[3].weight.data = layers[0].weight.data
+    step = opweave.TrainStep(model, ours.optimizer, classify, parallel=Pipeline(2), strict=True)
+    with pytest.raises(opweave.OpweaveError, match="shares its memory"):
+        step(*PartlyUsed.batch(model, 4, None))
+
+
+def test_a_pipeline_is_not_fooled_by_tensors_that_share_memory():
+    succeed(2, reusing_gradients)
+
+
 def by_tokens(count, tokens, targets):
     for part, own_targets in zip(tokens.chunk(count), targets.chunk(count), strict=True):
         yield (part,), {"targets": own_targets}, (own_targets >= 0).sum()

@@ -66,8 +66,10 @@ class Relay:
         for piece in turn.pieces:
             for position, ref in staged.gradients.get(piece, ()):
                 parameter, gradient = traced.inputs[position], frame.take_output(ref)
-                if position in staged.in_parts and parameter.grad is None:  # A part need not own its memory.
-                    gradient = gradient.clone(memory_format=torch.contiguous_format)
+                # Later micro-batches add to it in place, so it must not be a tensor that anything still reads.
+                shared = position in staged.in_parts or staged.cut.readers[staged.cut.final[ref.buffer]]
+                if parameter.grad is None and shared:
+                    gradient = gradient.clone()
                 accumulate_gradients([parameter], [gradient])
 
     def finish(self) -> None:

@@ -33,7 +33,7 @@ from opweave.step.parallel.ranks import Ranks, Setup
 from opweave.step.parallel.relay import Relay
 from opweave.step.parallel.shards import Shards
 from opweave.step.parallel.stages import Stages
-from opweave.step.parallel.staging import Arranger, Staged, require_reorderable, written_inputs
+from opweave.step.parallel.staging import Arranger, Staged, require_own_memory, require_reorderable, written_inputs
 from opweave.step.parallel.strategies import Microbatch, ModelParallel, Pipeline
 from opweave.step.parallel.tracing import Traced, Tracer
 from opweave.step.updates import parameters_of
@@ -134,6 +134,7 @@ class Spread(Ranks):
     def _stage(self, capture: Capture, inputs: list[torch.Tensor], scratch: list[torch.Tensor] | None) -> Staged:
         if any(len(parts) > 1 for _, parts in capture.gradients):
             raise OpweaveError(f"The model {SPARSE_REFUSED}.")
+        require_own_memory(inputs)
         program, parts = with_partial_gradients(capture)
         state = {position: tensor for position, tensor in enumerate(inputs) if id(tensor) in self._shards.numbers}
         require_reorderable(program, state, several=isinstance(self._strategy, Pipeline))

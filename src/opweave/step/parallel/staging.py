@@ -123,5 +123,20 @@ def require_reorderable(program: Program, state: Mapping[int, torch.Tensor], sev
                 )
 
 
+def require_own_memory(inputs: Sequence[torch.Tensor]) -> None:
+    """Freeing a weight and gathering it again would part it from whatever shares its memory."""
+    spans = sorted(
+        (tensor.data_ptr(), Ref.like(tensor, 0).extent_bytes, isinstance(tensor, torch.nn.Parameter))
+        for tensor in inputs
+        if tensor.numel()
+    )
+    any_end = weight_end = 0
+    for start, size_bytes, is_weight in spans:
+        if start < (any_end if is_weight else weight_end):
+            raise UncapturableError("a parameter shares its memory with another tensor")
+        any_end = max(any_end, start + size_bytes)
+        weight_end = max(weight_end, start + size_bytes) if is_weight else weight_end
+
+
 def _ignores_statistics(kind: str, args: Sequence[object]) -> bool:
     return kind == "native_batch_norm_backward" and args[7] is True

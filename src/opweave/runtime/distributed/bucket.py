@@ -44,7 +44,7 @@ class Bucket:
             elif gradient.layout is not torch.strided:
                 raise OpweaveError(f"A parameter of shape {tuple(parameter.shape)} {SPARSE_REFUSED}.")
             else:
-                torch.div(gradient.detach(), peers.size, out=share)
+                torch.mul(gradient.detach(), 1 / peers.size, out=share)
                 parameter.grad = None
         self._flags = flat[starts[-1] :].copy_(torch.tensor(self._had, device="cpu"))
         self._work = peers.start_sum(flat)

@@ -10,12 +10,23 @@ from opweave.core.errors import OpweaveError, OpweaveWarning
 
 if TYPE_CHECKING:
     from opweave.step.backend import report
-    from opweave.step.parallel.strategies import DataParallel, ModelParallel, Pipeline
+    from opweave.step.parallel.strategies import DataParallel, ModelParallel, ParameterServer, Pipeline
     from opweave.step.train_step import TrainStep
 
-__all__ = ["DataParallel", "ModelParallel", "OpweaveError", "OpweaveWarning", "Pipeline", "TrainStep", "report"]
+__all__ = [
+    "DataParallel",
+    "ModelParallel",
+    "OpweaveError",
+    "OpweaveWarning",
+    "ParameterServer",
+    "Pipeline",
+    "TrainStep",
+    "report",
+]
 _HOMES = {"TrainStep": "opweave.step.train_step", "report": "opweave.step.backend"}
-_HOMES |= dict.fromkeys(("DataParallel", "ModelParallel", "Pipeline"), "opweave.step.parallel.strategies")
+_HOMES |= dict.fromkeys(
+    ("DataParallel", "ModelParallel", "ParameterServer", "Pipeline"), "opweave.step.parallel.strategies"
+)
 
 
 def __getattr__(name: str) -> Any:

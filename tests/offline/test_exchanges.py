@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opweave.core.cluster import Link
-from opweave.core.graph import Buffer, Graph, Op
-from opweave.planners.data_parallel import ExchangeProblem, Weight, backward_groups, ranked_exchanges
+from opweave.core.graph import Buffer, Graph, Op, Weight
+from opweave.planners.data_parallel import ExchangeProblem, backward_groups, ranked_exchanges
 
 
 def chain(sizes, deferred=True, limit_bytes=math.inf, bytes_per_s=1.0):

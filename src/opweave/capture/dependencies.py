@@ -14,7 +14,7 @@ import torch
 
 from opweave.capture.program import Instruction, Place, Program, Ref
 from opweave.core.estimates import estimate_s
-from opweave.core.graph import Buffer, Graph, Op
+from opweave.core.graph import Buffer, Graph, Op, Weight
 from opweave.core.groups import Groups
 
 _DRAW_S = 5e-9  # One random number on a nominal core.
@@ -91,7 +91,13 @@ def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool
         Buffer(bases[buffer].extent_bytes, number, tuple(users.get(buffer, ())), buffer in kept)
         for buffer, number in producer.items()
     )
-    return Graph(_housed(ops, buffers, program, users), buffers, sum(ref.extent_bytes for ref in program.inputs))
+    weights = tuple(
+        Weight(bases[buffer].extent_bytes, None, users[buffer][0], writer[gradient], name)
+        for buffer, name in program.parameter_names.items()
+        if buffer in users and (gradient := program.gradient_buffers.get(buffer, -1)) in writer
+    )
+    resident_bytes = sum(ref.extent_bytes for ref in program.inputs)
+    return Graph(_housed(ops, buffers, program, users), buffers, resident_bytes, weights)
 
 
 def _housed(ops: list[Op], buffers: Sequence[Buffer], program: Program, users: dict[int, list[int]]) -> tuple[Op, ...]:

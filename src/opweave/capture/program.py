@@ -6,7 +6,7 @@ explicit, and a rewrite can change a buffer's layout without knowing what the ke
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -100,11 +100,10 @@ class Program:
     outputs: list[Ref]
     buffer_count: int
     parameter_names: dict[int, str] = field(default_factory=dict)  # By buffer.
+    gradient_buffers: dict[int, int] = field(default_factory=dict)  # By the input's buffer.
 
     def copy(self) -> "Program":
-        return Program(
-            list(self.instructions), list(self.inputs), list(self.outputs), self.buffer_count, self.parameter_names
-        )
+        return replace(self, instructions=list(self.instructions), inputs=list(self.inputs), outputs=list(self.outputs))
 
     def new_buffer(self, dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Ref:
         self.buffer_count += 1

@@ -90,6 +90,7 @@ class Recording:
         program.outputs = [ref for ref in self._output_refs if type(ref) is Ref]
         program.outputs += [ref for _, parts in self._gradients for ref in parts]
         by_input = {program.inputs[position].buffer: parts for position, parts in self._gradients}
+        program.gradient_buffers = {buffer: parts[-1].buffer for buffer, parts in by_input.items()}
         program = separate_gradients(prune(program), by_input)
         return Capture(program, self._output_refs, self.differentiable, self._seeded, self._gradients)
 

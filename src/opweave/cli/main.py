@@ -5,15 +5,18 @@ import sys
 
 import typer
 
+from opweave.cli.advise import advise
+from opweave.cli.calibrate import calibrate
 from opweave.cli.demo import demo
 from opweave.cli.inspect import inspect
 from opweave.cli.pipeline import pipeline
 from opweave.cli.place import place
+from opweave.cli.predict import predict
 from opweave.core.errors import OpweaveError
 from opweave.core.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, inspect, place, pipeline):
+for command in (demo, inspect, place, pipeline, predict, calibrate, advise):
     app.command()(command)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,10 +12,6 @@ from opweave.core.files import write_atomically
 from opweave.core.units import parse_bytes, parse_bytes_per_s, parse_seconds
 from opweave.formats.limits import MAX_QUANTITY
 from opweave.planners.pipeline.names import PIPELINE_SCHEDULES
-
-if TYPE_CHECKING:
-    from opweave.formats.assemble import Workload
-    from opweave.planners.pipeline.problem import Layer
 
 
 def pipeline(
@@ -60,11 +56,13 @@ def pipeline(
     from opweave.planners.pipeline.given import evaluate_given
     from opweave.planners.pipeline.planner import plan_and_evaluate
     from opweave.planners.pipeline.problem import PipelineProblem
+    from opweave.predict.layers import layers_of
     from opweave.reports.pipeline import PipelineReport
 
     workload, link = read_graph(file, costs), Link(bytes_per_s, latency_s)
     with blamed_on(file):
-        layers, notes = _layers_of(workload)
+        layers, notes = layers_of(workload)
+    notes += ["Optimizer updates are left out."] * any(op.phase == "update" for op in workload.graph.ops)
     if activation_memory and not any(layer.saved_bytes or layer.saved_for_weight_bytes for layer in layers):
         notes.append("No layer has saved_bytes, so --activation-memory limits nothing.")
     if bandwidth and not any(layer.output_bytes for layer in layers):
@@ -99,36 +97,3 @@ def pipeline(
 def _check_agrees(path: Path, flag: str, given: int | None, found: int, what: str) -> None:
     if given not in (None, found):
         raise OpweaveError(f"{path}: It has {found} {what}, but {flag} is {given}. Correct the flag, or leave it out.")
-
-
-def _layers_of(workload: "Workload") -> tuple[tuple["Layer", ...], list[str]]:
-    """The layers, and notes on how the file was understood."""
-    from dataclasses import replace
-
-    from opweave.planners.pipeline.layers import NO_LAYER, assign_layers, measure_layers
-
-    graph, file = workload.graph, workload.file
-    phases = {op.phase for op in graph.ops}
-    remedy = "Use a profile from TrainStep.save_profile, or a layer table."
-    if not file.source.has_data_flow:
-        raise OpweaveError(f"It has no data flow, so what would cross a cut between stages is unknown. {remedy}")
-    if not phases & {"input_grad", "weight_grad"}:
-        raise OpweaveError(f"It has no backward pass: no operator has the phase input_grad or weight_grad. {remedy}")
-    if "forward" not in phases:
-        raise OpweaveError(f"It has no forward pass: no operator has the phase forward. {remedy}")
-    names, layer_of = assign_layers(graph)
-    layers = measure_layers(graph, workload.costs.fastest_s(), names, layer_of)
-    notes = ["Optimizer updates are left out."] * ("update" in phases)
-    if size := file.profile.batch_size:
-        notes.append(f"Each micro-batch is taken to be the profiled batch, of {size:,}.")
-    saved, for_weight = [0.0] * len(layers), [0.0] * len(layers)
-    for record, layer in zip(file.ops, layer_of, strict=True):
-        if layer != NO_LAYER:
-            saved[layer] += record.saved_bytes
-            for_weight[layer] += record.saved_for_weight_bytes
-    if any(saved) or any(for_weight) or file.source.kind == "layer table":
-        layers = tuple(
-            replace(layer, saved_bytes=round(first), saved_for_weight_bytes=round(then))
-            for layer, first, then in zip(layers, saved, for_weight, strict=True)
-        )
-    return layers, notes

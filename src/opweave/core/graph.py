@@ -1,6 +1,6 @@
 """A step as operators, the buffers between them, and ordering edges."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -41,6 +41,17 @@ class Buffer:
     kept: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A trained tensor."""
+
+    size_bytes: int
+    kind: Hashable = None  # Only weights of one kind share a bucket.
+    first_use: int | None = None  # Operators; None if this graph has none.
+    gradient: int | None = None
+    name: str = ""
+
+
 @dataclass(frozen=True)
 class Graph:
     """Operators in program order, so every edge points to an earlier one."""
@@ -48,6 +59,7 @@ class Graph:
     ops: tuple[Op, ...]
     buffers: tuple[Buffer, ...] = ()
     resident_bytes: int = 0  # Parameters, optimizer state and the batch.
+    weights: tuple[Weight, ...] = ()  # Of a captured step.
 
     @cached_property
     def predecessors(self) -> list[tuple[int, ...]]:

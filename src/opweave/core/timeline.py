@@ -19,6 +19,13 @@ class Transfers(NamedTuple):
     end_s: Floats
 
 
+class Sample(NamedTuple):
+    """One measured step."""
+
+    call_s: float
+    durations_s: Floats  # By operator.
+
+
 @dataclass(frozen=True, slots=True)
 class Timeline:
     """The first three are indexed by operator."""

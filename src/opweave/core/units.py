@@ -62,6 +62,17 @@ def format_bytes(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def format_bytes_per_s(bytes_per_s: float) -> str:
+    bits = 8 * bytes_per_s
+    return (
+        "unlimited"
+        if bits == math.inf
+        else f"{bits / 1e9:.3g} Gbit/s"
+        if bits >= 9.995e8
+        else f"{bits / 1e6:.3g} Mbit/s"
+    )
+
+
 def format_seconds(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"

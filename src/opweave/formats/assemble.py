@@ -9,7 +9,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph, Op
 from opweave.formats.limits import MAX_OPS, MAX_QUANTITY
 from opweave.formats.problems import suggestion
-from opweave.formats.records import FileOp, GraphFile
+from opweave.formats.records import FileOp, GraphFile, Profile
 
 _SIZES = ("output_bytes", "parameter_bytes", "memory_bytes", "saved_bytes", "saved_for_weight_bytes")
 _NAMES_SHOWN = 12
@@ -28,6 +28,7 @@ def assemble(file: GraphFile) -> Workload:
     """Operators keep the file's order, except that each comes after what it needs."""
     if not 0 < len(file.ops) <= MAX_OPS:
         raise OpweaveError(f"There are {len(file.ops):,} operators; a graph has from 1 to {MAX_OPS:,}.")
+    _check_profile(file.profile)
     numbers: dict[str, int] = {}
     for number, op in enumerate(file.ops):
         if not op.name:
@@ -85,6 +86,16 @@ def _check_quantities(op: FileOp) -> None:
         if not 0 <= value <= MAX_QUANTITY:
             problem = "negative" if value < 0 else "too large" if value > 0 else "NaN, not a number"
             raise OpweaveError(f"Operator {op.name!r} has {field} {value:g}, which is {problem}.")
+
+
+def _check_profile(profile: Profile) -> None:
+    times = [("step_s", profile.step_s), ("between_calls_s", profile.between_calls_s)]
+    for field, value in (*times, *(("calls_s", value) for value in profile.calls_s)):
+        if value is not None and not 0 <= value <= MAX_QUANTITY:
+            raise OpweaveError(f"The profile has {field} {value:g}, which is not a possible time.")
+    for field, count, least in (("accumulate", profile.accumulate, 1), ("batch_size", profile.batch_size, 0)):
+        if count is not None and not least <= count <= MAX_QUANTITY:
+            raise OpweaveError(f"The profile has {field} {count}, which is not a possible count.")
 
 
 def _needs(op: FileOp, numbers: dict[str, int]) -> list[int]:

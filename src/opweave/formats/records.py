@@ -36,6 +36,13 @@ class FileOp(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     seconds_by_threads: dict[int, float] = {}
 
 
+class FileWeight(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    name: str
+    bytes: float
+    first_use: str  # Operators.
+    gradient: str
+
+
 class Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     threads: int | None = None
     machine: str = ""
@@ -44,6 +51,8 @@ class Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
     between_calls_s: float | None = None
     step_s: float | None = None
     tensors: list[str] = []  # The names of a PyTorch model's parameters and buffers.
+    weights: list[FileWeight] = []  # Those that are trained, in the model's order.
+    calls_s: list[float] = []  # The whole call, for each of the operators' `samples_s`.
 
 
 class Source(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -13,31 +13,40 @@ computes and one that stands for the link; those over the memory limit are dropp
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from opweave.core.check import check_placement
 from opweave.core.cluster import Cluster, Link
 from opweave.core.costs import Costs
-from opweave.core.estimates import estimate_s
-from opweave.core.graph import Graph, Op
+from opweave.core.graph import Graph, Op, Weight
 from opweave.core.plan import Plan
-from opweave.simulator.simulate import simulate
+from opweave.simulator.devices import run_in_order
 
 DATA_PARALLEL_SCHEDULES = ("auto", "in-order", "reverse-first-k")
 _BUCKET_COUNTS = (1, 2, 4, 8, 16, 24)
-_PIECE_S = 1e-4  # The host's time for one call of the executor.
-_PASSES_TO_PACK, _PASSES_TO_UPDATE = 3, 10  # Over a gradient's bytes.
 _FIRST_BUCKET_BYTES, _MOST_FIRST_BUCKETS = 2**23, 32
 _STEPS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Weight:
-    size_bytes: int
-    kind: Hashable = None  # Only weights of one kind share a bucket.
-    first_use: int | None = None  # Operators; None if this graph has none.
-    gradient: int | None = None
+class Overheads:
+    """What the host does besides the graph's operators. The defaults are this runtime's, on a nominal core."""
+
+    piece_s: float = 1e-4  # One call of the executor.
+    pack_s_per_byte: float = 3 / 20e9
+    update_s_per_byte: float = 10 / 20e9
+
+
+class Row(NamedTuple):
+    """A task in a run of steps: on the rank, or an all-reduce."""
+
+    name: str
+    on_link: bool
+    ops: Sequence[int]
+    extra_s: float  # Beyond its operators.
+    after: tuple[int, ...] = ()  # Rows. Each also follows the row before it on the rank, or on the link.
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,7 @@ class ExchangeProblem:
     host: Link  # What an all-reduce takes from computing.
     memory_limit_bytes: float
     deferred: bool
+    overheads: Overheads = field(default_factory=Overheads)
 
 
 def first_exchange(weights: Sequence[Weight]) -> Exchange:
@@ -114,18 +124,22 @@ def _step_s(exchange: Exchange) -> float:
     return float("inf") if exchange.step_s is None else exchange.step_s
 
 
-def _cuts(problem: ExchangeProblem) -> list[tuple[tuple[int, ...], ...]]:
+def gradient_buckets(
+    graph: Graph, seconds: Sequence[float], weights: Sequence[Weight], count: int
+) -> tuple[tuple[int, ...], ...]:
     """Buckets are alike in a blend of bytes and computing time, since first layers often have few bytes."""
-    weights = problem.weights
     ready = [-1 if weight.gradient is None else weight.gradient for weight in weights]
     order = sorted(range(len(weights)), key=ready.__getitem__)
-    backward_s = np.cumsum(
-        [s * (op.phase != "forward") for op, s in zip(problem.graph.ops, problem.seconds, strict=True)]
-    )
+    backward_s = np.cumsum([s * (op.phase != "forward") for op, s in zip(graph.ops, seconds, strict=True)])
     times = np.diff([0.0, *(backward_s[max(ready[number], 0)] for number in order)])
     sizes = np.array([weights[number].size_bytes for number in order], float)
     shares = (2 * sizes / (sizes.sum() or 1) + times / (times.sum() or 1)).tolist()
-    return list(dict.fromkeys(_buckets(weights, order, shares, count) for count in _BUCKET_COUNTS))
+    return _buckets(weights, order, shares, count)
+
+
+def _cuts(problem: ExchangeProblem) -> list[tuple[tuple[int, ...], ...]]:
+    cuts = (gradient_buckets(problem.graph, problem.seconds, problem.weights, count) for count in _BUCKET_COUNTS)
+    return list(dict.fromkeys(cuts))
 
 
 def _buckets(
@@ -186,37 +200,50 @@ def _peak_bytes(graph: Graph, groups: list[list[int]]) -> int:
     return graph.resident_bytes + int(np.cumsum(change).max())
 
 
-def _period_s(problem: ExchangeProblem, exchange: Exchange, groups: list[list[int]]) -> float:
+def rows_of_steps(
+    problem: ExchangeProblem, exchange: Exchange, groups: list[list[int]], steps: int
+) -> tuple[list[Row], list[int]]:
+    """Also returns each step's last all-reduce. A step begins with a row named "call"."""
     sizes = [sum(problem.weights[number].size_bytes for number in bucket) for bucket in exchange.buckets]
-    forward = forward_groups(problem.graph, problem.weights, exchange)
-    rows: list[tuple[int, float, tuple[int, ...]]] = []  # Device, seconds, and what it waits for.
+    forward, overheads = forward_groups(problem.graph, problem.weights, exchange), problem.overheads
+    rows: list[Row] = []
     sent: list[int] = []
     applied, ends = 0, []
 
     def apply(count: int) -> int:
         for position in range(applied, min(count, len(sent))):
-            rows.append((0, estimate_s(0, _PASSES_TO_UPDATE * sizes[position]), (sent[position],)))
+            rows.append(Row("update", False, (), overheads.update_s_per_byte * sizes[position], (sent[position],)))
         return max(applied, count)
 
-    for _ in range(_STEPS):
+    for _ in range(steps):
+        applied = apply(0 if problem.deferred else len(sizes))
+        rows.append(Row("call", False, (), 0.0))
         for needed, ops in forward if problem.deferred else [(len(sizes), range(forward[-1][1].stop))]:
             applied = apply(needed)
-            rows.append((0, _PIECE_S + sum(problem.seconds[ops.start : ops.stop]), ()))
+            rows.append(Row("forward", False, ops, overheads.piece_s))
         apply(len(sizes))
+        rows.append(Row("loss", False, (), 0.0))
         sent, applied, ready = [], 0, set()
         for position, group in zip(exchange.computed, groups, strict=False):
-            rows.append((0, _PIECE_S + sum(problem.seconds[op] for op in group), ()))
+            rows.append(Row("backward", False, group, overheads.piece_s))
             ready.add(position)
             while len(sent) in ready:
                 size_bytes = sizes[len(sent)]
-                rows.append((0, estimate_s(0, _PASSES_TO_PACK * size_bytes), ()))
+                rows.append(Row("pack", False, (), overheads.pack_s_per_byte * size_bytes))
                 sent.append(len(rows))
-                rows.append((1, problem.all_reduce.transfer_s(size_bytes), (len(rows) - 1,)))
-                rows.append((0, problem.host.transfer_s(size_bytes), ()))
+                rows.append(Row("all-reduce", True, (), problem.all_reduce.transfer_s(size_bytes), (len(rows) - 1,)))
+                rows.append(Row("receive", False, (), problem.host.transfer_s(size_bytes)))
+        rows.append(Row("backward", False, groups[-1], 0.0))
         ends.append(sent[-1])
-    devices, seconds, waits = zip(*rows, strict=True)
-    graph, costs = Graph(tuple(Op("", after=after) for after in waits)), Costs(seconds=seconds)
-    plan, cluster = Plan.on_devices(np.arange(len(rows)), np.array(devices), "exchange"), Cluster.uniform(2)
+    return rows, ends
+
+
+def _period_s(problem: ExchangeProblem, exchange: Exchange, groups: list[list[int]]) -> float:
+    rows, ends = rows_of_steps(problem, exchange, groups, _STEPS)
+    graph = Graph(tuple(Op("", after=row.after) for row in rows))
+    costs = Costs(seconds=tuple(row.extra_s + sum([problem.seconds[op] for op in row.ops]) for row in rows))
+    plan = Plan.on_devices(np.arange(len(rows)), np.array([row.on_link for row in rows], np.int64), "exchange")
+    cluster = Cluster.uniform(2)
     check_placement(graph, costs, plan, cluster)
-    end_s = simulate(graph, costs, plan, cluster).end_s
+    end_s = run_in_order(graph, np.array(costs.seconds), plan, cluster, may_compile=False).end_s
     return end_s[ends[-1]] - end_s[ends[-2]]

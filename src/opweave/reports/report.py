@@ -95,7 +95,7 @@ class Report:
             tensors=list(self.tensor_names),
         )
         measured = run.costs if self.step_s else None  # Deterministic mode plans from estimates.
-        write_atomically(path, encode_profile(run.graph, run.timeline, measured, profile))
+        write_atomically(path, encode_profile(run.graph, run.timeline, measured, profile, run.samples))
 
     def _main_run(self, wanted: str) -> Run:
         if not self.runs:
@@ -145,6 +145,8 @@ class Report:
         ]
 
     def _finding(self, facts: dict[str, Any]) -> str:
+        if self.parallel and self.parallel.get("is_server"):
+            return f"A parameter server; it has taken {self.parallel['pushes']:,} pushes."
         if not self.calls:
             return "Nothing has run through opweave yet."
         if facts["speedup"] is not None:
@@ -215,6 +217,15 @@ def _parallel_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("defer_updates", f"True would give {gain:.2f}x this speed (simulated)"))
     for number, (layers, rank) in enumerate(zip(facts.get("stages", ()), facts.get("stage_ranks", ()), strict=True)):
         rows.append((f"stage {number}", f"{layers[0]}{f' to {layers[-1]}' * (len(layers) > 1)}, on rank {rank}"))
+    if "bytes_by_server" in facts:
+        mode = "asynchronous" if facts["asynchronous"] else "synchronous"
+        rows.append(("servers", f"{mode}, holding {', '.join(map(format_bytes, facts['bytes_by_server']))}"))
+    if facts.get("pushes"):
+        rows.append(
+            ("staleness", f"{facts['mean_staleness']:.1f} updates on average, {facts['max_staleness']:.1f} at most")
+        )
+    if facts.get("lost_workers"):
+        rows.append(("lost workers", ", ".join(f"rank {rank}" for rank in facts["lost_workers"])))
     if "ops_by_rank" in facts:
         rows.append(
             ("operators", ", ".join(f"{count} on rank {rank}" for rank, count in enumerate(facts["ops_by_rank"])))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from opweave.core.costs import Costs
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
-from opweave.core.timeline import Timeline
+from opweave.core.timeline import Sample, Timeline
 from opweave.core.topology import Topology
 from opweave.simulator.simulate import simulate
 
@@ -18,6 +18,7 @@ class Run:
     topology: Topology
     costs: Costs | None  # None until the search for this very shape has ended.
     channels_last: bool
+    samples: tuple[Sample, ...] = ()  # Of recent settled steps.
 
     def simulated(self) -> Timeline | None:
         return simulate(self.graph, self.costs, self.plan, self.topology) if self.costs else None

@@ -27,6 +27,11 @@ class Outcome(NamedTuple):
     order: Ints  # Tasks, as they started.
 
 
+def expect_tasks(count: int) -> None:
+    """If many small runs will add up to a job worth compiling for, the first should not go without."""
+    _LOOP.for_size(count)
+
+
 def run_tasks(
     tasks: Tasks, routes: Routes = NO_ROUTES, dispatch: Dispatch | None = None, may_compile: bool = True
 ) -> Outcome:

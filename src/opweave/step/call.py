@@ -40,6 +40,7 @@ class Call:
     grad_norm: torch.Tensor | None = None  # Set if the graph clipped.
     updated: list[torch.Tensor] = field(default_factory=list)  # The parameters that the graph updated.
     all_updated: bool = False
+    updated_elsewhere: bool = False  # By parameter servers.
     setting_up: bool = False
     fell_back: bool = False
     plain_eager: bool = False  # Nothing of opweave takes part, not even its update kernel.

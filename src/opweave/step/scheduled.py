@@ -1,10 +1,12 @@
 """A captured program, ready to run under whichever plan its search asks for."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 from opweave.capture.dependencies import graph_of, with_gate
@@ -17,7 +19,7 @@ from opweave.core.costs import Costs
 from opweave.core.errors import InvalidPlanError, OpweaveError
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
-from opweave.core.timeline import Timeline
+from opweave.core.timeline import Sample, Timeline
 from opweave.core.units import format_bytes
 from opweave.planners.serial import plan_serial
 from opweave.reports.run import Run
@@ -30,6 +32,7 @@ from opweave.search.trial import EAGER, Observation, Trial
 from opweave.step.engine import Engine, estimate_s
 
 _MOST_LOADED_PLANS = 4
+_MOST_SAMPLES, _SAMPLE_EVERY = 32, 17  # A prime, so that it falls in step with no period of the loop.
 MEMORY_FACTOR = 1.25
 
 
@@ -72,6 +75,8 @@ class Scheduled:
         self._loaded_programs: dict[int, list[LoadedProgram]] = {}
         self._loaded_plans: dict[Trial, list[LoadedPlan]] = {}
         self._latest: tuple[Trial, list[LoadedPlan]] | None = None  # Whose every segment has run.
+        self._samples: deque[Sample] = deque(maxlen=_MOST_SAMPLES)
+        self._settled_steps = 0
         if self.tuner.request is self._request:
             release_malloc_memory()
 
@@ -122,6 +127,10 @@ class Scheduled:
         if plans:
             self._latest = (trial, plans)
         if self.settled:
+            self._settled_steps += 1
+            due = len(self._samples) < _MOST_SAMPLES or self._settled_steps % _SAMPLE_EVERY == 0
+            if plans and due and self._settled_steps > 1:  # The first loads the plan.
+                self._samples.append(Sample(step_s, np.concatenate([plan.durations_s() for plan in plans])))
             return
         timeline = self._as_tuned(trial, _joined([plan.timeline() for plan in plans])) if plans else None
         self.tuner.observe(trial, Observation(step_s * self._work_ratio(), timeline))
@@ -192,6 +201,7 @@ class Scheduled:
             topology=self._request.topology,
             costs=verdict.costs if verdict and same_shape and verdict.trial is trial else None,
             channels_last=trial.layout > 0,
+            samples=tuple(self._samples),
         )
 
 

@@ -28,7 +28,7 @@ from opweave.step.updates import parameters_of, update_remaining
 
 if TYPE_CHECKING:
     from opweave.step.parallel.ranks import Ranks
-    from opweave.step.parallel.strategies import DataParallel, ModelParallel, Pipeline
+    from opweave.step.parallel.strategies import Strategy
 
 
 class TrainStep:
@@ -45,7 +45,7 @@ class TrainStep:
         schedule: "auto", "serial", "width" or "hill-climb".
         threads: Cores to use; by default what affinity, quota and `torch.get_num_threads()` allow.
         memory_limit: Bytes, or a size such as "8GiB"; by default 1.25 times the ordinary peak.
-        parallel: `DataParallel()`, `Pipeline(microbatches)` or `ModelParallel()`, on every rank of a torchrun job.
+        parallel: `DataParallel()`, `Pipeline(microbatches)`, `ModelParallel()` or `ParameterServer()`, under torchrun.
         timeout_s: How long to wait for a stalled rank. A single process never waits.
         strict: Raise `OpweaveError` instead of falling back to eager.
     """
@@ -62,7 +62,7 @@ class TrainStep:
         schedule: str = "auto",
         threads: int | None = None,
         memory_limit: int | str | None = None,
-        parallel: "DataParallel | Pipeline | ModelParallel | None" = None,
+        parallel: "Strategy | None" = None,
         timeout_s: float = 1800,
         strict: bool = False,
     ) -> None:
@@ -104,6 +104,18 @@ class TrainStep:
     def grad_norm(self) -> torch.Tensor | None:
         """The gradients' norm before clipping at the last update; None without `clip_grad_norm`."""
         return self._grad_norm
+
+    @property
+    def is_server(self) -> bool:
+        """Whether this rank is one of a `ParameterServer`'s servers, which call `serve()` instead of training."""
+        return self._ranks is not None and self._ranks.is_server
+
+    def serve(self) -> None:
+        """Serve weights until every worker has closed. Afterwards this rank has the final model and optimizer state."""
+        if self._ranks is None or not self._ranks.is_server:
+            raise OpweaveError("Only a ParameterServer's first ranks serve: write `if step.is_server: step.serve()`.")
+        if self._final_report is None:
+            self._ranks.synchronize(closing=True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._final_report is not None:
@@ -188,7 +200,7 @@ class TrainStep:
         self._pending = 0
         if self._ranks:
             self._ranks.combine(call, plain_update=self._max_norm is None and self._scaler is None)
-        if call.all_updated and not any(map(why_not_native, self._optimizers)):
+        if call.updated_elsewhere or (call.all_updated and not any(map(why_not_native, self._optimizers))):
             for optimizer in self._optimizers:
                 mark_stepped(optimizer)
             self._grad_norm, self._updated = call.grad_norm, True

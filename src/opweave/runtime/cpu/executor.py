@@ -10,6 +10,7 @@ import torch
 
 from opweave.capture.places import name_place
 from opweave.capture.segments import Segment
+from opweave.core.arrays import Floats
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
@@ -78,6 +79,11 @@ class LoadedPlan:
         """Of the latest run."""
         start_s, end_s, lanes = native.times(self._handle.number).T.tolist()
         return Timeline(start_s, end_s, [self._lanes[int(lane)] for lane in lanes])
+
+    def durations_s(self) -> Floats:
+        """Of the latest run; far cheaper than its timeline."""
+        times: Floats = native.times(self._handle.number).numpy()
+        return times[:, 1] - times[:, 0]
 
     def _explain(self, error: Exception) -> None:
         task, updates_began = native.failure(self._handle.number)

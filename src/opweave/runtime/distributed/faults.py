@@ -34,7 +34,7 @@ class Faults:
 
     def diagnose(self, error: Exception) -> str:
         """Communication failed with `error`; say which rank is the cause."""
-        timed_out = "timed out" in str(error).lower() or "timeout" in str(error).lower()
+        timed_out = is_timeout(error)
         answered = _attempt(self._answer, _ANSWER_S)
         self._hang_up()
         if answered and (verdict := _attempt(lambda: self._inquire(timed_out), _VERDICT_S + _ANSWER_S)):
@@ -85,12 +85,26 @@ class Faults:
 
     def _hang_up(self) -> None:
         for group in self._groups:
-            if dist.get_backend(group) != "gloo":
-                group.abort()
-                continue
-            for rank in self._others:  # Gloo has no abort, but a receive that times out closes all of its connections.
-                with contextlib.suppress(RuntimeError):
-                    group.recv([torch.zeros(1)], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            hang_up(group)
+
+
+def hang_up(group: dist.ProcessGroup) -> None:
+    if group.name() != "gloo":
+        group.abort()
+        return
+    for rank in range(group.size()):  # Gloo has no abort, but a receive that times out closes all of its connections.
+        if rank != group.rank():
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.zeros(1)], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def is_timeout(error: Exception) -> bool:
+    return "timed out" in str(error).lower() or "timeout" in str(error).lower()
+
+
+def raised(rank: int, error: BaseException) -> str:
+    verdict = f"rank {rank} raised {type(error).__name__}: {str(error)[:1000]}"
+    return verdict.encode(errors="replace").decode().rstrip(".: ")
 
 
 def _attempt(work: Callable[[], str], limit_s: float = 2 * _ANSWER_S) -> str | None:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from opweave.core.errors import OpweaveError
-from opweave.runtime.distributed.faults import Faults
+from opweave.runtime.distributed.faults import Faults, raised
 
 Shared = TypeVar("Shared")
 Work = Any  # torch.distributed's handle on an operation in flight.
@@ -65,15 +65,23 @@ class Peers:
     def abandon(self, error: BaseException) -> None:
         """This rank cannot go on; stop the others."""
         if self.connected:
-            verdict = f"rank {self.rank} raised {type(error).__name__}: {str(error)[:1000]}"
-            verdict = verdict.encode(errors="replace").decode().rstrip(".: ")
+            verdict = raised(self.rank, error)
             self.failure = f"Training has stopped because {verdict}."
             self._faults.announce(verdict)
 
-    def close(self) -> None:
+    def subgroup(self, ranks: list[int], timeout_s: float) -> dist.ProcessGroup | None:
+        """Every rank calls it; those outside get None."""
+        with self.communicating():
+            group = dist.new_group(ranks, timedelta(seconds=min(timeout_s, 1e8)), backend="gloo")
+            dist.barrier(self.control)  # Or the next group's ranks might time out waiting for this one's.
+        self._groups += [group] * (self.rank in ranks)
+        return group if self.rank in ranks else None
+
+    def close(self, together: bool = True) -> None:
         if self.connected:
             with contextlib.suppress(RuntimeError):  # Nobody hangs up before all have heard the last message.
-                dist.barrier(self.control)
+                if together:
+                    dist.barrier(self.control)
             for group in self._groups:
                 dist.destroy_process_group(group)
         self._groups = []

@@ -13,6 +13,21 @@ from opweave.runtime.distributed.roll_call import RollCall
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
+def _is_only_written(owner: torch.nn.Module, name: str) -> bool:
+    return owner.training and name in _STATISTICS and isinstance(owner, torch.nn.modules.batchnorm._NormBase)
+
+
+def buffers_affecting_results(model: torch.nn.Module) -> dict[int, torch.Tensor]:
+    """By their position among the model's buffers."""
+    read = {
+        id(tensor)
+        for owner in model.modules()
+        for name, tensor in owner._buffers.items()
+        if tensor is not None and not _is_only_written(owner, name)
+    }
+    return {at: buffer.detach() for at, buffer in enumerate(model.buffers() if read else ()) if id(buffer) in read}
+
+
 class SharedBuffers:
     def __init__(self, model: torch.nn.Module, peers: Peers) -> None:
         self._peers = peers
@@ -31,7 +46,7 @@ class SharedBuffers:
             number
             for number, (owner, name, tensor) in enumerate(named if self._changed else ())
             if id(tensor) in self._changed and tensor is not None and tensor.numel()
-            if not (owner.training and name in _STATISTICS and isinstance(owner, torch.nn.modules.batchnorm._NormBase))
+            if not _is_only_written(owner, name)
         ]
 
     def send_ahead(self, roll: RollCall) -> None:

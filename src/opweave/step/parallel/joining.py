@@ -5,14 +5,16 @@ from dataclasses import replace
 from opweave.capture.private_api import moved_api
 from opweave.core.errors import OpweaveError
 from opweave.runtime.cpu.build import executor_problem
+from opweave.runtime.distributed.peers import Peers
 from opweave.step.parallel.ranks import Ranks, Setup
-from opweave.step.parallel.strategies import DataParallel, ModelParallel, Pipeline
+from opweave.step.parallel.strategies import DataParallel, ParameterServer, Strategy
 
 
 def join_ranks(strategy: object, setup: Setup) -> Ranks:
-    if not isinstance(strategy, DataParallel | Pipeline | ModelParallel):
+    if not isinstance(strategy, Strategy):
         raise OpweaveError(
-            f"parallel must be opweave.DataParallel(), Pipeline(microbatches) or ModelParallel(), not {strategy!r:.80}."
+            "parallel must be opweave.DataParallel(), Pipeline(microbatches), ModelParallel() or ParameterServer(), "
+            f"not {strategy!r:.80}."
         )
     if problem := moved_api():
         raise OpweaveError(f"parallel= cannot run: {problem}.")
@@ -27,8 +29,23 @@ def join_ranks(strategy: object, setup: Setup) -> Ranks:
         return Replicas(setup, strategy, can_defer)
     if setup.options["grad_scaler"]:
         raise OpweaveError(f"{type(strategy).__name__} takes no grad_scaler. On a CPU, bfloat16 autocast needs none.")
+    setup.gradients.native = problem is None
+    if isinstance(strategy, ParameterServer):
+        return _serve_or_work(setup, strategy)
 
     from opweave.step.parallel.spread import Spread
 
-    setup.gradients.native = problem is None
     return Spread(replace(setup, options={**setup.options, "having the executor": not problem}), strategy, problem)
+
+
+def _serve_or_work(setup: Setup, strategy: ParameterServer) -> Ranks:
+    from opweave.step.parallel.serving.member import Serving
+    from opweave.step.parallel.serving.worker import Worker
+
+    peers = Peers(setup.timeout_s, on_cuda=False)
+    if (servers := max(peers.gathered(strategy.servers))) >= peers.size:
+        peers.close()
+        raise OpweaveError(
+            f"ParameterServer(servers={servers}) leaves no worker among {peers.size} ranks. Start more ranks."
+        )
+    return (Serving if peers.rank < strategy.servers else Worker)(setup, strategy, peers)

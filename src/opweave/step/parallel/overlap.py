@@ -1,14 +1,20 @@
-"""A rank's program, cut where data parallelism has something to wait for or to send."""
+"""A rank's program, cut where there are weights to wait for or gradients to send."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from opweave.capture.pieces import cut
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture
-from opweave.planners.data_parallel import Exchange, Weight, backward_groups, forward_groups
-from opweave.runtime.cpu.pieces import LoadedPieces, Tuned
+from opweave.core.graph import Phase, Weight
+from opweave.planners.data_parallel import Exchange, backward_groups
+from opweave.runtime.cpu.pieces import Frame, LoadedPieces, Tuned
+from opweave.step.updates import accumulate_gradients
 
 
 def weights_in(tuned: Tuned, capture: Capture, numbers: Mapping[int, int], weights: Sequence[Weight]) -> list[Weight]:
@@ -34,25 +40,49 @@ class Overlap:
         capture: Capture,
         numbers: Mapping[int, int],
         weights: Sequence[Weight],
+        forward: Sequence[tuple[int, Sequence[int]]],
         exchange: Exchange,
-        deferred: bool,
     ) -> None:
-        self.weights = weights_in(tuned, capture, numbers, weights)
-        forward = forward_groups(tuned.graph, self.weights, exchange)
-        if not deferred:
-            forward = [(len(exchange.buckets), range(forward[-1][1].stop))]
-        groups = [*(ops for _, ops in forward), *backward_groups(tuned.graph, self.weights, exchange)]
-        self.pieces = LoadedPieces(tuned, cut(tuned.program, groups), range(len(groups)))
-        self.needed_buckets = [needed for needed, _ in forward]  # By forward piece.
-        made = {numbers[position]: parts[0] for position, parts in capture.gradients if position in numbers}
-        self.not_averaged = [(position, parts[0]) for position, parts in capture.gradients if position not in numbers]
-        self.gradients: list[list[tuple[int, Ref]]] = [  # By backward piece.
-            [(number, made[number]) for number in exchange.buckets[position] if number in made]
-            for position in exchange.computed
+        """`forward` is that pass in groups of operators, each after how many arrivals it may start."""
+        groups = [*(ops for _, ops in forward), *backward_groups(tuned.graph, weights, exchange)]
+        self._capture, self._exchange = capture, exchange
+        self._pieces = LoadedPieces(tuned, cut(tuned.program, groups), range(len(groups)))
+        self._needed = [needed for needed, _ in forward]
+        made = {numbers[at]: (at, parts[0]) for at, parts in capture.gradients if at in numbers}
+        self._not_sent = [(at, parts[0]) for at, parts in capture.gradients if at not in numbers]
+        self._gradients = [  # By backward piece.
+            [made[number] for number in exchange.buckets[position] if number in made] for position in exchange.computed
         ]
-        given, backward = (
-            {ref.buffer for ref in tuned.program.inputs},
-            tuned.program.instructions[forward[-1][1].stop :],
-        )
+        given = {ref.buffer for ref in tuned.program.inputs}
+        backward = [instruction for instruction in tuned.program.instructions if instruction.phase != "forward"]
         self.backward_writes_inputs = any(given.intersection(instruction.writes) for instruction in backward)
-        self.held = Counter(self.pieces.cut.final[ref.buffer] for ref in tuned.program.outputs)
+        self._held = Counter(self._pieces.cut.final[ref.buffer] for ref in tuned.program.outputs)
+
+    def run(
+        self,
+        inputs: Sequence[torch.Tensor],
+        span: Callable[[str, Phase], AbstractContextManager[None]],
+        wait_for: Callable[[int], None],
+        after_forward: Callable[[], None],
+        send: Callable[[int], None],
+    ) -> list[Any]:
+        """Accumulates the gradients, and returns the graph's outputs. `send` gets each complete bucket's position."""
+        frame = Frame(self._pieces, zip(self._capture.program.inputs, inputs, strict=True), self._held)
+
+        def accumulate(gradients: list[tuple[int, Ref]]) -> None:
+            accumulate_gradients([inputs[at] for at, _ in gradients], [frame.take_output(ref) for _, ref in gradients])
+
+        for piece, needed in enumerate(self._needed):
+            wait_for(needed)
+            with span("forward", "forward"):
+                frame.run(piece, copy_before_writing=False)
+        after_forward()
+        pieces = range(len(self._needed), len(self._pieces.plans))
+        for piece, position, gradients in zip(pieces, self._exchange.computed, self._gradients, strict=False):
+            with span(f"bucket {position}", "input_grad"):
+                frame.run(piece, copy_before_writing=False)
+                accumulate(gradients)
+                send(position)
+        frame.run(pieces[-1], copy_before_writing=False)
+        accumulate(self._not_sent)
+        return [frame.take_output(output) if type(output) is Ref else output for output in self._capture.outputs]

@@ -8,6 +8,7 @@ from opweave.core.check import check_placement
 from opweave.core.cluster import Cluster, Device, Link
 from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
+from opweave.core.estimates import MESSAGE_S
 from opweave.core.graph import Graph
 from opweave.core.groups import Groups
 from opweave.core.plan import Plan
@@ -20,7 +21,6 @@ from opweave.runtime.distributed.peers import Peers
 from opweave.step.parallel.staging import Arrangement, Staged, Turn
 from opweave.step.parallel.strategies import ModelParallel
 
-_MESSAGE_S = 3e-4  # The host's time to end a piece, send, receive, and begin another.
 _SEARCH_WORK, _MOST_ITERATIONS = 10**8, 100_000  # Operators estimated: a few seconds.
 
 
@@ -52,7 +52,7 @@ class Placing:
             Device(f"rank {rank}", rank, "cpu", memory_bytes=self._limit_bytes or math.inf)
             for rank in range(self._peers.size)
         )
-        cluster = Cluster(tuple(devices), replace(link, latency_s=link.latency_s + _MESSAGE_S))
+        cluster = Cluster(tuple(devices), replace(link, latency_s=link.latency_s + MESSAGE_S))
         instance = Instance(_colocated(tuned, together), Costs(seconds=tuple(tuned.seconds)), cluster)
         partitioner, scheduler = self._strategy.partitioner, self._strategy.scheduler
         effort = Effort(iterations=min(_SEARCH_WORK // len(tuned.graph.ops), _MOST_ITERATIONS))

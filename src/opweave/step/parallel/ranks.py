@@ -40,11 +40,12 @@ class Setup:
 
 class Ranks(ABC):
     pairwise: bool  # How roll is called.
+    is_server = False
 
-    def __init__(self, setup: Setup, shared_tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, setup: Setup, shared_tensors: Sequence[torch.Tensor], peers: Peers | None = None) -> None:
         """`shared_tensors` start from rank 0's values."""
         self.setup, self.calls = setup, 0
-        self.peers = Peers(setup.timeout_s, on_cuda=any(tensor.is_cuda for tensor in shared_tensors))
+        self.peers = peers or Peers(setup.timeout_s, on_cuda=any(tensor.is_cuda for tensor in shared_tensors))
         self.fence = Fence(setup.model, setup.optimizers, self.on_use_between_calls)
         self._spans: list[tuple[str, Phase, float, float]] = []  # Of the latest call.
         try:
@@ -94,11 +95,14 @@ class Ranks(ABC):
         try:
             yield
         except BaseException as error:
-            self.peers.abandon(error)
+            self.abandon(error)
             raise
         finally:
             if not self.is_whole:
                 self.fence.put_up()
+
+    def abandon(self, error: BaseException) -> None:
+        self.peers.abandon(error)
 
     def begin_call(self) -> None:
         self.calls, self._spans = self.calls + 1, []

@@ -13,22 +13,21 @@ from typing import Any
 
 import torch
 
-from opweave.capture.program import Ref
 from opweave.capture.recording import Capture
 from opweave.core.errors import OpweaveError
-from opweave.planners.data_parallel import Exchange, ExchangeProblem, Weight, first_exchange, ranked_exchanges
-from opweave.runtime.cpu.pieces import Frame, Tuned
+from opweave.core.graph import Weight
+from opweave.planners.data_parallel import Exchange, ExchangeProblem, first_exchange, forward_groups, ranked_exchanges
+from opweave.runtime.cpu.pieces import Tuned
 from opweave.runtime.distributed.links import measure_all_reduce
 from opweave.runtime.distributed.roll_call import TRAINING, RollCall, fingerprint
 from opweave.step.call import Call
 from opweave.step.parallel.averaging import Averaging
 from opweave.step.parallel.buffers import SharedBuffers
 from opweave.step.parallel.exchange_race import ExchangeRace
-from opweave.step.parallel.overlap import Overlap
+from opweave.step.parallel.overlap import Overlap, weights_in
 from opweave.step.parallel.ranks import Ranks, Setup
 from opweave.step.parallel.strategies import DataParallel
 from opweave.step.scheduled import MEMORY_FACTOR, Scheduled, preparing
-from opweave.step.updates import accumulate_gradients
 
 _MOST_CALLS_BEFORE_PLANNING = 100
 _EXCHANGES_RACED = {"auto": 3, "in-order": 2, "reverse-first-k": 2}
@@ -144,35 +143,28 @@ class Replicas(Ranks):
         overlap, exchange = self._overlap(scheduled, capture, numbers), self._exchange
         if self._behind and self._behind.exchange != exchange:
             self.catch_up()
-        frame = Frame(overlap.pieces, zip(capture.program.inputs, inputs, strict=True), overlap.held)
-        for piece, buckets in enumerate(overlap.needed_buckets):
-            self._apply_deferred(buckets)
-            with self.span("forward", "forward"):
-                frame.run(piece, copy_before_writing=False)
-        self.catch_up()
-        if not overlap.backward_writes_inputs:
-            self._send_buffers_ahead()
-        pieces = range(len(overlap.needed_buckets), len(overlap.pieces.plans))
-        for piece, position, gradients in zip(pieces, exchange.computed, overlap.gradients, strict=False):
-            with self.span(f"bucket {position}", "input_grad"):
-                frame.run(piece, copy_before_writing=False)
-                leaves = [self._parameters[number] for number, _ in gradients]
-                accumulate_gradients(leaves, [frame.take_output(ref) for _, ref in gradients])
-                if self._averaging:
-                    self._averaging.ready(position)
-        frame.run(pieces[-1], copy_before_writing=False)
-        for position, ref in overlap.not_averaged:
-            accumulate_gradients([inputs[position]], [frame.take_output(ref)])
+
+        def after_forward() -> None:
+            self.catch_up()
+            if not overlap.backward_writes_inputs:
+                self._send_buffers_ahead()
+
+        send = self._averaging.ready if self._averaging else lambda _: None
+        outputs = overlap.run(inputs, self.span, self._apply_deferred, after_forward, send)
         self._in_pieces = True
-        return [frame.take_output(output) if type(output) is Ref else output for output in capture.outputs]
+        return outputs
 
     @preparing()
     def _overlap(self, scheduled: Scheduled, capture: Capture, numbers: dict[int, int]) -> Overlap:
         key = (self._exchange, tuple(numbers.items()))
         if scheduled not in self._overlaps or self._overlaps[scheduled][0] != key:
             tuned = scheduled.tuned()
-            overlap = Overlap(tuned, capture, numbers, self._weights, self._exchange, self._deferring)
-            self._overlaps[scheduled], self._basis = (key, overlap), (tuned, overlap.weights)
+            weights = weights_in(tuned, capture, numbers, self._weights)
+            forward = forward_groups(tuned.graph, weights, self._exchange)
+            if not self._deferring:
+                forward = [(len(self._exchange.buckets), range(forward[-1][1].stop))]
+            overlap = Overlap(tuned, capture, numbers, weights, forward, self._exchange)
+            self._overlaps[scheduled], self._basis = (key, overlap), (tuned, weights)
         return self._overlaps[scheduled][1]
 
     def combine(self, call: Call, plain_update: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from opweave.core.errors import OpweaveError
 from opweave.planners.data_parallel import DATA_PARALLEL_SCHEDULES
+from opweave.planners.names import PULL_ORDERS
 from opweave.planners.pipeline.names import PIPELINE_SCHEDULES
 from opweave.planners.placement.names import AUTO, PARTITIONERS, SCHEDULERS
 
@@ -63,6 +64,31 @@ class ModelParallel:
     def __post_init__(self) -> None:
         _check_choice("partitioner", self.partitioner, (AUTO, *PARTITIONERS))
         _check_choice("scheduler", self.scheduler, (AUTO, *SCHEDULERS))
+
+
+@dataclass(frozen=True)
+class ParameterServer:
+    """The first ranks hold the weights and optimizer state: `if step.is_server: step.serve()`. The others train.
+
+    Args:
+        servers: How many ranks serve.
+        asynchronous: Apply each worker's gradient as it comes. Otherwise apply the mean of all, as DDP would.
+        order: In which a worker pulls the weights: "auto", "arrival", "tic", "tac" or "reverse".
+    """
+
+    servers: int = 1
+    asynchronous: bool = True
+    order: str = "auto"
+
+    def __post_init__(self) -> None:
+        if type(self.servers) is not int or self.servers < 1:
+            raise OpweaveError(f"servers must be a positive whole number, not {self.servers!r}.")
+        if not isinstance(self.asynchronous, bool):
+            raise OpweaveError(f"asynchronous must be True or False, not {self.asynchronous!r}.")
+        _check_choice("ParameterServer's order", self.order, PULL_ORDERS)
+
+
+Strategy = DataParallel | Pipeline | ModelParallel | ParameterServer
 
 
 def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:

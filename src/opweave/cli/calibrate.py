@@ -1,0 +1,37 @@
+"""`opweave calibrate`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opweave.cli.options import Html, Json, check_outputs, show
+from opweave.core.files import write_atomically
+
+
+def calibrate(
+    runs: Annotated[Path | None, typer.Option("--from", metavar="CSV", help="Fit past runs instead.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Save the calibration, for predict and advise.")] = None,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Measure latency, bandwidth and the hosts' cost of receiving: torchrun --nnodes 2 ... -m opweave calibrate."""
+    if runs or os.environ.get("RANK", "0") == "0":
+        check_outputs(html, output, inputs=(runs,))
+
+    import msgspec
+
+    from opweave.reports.calibration import CalibrationReport
+
+    if runs:
+        raise NotImplementedError
+    else:
+        from opweave.runtime.distributed.calibration import measure_calibration
+
+        if (calibration := measure_calibration()) is None:
+            return
+        report = CalibrationReport(calibration)
+    if output:
+        write_atomically(output, msgspec.json.format(msgspec.json.encode(report.calibration)))
+    show(report, report.facts, as_json, html)

@@ -1,0 +1,89 @@
+"""What `predict` and `advise` share: counts of workers, the step, and the network."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from opweave.core.errors import OpweaveError
+from opweave.core.units import format_bytes_per_s, format_seconds, parse_bytes_per_s, parse_seconds
+from opweave.formats.limits import MAX_DEVICES, MAX_QUANTITY
+
+if TYPE_CHECKING:
+    from opweave.predict.site import Site
+    from opweave.predict.step import Step
+
+CalibrationPath = Annotated[Path | None, typer.Option("--calibration", help="From opweave calibrate.")]
+BatchSize = Annotated[int | None, typer.Option(help="The profiled batch's size, if the file does not say.")]
+Loading = Annotated[str | None, typer.Option(help="The time to load a batch, such as 20ms. Else the profile's.")]
+Output = Annotated[Path | None, typer.Option(help="Save the result as JSON.")]
+
+_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(?:-|\u2013|\.\.)\s*([0-9]{1,9})\s*)?")
+_MOST_CALLS = 2**20
+
+
+def parse_workers(text: str) -> list[int]:
+    counts: set[int] = set()
+    for part in text.split(","):
+        match = _RANGE.fullmatch(part)
+        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= MAX_DEVICES:
+            raise OpweaveError(
+                f"--workers takes counts from 1 to {MAX_DEVICES} and rising ranges, such as 1-8,16; not {text!r}."
+            )
+        counts.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(counts)
+
+
+def check_count(flag: str, count: int | None, most: int = _MOST_CALLS) -> None:
+    if count is not None and not 1 <= count <= most:
+        raise OpweaveError(f"{flag} must be from 1 to {most:,}, not {count}.")
+
+
+def _time_s(text: str, flag: str) -> float:
+    if (seconds := parse_seconds(text, flag)) > MAX_QUANTITY:
+        raise OpweaveError(f"{flag} is too large: {text!r}.")
+    return seconds
+
+
+def read_step(file: Path, costs: Path | None, batch_size: int | None, loading: str | None) -> "Step":
+    from opweave.formats.opening import blamed_on
+    from opweave.formats.read import read_graph
+    from opweave.predict.step import step_of
+
+    check_count("--batch-size", batch_size, 2**40)
+    loading_s, workload = None if loading is None else _time_s(loading, "--loading"), read_graph(file, costs)
+    with blamed_on(file):
+        if batch_size and (recorded := workload.file.profile.batch_size) and recorded != batch_size:
+            note = f"The profile records a batch of {recorded:,}. --batch-size renames that, and changes no time."
+            workload.file.source.notes.append(note)
+        return step_of(workload, batch_size, loading_s)
+
+
+def read_site(
+    cluster: Path | None, calibration: Path | None, bandwidth: str | None = None, latency: str | None = None
+) -> tuple["Site", list[str]]:
+    """Flags overrule a calibration, and that a cluster's network. Also returns notes."""
+    from opweave.core.cluster import Cluster, Link
+    from opweave.formats.calibration import read_calibration
+    from opweave.formats.cluster_file import read_cluster
+    from opweave.predict.site import Site
+
+    machines, measured = (
+        read_cluster(cluster) if cluster else Cluster.uniform(1),
+        calibration and read_calibration(calibration),
+    )
+    network = measured.network if measured else machines.network
+    if bandwidth is not None:
+        network = replace(network, bytes_per_s=parse_bytes_per_s(bandwidth, "--bandwidth"))
+    if latency is not None:
+        network = replace(network, latency_s=_time_s(latency, "--latency"))
+    notes = [
+        f"Each host's link is {format_bytes_per_s(network.bytes_per_s)}, "
+        f"with a latency of {format_seconds(network.latency_s)}."
+    ]
+    if network.bytes_per_s == Link().bytes_per_s:
+        notes = ["No bandwidth was given, so links are unlimited. Give one in a flag, the cluster or a calibration."]
+    notes += measured.notes if measured else ["Receiving costs the hosts nothing; opweave calibrate measures that."]
+    return Site(replace(machines, network=network), measured.receiving if measured else Link()), notes

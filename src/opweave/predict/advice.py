@@ -1,0 +1,160 @@
+"""Ranks the ways to train on a cluster by predicted throughput.
+
+A job takes the fastest devices that have room for it, and parameter servers are further devices of the cluster. Ties
+go to fewer changes to the mathematics, then to fewer devices.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opweave.core.cluster import Cluster, Device
+from opweave.core.errors import OpweaveError
+from opweave.core.units import format_bytes
+from opweave.predict.curve import model_of
+from opweave.predict.model_parallel import predict_model_parallel
+from opweave.predict.pipeline import PipelineModel
+from opweave.predict.point import COMPUTE, LOADING, Job, Point, picture
+from opweave.predict.site import Site
+from opweave.predict.step import Step
+
+SINGLE, MODEL_PARALLEL = "single", "model-parallel"
+_MOST_SPREAD = 32  # Devices for one model; planning more takes long, and seldom pays.
+_MICROBATCHES_PER_STAGE = 4
+
+
+@dataclass(frozen=True)
+class Option:
+    job: Job
+    step: Step  # With the batch of one call, or one micro-batch.
+    point: Point
+    devices: tuple[Device, ...]  # Workers, then servers.
+    peak_bytes: float
+    profiled_batches_per_s: float
+    changes: tuple[str, ...]  # To the mathematics.
+
+    @property
+    def price_per_hour(self) -> float | None:
+        prices = [device.price_per_hour for device in self.devices]
+        return None if None in prices else sum(price or 0.0 for price in prices)
+
+
+class Adviser:
+    def __init__(self, step: Step, site: Site, global_batch: int | None) -> None:
+        step.require_weights()
+        if global_batch and not step.batch_size:
+            raise OpweaveError("It has no batch size, which --global-batch needs. Give it with --batch-size.")
+        self._step, self._site, self._global_batch = step, site, global_batch
+        self._accumulate = step.workload.file.profile.accumulate
+        self.dropped: dict[tuple[str, str], list[int]] = {}  # The counts of workers, by strategy and reason.
+
+    def ranked(self, counts: Sequence[int]) -> list[Option]:
+        options = []
+        for workers in counts:
+            for job in self._jobs(workers):
+                try:
+                    options.append(self._option(job, workers))
+                except OpweaveError as error:
+                    refused = self.dropped.setdefault((job.strategy, str(error)), [])
+                    refused += [workers] * (workers not in refused)
+        return sorted(
+            options, key=lambda option: (-option.profiled_batches_per_s, len(option.changes), len(option.devices))
+        )
+
+    def _jobs(self, workers: int) -> Iterator[Job]:
+        if workers == 1:
+            yield Job(SINGLE)
+        else:
+            yield from (Job("all-reduce", defer_updates=deferred) for deferred in (False, True))
+            yield from (Job(strategy) for strategy in ("pipeline", MODEL_PARALLEL) if workers <= _MOST_SPREAD)
+        spare = min(len(self._site.cluster.devices) - workers, workers)
+        for servers in sorted({1, spare}) if spare > 0 else ():
+            yield from (Job(strategy, servers) for strategy in ("sync-ps", "async-ps"))
+
+    def _batches(self, job: Job, workers: int) -> tuple[Job, Step]:
+        """Calls are of the profiled batch where the global batch allows, and else of the largest smaller one."""
+        step, side_by_side = self._step, workers if job.strategy in ("all-reduce", "sync-ps") else 1
+        if self._global_batch and step.batch_size:
+            share, left_over = divmod(self._global_batch, side_by_side)
+            if left_over:
+                raise OpweaveError(f"The global batch of {self._global_batch:,} does not divide among the workers.")
+            size = next(size for size in range(min(share, step.batch_size), 0, -1) if share % size == 0)
+            calls, step = share // size, step if size == step.batch_size else step.with_batch(size)
+        else:
+            calls = max(self._accumulate, _MICROBATCHES_PER_STAGE * workers * (job.strategy == "pipeline"))
+        return replace(job, **{"microbatches" if job.strategy == "pipeline" else "accumulate": calls}), step  # type: ignore[arg-type]
+
+    def _option(self, job: Job, workers: int) -> Option:
+        job, step = self._batches(job, workers)
+        serves, spreads = job.strategy.endswith("-ps"), job.strategy in ("pipeline", MODEL_PARALLEL)
+        copies = 2 + (job.strategy == "all-reduce" and job.defer_updates)
+        need_bytes = copies * step.weight_bytes + step.optimizer_bytes * (not serves) + step.activation_bytes
+        # A server keeps the model that it began with, and a copy of its share for each worker.
+        server_bytes = step.weight_bytes + (step.optimizer_bytes + workers * step.weight_bytes) / job.servers
+        chosen = self._choose(workers, 0 if spreads else need_bytes, (), "A worker")
+        servers = self._choose(job.servers, server_bytes, chosen, "A server") if serves else []
+        site = replace(self._site, cluster=_part_of(self._site.cluster, chosen + servers))
+        site = replace(site, server_devices=tuple(range(workers, workers + len(servers))))
+        if job.strategy == SINGLE:
+            point = _alone(step, site, job)
+        elif job.strategy == MODEL_PARALLEL:
+            point, partitioner = predict_model_parallel(step, site, job, workers)
+            job = replace(job, schedule=partitioner)
+        elif job.strategy == "pipeline":
+            point = PipelineModel(step, site, job, within_memory=True).predict(workers)
+        else:
+            point = model_of(step, site, job).predict(workers)
+        peak_bytes = point.peak_bytes if point.peak_bytes is not None else max(need_bytes, server_bytes * serves)
+        return Option(
+            job,
+            step,
+            point,
+            site.cluster.devices,
+            peak_bytes,
+            point.steps_per_s * step.scale,
+            self._changes(job, point),
+        )
+
+    def _choose(self, count: int, need_bytes: float, taken: Sequence[int], who: str) -> list[int]:
+        devices = self._site.cluster.devices
+        fitting = [
+            number for number, device in enumerate(devices) if number not in taken and device.memory_bytes >= need_bytes
+        ]
+        if len(fitting) < count:
+            raise OpweaveError(f"{who} needs {format_bytes(need_bytes)} of memory, and too few devices have that.")
+        if taken:
+            return sorted(fitting, key=lambda number: devices[number].price_per_hour or 0.0)[:count]
+        return sorted(sorted(fitting, key=lambda number: self._step.slowdown_on(devices[number]))[:count])
+
+    def _changes(self, job: Job, point: Point) -> tuple[str, ...]:
+        changes = []
+        if job.strategy == "async-ps" and point.workers > 1:
+            changes.append(f"asynchronous: gradients are about {point.workers - 1} updates stale")
+        if not self._global_batch and point.batches_per_update != self._accumulate:
+            changes.append(f"batch size: {point.batches_per_update / self._accumulate:g}x the profile's")
+        return tuple(changes)
+
+
+def _alone(step: Step, site: Site, job: Job) -> Point:
+    computing_s = (step.compute_s + step.update_s / job.accumulate) * step.slowdown_on(site.cluster.devices[0])
+    rate, times_s = 1 / (computing_s + step.loading_s), np.cumsum([0.0, step.loading_s, computing_s])
+    drawn = picture(["load", "step"], ["worker 0"] * 2, times_s[:2], times_s[1:], np.arange(2))
+    shares = {COMPUTE: computing_s * rate, LOADING: step.loading_s * rate}
+    return Point(1, rate, (rate, rate), job.accumulate, shares, None, lambda: drawn)
+
+
+def _part_of(cluster: Cluster, numbers: list[int]) -> Cluster:
+    place = {number: position for position, number in enumerate(numbers)}
+    links = {
+        (place[one], place[other]): link for (one, other), link in cluster.links.items() if {one, other} <= place.keys()
+    }
+    return replace(cluster, devices=tuple(cluster.devices[number] for number in numbers), links=links)
+
+
+def default_counts(devices: int) -> list[int]:
+    """Every count up to 16; beyond, powers of two and all devices."""
+    return sorted(
+        {*range(1, min(devices, 16) + 1), *(2**power for power in range(int(math.log2(devices)) + 1)), devices}
+    )

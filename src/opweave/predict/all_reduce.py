@@ -1,0 +1,114 @@
+"""Throughput of data parallelism, with the buckets and order that `DataParallel` would plan.
+
+An all-reduce goes round a ring, so each of n workers sends 2 (n - 1) / n of the bytes in 2 (n - 1) turns. It begins
+when the last worker has its bucket, and workers draw profiled steps at random, so stragglers count.
+"""
+
+import math
+
+import numpy as np
+
+from opweave.core.arrays import Floats, Ints
+from opweave.core.cluster import Link
+from opweave.planners.data_parallel import Exchange, ExchangeProblem, backward_groups, ranked_exchanges, rows_of_steps
+from opweave.predict import point
+from opweave.predict.point import Job, Picture, Point, picture, summarised
+from opweave.predict.site import Site, slowest_link
+from opweave.predict.step import Step
+from opweave.simulator.events import Outcome, run_tasks
+from opweave.simulator.tasks import Tasks
+
+_STEPS, _WARM_UP = 6, 2
+_MOST_SIMULATED = 48  # The slowest. More would hardly change the worst of their draws.
+_TASKS_FOR_A_POINT, _LEAST_RUNS, _MOST_RUNS = 40_000, 3, 24
+
+
+def round_the_ring(link: Link, workers: int) -> Link:
+    """What an all-reduce costs, given what a message to a neighbour does."""
+    return (
+        Link(link.bytes_per_s * workers / (2 * workers - 2), (2 * workers - 2) * link.latency_s)
+        if workers > 1
+        else Link()
+    )
+
+
+class AllReduceModel:
+    def __init__(self, step: Step, site: Site, job: Job) -> None:
+        step.require_weights()
+        self._step, self._site, self._job = step, site, job
+        self._exchanges: dict[object, Exchange] = {}
+
+    def predict(self, workers: int) -> Point:
+        step, job, cluster = self._step, self._job, self._site.for_job(workers)
+        slowdown = np.sort([step.slowdown_on(device) for device in cluster.devices])[-_MOST_SIMULATED:]
+        link = round_the_ring(slowest_link(cluster, [*range(workers), 0]), workers)
+        seconds = (np.array(step.seconds) * slowdown[-1]).tolist()
+        host = round_the_ring(self._site.receiving, workers)
+        problem = ExchangeProblem(
+            step.graph, seconds, step.weights, link, host, math.inf, job.defer_updates, step.overheads
+        )
+        alike = tuple(
+            round(3 * math.log2(cost or 1e-30)) for cost in (1 / link.bytes_per_s, link.latency_s, slowdown[-1])
+        )
+        if alike not in self._exchanges:
+            self._exchanges[alike] = ranked_exchanges(problem, "auto" if job.defer_updates else "in-order")[0]
+        exchange = self._exchanges[alike]
+        ring = _Ring(step, job, problem, exchange, slowdown)
+        runs = min(max(_TASKS_FOR_A_POINT // ring.size, _LEAST_RUNS), _MOST_RUNS) if len(step.samples_s) > 1 else 1
+        generator, batches = np.random.default_rng(workers), workers * job.accumulate
+        rate, interval = summarised([batches / ring.period_s(generator) for _ in range(runs)])
+        parts_s = {
+            point.COMPUTE: (step.compute_s * job.accumulate + step.update_s) * slowdown[-1],
+            point.LOADING: step.loading_s * job.accumulate,
+            point.WORKER_LINKS: step.weight_bytes / link.bytes_per_s,
+            point.LATENCY: len(exchange.buckets) * link.latency_s,
+        }
+        shares = {name: min(float(part_s) * rate / batches, 1.0) for name, part_s in parts_s.items()}
+        return Point(workers, rate, interval, batches, shares, batches / float(sum(parts_s.values())), ring.draw)
+
+
+class _Ring:
+    """Tasks are by worker and row. The first worker's all-reduces stand for all."""
+
+    def __init__(self, step: Step, job: Job, problem: ExchangeProblem, exchange: Exchange, slowdown: Floats) -> None:
+        self._step, self._job = step, job
+        alike = len(step.samples_s) == 1
+        self._slowdown = slowdown[-1:, None] if alike else slowdown[:, None]
+        groups = backward_groups(step.graph, step.weights, exchange)
+        self._rows, self._ends = rows, _ = rows_of_steps(problem, exchange, groups, _STEPS)
+        names = np.array([row.name for row in rows])
+        self._step_of, self._losses = np.maximum(np.cumsum(names == "call") - 1, 0), np.flatnonzero(names == "loss")
+        self._op_seconds = np.array([step.samples_s[:, list(row.ops)].sum(axis=1) for row in rows]).T
+        loading_s = step.loading_s * ((names == "call") + (job.accumulate - 1) * (names == "loss"))
+        self._extra_s = (
+            np.array([row.extra_s for row in rows]) * np.where(names == "update", self._slowdown, 1) + loading_s
+        )
+        on_link, offsets = names == "all-reduce", np.arange(len(self._slowdown))[:, None] * len(rows)
+        pairs = [(earlier, later) for later, row in enumerate(rows) for earlier in row.after]
+        for own in (np.flatnonzero(on_link), np.flatnonzero(~on_link)):
+            pairs += zip(own[:-1].tolist(), own[1:].tolist(), strict=True)
+        earlier, later = ((side + offsets * ~on_link[side]).ravel() for side in np.array(pairs).T)
+        self._extra_s[1:, on_link] = 0.0
+        edges: list[tuple[Ints, Ints, Floats | float]] = [(earlier, later, 0.0)]
+        self._tasks, self.size = Tasks.of(self._extra_s.ravel(), edges), self._extra_s.size
+
+    def _run(self, generator: np.random.Generator) -> Outcome:
+        workers, step = len(self._slowdown), self._step
+        samples = generator.integers(len(step.samples_s), size=(workers, _STEPS))[:, self._step_of]
+        drawn = self._op_seconds[samples, np.arange(len(self._rows))]
+        drawn[:, self._losses] = step.further_calls_s(self._job.accumulate, workers * _STEPS, generator).reshape(
+            workers, -1
+        )
+        return run_tasks(self._tasks._replace(amount=(self._extra_s + drawn * self._slowdown).ravel()))
+
+    def period_s(self, generator: np.random.Generator) -> float:
+        ends_s = self._run(generator).end_s[self._ends]
+        return float(ends_s[-1] - ends_s[_WARM_UP - 1]) / (_STEPS - _WARM_UP)
+
+    def draw(self) -> Picture:
+        outcome, workers = self._run(np.random.default_rng(0)), len(self._slowdown)
+        rows = ["links" if row.on_link else f"worker {worker}" for worker in range(workers) for row in self._rows]
+        names = [
+            "load" if row.name == "call" else "further calls" if row.name == "loss" else row.name for row in self._rows
+        ]
+        return picture(names * workers, rows, outcome.start_s, outcome.end_s, np.arange(self.size))

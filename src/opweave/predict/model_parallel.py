@@ -1,0 +1,60 @@
+"""Throughput of one batch spread over devices operator by operator, as `ModelParallel` places it."""
+
+from dataclasses import replace
+
+from opweave.core.costs import Costs
+from opweave.core.errors import OpweaveError
+from opweave.core.estimates import MESSAGE_S
+from opweave.core.graph import Graph
+from opweave.planners.placement.instance import Instance
+from opweave.planners.placement.placer import Placer, shortest
+from opweave.predict import point
+from opweave.predict.point import Job, Point
+from opweave.predict.site import Site
+from opweave.predict.step import Step
+from opweave.simulator.simulate import peak_bytes_by_device
+
+PARTITIONERS = ("heft", "critical-path", "dfs")
+
+
+def predict_model_parallel(step: Step, site: Site, job: Job, workers: int) -> tuple[Point, str]:
+    """Also returns the partitioner. Raises `OpweaveError` if the model does not fit."""
+    workload, cluster = step.workload, site.for_job(workers)
+    if not workload.file.source.has_data_flow:
+        raise OpweaveError("It has no data flow, so what would cross between devices is unknown.")
+    message_s = site.receiving.latency_s + MESSAGE_S * step.is_own_profile
+    cluster = replace(cluster, network=replace(cluster.network, latency_s=cluster.network.latency_s + message_s))
+    held = sum(op.memory_bytes for op in workload.graph.ops)
+    unlisted = max(2 * step.weight_bytes + step.optimizer_bytes + step.activation_bytes / step.scale - held, 0) / (
+        step.weight_bytes or 1
+    )
+    ops = tuple(
+        replace(
+            op,
+            output_bytes=round(op.output_bytes * (1 if op.phase == "weight_grad" else step.scale)),
+            memory_bytes=round(op.memory_bytes * max(step.scale, 1) + unlisted * op.parameter_bytes),
+        )
+        for op in workload.graph.ops
+    )
+    factor = (step.compute_s + step.update_s) / sum(workload.costs.fastest_s())
+    seconds = tuple(
+        time * factor if isinstance(time, float | int) else {kind: own * factor for kind, own in time.items()}
+        for time in workload.costs.seconds
+    )
+    placer = Placer(Instance(Graph(ops), Costs(seconds=seconds), cluster))
+    placement = shortest(*(placer.place(name, "pct") for name in PARTITIONERS), placer.place("heft"))
+    period_s = placement.makespan_s + step.loading_s
+    computing_s = max(placer.instance.graph.remaining_path_s(placement.timeline.durations_s))
+    parts_s = {
+        point.COMPUTE: computing_s,
+        point.LOADING: step.loading_s,
+        point.WORKER_LINKS: placement.makespan_s - computing_s,
+    }
+    drawn = placer.instance.graph, placement.timeline, [device.name for device in cluster.devices]
+    shares, peak = (
+        {name: part_s / period_s for name, part_s in parts_s.items()},
+        max(peak_bytes_by_device(drawn[0], drawn[1], workers)),
+    )
+    return Point(
+        workers, 1 / period_s, (1 / period_s, 1 / period_s), job.accumulate, shares, None, lambda: drawn, peak
+    ), placement.partitioner

@@ -1,0 +1,70 @@
+"""What is asked of a prediction, and what it gives for one number of workers."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opweave.core.arrays import Floats, Ints
+from opweave.core.graph import Graph, Op, Phase
+from opweave.core.timeline import Timeline
+
+COMPUTE, LOADING, LATENCY = "compute on the workers", "loading data", "network latency"
+WORKER_LINKS, SERVER_LINK = "network: the workers' links", "network: the server's link"
+SERVER_WORK, BUBBLE = "the server's processor", "the pipeline's bubble"
+
+Picture = tuple[Graph, Timeline, list[str]]  # A synthetic trace, with the names of its rows.
+
+
+@dataclass(frozen=True)
+class Job:
+    strategy: str
+    servers: int = 1
+    accumulate: int = 1
+    order: str = "auto"
+    window_bytes: float = math.inf  # Of HTTP/2's flow control.
+    split_tensors: bool = True
+    defer_updates: bool = False
+    microbatches: int = 1
+    schedule: str = "auto"
+
+
+@dataclass(frozen=True)
+class Point:
+    """Rates count the profiled batches that the whole cluster finishes."""
+
+    workers: int
+    steps_per_s: float
+    interval: tuple[float, float]
+    batches_per_update: int
+    shares: Mapping[str, float]  # Of the time in which each resource is busy, or is waited for.
+    queueing_steps_per_s: float | None  # The baseline in which nothing overlaps.
+    draw: Callable[[], Picture] | None = None  # None if the point is interpolated.
+    peak_bytes: float | None = None  # Of a pipeline's fullest device.
+
+    @property
+    def bottleneck(self) -> str:
+        return max(self.shares, key=self.shares.__getitem__)
+
+
+def summarised(rates: Sequence[float] | Floats, most: float = math.inf) -> tuple[float, tuple[float, float]]:
+    """The mean of independent runs, and the range of nine tenths of them."""
+    mean = min(float(np.mean(rates)), most)
+    low, high = np.minimum(np.quantile(rates, [0.05, 0.95]), most).tolist()
+    return mean, (min(low, mean), max(high, mean))
+
+
+def picture(names: Sequence[str], rows: Sequence[str], start_s: Floats, end_s: Floats, shown: Ints) -> Picture:
+    """`names` and `rows` are of the tasks in `shown`. Those that take no time are left out."""
+    phases: dict[str, Phase] = {
+        "backward": "input_grad",
+        "push": "weight_grad",
+        "all-reduce": "weight_grad",
+        "update": "update",
+    }
+    kept = np.flatnonzero(end_s[shown] > start_s[shown]).tolist()
+    numbers = {row: number for number, row in enumerate(dict.fromkeys(rows[task] for task in kept))}
+    graph = Graph(tuple(Op(names[task], phase=phases.get(names[task], "forward")) for task in kept))
+    lanes = [(numbers[rows[task]],) for task in kept]
+    return graph, Timeline(start_s[shown[kept]].tolist(), end_s[shown[kept]].tolist(), lanes), list(numbers)

@@ -1,0 +1,145 @@
+"""One worker's step as predictions see it: a forward pass, a backward pass, their weights, and measured times."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from opweave.core.arrays import Floats
+from opweave.core.cluster import Device
+from opweave.core.errors import OpweaveError
+from opweave.core.graph import Graph, Weight
+from opweave.formats.assemble import Workload
+from opweave.planners.data_parallel import Overheads
+from opweave.predict.passes import passes_of_graph
+from opweave.predict.traced import passes_of_trace
+from opweave.predict.weights import BACKWARD
+
+NO_OVERHEADS = Overheads(0.0, 0.0, 0.0)
+_ADAM_COPIES = 2
+_HOW_TO_RECORD = {
+    "PyTorch": "Profile whole training steps, with CPU activity and record_shapes=True.",
+    "TensorFlow": "Give the training graph (GraphDef or MetaGraph) as FILE and the trace as --costs, or use "
+    "opweave.save_tensorflow_profile.",
+    "ONNX": "ONNX models are for inference: use a profile from TrainStep.save_profile, or a layer table.",
+    "layer": "Add the column parameter_bytes.",
+    "": "Give operators a phase and parameter_bytes, or use a profile from TrainStep.save_profile.",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    workload: Workload
+    graph: Graph  # Forward operators first, and no updates.
+    samples_s: Floats  # By profiled step and operator: its share of the worker's time.
+    weights: tuple[Weight, ...]
+    update_s: float = 0.0
+    loading_s: float = 0.0
+    batch_size: int | None = None
+    overheads: Overheads = NO_OVERHEADS
+    notes: tuple[str, ...] = ()
+    scale: float = 1.0  # On every time: for a batch of another size.
+    _kinds: dict[str, float] = field(default_factory=dict, compare=False, repr=False)
+
+    @cached_property
+    def seconds(self) -> list[float]:
+        return list(self.samples_s.mean(axis=0).tolist())
+
+    @cached_property
+    def compute_s(self) -> float:
+        return sum(self.seconds)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.size_bytes for weight in self.weights)
+
+    @property
+    def is_own_profile(self) -> bool:
+        return bool(self.workload.file.profile.weights)
+
+    @cached_property
+    def optimizer_bytes(self) -> int:
+        updates = [op.memory_bytes for op in self.workload.graph.ops if op.phase == "update"]
+        return sum(updates) if updates and self.is_own_profile else _ADAM_COPIES * self.weight_bytes
+
+    @cached_property
+    def activation_bytes(self) -> float:
+        held = sum(op.memory_bytes for op in self.workload.graph.ops if op.phase != "update")
+        return max(held - (2 if self.is_own_profile else 1) * self.weight_bytes, 0) * self.scale
+
+    def require_weights(self) -> None:
+        if not self.weight_bytes:
+            raise OpweaveError(f"It has no tensor sizes, so what would be sent is unknown. {_remedy(self.workload)}")
+
+    def slowdown_on(self, device: Device) -> float:
+        """Times are of each operator's fastest kind, at speed 1."""
+        if device.kind not in self._kinds:
+            costs = self.workload.costs
+            own = [time if isinstance(time, float | int) else time.get(device.kind) for time in costs.seconds]
+            fastest = costs.fastest_s()  # What a device cannot run, such as an input queue, is its host's job.
+            total = sum(best if time is None else time for time, best in zip(own, fastest, strict=True))
+            self._kinds[device.kind] = total / sum(fastest)
+        return self._kinds[device.kind] / device.speed
+
+    def further_calls_s(self, accumulate: int, count: int, generator: np.random.Generator) -> Floats:
+        """For each of `count` updates, the computing time of all its calls but one."""
+        totals_s = self.samples_s.sum(axis=1)
+        draws = generator.multinomial(accumulate - 1, np.full(len(totals_s), 1 / len(totals_s)), count)
+        return np.array(draws @ totals_s, float)
+
+    def with_batch(self, size: int) -> "Step":
+        """An extrapolation: time and activations in proportion to the batch."""
+        assert self.batch_size
+        ratio = size / self.batch_size
+        return replace(
+            self, samples_s=self.samples_s * ratio, loading_s=self.loading_s * ratio, batch_size=size, scale=ratio
+        )
+
+
+def step_of(workload: Workload, batch_size: int | None = None, loading_s: float | None = None) -> Step:
+    file, graph = workload.file, workload.graph
+    if not any(op.phase in BACKWARD for op in graph.ops):
+        raise OpweaveError(f"It has no backward pass, so it is not a training step. {_remedy(workload)}")
+    if not sum(workload.costs.fastest_s()):
+        raise OpweaveError("No operator in it takes any time.")
+    step = Step(workload, *(passes_of_graph if file.source.has_data_flow else passes_of_trace)(workload))
+    notes, update_s = list(_notes(step)), step.update_s
+    overheads = Overheads() if step.is_own_profile else NO_OVERHEADS
+    if not any(op.phase == "update" for op in graph.ops):
+        update_s = overheads.update_s_per_byte * step.weight_bytes
+        counted = "is estimated from the weights' size" if update_s else "counts as 0"
+        notes.append(f"The file has no optimizer step, so its time {counted}.")
+    if loading_s is None and file.profile.between_calls_s is None and file.source.has_data_flow:
+        notes.append("The file has no time for loading data, so it counts as 0; --loading gives one.")
+    end = len(step.graph.ops) - 1
+    return replace(
+        step,
+        weights=tuple(replace(item, gradient=end) if item.gradient is None else item for item in step.weights),
+        update_s=update_s,
+        loading_s=file.profile.between_calls_s or 0.0 if loading_s is None else loading_s,
+        batch_size=batch_size or file.profile.batch_size,
+        overheads=replace(overheads, update_s_per_byte=update_s / (step.weight_bytes or 1)),
+        notes=tuple(notes),
+    )
+
+
+def _notes(step: Step) -> list[str]:
+    notes = []
+    if len(step.samples_s) == 1:
+        remedy = " Take some steps after settling before save_profile." * step.is_own_profile
+        notes.append(f"The file holds the times of one step, so intervals leave out how steps vary.{remedy}")
+    if not step.workload.file.source.has_data_flow:
+        notes.append(
+            "A trace does not say where weights are read, so the forward pass is taken to mirror the backward pass. "
+            "Its own collectives are left out."
+        )
+    if unknown := sum(weight.gradient is None for weight in step.weights):
+        notes.append(
+            f"For {unknown:,} of {len(step.weights):,} weights no operator is known to make the gradient, so it is "
+            "sent after the backward pass. Give that operator the weight's layer."
+        )
+    return notes
+
+
+def _remedy(workload: Workload) -> str:
+    return next(remedy for kind, remedy in _HOW_TO_RECORD.items() if workload.file.source.kind.startswith(kind))

@@ -1,0 +1,169 @@
+"""The ranked ways to train on a cluster, each with its line of code and its command."""
+
+from collections import Counter
+from functools import cached_property
+from typing import Any
+
+from rich.console import Group, RenderableType
+
+from opweave.core.units import format_bytes
+from opweave.predict.advice import MODEL_PARALLEL, SINGLE, Option
+from opweave.predict.step import Step
+from opweave.reports.origin import origin_of
+from opweave.reports.page import plain, summary, table
+from opweave.reports.scaling import format_rate
+
+_SHOWN = 12
+_CAVEATS = {
+    "pipeline": "Pipeline and ModelParallel need room for the whole model on each rank once, to record it.",
+    "-ps": "With ParameterServer, the first ranks call step.serve() instead of training: `if step.is_server`.",
+}
+
+
+def _code(option: Option) -> str:
+    job = option.job
+    parallel = {
+        SINGLE: "",
+        "all-reduce": f"DataParallel({'defer_updates=True' * job.defer_updates})",
+        "pipeline": f"Pipeline(microbatches={job.microbatches})",
+        MODEL_PARALLEL: f'ModelParallel(partitioner="{job.schedule}")',
+    }.get(job.strategy, f"ParameterServer(servers={job.servers}, asynchronous={job.strategy == 'async-ps'})")
+    keywords = [f"accumulate={job.accumulate}"] * (job.accumulate > 1) + [f"parallel=opweave.{parallel}"] * bool(
+        parallel
+    )
+    limit_bytes = min(device.memory_bytes for device in option.devices)
+    if job.strategy in ("pipeline", MODEL_PARALLEL) and limit_bytes < float("inf"):
+        keywords.append(f"memory_limit={int(limit_bytes)}")
+    return f"step = opweave.TrainStep({', '.join(['model', 'optimizer', 'loss_fn', *keywords])})"
+
+
+def _command(option: Option) -> str:
+    ranks = list(Counter(device.host for device in option.devices).values())
+    if option.job.strategy == SINGLE:
+        return "python train.py"
+    if len(ranks) == 1:
+        return f"torchrun --standalone --nproc-per-node {ranks[0]} train.py"
+    each = ranks[0] if len(set(ranks)) == 1 else "$DEVICES_USED_ON_THIS_HOST"
+    place = "--node-rank $NODE_RANK --master-addr $FIRST_HOST"
+    return f"torchrun --nnodes {len(ranks)} --nproc-per-node {each} {place} train.py"
+
+
+def _title(option: dict[str, Any]) -> str:
+    servers = f", {option['servers']} server{'s' * (option['servers'] > 1)}" * bool(option["servers"])
+    return f"{option['strategy']}{', deferred' * option['defer_updates']}{servers}"
+
+
+class AdviceReport:
+    def __init__(
+        self, step: Step, options: list[Option], dropped: dict[tuple[str, str], list[int]], notes: list[str]
+    ) -> None:
+        self._step, self._options, self._dropped, self._notes = step, options, dropped, notes
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        options, origin = [self._option(option) for option in self._options], origin_of(self._step.workload.file.source)
+        priced = [number for number, option in enumerate(options) if option["cost_per_million_steps"] is not None]
+        for rank, number in enumerate(sorted(priced, key=lambda number: options[number]["cost_per_million_steps"]), 1):
+            options[number]["cost_rank"] = rank
+        strategy = self._options[0].job.strategy.replace(MODEL_PARALLEL, "pipeline")
+        notes = [*origin["notes"], *self._step.notes, *self._notes]
+        notes += [caveat for kind, caveat in _CAVEATS.items() if strategy.endswith(kind)]
+        if not self._step.batch_size:
+            notes.append("The batch size is unknown, so rates count profiled batches; --batch-size gives it.")
+        if any(option.step.scale != 1 for option in self._options):
+            notes.append(
+                "Where a call's batch is smaller than the profiled one, times are scaled in proportion: optimistic."
+            )
+        if not (self._step.is_own_profile and any(op.phase == "update" for op in self._step.workload.graph.ops)):
+            notes.append(
+                "Memory counts Adam's state"
+                + ("." if self._step.activation_bytes else ", and no activations: the file has none.")
+            )
+        return {
+            "format": "opweave-advice",
+            "version": 1,
+            "options": options,
+            "dropped": [
+                {"strategy": key[0], "workers": counts, "reason": key[1]} for key, counts in self._dropped.items()
+            ],
+            **origin,
+            "notes": notes,
+        }
+
+    def _option(self, option: Option) -> dict[str, Any]:
+        job, profiled, own = option.job, self._step.batch_size, option.step.batch_size
+        price, rate = option.price_per_hour, option.profiled_batches_per_s
+        cost = None if price is None else price / 3600 / rate * 1e6
+        return {
+            "strategy": job.strategy,
+            "workers": option.point.workers,
+            "servers": len(option.devices) - option.point.workers,
+            "defer_updates": job.defer_updates,
+            "steps_per_s": rate,
+            "samples_per_s": rate * profiled if profiled else None,
+            "batch_per_call": own * job.microbatches if own else None,
+            "global_batch": own * option.point.batches_per_update if own else None,
+            "peak_bytes": round(option.peak_bytes),
+            "cost_per_million_steps": cost,
+            "cost_per_million_samples": cost / profiled if cost is not None and profiled else None,
+            "cost_rank": None,
+            "bottleneck": option.point.bottleneck,
+            "changes": list(option.changes),
+            "devices": [device.name for device in option.devices],
+            "code": _code(option),
+            "command": _command(option),
+        }
+
+    def _described(self, option: dict[str, Any]) -> str:
+        rate = f"{format_rate(option['samples_per_s'] or option['steps_per_s'])} {self._unit}/s"
+        return f"{_title(option)} on {option['workers']} worker{'s' * (option['workers'] > 1)}: {rate}"
+
+    @property
+    def _unit(self) -> str:
+        return "samples" if self._step.batch_size else "steps"
+
+    @property
+    def finding(self) -> str:
+        return f"The fastest is {self._described(self.facts['options'][0])} (simulated)."
+
+    def __rich__(self) -> RenderableType:
+        options, cost = self.facts["options"], f"cost_per_million_{self._unit}"
+        best, batch = options[0], options[0]["batch_per_call"]
+        rows = [("code", best["code"]), ("command", best["command"])]
+        rows += [("batch", f"{batch:,} in each call")] if batch else []
+        rows += [("changes", change) for change in best["changes"]]
+        same = next((option for option in options if not option["changes"]), best)
+        rows += [("unchanged", f"The fastest with the same mathematics is {self._described(same)}.")] * (
+            same is not best
+        )
+        cheapest = sorted((option for option in options if option["cost_rank"]), key=lambda option: option["cost_rank"])
+        rows += (
+            [("cheapest", f"{self._described(cheapest[0])}, at {cheapest[0][cost]:.3g} a million")] if cheapest else []
+        )
+        firsts = list({_title(option): option for option in reversed(options)}.values())
+        shown = [
+            option for place, option in enumerate(options) if place < _SHOWN // 2 or option in (*firsts, *cheapest[:1])
+        ]
+        cells = [
+            (
+                _title(option),
+                str(option["workers"]),
+                format_rate(option["samples_per_s"] or option["steps_per_s"]),
+                format_bytes(option["peak_bytes"]),
+                "-" if option[cost] is None else f"{option[cost]:.3g} (#{option['cost_rank']})",
+                ", ".join(change.partition(":")[0] for change in option["changes"]),
+            )
+            for option in shown
+        ]
+        notes = [
+            ("dropped", f"{item['strategy']} on {', '.join(map(str, item['workers']))}: {item['reason']}")
+            for item in self.facts["dropped"][:_SHOWN]
+        ]
+        return Group(
+            plain(self.finding, "bold"),
+            summary(rows),
+            "",
+            table(("option", "workers", f"{self._unit}/s", "memory", "cost a million", "changes"), cells),
+            "",
+            summary(notes + [("note", note) for note in self.facts["notes"]]),
+        )

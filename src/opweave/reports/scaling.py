@@ -1,0 +1,112 @@
+"""A predicted scaling curve: throughput, efficiency and the bottleneck for each number of workers."""
+
+from functools import cached_property
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from opweave.predict.curve import WORTH_ADDING, Curve
+from opweave.predict.point import Point
+from opweave.reports.origin import origin_of
+from opweave.reports.page import plain, summary, table
+
+_BAR_WIDTH = 60
+
+
+def format_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 1000 else f"{rate:.3g}"
+
+
+class ScalingReport:
+    def __init__(self, curve: Curve, notes: list[str]) -> None:
+        self.curve, self._notes = curve, notes
+        self._batch = curve.step.batch_size
+        self._unit = "samples/s" if self._batch else "steps/s"
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        curve, job = self.curve, self.curve.job
+        origin = origin_of(curve.step.workload.file.source)
+        unknown = ["The batch size is unknown, so there are no samples_per_s; --batch-size gives it."] * (
+            not self._batch
+        )
+        return {
+            "format": "opweave-prediction",
+            "version": 1,
+            "strategy": job.strategy,
+            "servers": job.servers if job.strategy.endswith("-ps") else 0,
+            "accumulate": job.accumulate,
+            "microbatches": job.microbatches if job.strategy == "pipeline" else None,
+            "batch_size": self._batch,
+            "alone_steps_per_s": curve.alone_steps_per_s,
+            "stops_paying_at": curve.stops_paying_at,
+            "points": [self._point(point) for point in curve.points],
+            **origin,
+            "notes": [*origin["notes"], *curve.notes, *unknown, *self._notes],
+        }
+
+    def _point(self, point: Point) -> dict[str, Any]:
+        return {
+            "workers": point.workers,
+            "steps_per_s": point.steps_per_s,
+            "samples_per_s": point.steps_per_s * self._batch if self._batch else None,
+            "interval": list(point.interval),
+            "global_batch": point.batches_per_update * self._batch if self._batch else None,
+            "efficiency": point.steps_per_s / (point.workers * self.curve.alone_steps_per_s),
+            "bottleneck": point.bottleneck,
+            "shares": dict(point.shares),
+            "linear_steps_per_s": point.workers * self.curve.one.steps_per_s,
+            "queueing_steps_per_s": point.queueing_steps_per_s,
+            "interpolated": point.draw is None,
+        }
+
+    def _rate(self, steps_per_s: float | None) -> str:
+        return "-" if steps_per_s is None else format_rate(steps_per_s * (self._batch or 1))
+
+    @property
+    def finding(self) -> str:
+        curve, last = self.curve, self.curve.points[-1]
+        point = next((point for point in curve.points if point.workers == curve.stops_paying_at), last)
+        gives = (
+            f"{point.workers} worker{'s' * (point.workers > 1)}: {self._rate(point.steps_per_s)} {self._unit}, "
+            f"{point.steps_per_s / curve.alone_steps_per_s:.1f}x one process (simulated)"
+        )
+        if curve.stops_paying_at:
+            return f"{curve.job.strategy} stops paying at {gives}. Beyond that, the bottleneck is {last.bottleneck}."
+        still = "still gains at" if len(curve.points) > 1 else "on"
+        return f"{curve.job.strategy} {still} {gives}. The bottleneck is {last.bottleneck}."
+
+    def _chart(self, shown: list[dict[str, Any]]) -> Text:
+        most, chart = max(point["steps_per_s"] for point in shown), Text()
+        scale = _BAR_WIDTH / min(max(point["linear_steps_per_s"] for point in shown), 1.5 * most) if most else 0
+        scale = min(scale, _BAR_WIDTH / most)
+        for point in shown:
+            own, linear = (min(round(point[key] * scale), _BAR_WIDTH) for key in ("steps_per_s", "linear_steps_per_s"))
+            chart.append(f"{point['workers']:>7} ").append("#" * own, "blue").append(
+                "." * (linear - own) + "\n", "bright_black"
+            )
+        return chart.append(f"{'':7} # predicted, . linear scaling")
+
+    def __rich__(self) -> RenderableType:
+        shown = [point for point in self.facts["points"] if not point["interpolated"]]
+        rows = [
+            (
+                str(point["workers"]),
+                self._rate(point["steps_per_s"]),
+                "-".join(map(self._rate, point["interval"])),
+                f"{point['efficiency']:.0%}",
+                self._rate(point["queueing_steps_per_s"]),
+                point["bottleneck"],
+            )
+            for point in shown
+        ]
+        notes = [f"A worker pays if it adds {WORTH_ADDING:.0%} of what the first one gives.", *self.facts["notes"]]
+        return Group(
+            plain(self.finding, "bold"),
+            table(("workers", self._unit, "interval", "efficiency", "no overlap", "bottleneck"), rows),
+            "",
+            self._chart(shown),
+            "",
+            summary(("note", note) for note in notes),
+        )

@@ -1,0 +1,138 @@
+"""A rank of a parameter-server job; and the kind that serves."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opweave.core.errors import OpweaveError
+from opweave.runtime.distributed.faults import raised
+from opweave.runtime.distributed.line import Line, LineDownError
+from opweave.runtime.distributed.peers import Peers
+from opweave.step.call import Call
+from opweave.step.parallel.ranks import Ranks, Setup
+from opweave.step.parallel.serving.layout import Layout
+from opweave.step.parallel.serving.messages import Stop
+from opweave.step.parallel.serving.server import Server, Staleness, silence
+from opweave.step.parallel.serving.shard import Shard
+from opweave.step.parallel.strategies import ParameterServer
+
+
+class Member(Ranks):
+    """Each worker has a process group of its own with the servers, so that its failure closes no other's lines."""
+
+    pairwise = True
+
+    def __init__(self, setup: Setup, strategy: ParameterServer, peers: Peers) -> None:
+        self.strategy, self.layout = strategy, Layout(setup.model, setup.optimizers, strategy.servers)
+        tensors = (*setup.model.parameters(), *self.layout.parameters, *setup.model.buffers())
+        super().__init__(setup, list({id(tensor): tensor for tensor in tensors}.values()), peers)
+        servers, rank = range(strategy.servers), peers.rank
+        self.lines: list[Line] = []
+        for worker in range(strategy.servers, peers.size):
+            if group := peers.subgroup([*servers, worker], setup.timeout_s):
+                self.lines += [Line(group, other) for other in (servers if rank == worker else [worker])]
+        # One server may still be waiting for a stalled worker when another is done.
+        among = peers.subgroup(list(servers), 2 * setup.timeout_s + 60) if len(servers) > 1 else None
+        self.other_servers = [Line(among, other) for other in servers if other != rank] if among else []
+        self.staleness, self.stamp = Staleness(), self.layout.stamp()
+
+    def begin_flush(self) -> None:
+        """The push says all that the servers need to know."""
+
+    def abandon(self, error: BaseException) -> None:
+        self.stop(raised(self.peers.rank, error))
+
+    def stop(self, reason: str) -> OpweaveError:
+        if not self.peers.failure:
+            self.peers.failure = f"Training has stopped because {reason}."
+            for line in (*self.lines, *self.other_servers):
+                line.say_last_words(Stop(reason))
+            for line in (*self.lines, *self.other_servers):
+                line.hang_up()
+        return OpweaveError(self.peers.failure)
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            if error is not None:
+                self.abandon(error)
+            elif not self.peers.failure:
+                self.synchronize(closing=True)
+        finally:
+            self.fence.take_down()
+            self.peers.close(together=False)
+            self.release()
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "strategy": "ParameterServer",
+            "schedule": self.strategy.order,
+            "asynchronous": self.strategy.asynchronous,
+            "is_server": self.is_server,
+            "bytes_by_server": self.layout.bytes_by_server,
+            **self.staleness.facts(),
+        }
+
+
+class Serving(Member):
+    is_server = True
+    _has_served = False
+    _lost: Sequence[int] = ()
+
+    @property
+    def settled(self) -> bool:
+        return True
+
+    @property
+    def is_whole(self) -> bool:
+        return True
+
+    def synchronize(self, closing: bool = False) -> None:
+        with self.working():
+            if closing and not self._has_served:
+                self._has_served = True
+                self._serve()
+
+    def _serve(self) -> None:
+        changed, timeout_s = self.layout.stamp() != self.stamp, self.setup.timeout_s
+        shard = Shard(self.layout, self.peers.rank, self.setup.gradients.native)
+        server = Server(shard, self.lines, self.strategy.asynchronous, timeout_s, changed, self.peers.rank)
+        self.staleness = server.staleness
+        try:
+            states = [server.run()]
+        finally:
+            shard.give_back()
+            self._lost = sorted(server.lost)
+        try:
+            for line in self.other_servers:
+                line.send(states[0])
+            states += [line.receive() for line in self.other_servers]
+            for state in states:
+                if isinstance(state, Stop):
+                    raise self.stop(state.reason)
+            for line in self.other_servers:
+                line.finish_sending()
+        except LineDownError as error:
+            raise self.stop(silence(error, timeout_s, "server")) from error
+        self.layout.load(states)
+        if server.failure:
+            self.peers.failure = f"Training has stopped because {server.failure}."
+            raise OpweaveError(f"{self.peers.failure} This rank has the servers' weights and optimizer state to save.")
+
+    def compute(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call, updating: bool) -> Any:
+        raise OpweaveError(
+            f"Rank {self.peers.rank} is a server, and takes no batches: `if step.is_server: step.serve()`."
+        )
+
+    def combine(self, call: Call, plain_update: bool) -> None:
+        """A server's calls never get this far."""
+
+    def make_whole(self) -> None:
+        """Serving ends with that."""
+
+    def on_use_between_calls(self) -> None:
+        """No fence is put up."""
+
+    def release(self) -> None:
+        """There are no programs."""
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"lost_workers": list(self._lost)}

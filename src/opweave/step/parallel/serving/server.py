@@ -1,0 +1,183 @@
+"""A server's loop: a thread for each worker, and one lock round the weights."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opweave.core.errors import OpweaveWarning
+from opweave.runtime.distributed.faults import raised
+from opweave.runtime.distributed.line import Line, LineDownError
+from opweave.step.parallel.serving.messages import Applied, Buffers, Close, Fetch, Pull, Push, State, Stop
+from opweave.step.parallel.serving.shard import Round, Shard
+
+CHANGED_ON_WORKER = (
+    "was changed on a worker, but the servers hold the weights and would undo that. "
+    "Load or change them on every rank, before serve() and the first call"
+)
+
+
+class Staleness:
+    def __init__(self) -> None:
+        self.updates, self._total, self._most = 0, 0.0, 0.0
+
+    def add(self, staleness: float) -> None:
+        self.updates, self._total, self._most = self.updates + 1, self._total + staleness, max(self._most, staleness)
+
+    def facts(self) -> dict[str, Any]:
+        mean, most = (self._total / self.updates, self._most) if self.updates else (None, None)
+        return {"pushes": self.updates, "mean_staleness": mean, "max_staleness": most}
+
+
+def silence(error: LineDownError, timeout_s: float, role: str) -> str:
+    if error.stalled:
+        return f"rank {error.rank}, a {role}, stalled: nothing came within timeout_s={timeout_s:g}"
+    return f"rank {error.rank}, a {role}, died or " + ("exited without close()" if role == "worker" else "hung up")
+
+
+class _StoppedError(Exception):
+    """Training is over for this worker."""
+
+
+class Server:
+    def __init__(
+        self, shard: Shard, lines: Sequence[Line], asynchronous: bool, timeout_s: float, changed: bool, rank: int
+    ) -> None:
+        """`changed` is whether this rank's model or optimizer was changed after the ranks joined."""
+        self._shard, self._lines, self._asynchronous = shard, lines, asynchronous
+        self._timeout_s, self._changed, self._rank = timeout_s, changed, rank
+        self._lock = threading.Condition()  # Guards the shard and everything below.
+        self._round, self._rounds = Round(shard, len(lines)), 0
+        self._first_buffers: tuple[int, Buffers] = (-1, {})  # With their round.
+        self._closed: dict[int, Buffers] = {}
+        self.lost: dict[int, str] = {}
+        self.failure: str | None = None
+        self.staleness = Staleness()
+
+    def run(self) -> State:
+        """Until every worker has closed or is lost."""
+        threads = [threading.Thread(target=self._attend, args=(line,), daemon=True) for line in self._lines]
+        for thread in threads:
+            thread.start()
+        warned = 0
+        with self._lock:
+            while not self._all_left():
+                self._lock.wait(1.0)
+                for reason in list(self.lost.values())[warned:] if self._asynchronous and not self.failure else ():
+                    warned += 1
+                    warnings.warn(f"Training goes on without a worker: {reason}.", OpweaveWarning, stacklevel=4)
+        for thread in threads:
+            thread.join()
+        if not self._closed:
+            self.failure = self.failure or next(iter(self.lost.values()))
+        return self._state()
+
+    def _all_left(self) -> bool:
+        return len(self._closed.keys() | self.lost.keys()) == len(self._lines)
+
+    def _state(self) -> State:
+        with self._lock:
+            final = self._closed and self._all_left()
+            return State(self._shard.export(), self._closed[min(self._closed)] if final else {})
+
+    def _attend(self, line: Line) -> None:
+        reason = None
+        try:
+            self._answer(line)
+        except LineDownError as error:
+            reason = silence(error, self._timeout_s, "worker")
+            with contextlib.suppress(LineDownError):
+                if isinstance(message := line.receive(), Stop):
+                    reason = message.reason
+        except _StoppedError as stop:
+            reason = str(stop)
+            line.say_last_words(Stop(reason))
+        except Exception as error:
+            reason = self.failure = self.failure or raised(self._rank, error)
+            line.say_last_words(Stop(reason))
+        if reason:
+            line.hang_up()
+            with self._lock:
+                self.lost.update({} if line.rank in self._closed else {line.rank: reason})
+                self._lock.notify_all()
+
+    def _answer(self, line: Line) -> None:
+        # A worker pushes only once it has all that it pulled, so one space serves both ways.
+        spaces = {number: torch.empty_like(weights) for number, weights in self._shard.weights.items()}
+        pulled: dict[int, int] = {}
+        while True:
+            match line.receive():
+                case Pull(parts, changed, buffers):
+                    if changed and not self._changed:
+                        raise _StoppedError(f"the model or optimizer of rank {line.rank} {CHANGED_ON_WORKER}")
+                    self._share_buffers(line, buffers)
+                    with self._lock:
+                        pulled = dict(self._shard.versions)
+                        for number in parts:
+                            spaces[number].copy_(self._shard.weights[number])
+                    for number in parts:
+                        line.send_tensor(spaces[number], number)
+                case Push() as push:
+                    line.send(self._take(line, push, spaces, pulled))
+                    line.finish_sending()
+                case Fetch():
+                    line.send(self._state())
+                    line.finish_sending()
+                case Close(buffers):
+                    with self._lock:
+                        self._closed[line.rank] = buffers
+                        self._lock.notify_all()
+                    self._wait(line, self._all_left, needs_all=False)
+                    line.send(self._state())
+                    line.receive()  # Hanging up first could cut the state short.
+                    return
+                case Stop(reason):
+                    raise _StoppedError(reason)
+
+    def _share_buffers(self, line: Line, buffers: Buffers | None) -> None:
+        if line is self._lines[0]:
+            with self._lock:
+                self._first_buffers = self._rounds, buffers or {}
+                self._lock.notify_all()
+        elif buffers is not None:
+            self._wait(line, lambda: self._first_buffers[0] == self._rounds, needs_all=True)
+            line.send(self._first_buffers[1])
+
+    def _take(self, line: Line, push: Push, spaces: dict[int, torch.Tensor], pulled: dict[int, int]) -> Applied:
+        arrivals = [line.start_receive(spaces[number], number) for number in push.parts]
+        with self._lock:
+            this = Round(self._shard, 1) if self._asynchronous else self._round
+            this.join(line.rank, push)
+        missed = 0
+        for number, arrival in zip(push.parts, arrivals, strict=True):
+            line.wait(arrival)
+            with self._lock:
+                missed += self._shard.versions[number] - pulled.get(number, 0)
+                this.add(line.rank, number, spaces[number])
+        with self._lock:
+            if this.done and this is self._round:
+                self._round, self._rounds = Round(self._shard, len(self._lines)), self._rounds + 1
+                self._lock.notify_all()
+            self.staleness.add(staleness := missed / max(len(push.parts), 1))
+        self._wait(line, lambda: this.done and this is not self._round, needs_all=not self._asynchronous)
+        return Applied(staleness, all(other.settled for other in this.pushes.values()))
+
+    def _wait(self, line: Line, is_over: Callable[[], bool], needs_all: bool) -> None:
+        def may_go() -> bool:
+            if needs_all and not is_over() and not self.failure:
+                closed = (
+                    f"rank {rank} closed after {self._rounds} updates, while others went on" for rank in self._closed
+                )
+                self.failure = next(iter(self.lost.values()), None) or next(closed, None)
+            return bool(self.failure) or is_over()
+
+        while True:
+            with self._lock:
+                if self._lock.wait_for(may_go, min(self._timeout_s / 4, 60)):
+                    break
+            line.send(None)
+        if self.failure:
+            raise _StoppedError(self.failure)

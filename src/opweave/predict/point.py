@@ -49,8 +49,8 @@ class Point:
 
 
 def summarised(rates: Sequence[float] | Floats, most: float = math.inf) -> tuple[float, tuple[float, float]]:
-    """The mean of independent runs, and the range of nine tenths of them."""
-    mean = min(float(np.mean(rates)), most)
+    """The rate over independent runs of equal work, and the range of nine tenths of them."""
+    mean = min(1 / float(np.mean(np.reciprocal(rates))), most)
     low, high = np.minimum(np.quantile(rates, [0.05, 0.95]), most).tolist()
     return mean, (min(low, mean), max(high, mean))
 

@@ -129,7 +129,7 @@ class _Crowd:
         stop_s = min(clock[-1] for clock in clocks)
         window_s = [min(max(starts_s.max(), min(clock[_WARM_UP] for clock in clocks)), 0.8 * stop_s), stop_s]
         if self._overload > 2:  # Steps then end in bursts, but the busiest resource works evenly.
-            return self._served(outcome, *window_s) / (window_s[1] - window_s[0])
+            return self._served(outcome, *window_s) / float(window_s[1] - window_s[0])
         done = sum(np.diff(np.interp(window_s, clock, np.arange(len(clock))))[0] for clock in clocks)
         return float(done / (window_s[1] - window_s[0]))
 
@@ -150,7 +150,11 @@ class _Crowd:
         self._lower()
         varies = len(self._step.samples_s) > 1 or (self._asynchronous and workers > 1)
         runs = min(max(_TASKS_FOR_A_POINT // self._amount.size, _LEAST_RUNS), _MOST_RUNS) if varies else 1
-        return [self._visits_per_s(self._run(generator)) for _ in range(runs)]
+        # A synchronous step begins afresh, so a run of them is simulated as several single ones.
+        steps = (
+            1 if self._asynchronous or not varies else max(min(_TASKS_FOR_A_POINT // (runs * self._amount.size), 8), 1)
+        )
+        return [steps / sum(1 / self._visits_per_s(self._run(generator)) for _ in range(steps)) for _ in range(runs)]
 
     def point(self) -> Point:
         workers, calls = self._workers, self._job.accumulate

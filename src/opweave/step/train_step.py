@@ -270,6 +270,8 @@ class TrainStep:
         try:
             if self._ranks:
                 self._ranks.close(error)
+                if self._ranks.is_server:  # It may only now have served.
+                    self._final_report = self._ranks.described(self._final_report)
         finally:
             self._release()
             if used_executor:

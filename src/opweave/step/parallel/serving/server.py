@@ -66,7 +66,8 @@ class Server:
         with self._lock:
             while not self._all_left():
                 self._lock.wait(1.0)
-                for reason in list(self.lost.values())[warned:] if self._asynchronous and not self.failure else ():
+                goes_on = self._asynchronous and not self.failure and len(self.lost) < len(self._lines)
+                for reason in list(self.lost.values())[warned:] if goes_on else ():
                     warned += 1
                     warnings.warn(f"Training goes on without a worker: {reason}.", OpweaveWarning, stacklevel=4)
         for thread in threads:

@@ -49,6 +49,7 @@ def advise(
 
     site, notes = read_site(cluster, calibration)
     step, devices = read_step(file, costs, batch_size, loading), len(site.cluster.devices)
+    notes += step.notes_on(site.cluster.devices)
     if counts and counts[0] > devices:
         raise OpweaveError(
             f"{cluster}: It has {devices} devices, too few for --workers {workers}. Raise a count in it."

@@ -1,11 +1,14 @@
 """Ranks the ways to train on a cluster by predicted throughput.
 
 A job takes the fastest devices that have room for it, and parameter servers are further devices of the cluster. Ties
-go to fewer changes to the mathematics, then to fewer devices.
+go to fewer changes to the mathematics, then to fewer devices. Planning a pipeline's schedule or deferred updates takes
+seconds, so counts of workers are compared under 1F1B and without deferring. Only the fastest count and the largest,
+which has most to gain, get the full planner; a count between them that would gain more is missed.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,16 +16,18 @@ import numpy as np
 from opweave.core.cluster import Cluster, Device
 from opweave.core.errors import OpweaveError
 from opweave.core.units import format_bytes
+from opweave.planners.pipeline.stages import MemoryLimitError
 from opweave.predict.curve import model_of
 from opweave.predict.model_parallel import predict_model_parallel
 from opweave.predict.pipeline import PipelineModel
 from opweave.predict.point import COMPUTE, LOADING, Job, Point, picture
+from opweave.predict.serving import ServingModel
 from opweave.predict.site import Site
 from opweave.predict.step import Step
 
 SINGLE, MODEL_PARALLEL = "single", "model-parallel"
 _MOST_SPREAD = 32  # Devices for one model; planning more takes long, and seldom pays.
-_MICROBATCHES_PER_STAGE = 4
+_MICROBATCHES_PER_STAGE, _LEAST_MICROBATCHES_PER_STAGE = 4, 2
 
 
 @dataclass(frozen=True)
@@ -51,36 +56,58 @@ class Adviser:
         self.dropped: dict[tuple[str, str], list[int]] = {}  # The counts of workers, by strategy and reason.
 
     def ranked(self, counts: Sequence[int]) -> list[Option]:
+        jobs = [(job, workers) for workers in counts for job in self._jobs(workers)]
+        if served := sum(job.strategy == "async-ps" for job, _ in jobs):
+            ServingModel(self._step, self._site, Job("async-ps", order="arrival")).expect(served)
+        options = self._feasible(self._quick_option, jobs)
+        for job in (Job("pipeline"), Job("all-reduce", defer_updates=True)):
+            tried = [option for option in options if option.job.strategy == job.strategy]
+            for quick in _fastest_and_largest(tried):
+                if job.defer_updates or quick.job.schedule != job.schedule:
+                    planned = self._feasible(self._option, [(job, quick.point.workers)])
+                    replaces = planned and not job.defer_updates
+                    options = [option for option in options if not (replaces and option is quick)] + planned
+        return sorted(options, key=_rank)
+
+    def _feasible(self, predict: Callable[[Job, int], Option], jobs: Sequence[tuple[Job, int]]) -> list[Option]:
+        """The others are noted in `dropped`."""
         options = []
-        for workers in counts:
-            for job in self._jobs(workers):
-                try:
-                    options.append(self._option(job, workers))
-                except OpweaveError as error:
-                    refused = self.dropped.setdefault((job.strategy, str(error)), [])
-                    refused += [workers] * (workers not in refused)
-        return sorted(
-            options, key=lambda option: (-option.profiled_batches_per_s, len(option.changes), len(option.devices))
-        )
+        for job, workers in jobs:
+            try:
+                options.append(predict(job, workers))
+            except OpweaveError as error:
+                refused = self.dropped.setdefault((job.strategy, str(error)), [])
+                refused += [workers] * (workers not in refused)
+        return options
+
+    def _quick_option(self, job: Job, workers: int) -> Option:
+        if job.strategy == "pipeline":
+            with suppress(MemoryLimitError):  # The search may find a schedule that fits.
+                return self._option(replace(job, schedule="1f1b"), workers)
+        return self._option(job, workers)
 
     def _jobs(self, workers: int) -> Iterator[Job]:
         if workers == 1:
             yield Job(SINGLE)
         else:
-            yield from (Job("all-reduce", defer_updates=deferred) for deferred in (False, True))
+            yield Job("all-reduce")
             yield from (Job(strategy) for strategy in ("pipeline", MODEL_PARALLEL) if workers <= _MOST_SPREAD)
         spare = min(len(self._site.cluster.devices) - workers, workers)
         for servers in sorted({1, spare}) if spare > 0 else ():
             yield from (Job(strategy, servers) for strategy in ("sync-ps", "async-ps"))
 
     def _batches(self, job: Job, workers: int) -> tuple[Job, Step]:
-        """Calls are of the profiled batch where the global batch allows, and else of the largest smaller one."""
+        """Calls are of the profiled batch where the global batch allows, and else of the largest smaller one.
+
+        A pipeline's micro-batches are also small enough to give every stage work.
+        """
         step, side_by_side = self._step, workers if job.strategy in ("all-reduce", "sync-ps") else 1
         if self._global_batch and step.batch_size:
             share, left_over = divmod(self._global_batch, side_by_side)
             if left_over:
                 raise OpweaveError(f"The global batch of {self._global_batch:,} does not divide among the workers.")
-            size = next(size for size in range(min(share, step.batch_size), 0, -1) if share % size == 0)
+            least_calls = _LEAST_MICROBATCHES_PER_STAGE * workers if job.strategy == "pipeline" else 1
+            size = _largest_divisor(share, min(max(share // least_calls, 1), step.batch_size))
             calls, step = share // size, step if size == step.batch_size else step.with_batch(size)
         else:
             calls = max(self._accumulate, _MICROBATCHES_PER_STAGE * workers * (job.strategy == "pipeline"))
@@ -93,7 +120,8 @@ class Adviser:
         need_bytes = copies * step.weight_bytes + step.optimizer_bytes * (not serves) + step.activation_bytes
         # A server keeps the model that it began with, and a copy of its share for each worker.
         server_bytes = step.weight_bytes + (step.optimizer_bytes + workers * step.weight_bytes) / job.servers
-        chosen = self._choose(workers, 0 if spreads else need_bytes, (), "A worker")
+        who = "A worker that defers updates" if job.defer_updates else "A worker"
+        chosen = self._choose(workers, 0 if spreads else need_bytes, (), who)
         servers = self._choose(job.servers, server_bytes, chosen, "A server") if serves else []
         site = replace(self._site, cluster=_part_of(self._site.cluster, chosen + servers))
         site = replace(site, server_devices=tuple(range(workers, workers + len(servers))))
@@ -113,7 +141,7 @@ class Adviser:
             point,
             site.cluster.devices,
             peak_bytes,
-            point.steps_per_s * step.scale,
+            float(f"{point.steps_per_s * step.scale:.12g}"),  # So that rounding errors break no ties.
             self._changes(job, point),
         )
 
@@ -135,6 +163,22 @@ class Adviser:
         if not self._global_batch and point.batches_per_update != self._accumulate:
             changes.append(f"batch size: {point.batches_per_update / self._accumulate:g}x the profile's")
         return tuple(changes)
+
+
+def _rank(option: Option) -> tuple[float, int, int]:
+    return -option.profiled_batches_per_s, len(option.changes), len(option.devices)
+
+
+def _fastest_and_largest(options: list[Option]) -> list[Option]:
+    if not options:
+        return []
+    fastest, largest = min(options, key=_rank), max(options, key=lambda option: option.point.workers)
+    return [fastest] if fastest is largest else [fastest, largest]
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return max(divisor for divisor in (*small, *(number // each for each in small)) if divisor <= most)
 
 
 def _alone(step: Step, site: Site, job: Job) -> Point:

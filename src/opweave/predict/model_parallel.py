@@ -18,7 +18,7 @@ PARTITIONERS = ("heft", "critical-path", "dfs")
 
 
 def predict_model_parallel(step: Step, site: Site, job: Job, workers: int) -> tuple[Point, str]:
-    """Also returns the partitioner. Raises `OpweaveError` if the model does not fit."""
+    """Also returns the partitioner. Raises `OpweaveError` if the model does not fit, or stays on one device."""
     workload, cluster = step.workload, site.for_job(workers)
     if not workload.file.source.has_data_flow:
         raise OpweaveError("It has no data flow, so what would cross between devices is unknown.")
@@ -36,13 +36,15 @@ def predict_model_parallel(step: Step, site: Site, job: Job, workers: int) -> tu
         )
         for op in workload.graph.ops
     )
-    factor = (step.compute_s + step.update_s) / sum(workload.costs.fastest_s())
+    factor = (step.compute_s + step.update_s / job.accumulate) / sum(workload.costs.fastest_s())
     seconds = tuple(
         time * factor if isinstance(time, float | int) else {kind: own * factor for kind, own in time.items()}
         for time in workload.costs.seconds
     )
     placer = Placer(Instance(Graph(ops), Costs(seconds=seconds), cluster))
     placement = shortest(*(placer.place(name, "pct") for name in PARTITIONERS), placer.place("heft"))
+    if len(set(placement.plan.devices)) == 1:
+        raise OpweaveError("Spreading its operators gains nothing: the best placement uses one device.")
     period_s = placement.makespan_s + step.loading_s
     computing_s = max(placer.instance.graph.remaining_path_s(placement.timeline.durations_s))
     parts_s = {

@@ -1,5 +1,6 @@
 """One worker's step as predictions see it: a forward pass, a backward pass, their weights, and measured times."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -81,6 +82,16 @@ class Step:
             self._kinds[device.kind] = total / sum(fastest)
         return self._kinds[device.kind] / device.speed
 
+    def notes_on(self, devices: Sequence[Device]) -> list[str]:
+        """Names the kinds of device that the file has no times for, if it has times by kind."""
+        known = {kind for time in self.workload.costs.seconds if not isinstance(time, float | int) for kind in time}
+        return [
+            f"The file has times for {', '.join(sorted(known))} and none for the kind {kind!r}, so those stand in, "
+            "divided by the device's speed."
+            for kind in dict.fromkeys(device.kind for device in devices)
+            if known and kind not in known
+        ]
+
     def further_calls_s(self, accumulate: int, count: int, generator: np.random.Generator) -> Floats:
         """For each of `count` updates, the computing time of all its calls but one."""
         totals_s = self.samples_s.sum(axis=1)
@@ -103,6 +114,8 @@ def step_of(workload: Workload, batch_size: int | None = None, loading_s: float 
     if not sum(workload.costs.fastest_s()):
         raise OpweaveError("No operator in it takes any time.")
     step = Step(workload, *(passes_of_graph if file.source.has_data_flow else passes_of_trace)(workload))
+    if not step.compute_s:
+        raise OpweaveError("No operator of its forward or backward pass takes any time.")
     notes, update_s = list(_notes(step)), step.update_s
     overheads = Overheads() if step.is_own_profile else NO_OVERHEADS
     if not any(op.phase == "update" for op in graph.ops):

@@ -22,10 +22,11 @@ _CAVEATS = {
 
 def _code(option: Option) -> str:
     job = option.job
+    schedule = f', schedule="{job.schedule}"' * (job.schedule != "auto")
     parallel = {
         SINGLE: "",
         "all-reduce": f"DataParallel({'defer_updates=True' * job.defer_updates})",
-        "pipeline": f"Pipeline(microbatches={job.microbatches})",
+        "pipeline": f"Pipeline(microbatches={job.microbatches}{schedule})",
         MODEL_PARALLEL: f'ModelParallel(partitioner="{job.schedule}")',
     }.get(job.strategy, f"ParameterServer(servers={job.servers}, asynchronous={job.strategy == 'async-ps'})")
     keywords = [f"accumulate={job.accumulate}"] * (job.accumulate > 1) + [f"parallel=opweave.{parallel}"] * bool(
@@ -48,9 +49,16 @@ def _command(option: Option) -> str:
     return f"torchrun --nnodes {len(ranks)} --nproc-per-node {each} {place} train.py"
 
 
+def _command_rows(command: str) -> list[tuple[str, str]]:
+    """Two lines that a shell reads as one, so that a narrow terminal does not break a long command."""
+    first, flag, rest = command.partition("--node-rank")
+    return [("command", first + "\\"), ("", flag + rest)] if flag else [("command", command)]
+
+
 def _title(option: dict[str, Any]) -> str:
     servers = f", {option['servers']} server{'s' * (option['servers'] > 1)}" * bool(option["servers"])
-    return f"{option['strategy']}{', deferred' * option['defer_updates']}{servers}"
+    schedule = f", {option['schedule']}" * (option["schedule"] not in (None, "auto"))
+    return f"{option['strategy']}{', deferred' * option['defer_updates']}{schedule}{servers}"
 
 
 class AdviceReport:
@@ -68,6 +76,11 @@ class AdviceReport:
         strategy = self._options[0].job.strategy.replace(MODEL_PARALLEL, "pipeline")
         notes = [*origin["notes"], *self._step.notes, *self._notes]
         notes += [caveat for kind, caveat in _CAVEATS.items() if strategy.endswith(kind)]
+        if any(option["schedule"] == "1f1b" for option in options):
+            notes.append(
+                "Pipeline schedules and deferred updates were planned for the fastest and the largest count of "
+                "workers only; --workers picks others."
+            )
         if not self._step.batch_size:
             notes.append("The batch size is unknown, so rates count profiled batches; --batch-size gives it.")
         if any(option.step.scale != 1 for option in self._options):
@@ -99,6 +112,7 @@ class AdviceReport:
             "workers": option.point.workers,
             "servers": len(option.devices) - option.point.workers,
             "defer_updates": job.defer_updates,
+            "schedule": job.schedule if job.strategy == "pipeline" else None,
             "steps_per_s": rate,
             "samples_per_s": rate * profiled if profiled else None,
             "batch_per_call": own * job.microbatches if own else None,
@@ -129,7 +143,7 @@ class AdviceReport:
     def __rich__(self) -> RenderableType:
         options, cost = self.facts["options"], f"cost_per_million_{self._unit}"
         best, batch = options[0], options[0]["batch_per_call"]
-        rows = [("code", best["code"]), ("command", best["command"])]
+        rows = [("code", best["code"]), *_command_rows(best["command"])]
         rows += [("batch", f"{batch:,} in each call")] if batch else []
         rows += [("changes", change) for change in best["changes"]]
         same = next((option for option in options if not option["changes"]), best)
@@ -140,7 +154,7 @@ class AdviceReport:
         rows += (
             [("cheapest", f"{self._described(cheapest[0])}, at {cheapest[0][cost]:.3g} a million")] if cheapest else []
         )
-        firsts = list({_title(option): option for option in reversed(options)}.values())
+        firsts = {(option["strategy"], option["defer_updates"]): option for option in reversed(options)}.values()
         shown = [
             option for place, option in enumerate(options) if place < _SHOWN // 2 or option in (*firsts, *cheapest[:1])
         ]

@@ -22,10 +22,19 @@ def calibrate(
 
     import msgspec
 
-    from opweave.reports.calibration import CalibrationReport
+    from opweave.reports.calibration import CalibrationReport, FitReport
 
     if runs:
-        raise NotImplementedError
+        from opweave.formats.opening import blamed_on
+        from opweave.formats.past_runs import read_past_runs
+        from opweave.predict.fit import fit_calibration
+
+        past, notes = read_past_runs(runs)
+        for profile in {run.profile for run in past}:
+            check_outputs(html, output, inputs=(profile,))
+        with blamed_on(runs):
+            fit = fit_calibration(past)
+        report: CalibrationReport = FitReport(fit, notes)
     else:
         from opweave.runtime.distributed.calibration import measure_calibration
 

@@ -1,0 +1,161 @@
+"""Reading past runs: a CSV with a row per run, its throughput, and a profile or the model's sizes."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opweave.core.errors import OpweaveError
+from opweave.formats.limits import MAX_CLUSTER_BYTES, MAX_DEVICES
+from opweave.formats.opening import blamed_on, read_bytes
+from opweave.formats.spreadsheet import Header, Row, find_header, heading_words, quoted, read_rows
+from opweave.formats.spreadsheet_numbers import Measure, NumberColumn, read_numbers
+from opweave.formats.text import decode_text
+
+_STRATEGIES = {"asyncps": "async-ps", "syncps": "sync-ps", "allreduce": "all-reduce"}
+_COUNT = Measure({"": 1}, "no unit at all", is_whole=True)
+_SIZES = {
+    letter + end: base**power for power, letter in enumerate("kmgt", 1) for end, base in (("b", 1000), ("ib", 1024))
+}
+_NUMBERS = {  # What a column holds, its least value and its greatest; times are in seconds.
+    "workers": (_COUNT, 1, MAX_DEVICES),
+    "steps_per_s": (Measure({"": 1, "hz": 1}, "Hz"), 1e-6, 1e9),
+    "servers": (_COUNT, 0, 256),
+    "accumulate": (_COUNT, 1, 2**20),
+    "parameter_bytes": (Measure({"": 1, "b": 1, "bytes": 1} | _SIZES, "MiB", is_whole=True), 1, 1e15),
+    "tensors": (_COUNT, 1, 100_000),
+    "compute_ms": (Measure({"": 1e-3, "ms": 1e-3, "s": 1, "us": 1e-6}, "ms"), 1e-9, 1e6),
+}
+_COLUMNS = {column.replace("_", ""): column for column in (*_NUMBERS, "strategy", "profile", "model")}
+_ALIASES = dict.fromkeys(("stepss", "stepssec", "stepspersec", "stepspersecond"), "steps_per_s")
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+_MOST_RUNS, _MISSPELT = 1000, 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class PastRun:
+    line: int
+    workers: int
+    steps_per_s: float  # Of the whole cluster.
+    strategy: str = "async-ps"
+    servers: int = 1
+    accumulate: int | None = None  # Else the profile's, or 1.
+    profile: Path | None = None  # If there is one, the numbers below are unused.
+    model: str = ""
+    parameter_bytes: int = 0
+    tensors: int = 0
+    compute_s: float | None = None  # Else it follows from the model's run with one worker.
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        """Alike for runs that train the same step."""
+        return (self.profile,) if self.profile else (self.model, self.parameter_bytes, self.tensors, self.compute_s)
+
+    @property
+    def lacks_compute(self) -> bool:
+        return not self.profile and self.compute_s is None
+
+
+def read_past_runs(path: Path) -> tuple[list[PastRun], list[str]]:
+    """Also returns notes."""
+    with blamed_on(path):
+        if (text := decode_text(read_bytes(path, MAX_CLUSTER_BYTES))) is None:
+            raise OpweaveError("This is not a text file. Save the sheet as CSV.")
+        if (header := find_header(text, _score)) is None:
+            raise OpweaveError("no header was found: start the table with a line such as workers,steps_per_s,profile.")
+        notes: list[str] = []
+        places, rows = _places(header, notes), read_rows(text, header, notes)
+        if not 0 < len(rows) <= _MOST_RUNS:
+            raise OpweaveError(
+                f"there are {len(rows):,} runs under the header on line {header.line}: give from 1 to {_MOST_RUNS:,}."
+            )
+        if len(rows) > 1 and {cell.lower() for cell in rows[-1].cells} & _SUMMARIES:
+            notes.append(f"Line {rows.pop().line} sums up the other rows, and is left out.")
+        columns = {name: NumberColumn(places[name], _NUMBERS[name][0], "") for name in _NUMBERS if name in places}
+        runs = [
+            _run(row, places, dict(zip(columns, values, strict=True)), path.parent)
+            for row, values in zip(rows, read_numbers(header, rows, list(columns.values())), strict=True)
+        ]
+        alone = {run.subject for run in runs if run.workers == 1}
+        for run in runs:
+            if run.lacks_compute and run.subject not in alone:
+                raise OpweaveError(
+                    f"line {run.line} has no compute_ms, and no run with the same model and sizes has 1 worker: "
+                    "give either, or a profile."
+                )
+        return runs, notes
+
+
+def _meaning(heading: str) -> str | None:
+    return (_COLUMNS | _ALIASES).get("".join(heading_words(heading[:60])))
+
+
+def _score(headings: Sequence[str]) -> float:
+    return len(set(map(_meaning, headings[:200])) - {None})
+
+
+def _places(header: Header, notes: list[str]) -> dict[str, int]:
+    places: dict[str, int] = {}
+    for index, heading in enumerate(header.headings):
+        if (column := _meaning(heading)) and places.setdefault(column, index) != index:
+            raise OpweaveError(
+                f"line {header.line}: columns {places[column] + 1} and {index + 1} are both {column}: remove one."
+            )
+    others = [heading for heading in header.headings if heading and not _meaning(heading)]
+    absent = [column for column in _COLUMNS.values() if column not in places]
+    for heading in others:
+        if close := difflib.get_close_matches("_".join(heading_words(heading[:60])), absent, 1, _MISSPELT):
+            raise OpweaveError(f"line {header.line}: unknown column {quoted(heading)}; did you mean {close[0]}?")
+    for column in ("workers", "steps_per_s", *(() if "profile" in places else ("parameter_bytes", "tensors"))):
+        if column not in places:
+            raise OpweaveError(
+                f"line {header.line}: there is no column {column}, and past runs need workers, steps_per_s, and "
+                "either profile or both parameter_bytes and tensors."
+            )
+    if others:
+        notes.append(f"These columns are ignored: {', '.join(map(quoted, others[:10]))}.")
+    return places
+
+
+def _run(row: Row, places: dict[str, int], cells: dict[str, float | None], folder: Path) -> PastRun:
+    strategy, profile, model = (
+        row.cells[places[column]] if column in places else "" for column in ("strategy", "profile", "model")
+    )
+    values = {column: value for column, value in cells.items() if value is not None}
+    for column in ("workers", "steps_per_s", *(() if profile else ("parameter_bytes", "tensors"))):
+        if column not in values:
+            other = ", or a profile" * (column in ("parameter_bytes", "tensors"))
+            raise OpweaveError(f"line {row.line} has no {column}: write a number{other}.")
+    for column, value in values.items():
+        measure, least, most = _NUMBERS[column]
+        if not least <= value <= most or (measure is _COUNT and value % 1):
+            raise OpweaveError(
+                f"line {row.line}: {column} is {quoted(row.cells[places[column]])}, but must be a "
+                f"{'whole ' * measure.is_whole}number from {least / measure.scales['']:g} to "
+                f"{most / measure.scales['']:g}."
+            )
+    if (known := _STRATEGIES.get("".join(heading_words(strategy or "async-ps")))) is None:
+        raise OpweaveError(
+            f"line {row.line}: strategy must be one of {', '.join(_STRATEGIES.values())}; not {quoted(strategy)}."
+        )
+    if values.get("servers") == 0 and known != "all-reduce":
+        raise OpweaveError(f"line {row.line}: {known} needs a server, but servers is 0.")
+    if "\0" in profile:
+        raise OpweaveError(f"line {row.line}: {quoted(profile)} cannot be a file's name.")
+    if profile and "compute_ms" in values:
+        raise OpweaveError(f"line {row.line} has both a profile and compute_ms: keep one.")
+    if not profile and values["tensors"] > values["parameter_bytes"]:
+        raise OpweaveError(f"line {row.line} has more tensors than parameter_bytes: write bytes, or a unit such as MB.")
+    return PastRun(
+        row.line,
+        int(values["workers"]),
+        values["steps_per_s"],
+        known,
+        int(values.get("servers") or 1),
+        int(values.get("accumulate", 0)) or None,
+        folder / profile if profile else None,
+        model or profile,
+        round(values.get("parameter_bytes", 0)),
+        int(values.get("tensors", 0)),
+        values.get("compute_ms"),
+    )

@@ -31,6 +31,13 @@ def test_fit_recovers_all_four_costs():
     assert fit.worst_error < 0.01
 
 
+def test_strategies_are_fitted_together():
+    """The sample's rates are those of a link of 1 GB/s, with no other cost."""
+    fit = fit_calibration(read_past_runs(SAMPLES / "runs.csv")[0])
+    assert fit.calibration.bandwidth_bytes_per_s == pytest.approx(1e9, rel=0.02)
+    assert fit.worst_error < 0.005
+
+
 def test_one_plateau_cannot_tell_the_link_from_the_server(opweave, tmp_path):
     """Either may be what takes a tenth of a second for 100 MB."""
     (tmp_path / "runs.csv").write_text(f"{SIZES}\n1,2,100MB,10\n16,10,100MB,10\n24,10,100MB,10\n")

@@ -120,9 +120,14 @@ class Replay:
         cycle_s = rest_s + 4 * latency_s + _slowest(forward_s + host_s, at_once * link_s)
         cycle_s += _slowest(backward_s, at_once * link_s, np.where(self._in_step, workers, 1) * server_s)
         crowd_s = _slowest(cycle_s, workers * link_s / self._servers, workers * server_s)
+        # The fewer the tensors, the less can overlap.
+        serial_s = rest_s + 4 * latency_s + compute_s + host_s + 2 * at_once * link_s + workers * server_s
+        cycle_s += (serial_s - cycle_s) / self.tensors
         turns = 2 * (workers - 1)
         ring_s = rest_s + forward_s + self._update_s + turns * (per_byte * self.size_bytes / workers + per_message)
-        ring_s += _slowest(backward_s, turns * (link_s / workers + _BUCKETS * latency_s)) + turns * latency_s
+        sending_s = turns * (link_s / workers + np.minimum(self.tensors, _BUCKETS) * latency_s)
+        overlapped_s = _slowest(backward_s, sending_s)
+        ring_s += overlapped_s + (backward_s + sending_s - overlapped_s) / self.tensors
         rates: Floats = (
             workers * self.calls / np.where(self._in_ring, ring_s, np.where(self._in_step, cycle_s, crowd_s))
         )

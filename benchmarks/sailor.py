@@ -74,7 +74,8 @@ def plan_of(entry: dict[str, Any], profiles: dict[str, Any], sizes: dict[str, An
         rows.append(f"layer{layer},{forward_s * 1e3:.6f},{backward_s * 1e3:.6f},{weights * FLOAT_BYTES},{sent_bytes}")
     with tempfile.TemporaryDirectory() as folder:
         (table := Path(folder) / "layers.csv").write_text("\n".join(rows))
-        step = replace(step_of(read_graph(table)), update_s=sum(update_s for _, _, update_s in times_s.values()))
+        # Every layer lists the same update time, whatever its size, so that is one figure for the step.
+        step = replace(step_of(read_graph(table)), update_s=times_s["0"][2])
     first_layers, replicas = tuple(stage[0] for stage in pipeline["layers_per_stage"]), pipeline["dp"][0]
     crossing_bytes = max((output_bytes[first - 1] for first in first_layers[1:]), default=0)
     return Plan(step, first_layers, replicas, math.ceil(entry["gbs"] / size / replicas), size, crossing_bytes)

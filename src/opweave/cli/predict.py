@@ -84,6 +84,7 @@ def predict(
         notes += [
             f"{flag} has no effect on {strategy}." for flag in flags if flags[flag] and not strategy.endswith(kind)
         ]
+    notes += step.notes_on(site.cluster.devices) if cluster else []
     if cluster and counts[-1] > len(site.cluster.devices):
         notes.append(f"The cluster has {len(site.cluster.devices)} devices; for more workers it is repeated.")
     job = Job(

@@ -16,9 +16,9 @@ from cluster_runs import Run, command, measure, save_calibration, save_profile
 from two_ranks import shared_cache
 from waiting_models import BATCH, WAITING_MODELS
 
-LINKS_MBIT = (200, 600)
+LINKS_MBIT = (100, 300)
 STRATEGIES = ("async-ps", "sync-ps", "all-reduce")
-ADVICE_CASES = (("resnet", 600, 12), ("transformer", 30, 12), ("vgg", 30, 2))  # Model, Mbit/s, global batch.
+ADVICE_CASES = (("resnet", 300, 6), ("transformer", 20, 6), ("vgg", 20, 1))  # Model, Mbit/s, global batch.
 _ADVICE_HOSTS = 3
 _STEP = "step = opweave.TrainStep(model, optimizer, loss_fn, parallel=opweave.{})"
 

@@ -14,7 +14,7 @@ from models import Workload, classify, conv_bn, pooled_head
 from torch import Tensor, nn
 
 BATCH = 2
-_FORWARD_S = 0.06  # Of that batch.
+_FORWARD_S = 0.12  # Of that batch.
 
 
 @torch.library.custom_op("opweave_benchmarks::wait", mutates_args=())

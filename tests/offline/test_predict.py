@@ -71,6 +71,11 @@ def test_synchronous_workers_share_the_link_in_both_directions(predict):
     assert [point["global_batch"] for point in result["points"]] == [8, 16, 24]
 
 
+def test_workers_that_take_turns_keep_both_directions_busy(predict):
+    assert periods_ms(predict([2], "sync-ps", "1-3", "--sharing", "turns")) == pytest.approx([70, 90, 110])
+    assert periods_ms(predict([2], "async-ps", "2,3,6", "--sharing", "turns")) == pytest.approx([70, 70, 120], rel=0.01)
+
+
 def test_a_ring_sends_twice_all_but_its_own_share(predict):
     counts = np.array([1, 2, 4, 100])
     found = periods_ms(predict([2], "all-reduce", "1,2,4,100", "--latency", "1ms"))

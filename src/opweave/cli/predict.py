@@ -34,6 +34,7 @@ def predict(
     microbatches: Annotated[int | None, typer.Option(help="In a pipeline's step.  [default: 8]")] = None,
     order: Annotated[str | None, typer.Option(help=f"Of pulls: {', '.join(PULL_ORDERS)}.  [default: auto]")] = None,
     flow_control: Annotated[str | None, typer.Option(metavar="WINDOW", help="As in gRPC, such as 4MiB.")] = None,
+    sharing: Annotated[str | None, typer.Option(help="Of a server's link: turns or equal. Else by the file.")] = None,
     whole_tensors: Annotated[bool, typer.Option("--whole-tensors", help="Split none between servers.")] = False,
     defer_updates: Annotated[bool, typer.Option("--defer-updates", help="As in DataParallel.")] = False,
     schedule: Annotated[str | None, typer.Option(help="A pipeline's, as in opweave pipeline.")] = None,
@@ -53,6 +54,7 @@ def predict(
     check_choice("--strategy", strategy, STRATEGIES)
     check_choice("--order", order or "auto", PULL_ORDERS)
     check_choice("--schedule", schedule or "auto", PIPELINE_SCHEDULES)
+    check_choice("--sharing", sharing or "equal", ("turns", "equal"))
     check_count("--servers", servers, _MOST_SERVERS)
     check_count("--accumulate", accumulate)
     check_count("--microbatches", microbatches)
@@ -74,6 +76,7 @@ def predict(
         "-ps": {
             "--servers": servers,
             "--order": order,
+            "--sharing": sharing,
             "--flow-control": flow_control,
             "--whole-tensors": whole_tensors,
         },
@@ -97,6 +100,7 @@ def predict(
         defer_updates,
         microbatches or _MICROBATCHES,
         schedule or "auto",
+        sharing,
     )
     with blamed_on(file):
         report = ScalingReport(predict_curve(step, site, job, counts), notes)

@@ -14,6 +14,10 @@ from opweave.predict.step import Step
 
 WORTH_ADDING = 0.25  # Of what one worker does alone.
 _MOST_SIMULATED, _ALWAYS_SIMULATED, _GROWTH = 24, 16, 1.25
+_SHARING_NOTES: dict[str | None, str] = {
+    "turns": "Workers take turns to pull, as under ParameterServer. --sharing equal is for other systems.",
+    "equal": "Workers share a server's link equally. ParameterServer has them take turns: see --sharing turns.",
+}
 
 Model = ServingModel | AllReduceModel | PipelineModel
 
@@ -61,6 +65,7 @@ def predict_curve(step: Step, site: Site, job: Job, counts: Sequence[int]) -> Cu
             chosen.append(count)
     if isinstance(model, ServingModel):
         model.expect(len(chosen))
+        notes.append(_SHARING_NOTES[model.job.sharing])
     points = {count: model.predict(count) for count in chosen}
     for low, high in pairwise(chosen):
         points |= {count: _between(points[low], points[high], count) for count in counts if low < count < high}

@@ -28,6 +28,9 @@ class Job:
     defer_updates: bool = False
     microbatches: int = 1
     schedule: str = "auto"
+    sharing: str | None = (
+        None  # Of a server's link: "turns", as ParameterServer does, or "equal". None goes by the file.
+    )
 
 
 @dataclass(frozen=True)

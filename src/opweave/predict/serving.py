@@ -5,6 +5,8 @@ together and lets them drift apart; we start them at random times, in several sh
 would never drift. The spread of those runs is the interval.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from opweave.core.arrays import Floats, Ints
@@ -14,10 +16,10 @@ from opweave.predict.baselines import mean_value_analysis
 from opweave.predict.point import Job, Picture, Point, picture, summarised
 from opweave.predict.site import Site
 from opweave.predict.step import Step
-from opweave.predict.visit import PULL, PUSH, SERVER, WAIT, WORKER, Visit
+from opweave.predict.visit import GATE, PULL, PUSH, SERVER, WAIT, WORKER, Visit
 from opweave.simulator.devices import transfer_tasks
 from opweave.simulator.events import Outcome, expect_tasks, run_tasks
-from opweave.simulator.tasks import NONE, Tasks
+from opweave.simulator.tasks import NONE, Dispatch, Tasks
 
 _TASKS_FOR_A_POINT = 100_000
 _LEAST_RUNS, _MOST_RUNS = 2, 48
@@ -29,7 +31,9 @@ _PINNED = 0.99  # If even without overlap the busiest resource is this busy, a s
 class ServingModel:
     def __init__(self, step: Step, site: Site, job: Job) -> None:
         step.require_weights()
-        self.step, self.site, self.job = step, site, job
+        is_ours = step.is_own_profile and job.window_bytes == np.inf
+        self.step, self.site = step, site
+        self.job = replace(job, sharing=job.sharing or ("turns" if is_ours else "equal"))
         bytes_per_s = site.cluster.network.bytes_per_s
         self._order = pull_order(job.order, step.graph, step.seconds, step.weights, bytes_per_s)
         self._visits: dict[int, Visit] = {}
@@ -92,6 +96,11 @@ class _Crowd:
             + np.where(resource == WORKER, 0, 1 + 2 * server + (resource == PUSH))
         )
         queue = np.where(resource == WAIT, NONE, np.where(resource == SERVER, server, own))
+        queue = np.where(resource == GATE, servers + workers * (1 + 2 * servers) + server, queue)
+        head_start_s = np.zeros(self._amount.shape)
+        if visit.holds:
+            self._amount[:, visit.holds], head_start_s[:, visit.holds] = self._shared_s, np.inf
+        self._dispatch = Dispatch.by_arrival(head_start_s.ravel())
         earlier, later, crossed = np.array(visit.edges).T
         delay_s = self._latency_s[worker_of, crossed] * (crossed >= 0)
         edges: list[tuple[Ints, Ints, Floats | float]] = [
@@ -114,7 +123,7 @@ class _Crowd:
         amount[:, visit.further_calls] += step.loading_s * (self._job.accumulate - 1)
         if self._asynchronous:
             amount[self._firsts, visit.load] += generator.random(self._workers) * self._cycle_s.min()
-        return run_tasks(self._tasks._replace(amount=amount.ravel()), self._routes)
+        return run_tasks(self._tasks._replace(amount=amount.ravel()), self._routes, self._dispatch)
 
     def _visits_per_s(self, outcome: Outcome) -> float:
         ends_s = outcome.end_s.reshape(self._amount.shape)
@@ -184,6 +193,7 @@ class _Crowd:
         self._lower()
         visit, outcome = self._visit, self._run(np.random.default_rng(0))
         titles = {
+            GATE: "turns at server {1}",
             WAIT: "worker {0}",
             WORKER: "worker {0}",
             PULL: "server {1} to worker {0}",

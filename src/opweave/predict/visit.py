@@ -1,6 +1,6 @@
 """One step of one worker under parameter servers, as tasks that can be repeated for every worker and step.
 
-    load -> pull -> receive -> forward ... backward -> push -> take -> update -> end
+    load -> turn -> pull -> receive -> forward ... backward -> push -> take -> update -> end
 
 Tensors travel in bundles, which keep their count of messages. A worker, a server and each direction of each
 connection serve one task at a time.
@@ -17,7 +17,7 @@ from opweave.planners.parameter_server import forward_pieces, spread_weights
 from opweave.predict.point import Job
 from opweave.predict.step import Step
 
-WAIT, WORKER, PULL, PUSH, SERVER = range(5)
+WAIT, WORKER, PULL, PUSH, SERVER, GATE = range(6)
 
 
 class Visit:
@@ -36,6 +36,11 @@ class Visit:
             self._parts[part.weight, part.server] = part.stop - part.start
         self.bytes_by_server = self._parts.sum(axis=0)
         self.load = self._add("load", WAIT, step.loading_s, [])
+        self._asked = [(self.load, server) for server in range(job.servers)]
+        self.holds: list[int] = []  # By server: keeps the next pull back while this one should be leaving.
+        for server in range(job.servers * (job.sharing == "turns")):
+            self._asked[server] = self._add("turn", GATE, 0.0, [self._asked[server]], server), -1
+            self.holds.append(self._add("turn", GATE, 0.0, [self._asked[server]], server))
         self.further_calls = self._add("further calls", WORKER, 0.0, self._forward(list(order), pieces))
         self.end = self._add("end", WAIT, 0.0, self._backward(pieces))
         self.op_seconds = np.array([step.samples_s[:, list(ops)].sum(axis=1) for ops in self._ops]).T  # By sample.
@@ -82,7 +87,7 @@ class Visit:
         awaited = [(self.load, -1)]
         for low, high in pairwise([0, *borders]):
             for server in range(self._job.servers):
-                if sent := self._send("pull", order[low:high], server, (self.load, server)):
+                if sent := self._send("pull", order[low:high], server, self._asked[server]):
                     awaited.append((self._add("receive", WORKER, sent[1], [(sent[0], server)]), -1))
             if high in groups:
                 awaited = [(self._add("forward", WORKER, step.overheads.piece_s, awaited, ops=groups[high]), -1)]

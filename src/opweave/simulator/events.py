@@ -80,7 +80,9 @@ def _run(tasks: Tasks, routes: Routes, dispatch: Dispatch, queues: int) -> tuple
                 continue
             task -= count
             if queue_of[task] != NONE:
-                key = now if dispatch.rule == BY_ARRIVAL else -dispatch.priority[task]
+                key = now if dispatch.rule == BY_ARRIVAL else 0.0
+                if len(dispatch.priority):
+                    key -= dispatch.priority[task]
                 heappush(waiting[queue_of[task]], (key, task))
                 to_ask.append(queue_of[task])
                 continue

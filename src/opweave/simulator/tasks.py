@@ -50,13 +50,13 @@ class Dispatch(NamedTuple):
     """How a free queue chooses. Ties go to the higher priority, then to the lower task."""
 
     rule: int
-    priority: Floats  # Unused by BY_ARRIVAL.
+    priority: Floats  # For BY_ARRIVAL: empty, or how many seconds earlier each task counts as having come.
     first: Ints  # For BY_SUCCESSORS: the successors of task t are successor[first[t]:first[t + 1]].
     successor: Ints
 
     @classmethod
-    def by_arrival(cls) -> "Dispatch":
-        return cls.by_priority(np.zeros(0))._replace(rule=BY_ARRIVAL)
+    def by_arrival(cls, head_start_s: Floats | None = None) -> "Dispatch":
+        return cls.by_priority(np.zeros(0) if head_start_s is None else head_start_s)._replace(rule=BY_ARRIVAL)
 
     @classmethod
     def by_priority(cls, priority: Floats) -> "Dispatch":

@@ -1,5 +1,6 @@
 """A rank of a parameter-server job; and the kind that serves."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from opweave.step.parallel.serving.layout import Layout
 from opweave.step.parallel.serving.messages import Stop
 from opweave.step.parallel.serving.server import Server, Staleness, silence
 from opweave.step.parallel.serving.shard import Shard
+from opweave.step.parallel.serving.turns import Turns, probe_rate
 from opweave.step.parallel.strategies import ParameterServer
 
 
@@ -34,6 +36,12 @@ class Member(Ranks):
         among = peers.subgroup(list(servers), 2 * setup.timeout_s + 60) if len(servers) > 1 else None
         self.other_servers = [Line(among, other) for other in servers if other != rank] if among else []
         self.staleness, self.stamp = Staleness(), self.layout.stamp()
+        try:
+            share_bytes, workers = max(self.layout.bytes_by_server), peers.size - len(servers)
+            self.bytes_per_s = probe_rate(self.lines, self.is_server, share_bytes, workers) if workers > 1 else math.inf
+        except LineDownError as error:
+            role = "worker" if self.is_server else "server"
+            raise self.stop(silence(error, setup.timeout_s, role)) from error
 
     def begin_flush(self) -> None:
         """The push says all that the servers need to know."""
@@ -94,7 +102,15 @@ class Serving(Member):
     def _serve(self) -> None:
         changed, timeout_s = self.layout.stamp() != self.stamp, self.setup.timeout_s
         shard = Shard(self.layout, self.peers.rank, self.setup.gradients.native)
-        server = Server(shard, self.lines, self.strategy.asynchronous, timeout_s, changed, self.peers.rank)
+        server = Server(
+            shard,
+            self.lines,
+            Turns(self.bytes_per_s, len(self.lines)),
+            self.strategy.asynchronous,
+            timeout_s,
+            changed,
+            self.peers.rank,
+        )
         self.staleness = server.staleness
         try:
             states = [server.run()]

@@ -13,6 +13,7 @@ from opweave.runtime.distributed.faults import raised
 from opweave.runtime.distributed.line import Line, LineDownError
 from opweave.step.parallel.serving.messages import Applied, Buffers, Close, Fetch, Pull, Push, State, Stop
 from opweave.step.parallel.serving.shard import Round, Shard
+from opweave.step.parallel.serving.turns import Turns
 
 CHANGED_ON_WORKER = (
     "was changed on a worker, but the servers hold the weights and would undo that. "
@@ -44,11 +45,19 @@ class _StoppedError(Exception):
 
 class Server:
     def __init__(
-        self, shard: Shard, lines: Sequence[Line], asynchronous: bool, timeout_s: float, changed: bool, rank: int
+        self,
+        shard: Shard,
+        lines: Sequence[Line],
+        turns: Turns,
+        asynchronous: bool,
+        timeout_s: float,
+        changed: bool,
+        rank: int,
     ) -> None:
         """`changed` is whether this rank's model or optimizer was changed after the ranks joined."""
         self._shard, self._lines, self._asynchronous = shard, lines, asynchronous
         self._timeout_s, self._changed, self._rank = timeout_s, changed, rank
+        self._turns = turns
         self._lock = threading.Condition()  # Guards the shard and everything below.
         self._round, self._rounds = Round(shard, len(lines)), 0
         self._first_buffers: tuple[int, Buffers] = (-1, {})  # With their round.
@@ -109,12 +118,14 @@ class Server:
         # A worker pushes only once it has all that it pulled, so one space serves both ways.
         spaces = {number: torch.empty_like(weights) for number, weights in self._shard.weights.items()}
         pulled: dict[int, int] = {}
+        pulled_bytes = 0
         while True:
             match line.receive():
                 case Pull(parts, changed, buffers):
                     if changed and not self._changed:
                         raise _StoppedError(f"the model or optimizer of rank {line.rank} {CHANGED_ON_WORKER}")
                     self._share_buffers(line, buffers)
+                    self._turns.wait_for_turn(pulled_bytes := sum(spaces[number].nbytes for number in parts))
                     with self._lock:
                         pulled = dict(self._shard.versions)
                         for number in parts:
@@ -124,6 +135,7 @@ class Server:
                 case Push() as push:
                     line.send(self._take(line, push, spaces, pulled))
                     line.finish_sending()
+                    self._turns.note_finished(pulled_bytes)
                 case Fetch():
                     line.send(self._state())
                     line.finish_sending()

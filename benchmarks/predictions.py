@@ -59,9 +59,9 @@ class Bench:
                 if strategy == "async-ps":
                     turns = [(rate, workers) for rate in rates for workers in (1, 2, 4, 6)]
                     yield Run(model, servers + 6, code, turns, asynchronous_s=self._seconds)
-                for workers in (3, 6) if strategy == "sync-ps" else ():
+                for workers in [6 // servers] * (strategy == "sync-ps"):
                     yield Run(model, servers + workers, code, [(rate, workers) for rate in rates])
-            for rate, workers in zip(rates * 2, (2, 6, 5, 3), strict=True) if strategy == "all-reduce" else ():
+            for rate, workers in zip(rates * 2, (2, 6, 5), strict=False) if strategy == "all-reduce" else ():
                 yield Run(model, workers, _STEP.format("DataParallel()"), [(rate, workers)])
 
     def scaling(self, strategies: list[str]) -> None:

@@ -1,6 +1,6 @@
 """What a worker and a server say to each other. Weights and gradients follow as tensors, a part at a time.
 
-    Pull  ->  [Buffers], weights        at the start of a call that follows an update
+    Pull  ->  [Buffers], weights, end   at the start of a call that follows an update
     Push, gradients  ->  Applied        in a call that updates
     Fetch ->  State                     for synchronize()
     Close ->  State, once all workers have left
@@ -20,6 +20,7 @@ class Pull(NamedTuple):
     parts: list[int]
     changed: bool  # Whether the worker's model or optimizer was changed before its first call.
     buffers: Buffers | None  # In synchronous training, if any can affect results: the first worker's, else empty.
+    took_s: float | None  # From asking for the pull before until its end came.
 
 
 class Push(NamedTuple):

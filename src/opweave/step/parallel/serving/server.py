@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -118,20 +119,25 @@ class Server:
         # A worker pushes only once it has all that it pulled, so one space serves both ways.
         spaces = {number: torch.empty_like(weights) for number, weights in self._shard.weights.items()}
         pulled: dict[int, int] = {}
-        pulled_bytes = 0
+        pulled_bytes, held_s = 0, 0.0
         while True:
             match line.receive():
-                case Pull(parts, changed, buffers):
+                case Pull(parts, changed, buffers, took_s):
+                    asked_at = time.perf_counter()
+                    if took_s is not None:
+                        self._turns.note_delivered(pulled_bytes, took_s - held_s)
                     if changed and not self._changed:
                         raise _StoppedError(f"the model or optimizer of rank {line.rank} {CHANGED_ON_WORKER}")
                     self._share_buffers(line, buffers)
                     self._turns.wait_for_turn(pulled_bytes := sum(spaces[number].nbytes for number in parts))
+                    held_s = time.perf_counter() - asked_at
                     with self._lock:
                         pulled = dict(self._shard.versions)
                         for number in parts:
                             spaces[number].copy_(self._shard.weights[number])
                     for number in parts:
                         line.send_tensor(spaces[number], number)
+                    line.send_tensor(torch.zeros(1), len(self._shard.layout.parts))
                 case Push() as push:
                     line.send(self._take(line, push, spaces, pulled))
                     line.finish_sending()

@@ -5,6 +5,7 @@ pull starts when the one before should have left. The link's rate is measured at
 shows that it can do more; a worker that stalls holds up nobody.
 """
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 
 import torch
 
-from opweave.runtime.distributed.line import Line
+from opweave.runtime.distributed.line import Line, LineDownError
 
 _LEAST_PROBE_BYTES, _MOST_PROBE_BYTES, _PROBES = 2**21, 2**27, 2
 _HEADROOM = 1.03
@@ -59,6 +60,10 @@ class Turns:
         if start > now:
             time.sleep(start - now)
 
+    def note_delivered(self, size_bytes: int, seconds: float) -> None:
+        with self._lock:
+            self._bytes_per_s = max(self._bytes_per_s, size_bytes / max(seconds, 1e-6))
+
     def note_finished(self, size_bytes: int) -> None:
         """A worker has pushed the step for which it pulled this much."""
         with self._lock:
@@ -68,3 +73,19 @@ class Turns:
                 achieved = sum(size for _, size in self._finished) / (now - since)
                 self._bytes_per_s = max(self._bytes_per_s, _HEADROOM * achieved)
                 self._finished.clear()
+
+
+class PullTimer:
+    """A worker's thread is busy computing when a pull ends, so another one watches for that."""
+
+    def __init__(self, lines: Sequence[Line], end_number: int, asked_at: float) -> None:
+        self.took_s: list[float | None] = [None] * len(lines)  # By server.
+        ends = [line.start_receive(torch.zeros(1), end_number) for line in lines]
+
+        def watch() -> None:
+            with contextlib.suppress(LineDownError):
+                for server, (line, end) in enumerate(zip(lines, ends, strict=True)):
+                    line.wait(end)
+                    self.took_s[server] = time.perf_counter() - asked_at
+
+        threading.Thread(target=watch, daemon=True).start()

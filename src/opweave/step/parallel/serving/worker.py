@@ -23,6 +23,7 @@ from opweave.step.parallel.ranks import Setup
 from opweave.step.parallel.serving.member import Member
 from opweave.step.parallel.serving.messages import Applied, Buffers, Close, Fetch, Pull, Push, Stop
 from opweave.step.parallel.serving.server import CHANGED_ON_WORKER, silence
+from opweave.step.parallel.serving.turns import PullTimer
 from opweave.step.parallel.strategies import ParameterServer
 from opweave.step.scheduled import Scheduled, preparing
 
@@ -40,6 +41,7 @@ class Worker(Member):
         self._overlaps = weakref.WeakKeyDictionary()
         self._has_pulled = self._has_pushed = self._pushes_early = self._is_planned = self._settled = False
         self._is_whole, self._calls_settled, self._waited = True, 0, 0
+        self._took_s: list[float | None] = [None] * len(self.lines)
         self._asked_at = self._pulled_at = self._bytes_per_s = 0.0
 
     @property
@@ -97,10 +99,11 @@ class Worker(Member):
         wanted, buffers = [number for number in self._order if number in self._trained], self._buffers_to_share()
         self._has_pulled, self._is_whole, self._waited, self._asked_at = True, False, 0, time.perf_counter()
         for server, (line, parts) in enumerate(zip(self.lines, self._by_server(wanted), strict=True)):
-            line.send(Pull(parts, changed, None if server else buffers))
+            line.send(Pull(parts, changed, None if server else buffers, self._took_s[server]))
         for number in wanted:
             lines = [(self.lines[layout.parts[part].server], part) for part in layout.parts_of[number]]
             self._arriving[number] = [(line, line.start_receive(self._targets[part], part)) for line, part in lines]
+        self._took_s = PullTimer(self.lines, len(layout.parts), self._asked_at).took_s
         torch.autograd.graph.increment_version([self._parameters[number] for number in wanted])
         self.stamp = layout.stamp()
         if buffers == {}:

@@ -1,8 +1,8 @@
 """Fits a calibration to past runs: least squares of the logarithm of predicted over measured throughput.
 
 A closed form is solved from a slow link and from slow hosts, corrected run by run to agree with the simulator, and
-solved again. From the best of these, Gauss-Newton steps follow the simulator's own slopes. Ties go to costs of zero,
-and to the link before the hosts. Each run of a large table is simulated about 11 times. The search is local.
+solved again. From the best of these, Gauss-Newton steps follow the simulator's own slopes. Noisy runs shrink all costs
+alike, so that what they cannot tell apart is shared out; exact ties go to the link. A run is simulated about 13 times. The search is local.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,6 +23,7 @@ _TIES = np.array([1e-4, 3e-3, 1e-3, 1e-3])
 _SLOW_LINK, _SLOW_HOSTS = (0.8, 0.01, 0.01, 0.5), (0.1, 0.01, 0.5, 0.5)
 _PER_LINK, _LATENCY, _PER_BYTE = range(3)
 _ROUNDS, _FEW_CROWDS = 6, 3  # Asynchronous crowds are slow to simulate: with more of them, slopes are taken once.
+_PRIOR_SHARE = 0.5
 _NUDGE, _EXACT = 0.03, 1e-5
 _NOISE, _POOR = 0.02, 0.1  # No measurement is trusted beyond the first; a mean error above the second is flagged.
 _TRIED = np.array([0, 0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1, 1.5, 2, _MOST])
@@ -91,6 +92,7 @@ def _doubt(cost: int, low: float, high: float, scale: float) -> str:
 class _Search:
     def __init__(self, replay: Replay) -> None:
         self._replay, self._known = replay, dict[tuple[float, ...], tuple[Floats, Floats]]()
+        self._shrinkage = 0.0
         in_ring = np.array([run.strategy == "all-reduce" for run in replay.runs])
         servers = np.array([run.servers for run in replay.runs])
         cycle_s = replay.workers * replay.calls / replay.measured
@@ -111,6 +113,15 @@ class _Search:
             shares = _lowest(self._rough_errors, [start], valley)
             self.simulated(_lowest(self._corrected(shares), [shares], valley))
         crowds = sum(run.strategy == "async-ps" and run.workers > 1 for run in self._replay.runs)
+        best = min(map(np.array, self._known), key=self._loss)
+        # One model's runs err together, so they count as one observation against a cost's prior spread.
+        runs_each = len(self._replay.runs) / len({run.subject for run in self._replay.runs})
+        self._shrinkage = float(np.sqrt(runs_each * np.mean(np.square(self._errors(best))))) / _PRIOR_SHARE
+        corrected = self._corrected(best)
+        for start in (best, np.array(_SLOW_HOSTS)):
+            self.simulated(
+                _lowest(lambda shares: np.append(corrected(shares), self._shrinkage * shares), [start], fixed)
+            )
         best = min(map(np.array, self._known), key=self._loss)
         for number in range(_ROUNDS if crowds <= _FEW_CROWDS else _ROUNDS // 2):
             if number == 0 or crowds <= _FEW_CROWDS:
@@ -162,14 +173,14 @@ class _Search:
             damping = caution * np.sqrt(np.mean(np.square(errors)))  # The slopes hold only nearby.
 
             def linear(shares: Floats, damping: float = damping) -> Floats:
-                return np.append(errors + slopes @ (shares - at), damping * (shares - at))
+                return np.append(errors + slopes @ (shares - at), [*damping * (shares - at), *self._shrinkage * shares])
 
             if self._loss(step := _lowest(linear, [at])) < self._loss(at):
                 return step
         return at
 
     def _loss(self, shares: Floats) -> float:
-        return float(np.square(self._errors(shares)).sum() + np.square(_TIES * shares).sum())
+        return float(np.square(self._errors(shares)).sum() + np.square(np.hypot(_TIES, self._shrinkage) * shares).sum())
 
 
 def _lowest(

@@ -168,7 +168,11 @@ class _Crowd:
     def point(self) -> Point:
         workers, calls = self._workers, self._job.accumulate
         most = calls / self._busiest_s if self._busiest_s else np.inf
+        # Steps that never vary can lock into a convoy. Real ones drift, and then do no worse than the baseline.
+        alike = self._asynchronous and self._job.servers == 1 and np.ptp(self._own_s) == np.ptp(self._link_s) == 0
+        least = calls * self._without_overlap() * bool(alike and self._shared_s.max() >= self._link_s.max())
         rate, interval = summarised([calls * rate for rate in self._rates()], most)
+        rate, interval = max(rate, least), (interval[0], max(interval[1], least))
         cycle_s, both_ways = workers * calls / rate, 1 if self._asynchronous else 2
         typical = np.mean if self._asynchronous else np.max
         shares = {

@@ -47,10 +47,12 @@ def weights_of(workload: Workload, position: Mapping[int, int]) -> list[Weight]:
 
 
 def _feeding_updates(graph: Graph, ops: list[int]) -> list[int]:
-    """What the updates among them compute from."""
+    """What the updates among them compute from. Adam's gradient comes by way of earlier writes to its moments."""
     wanted, seen = [op for op in ops if graph.ops[op].phase == "update"], set[int]()
     while wanted:
-        for source in set(graph.ops[wanted.pop()].inputs) - seen:
+        op = graph.ops[wanted.pop()]
+        writes = [earlier for earlier in op.after if not set(op.inputs).isdisjoint(graph.ops[earlier].inputs)]
+        for source in {*op.inputs, *writes} - seen:
             seen.add(source)
             wanted += [source] * (graph.ops[source].phase == "update")
     return list(seen)

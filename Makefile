@@ -2,16 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-ranks examples lint bench
+.PHONY: demo test test-ranks test-tensorflow examples lint bench
 
 demo: $(READY)
 	$(BIN)/opweave demo
 
 test: $(READY)
-	$(BIN)/pytest -q --ignore tests/distributed
+	$(BIN)/pytest -q --ignore tests/distributed --ignore tests/with_tensorflow
 
 test-ranks: $(READY)
 	$(BIN)/pytest -q tests/distributed
+
+test-tensorflow: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,tensorflow]'
+	$(BIN)/pytest -q tests/with_tensorflow
 
 examples: $(READY)
 	$(BIN)/pytest -q examples

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from opweave.core.errors import OpweaveError, OpweaveWarning
 
 if TYPE_CHECKING:
+    from opweave.capture.tensorflow_profile import save_tensorflow_profile
     from opweave.step.backend import report
     from opweave.step.parallel.strategies import DataParallel, ModelParallel, ParameterServer, Pipeline
     from opweave.step.train_step import TrainStep
@@ -22,8 +23,10 @@ __all__ = [
     "Pipeline",
     "TrainStep",
     "report",
+    "save_tensorflow_profile",
 ]
 _HOMES = {"TrainStep": "opweave.step.train_step", "report": "opweave.step.backend"}
+_HOMES["save_tensorflow_profile"] = "opweave.capture.tensorflow_profile"
 _HOMES |= dict.fromkeys(
     ("DataParallel", "ModelParallel", "ParameterServer", "Pipeline"), "opweave.step.parallel.strategies"
 )

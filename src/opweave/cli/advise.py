@@ -5,13 +5,11 @@ from typing import Annotated
 
 import typer
 
-from opweave.cli.options import CostsPath, GraphPath, Html, Json, check_outputs, show
+from opweave.cli.options import CostsPath, GraphPath, Html, Json, Output, check_count, check_outputs, show
 from opweave.cli.scaling import (
     BatchSize,
     CalibrationPath,
     Loading,
-    Output,
-    check_count,
     parse_workers,
     read_site,
     read_step,

@@ -12,12 +12,14 @@ from opweave.cli.inspect import inspect
 from opweave.cli.pipeline import pipeline
 from opweave.cli.place import place
 from opweave.cli.predict import predict
+from opweave.cli.tune import tune
 from opweave.core.errors import OpweaveError
 from opweave.core.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (demo, inspect, place, pipeline, predict, calibrate, advise):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(tune)  # Its command has flags of its own.
 
 
 @app.callback()

@@ -13,6 +13,7 @@ GraphPath = Annotated[Path, typer.Argument(metavar="FILE", help="A graph, profil
 CostsPath = Annotated[Path | None, typer.Option("--costs", help="A trace whose measured times replace the graph's.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Html = Annotated[Path | None, typer.Option(help="Save the report as a page.")]
+Output = Annotated[Path | None, typer.Option(help="Save the result as JSON.")]
 Trace = Annotated[Path | None, typer.Option(help="Save a Chrome trace for Perfetto.")]
 
 
@@ -25,6 +26,11 @@ def check_outputs(*paths: Path | None, inputs: Sequence[Path | None] = ()) -> No
         if os.path.realpath(path) in taken:
             raise OpweaveError(f"Cannot write {path}: this command also reads or writes it. Choose another name.")
         taken.add(os.path.realpath(path))
+
+
+def check_count(flag: str, count: int | None, most: int = 2**20) -> None:
+    if count is not None and not 1 <= count <= most:
+        raise OpweaveError(f"{flag} must be from 1 to {most:,}, not {count}.")
 
 
 def check_choice(flag: str, value: str, choices: Sequence[str]) -> None:

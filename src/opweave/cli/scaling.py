@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from opweave.cli.options import check_count
 from opweave.core.errors import OpweaveError
 from opweave.core.units import format_bytes_per_s, format_seconds, parse_bytes_per_s, parse_seconds
 from opweave.formats.limits import MAX_DEVICES, MAX_QUANTITY
@@ -18,10 +19,8 @@ if TYPE_CHECKING:
 CalibrationPath = Annotated[Path | None, typer.Option("--calibration", help="From opweave calibrate.")]
 BatchSize = Annotated[int | None, typer.Option(help="The profiled batch's size, if the file does not say.")]
 Loading = Annotated[str | None, typer.Option(help="The time to load a batch, such as 20ms. Else the profile's.")]
-Output = Annotated[Path | None, typer.Option(help="Save the result as JSON.")]
 
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(?:-|\u2013|\.\.)\s*([0-9]{1,9})\s*)?")
-_MOST_CALLS = 2**20
 
 
 def parse_workers(text: str) -> list[int]:
@@ -34,11 +33,6 @@ def parse_workers(text: str) -> list[int]:
             )
         counts.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     return sorted(counts)
-
-
-def check_count(flag: str, count: int | None, most: int = _MOST_CALLS) -> None:
-    if count is not None and not 1 <= count <= most:
-        raise OpweaveError(f"{flag} must be from 1 to {most:,}, not {count}.")
 
 
 def _time_s(text: str, flag: str) -> float:

@@ -4,7 +4,7 @@ import math
 import os
 import platform
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -14,11 +14,33 @@ from opweave.machine.quota import quota_cores
 _SAME_KIND_SPEED = 0.85  # Cores of one kind differ a little in their top frequency.
 
 
+@dataclass(frozen=True)
+class Allowance:
+    cores: int  # Physical ones, within affinity and quota.
+    cpus: int  # Logical ones in the affinity mask, which is all that frameworks look at.
+    threads: int  # Logical ones within the quota too.
+    sockets: int
+
+    def shared_by(self, ranks: int) -> "Allowance":
+        cores, threads, sockets = (max(count // ranks, 1) for count in (self.cores, self.threads, self.sockets))
+        return Allowance(cores, self.cpus, threads, sockets)
+
+
+def allowance(root: Path = Path("/")) -> Allowance:
+    mask, quota = _mask(), quota_cores(root)
+    cores, threads = (max(1, math.floor(min(count, quota))) for count in (len(read_cores(mask, root)), len(mask)))
+    sockets = {_read(root, cpu, "topology/physical_package_id") for cpu in mask}
+    return Allowance(cores, len(mask), threads, min(len(sockets), cores))
+
+
+def _mask() -> Collection[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+
+
 def choose_topology(threads: int | None, default_threads: int) -> Topology:
     if _openmp_binds_threads():  # Then this thread's mask is one core, however many the process has.
         return Topology.flat(threads or max(1, math.floor(min(default_threads, quota_cores()))))
-    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return select_cores(read_cores(mask), quota_cores(), threads, default_threads)
+    return select_cores(read_cores(_mask()), quota_cores(), threads, default_threads)
 
 
 def _openmp_binds_threads() -> bool:

@@ -13,6 +13,8 @@ from opweave.core.topology import Lane, Topology
 from opweave.planners.board import Board
 from opweave.planners.problem import Problem
 
+GUIDELINE = "width guideline"
+
 # As PyTorch, TensorFlow and ONNX name them, without case or underscores. Readers call a gather on a weight "embedding".
 _CONVOLUTIONS = re.compile(
     r"(fused|qlinear|depthwise|mkldnn|cudnn)?conv(olution|integer)?(transpose)?([123]d)?(native|backpropinput)?"
@@ -39,8 +41,19 @@ def average_width(graph: Graph) -> float:
     return heavy / max(depth) if heavy else 1.0
 
 
+def pools_for(width: float, cores: int) -> int:
+    return max(min(int(width), cores), 1)
+
+
+def recommendations(width: float | None, cores: int, sockets: int) -> dict[str, tuple[int, int]]:
+    """Pools, and threads in each, by who recommends them."""
+    vendors = {"Intel's advice": (sockets, max(cores // sockets, 1)), "TensorFlow's advice": (sockets, cores)}
+    return vendors if width is None else {GUIDELINE: (pools := pools_for(width, cores), cores // pools), **vendors}
+
+
 def plan_width(problem: Problem) -> Plan:
-    return plan_pools(problem, min(int(average_width(problem.graph)), len(problem.topology.cores)), "width")
+    cores = len(problem.topology.cores)
+    return plan_pools(problem, pools_for(average_width(problem.graph), cores), "width")
 
 
 def plan_pools(problem: Problem, count: int, made_by: str) -> Plan:

@@ -13,7 +13,7 @@ from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.assemble import Workload
-from opweave.planners.width import average_width
+from opweave.planners.width import GUIDELINE, average_width, recommendations
 from opweave.reports.origin import origin_of
 from opweave.reports.page import plain, summary, table
 from opweave.simulator.simulate import simulate
@@ -22,8 +22,8 @@ _COSTLIEST = 10
 
 
 class Inspection:
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
+    def __init__(self, workload: Workload, cores: int, sockets: int) -> None:
+        self._workload, self._cores, self._sockets = workload, cores, sockets
         self.lanes = sorted({op.ran_on for op in workload.file.ops})
 
     @cached_property
@@ -45,13 +45,21 @@ class Inspection:
         for op, op_s in zip(file.ops, seconds, strict=True):
             phases[op.phase or "other"] = phases.get(op.phase or "other", 0.0) + op_s
         has_width = file.source.has_data_flow and any(op.type for op in graph.ops)
+        width = average_width(graph) if has_width else None
+        advice = recommendations(width, self._cores, self._sockets)
+        pools, threads = advice.get(GUIDELINE, (None, None))
         costliest = heapq.nlargest(_COSTLIEST, range(len(seconds)), key=seconds.__getitem__)
         return {
             "ops": len(graph.ops),
             "edges": len(graph.edges.source),
             "work_s": sum(seconds),
             "critical_path_s": max(graph.remaining_path_s(seconds)),
-            "average_width": average_width(graph) if has_width else None,
+            "average_width": width,
+            "cores": self._cores,
+            "sockets": self._sockets,
+            "pools": pools,
+            "threads": threads,
+            "recommendations": {name: {"pools": own[0], "threads": own[1]} for name, own in advice.items()},
             "parameter_bytes": sum(op.parameter_bytes for op in graph.ops),
             "step_s": file.profile.step_s,
             "replay_s": self.replay.makespan_s if self.replay else None,
@@ -74,6 +82,8 @@ class Inspection:
             ("average width", "unknown" if facts["average_width"] is None else f"{facts['average_width']:.2f}"),
             ("parameters", format_bytes(facts["parameter_bytes"]) if facts["parameter_bytes"] else "none recorded"),
         ]
+        for name, own in facts["recommendations"].items():
+            rows.append((name, f"{own['pools']} x {own['threads']} (pools x threads) on {self._cores} cores"))
         if work_s and set(phases := facts["work_s_by_phase"]) != {"other"}:
             rows.append(
                 ("phases", ", ".join(f"{phase} {part_s / work_s:.0%}" for phase, part_s in phases.items() if part_s))

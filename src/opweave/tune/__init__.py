@@ -1,0 +1,1 @@
+"""Internal. Finds the best thread and allocator settings for a script that cannot be changed."""

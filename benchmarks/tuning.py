@@ -1,7 +1,7 @@
 """Compare `opweave tune` with an exhaustive sweep, on six scripts. Run nothing else meanwhile.
 
-The sweep tries every setting once, and its three best again. Those, the tuner's choice, the default and the published
-advice are then timed afresh in interleaved rounds, by the scripts themselves.
+The sweep times every setting in turns with the default. Its three best, the tuner's choice and the published advice are
+then started afresh, and time themselves in shuffled turns. The best of those three stands for the sweep.
 """
 
 import argparse
@@ -9,8 +9,10 @@ import itertools
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
@@ -27,7 +29,7 @@ SCRIPTS = {
     "chain-train_on_batch": "TensorFlow",
     "ncf-inference": "TensorFlow",
 }
-_LEADERS = 3
+_LEADERS, _AT_ONCE, _SWEEP_ROUNDS, _TURN_S = 3, 4, 2, 0.15
 
 Variables = dict[str, str]
 
@@ -36,60 +38,80 @@ def command_of(script: str) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("scripts") / f"{SCRIPTS[script].lower()}_script.py"), script]
 
 
-def step_s(script: str, variables: Variables, seconds: float) -> float:
-    command, environment = [*command_of(script), "--seconds", str(seconds)], os.environ | variables
-    return float(subprocess.run(command, env=environment, capture_output=True, check=True).stdout.split()[-1])
+class Copy:
+    """A running script that waits for its turn."""
+
+    def __init__(self, script: str, variables: Variables, stack: ExitStack) -> None:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        process = subprocess.Popen([*command_of(script), "--turns"], env=os.environ | variables, text=True, **pipes)
+        self._process = stack.enter_context(process)
+        stack.callback(process.kill)
+
+    def answer(self) -> float:
+        """Its threads may spin while it waits, so it is stopped."""
+        line = next(line for line in self._process.stdout if line.startswith("seconds"))
+        self._process.send_signal(signal.SIGSTOP)
+        return float(line.split()[1])
+
+    def turn_s(self) -> float:
+        self._process.send_signal(signal.SIGCONT)
+        print(_TURN_S, file=self._process.stdin, flush=True)
+        return self.answer()
+
+
+def speedups(script: str, settings: list[Variables], default: Copy, rounds: int) -> list[float]:
+    """Over the default: the median of each round's ratio."""
+    with ExitStack() as stack:
+        copies, ratios = [Copy(script, variables, stack) for variables in settings], []
+        for copy in copies:
+            copy.answer()
+        for _ in range(rounds):
+            times_s = {copy: copy.turn_s() for copy in random.sample([default, *copies], len(copies) + 1)}
+            ratios.append([times_s[default] / times_s[copy] for copy in copies])
+    return list(map(median, zip(*ratios, strict=True)))
 
 
 def every_setting(space: Space, framework: str) -> list[Variables]:
+    """TensorFlow's threads are not OpenMP's, and a lone thread neither waits nor gains from binding."""
     counts, allocators = range(1, space.machine.threads + 1), [None, *space.allocators]
-    if (
-        framework == "TensorFlow"
-    ):  # Its threads are not OpenMP's, so more pools and threads than cores are tried instead.
-        counts = [*counts, 2 * space.machine.threads]  # type: ignore[assignment]
-        settings = itertools.product(counts, counts, allocators)
+    if framework == "TensorFlow":
+        settings = [Setting(*own) for own in itertools.product([*counts, 2 * counts[-1]], counts, allocators)]
     else:
-        settings = itertools.product([None], counts, allocators, (None, "active", "passive"), (None, True))  # type: ignore[assignment]
-    return [space.variables(Setting(*fields)) for fields in settings]
+        styles = itertools.product(counts[1:], allocators, (None, "active", "passive"), (None, True))
+        settings = [Setting(None, 1, allocator) for allocator in allocators] + [Setting(None, *own) for own in styles]
+    return [space.variables(setting) for setting in settings]
 
 
 def compare(script: str, options: argparse.Namespace) -> dict[str, float]:
-    framework, shuffler = SCRIPTS[script], random.Random(0)
+    framework = SCRIPTS[script]
     pattern = ["--step-pattern", "^batch"] * (script == "mobilenet-inference")
     tune = [sys.executable, "-m", "opweave", "tune", "--json", "--budget", options.budget, *pattern, "--"]
     tuned = json.loads(subprocess.run([*tune, *command_of(script)], stdout=subprocess.PIPE, check=True).stdout)
     space = Space({"framework": framework}, allowance())
     sweep = every_setting(space, framework)
-    swept = sorted(
-        (step_s(script, own, options.seconds), json.dumps(own)) for own in shuffler.sample(sweep, len(sweep))
-    )
-    best = min(swept[:_LEADERS], key=lambda entry: entry[0] * step_s(script, json.loads(entry[1]), options.seconds))
-    arms = {"tuned": tuned["best"]["env"], "sweep": json.loads(best[1]), "default": {}}
-    arms |= {name: space.variables(setting) for name, setting in space.starts().items() if framework == "TensorFlow"}
-    times_s: dict[str, list[float]] = {json.dumps(own, sort_keys=True): [] for own in arms.values()}
-    for _ in range(options.rounds):
-        for key in shuffler.sample(list(times_s), len(times_s)):
-            times_s[key].append(step_s(script, json.loads(key), options.seconds))
+    advised = {own for name, own in space.starts().items() if "advice" in name and framework == "TensorFlow"}
+    advice = list(map(space.variables, advised))
+    with ExitStack() as stack:
+        (default := Copy(script, {}, stack)).answer()
+        swept = [
+            gain
+            for first in range(0, len(sweep), _AT_ONCE)
+            for gain in speedups(script, sweep[first : first + _AT_ONCE], default, _SWEEP_ROUNDS)
+        ]
+        leaders = [sweep[number] for number in sorted(range(len(sweep)), key=swept.__getitem__)[-_LEADERS:]]
+        ours, *others = speedups(script, [tuned["best"]["env"], *leaders, *advice], default, options.rounds)
+        default_s = default.turn_s()
     print(
-        script,
-        tuned["best"]["setting"],
-        tuned["backend_speedup"],
-        tuned["notes"],
-        swept,
-        times_s,
-        file=sys.stderr,
-        flush=True,
+        script, tuned["best"]["setting"], tuned["backend_speedup"], leaders, ours, others, file=sys.stderr, flush=True
     )
-    seconds = {name: median(times_s[json.dumps(own, sort_keys=True)]) for name, own in arms.items()}
-    advice_s = min((own_s for name, own_s in seconds.items() if "advice" in name), default=seconds["default"])
     return {
         "trials": len(tuned["trials"]),
         "sweep's trials": len(sweep) + _LEADERS,
-        "default ms": seconds["default"] * 1e3,
+        "default ms": default_s * 1e3,
         "claimed": tuned["speedup"],
-        "vs default": seconds["default"] / seconds["tuned"],
-        "vs sweep": seconds["sweep"] / seconds["tuned"],
-        "vs advice": advice_s / seconds["tuned"],
+        "vs default": ours,
+        "vs sweep": ours / max(others[:_LEADERS]),
+        "vs advice": ours / max(others[_LEADERS:], default=1.0),
     }
 
 
@@ -97,8 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=list(SCRIPTS))
     parser.add_argument("--budget", default="2m")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.0, help="how long a script times itself")
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     for framework in dict.fromkeys(SCRIPTS[script] for script in options.scripts):
         rows = {script: compare(script, options) for script in options.scripts if SCRIPTS[script] == framework}

@@ -47,7 +47,7 @@ def recommender() -> keras.Model:
 stopwatch = Stopwatch(__doc__, ["inception-fit", "chain-train_on_batch", "ncf-inference"])
 batch = np.random.rand(16, 16, 16, 3).astype("float32"), np.random.randint(10, size=16)
 if stopwatch.options.workload == "inception-fit":
-    callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: stopwatch.step_ended())
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: stopwatch.step_ended())
     dataset = tf.data.Dataset.from_tensors(batch).repeat()
     classifier(wide=True).fit(dataset, steps_per_epoch=10**9, verbose=0, shuffle=False, callbacks=[callback])
 elif stopwatch.options.workload == "chain-train_on_batch":

@@ -1,27 +1,30 @@
-"""With --seconds, a script times itself and ends. That is how `tuning.py` checks the tuner independently."""
+"""With --turns, a script times itself: for each number on its input it steps that long, and prints a step's time.
+
+That is how `tuning.py` checks the tuner without its probe.
+"""
 
 import argparse
 import os
+import sys
 import time
-from statistics import median
+
+_WARM_UP_STEPS = 5
 
 
 class Stopwatch:
     def __init__(self, description: str | None, choices: list[str]) -> None:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("workload", choices=choices)
-        parser.add_argument("--seconds", type=float)
+        parser.add_argument("--turns", action="store_true")
         self.options, self._ends = parser.parse_args(), list[float]()
+        self._steps, self._seconds = _WARM_UP_STEPS, 0.0
 
     def step_ended(self) -> None:
-        ends, seconds = self._ends, self.options.seconds
-        if seconds:
-            ends.append(time.perf_counter())
-            if len(ends) > 8 and ends[-1] - ends[3] > seconds:
-                kept = ends[max(3, len(ends) // 4) :]
-                stride = max((len(kept) - 1) // 5, 1)
-                print(
-                    median((b - a) / stride for a, b in zip(kept[::stride], kept[stride::stride], strict=False)),
-                    flush=True,
-                )
+        if not self.options.turns:
+            return
+        (ends := self._ends).append(time.perf_counter())
+        if len(ends) > self._steps and ends[-1] - ends[0] > self._seconds:
+            print("seconds", (ends[-1] - ends[0]) / (len(ends) - 1), flush=True)
+            if not (line := sys.stdin.readline()):
                 os._exit(0)
+            self._ends, self._steps, self._seconds = [], 2, float(line)

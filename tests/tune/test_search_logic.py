@@ -10,8 +10,8 @@ import pytest
 from opweave.machine.cores import Allowance
 from opweave.tune import search
 from opweave.tune.events import steady_step_s
+from opweave.tune.runner import Outcome
 from opweave.tune.settings import DEFAULT, Setting, Space
-from opweave.tune.trial import Outcome
 
 MACHINE = Allowance(cores=16, cpus=32, threads=32, sockets=2)
 TENSORFLOW = {"framework": "TensorFlow", "has_openmp": False, "width": 2.3, "steps": "Keras fit"}

@@ -1,5 +1,6 @@
 """`tune` on real processes. Where a figure matters, the script prints it, so that no test depends on a clock."""
 
+import itertools
 import json
 import os
 import re
@@ -11,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from opweave.tune.trial import Runner
+from opweave.tune.runner import Runner
 
 STEPS = """
 import os, subprocess, sys, time
@@ -119,9 +120,34 @@ def test_the_probe_sees_a_pytorch_script_and_waits_for_its_save(script, tmp_path
     benchmarks = os.path.dirname(__import__("harness").__file__)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{benchmarks}")
     command = [*script(TRAINING)[:2], str(tmp_path / "model.pt")]
-    outcome = Runner(command, tmp_path, least_s=1.0).run({}, 100, "inspect")
+    with Runner(command, tmp_path, least_s=1.0) as runner:
+        outcome = runner.run({}, 100, "inspect")
     assert outcome.step_s and outcome.status is None, outcome.output
     assert "own sitecustomize" in outcome.output and (tmp_path / "model.pt").read_text() == "whole"
     facts = outcome.facts
     assert (facts["framework"], facts["loaders"], facts["width"]) == ("PyTorch", 1, pytest.approx(7 / 3))
     assert facts["steps"].startswith("optimizer") and re.fullmatch(r"set_num_threads\(\) at .*:4", facts["overridden"])
+
+
+LOCKING = """
+import fcntl, os, sys, time
+lock = open(sys.argv[1] + ".lock", "w")
+if "exclusive" in sys.argv:
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+while True:
+    with open(sys.argv[1], "a") as file:
+        print(os.getpid(), file=file)
+    time.sleep(0.01)
+    print("step")
+"""
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_a_trial_takes_turns_with_the_first_unless_they_clash(script, tmp_path, exclusive):
+    command = script(LOCKING)
+    with Runner([*command, *["exclusive"] * exclusive], tmp_path, re.compile("step"), least_s=0.3) as runner:
+        assert runner.run({}, 60, "inspect").step_s and runner.run({}, 60).step_s
+    with open(command[-1]) as file:
+        turns = len(list(itertools.groupby(file)))
+    assert turns == 2 if exclusive else 8 <= turns <= 14
+    assert_none_left(command)

@@ -12,7 +12,9 @@ import torch
 from onnx import helper, numpy_helper
 
 from opweave import OpweaveError, TrainStep, save_tensorflow_profile
-from opweave.tune.trial import Runner
+from opweave.formats.read import read_graph
+from opweave.predict.step import step_of
+from opweave.tune.runner import Runner
 
 WIDTH = 4  # Of every tensor. A network is a list of (kind, inputs); node 0 is the input, and -1 the node before.
 
@@ -151,7 +153,7 @@ def test_a_keras_profile_leaves_the_model_alone_and_serves_place_and_predict(opw
         opweave("predict", path, "--strategy", "sync-ps", "--workers", 4, "--bandwidth", "1kB/s", "--json")
     )
     assert result["points"][0]["samples_per_s"] == pytest.approx(2 * 1000 / (2 * found["parameter_bytes"]), rel=0.1)
-    assert not any("no operator is known" in note for note in result["notes"])
+    assert len({weight.gradient for weight in step_of(read_graph(path)).weights}) == 14
     (cluster := tmp_path / "cluster.toml").write_text('[[device]]\nname = "cpu"\ncount = 2\n')
     assert json.loads(opweave("place", path, "--cluster", cluster, "--partitioner", "heft", "--json"))["makespan_s"] > 0
     with pytest.raises(OpweaveError, match="a tuple or list of its arguments"):
@@ -184,7 +186,8 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("steps", SCRIPTS)
 def test_the_probe_finds_steps_and_width(tmp_path, steps):
-    outcome = Runner([sys.executable, "-c", SCRIPTS[steps]], tmp_path, least_s=0.3).run({}, 120, "inspect")
+    with Runner([sys.executable, "-c", SCRIPTS[steps]], tmp_path, least_s=0.3) as runner:
+        outcome = runner.run({}, 120, "inspect")
     facts = outcome.facts
     assert outcome.step_s and "trouble" not in facts, outcome
     assert (facts["framework"], facts["width"], facts["steps"].startswith(steps)) == ("TensorFlow", 4, True)

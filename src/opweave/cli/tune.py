@@ -51,8 +51,8 @@ def tune(
     from opweave.machine.cores import allowance
     from opweave.reports.tuning import TuningReport
     from opweave.tune.processes import guarded
+    from opweave.tune.runner import Runner
     from opweave.tune.search import ScriptError, Search
-    from opweave.tune.trial import Runner
 
     _tell(_WARNING)
     with tempfile.TemporaryDirectory(prefix="opweave-tune-") as folder, guarded(Path(folder)):
@@ -62,7 +62,7 @@ def tune(
             runner.interrupts += 1
 
         try:
-            with _on_ending_signals(interrupted):
+            with _on_ending_signals(interrupted), runner:
                 report = TuningReport(Search(runner, allowance(), deadline, _tell).run())
         except ScriptError as error:
             for line in error.output.strip().splitlines()[-30:]:

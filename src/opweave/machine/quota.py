@@ -1,5 +1,6 @@
-"""The CPU quota that control groups put on this process."""
+"""The quotas that control groups put on this process."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -7,10 +8,19 @@ from pathlib import Path, PurePosixPath
 
 def quota_cores(root: Path = Path("/")) -> float:
     """The tightest cgroup v1 or v2 quota on the process or its ancestors; infinite if there is none."""
-    return min(map(_quota_of, _group_folders(root)), default=math.inf)
+    return min(map(_quota_of, _group_folders(root, "cpu")), default=math.inf)
 
 
-def _group_folders(root: Path) -> Iterator[Path]:
+def memory_quota_bytes(root: Path = Path("/")) -> float:
+    limits = [math.inf]
+    for folder in _group_folders(root, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
+
+
+def _group_folders(root: Path, controller: str) -> Iterator[Path]:
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -18,11 +28,11 @@ def _group_folders(root: Path) -> Iterator[Path]:
     base = root / "sys/fs/cgroup"
     for line in memberships:
         controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         # In a container the mount's root is the group itself, so every ancestor is tried.
         relative = PurePosixPath(group.lstrip("/"))
-        for mount in {base / controllers, base / "cpu"} if controllers else {base}:
+        for mount in {base / controllers, base / controller} if controllers else {base}:
             for ancestor in (relative, *relative.parents):
                 yield mount / ancestor
 

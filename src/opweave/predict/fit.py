@@ -2,7 +2,8 @@
 
 A closed form is solved from a slow link and from slow hosts, corrected run by run to agree with the simulator, and
 solved again. From the best of these, Gauss-Newton steps follow the simulator's own slopes. Noisy runs shrink all costs
-alike, so that what they cannot tell apart is shared out; exact ties go to the link. A run is simulated about 13 times. The search is local.
+alike, so that what they cannot tell apart is shared out; exact ties go to the link. A run is simulated about 13 times.
+The search is local.
 """
 
 from collections.abc import Callable, Sequence
@@ -118,9 +119,9 @@ class _Search:
         runs_each = len(self._replay.runs) / len({run.subject for run in self._replay.runs})
         self._shrinkage = float(np.sqrt(runs_each * np.mean(np.square(self._errors(best))))) / _PRIOR_SHARE
         corrected = self._corrected(best)
-        for start in (best, np.array(_SLOW_HOSTS)):
+        for origin in (best, np.array(_SLOW_HOSTS)):
             self.simulated(
-                _lowest(lambda shares: np.append(corrected(shares), self._shrinkage * shares), [start], fixed)
+                _lowest(lambda shares: np.append(corrected(shares), self._shrinkage * shares), [origin], fixed)
             )
         best = min(map(np.array, self._known), key=self._loss)
         for number in range(_ROUNDS if crowds <= _FEW_CROWDS else _ROUNDS // 2):

@@ -33,12 +33,10 @@ def weights_of(workload: Workload, position: Mapping[int, int]) -> list[Weight]:
         if op.parameter_bytes:
             group = related["group", op.colocate] if op.colocate else []
             layer = related["layer", op.layer] if op.layer else []
-            choices = (
-                _feeding_updates(graph, [*group, *graph.successors[number]]),
-                layer,
-                group,
-                graph.successors[number],
-            )
+            feeding = _feeding_updates(graph, [*group, *graph.successors[number]])
+            # Keras passes all gradients through one operator, so the scope tells which is this weight's.
+            in_scope = [other for other in feeding if op.name.startswith(f"{graph.ops[other].layer}/")]
+            choices = (in_scope, feeding, layer, group, graph.successors[number])
             gradient = next(
                 (found for ops in choices if (found := _last_gradient(graph, ops, position)) is not None), None
             )

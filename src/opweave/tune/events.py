@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from bisect import bisect_right
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
@@ -99,9 +100,17 @@ class Events:
     def latest_step(self) -> float | None:
         return self._ends[self.stream][-1] if self.stream else None
 
+    @property
+    def prints_figures(self) -> bool:
+        return bool(self._pattern and {"time", "rate"} & self._pattern.groupindex.keys())
+
+    def ends_since(self, moment: float) -> list[float]:
+        ends = self._ends[self.stream] if self.stream else []
+        return ends[bisect_right(ends, moment) :]
+
     def step_s(self, least_s: float, final: bool) -> float | None:
         found = steady_step_s(self._ends[self.stream], least_s, final) if self.stream else None
-        if self._pattern and {"time", "rate"} & self._pattern.groupindex.keys():
+        if self.prints_figures:
             return (
                 median(self._printed_s[len(self._printed_s) // 3 :]) if self._printed_s and (found or final) else None
             )

@@ -74,12 +74,23 @@ class Family:
                 total_s += sum(process.cpu_times()[:2])
         return total_s
 
+    def resident_bytes(self) -> int:
+        total = 0
+        for process in self.members():
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_info().rss
+        return total
+
+    def let_go(self) -> None:
+        _signal_all(self._known, signal.SIGCONT)
+
     def note_open_files(self) -> None:
         """What is open for writing from the first step on, such as a database, is not a save while it is quiet."""
+        self.members()
         self._always_open = set(self._written())
 
     def _written(self) -> Iterator[str]:
-        for process in self.members():
+        for process in self._known:
             with contextlib.suppress(psutil.Error, OSError):
                 files = [file for file in process.open_files() if file.mode != "r" and file.fd > 2]
                 yield from (file.path for file in files if not _NOT_A_SAVE.search(file.path))

@@ -13,9 +13,9 @@ from statistics import median
 from opweave.core.errors import OpweaveError
 from opweave.core.units import format_seconds
 from opweave.machine.cores import Allowance
+from opweave.tune.runner import Outcome, Runner
 from opweave.tune.scores import Scores
 from opweave.tune.settings import DEFAULT, Setting, Space
-from opweave.tune.trial import Outcome, Runner
 
 _WORTH_MOVING = 1.02
 _FINAL_SHARE, _LEAST_ROUNDS, _MOST_ROUNDS = 0.4, 3, 6

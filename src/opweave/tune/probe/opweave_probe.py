@@ -37,9 +37,10 @@ def step(stream: str, certain: bool, timed: bool = True) -> None:
             if stop.read() not in ("", stream):
                 return
         say(parked=True)
-        while os.path.exists(FOLDER):
-            time.sleep(0.2)
-        os._exit(0)
+        while os.path.exists(_STOP):
+            time.sleep(0.01)
+        if not os.path.exists(FOLDER):
+            os._exit(0)
 
 
 @contextlib.contextmanager

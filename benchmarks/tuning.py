@@ -44,18 +44,22 @@ class Copy:
     def __init__(self, script: str, variables: Variables, stack: ExitStack) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         process = subprocess.Popen([*command_of(script), "--turns"], env=os.environ | variables, text=True, **pipes)
-        self._process = stack.enter_context(process)
+        self._process, self._variables = process, variables
+        stack.callback(process.communicate)
         stack.callback(process.kill)
 
     def answer(self) -> float:
-        """Its threads may spin while it waits, so it is stopped."""
-        line = next(line for line in self._process.stdout if line.startswith("seconds"))
+        """Its threads may spin while it waits, so it is stopped. If it has crashed, a step takes for ever."""
+        line = next((line for line in self._process.stdout if line.startswith("seconds")), "seconds inf")
         self._process.send_signal(signal.SIGSTOP)
         return float(line.split()[1])
 
     def turn_s(self) -> float:
         self._process.send_signal(signal.SIGCONT)
-        print(_TURN_S, file=self._process.stdin, flush=True)
+        try:
+            os.write(self._process.stdin.fileno(), f"{_TURN_S}\n".encode())
+        except BrokenPipeError:
+            print(f"With {self._variables}, it ended with status {self._process.wait()}.", file=sys.stderr)
         return self.answer()
 
 

@@ -43,6 +43,7 @@ class Copy:
 
     def __init__(self, script: str, variables: Variables, stack: ExitStack) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        pipes["start_new_session"] = True  # A stopped process is hung up on when its group loses its shell.
         process = subprocess.Popen([*command_of(script), "--turns"], env=os.environ | variables, text=True, **pipes)
         self._process, self._variables = process, variables
         stack.callback(process.communicate)

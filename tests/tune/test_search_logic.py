@@ -26,7 +26,7 @@ def searched(monkeypatch, cost, noise, seed, facts=TENSORFLOW, budget_s=300):
         clock.now += 5
         return Outcome(cost(variables) * math.exp(generator.gauss(0, noise)), 5, facts=facts)
 
-    runner = SimpleNamespace(run=run, interrupts=0, pattern=None, whole_process=False)
+    runner = SimpleNamespace(run=run, interrupts=0, pattern=None, whole_process=False, has_yardstick=noise < 0.1)
     result = search.Search(runner, MACHINE, budget_s, lambda _: None).run()
     assert clock.now <= budget_s
     return result
@@ -49,6 +49,13 @@ def test_it_climbs_from_the_guideline_to_the_best(monkeypatch, seed):
         "Intel's advice": Setting(2, 8),
         "TensorFlow's advice": Setting(2, 16),
     }
+
+
+def test_a_clear_gain_is_taken_even_after_few_trials(monkeypatch):
+    def cost(variables):
+        return 0.75 if variables.get("TF_NUM_INTRAOP_THREADS") == "8" else 1.0
+
+    assert all(searched(monkeypatch, cost, 0.03, seed, budget_s=43).best.threads == 8 for seed in range(20))
 
 
 @pytest.mark.parametrize("budget_s", [12, 60, 300])

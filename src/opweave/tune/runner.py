@@ -48,6 +48,10 @@ class Runner:
     def __exit__(self, *_: object) -> None:
         self._drop_yardstick()
 
+    @property
+    def has_yardstick(self) -> bool:
+        return self._yardstick is not None
+
     def _drop_yardstick(self) -> None:
         yardstick, self._yardstick = self._yardstick, None
         if yardstick:

@@ -1,6 +1,7 @@
 """The trials' times, and which differences between them are more than noise.
 
-Noise is taken to multiply, so everything is done on logarithms. Its size is pooled over all repeated settings.
+Noise is taken to multiply, so everything is done on logarithms. Its size is pooled over all repeated settings,
+and a few imagined repeats of the usual size, since a short budget has hardly any of its own.
 """
 
 import math
@@ -8,7 +9,7 @@ from statistics import fmean
 
 from opweave.tune.settings import Setting
 
-_ASSUMED_NOISE, _LEAST_NOISE = 0.1, 0.005
+_USUAL_NOISE, _USUAL_PAIRED_NOISE, _USUAL_REPEATS = 0.12, 0.06, 4
 _LEAST_GAIN = 1.02
 CONFIDENCE = 0.9
 _FALSE_GAINS, _LOOKS = 0.05, 3  # The final has two contenders, and is looked at after each round.
@@ -16,6 +17,7 @@ _FALSE_GAINS, _LOOKS = 0.05, 3  # The final has two contenders, and is looked at
 
 class Scores:
     def __init__(self) -> None:
+        self.paired = False  # Whether trials are timed against a yardstick.
         self.times_s: dict[Setting, list[float]] = {}
         self._fresh_from: dict[Setting, int] = {}
 
@@ -42,10 +44,10 @@ class Scores:
         from scipy.special import stdtrit  # type: ignore[import-untyped]
 
         groups = [[math.log(step_s) for step_s in times] for times in self.times_s.values()]
-        freedom = sum(len(logs) - 1 for logs in groups)
-        squares = sum((log - fmean(logs)) ** 2 for logs in groups for log in logs)
-        noise = max(math.sqrt(squares / freedom), _LEAST_NOISE) if freedom > 1 else _ASSUMED_NOISE
-        return float(stdtrit(freedom if freedom > 1 else 10, 1 - chance)) * noise * math.sqrt(variance_share)
+        freedom = _USUAL_REPEATS + sum(len(logs) - 1 for logs in groups)
+        squares = _USUAL_REPEATS * (_USUAL_PAIRED_NOISE if self.paired else _USUAL_NOISE) ** 2
+        squares += sum((log - fmean(logs)) ** 2 for logs in groups for log in logs)
+        return float(stdtrit(freedom, 1 - chance)) * math.sqrt(variance_share * squares / freedom)
 
     def interval_s(self, setting: Setting) -> tuple[float, float]:
         factor = math.exp(self._margin(1 / len(self._logs(setting)), (1 - CONFIDENCE) / 2))

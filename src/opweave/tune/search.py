@@ -116,6 +116,7 @@ class Search:
 
     def _record(self, setting: Setting, outcome: Outcome) -> None:
         self._result.log.append((setting, outcome))
+        self._scores.paired = self._runner.has_yardstick
         if outcome.step_s:
             self._scores.add(setting, outcome.step_s)
         elif setting not in self._failed:
@@ -161,7 +162,7 @@ class Search:
         scores.begin_final()
         for number in range(_MOST_ROUNDS if finalists else 0):
             order = [DEFAULT, *finalists][:: 1 if number % 2 else -1]
-            if self._affordable < len(order):
+            if not (order := order[: max(self._affordable, 0)]):
                 break
             for setting in order:
                 if not self._runner.interrupts:

@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-ranks test-tensorflow examples lint bench
+.PHONY: demo test test-ranks test-tensorflow test-gpu examples lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/opweave demo
 
 test: $(READY)
-	$(BIN)/pytest -q --ignore tests/distributed --ignore tests/with_tensorflow
+	$(BIN)/pytest -q --ignore tests/distributed --ignore tests/with_tensorflow --ignore tests/gpu
 
 test-ranks: $(READY)
 	$(BIN)/pytest -q tests/distributed
@@ -16,6 +16,9 @@ test-ranks: $(READY)
 test-tensorflow: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,tensorflow]'
 	$(BIN)/pytest -q tests/with_tensorflow
+
+test-gpu: $(READY)
+	$(BIN)/pytest -q -rs tests/gpu
 
 examples: $(READY)
 	$(BIN)/pytest -q examples
@@ -28,6 +31,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/race.py
+
+bench-gpu: $(READY)
+	$(BIN)/python benchmarks/gpu.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

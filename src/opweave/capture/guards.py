@@ -7,6 +7,11 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.misc import RandomVariable
 from torch._guards import Guard, TracingContext
+from torch.fx import GraphModule
+
+from opweave.capture.dynamo import UncapturableError, loss_position
+from opweave.capture.recorder import CPU
+from opweave.capture.traced import TracedGraph
 
 FROZEN_PYTHON_GENERATOR = "it advances a generator of Python's random module, whose state Dynamo would freeze"
 
@@ -23,6 +28,17 @@ def tighten_guards() -> None:
     home = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")
     for kind in ("forward", "forward_pre", "backward", "backward_pre"):
         guards.add(AttrSource(home, f"_global_{kind}_hooks").make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def traced_whole(module: GraphModule, device: torch.device = CPU) -> tuple[TracedGraph, int | None]:
+    """A whole step's graph, with its guards tightened; and which output is the loss, if a tensor is there."""
+    if freezes_python_generator():
+        raise UncapturableError(FROZEN_PYTHON_GENERATOR)
+    tighten_guards()
+    traced = TracedGraph(module, device)
+    if traced.reads_data:
+        raise UncapturableError(traced.reads_data)
+    return traced, loss_position(module)
 
 
 def freezes_python_generator() -> bool:

@@ -125,3 +125,13 @@ def row_major(sizes: Sequence[int]) -> tuple[int, ...]:
         strides.append(stride)
         stride *= max(size, 1)
     return tuple(reversed(strides))
+
+
+def flat_view(tensor: torch.Tensor, base: Ref) -> torch.Tensor:
+    """The whole buffer."""
+    return tensor.detach().as_strided((base.extent_bytes // base.dtype.itemsize,), (1,))
+
+
+def view_of(flat: torch.Tensor, ref: Ref) -> torch.Tensor:
+    flat = flat if flat.dtype == ref.dtype else flat.view(ref.dtype)
+    return flat.as_strided(ref.sizes, ref.strides, flat.storage_offset() + ref.offset)

@@ -19,6 +19,7 @@ from opweave.capture.schemas import Schema, schema_of
 from opweave.core.graph import Phase
 
 aten = torch.ops.aten
+CPU = torch.device("cpu")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.layout, torch.memory_format)
 _UNINITIALISED = frozenset({"empty_like", "new_empty", "new_empty_strided"})
 
@@ -27,10 +28,11 @@ class _InexpressibleError(Exception):
     pass
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
+def is_ordinary(tensor: torch.Tensor, device: torch.device = CPU) -> bool:
+    """Plain and dense, and on that device or the CPU."""
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
+        and (tensor.is_cpu or tensor.device == device)
         and tensor.layout is torch.strided
         and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested)
         and not tensor._is_zerotensor()
@@ -38,8 +40,9 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = CPU) -> None:
         super().__init__()
+        self._device, self._where = device, f"not dense or not on {'the CPU' if device == CPU else device}"
         self.program = Program([], [], [], 0)
         self.problem: str | None = None
         self.phase: Phase = "forward"
@@ -75,7 +78,7 @@ class Recorder(TorchDispatchMode):
 
     def ref(self, tensor: torch.Tensor) -> Ref | None:
         """The tensor as a view of a known buffer."""
-        known = self._buffers.get(tensor.untyped_storage()._cdata) if is_ordinary(tensor) else None
+        known = self._buffers.get(tensor.untyped_storage()._cdata) if is_ordinary(tensor, self._device) else None
         if known is None:
             return None
         buffer, first_byte, size_bytes, _ = known
@@ -132,16 +135,16 @@ class Recorder(TorchDispatchMode):
                 return ref
             if is_ordinary(value) and value.dim() == 0 and value.untyped_storage()._cdata not in self._buffers:
                 return value.clone()  # PyTorch wraps numbers in tensors without an operator.
-            raise _InexpressibleError("uses a tensor that is not dense, not on the CPU, or from outside the graph")
+            raise _InexpressibleError(f"uses a tensor that is {self._where}, or from outside the graph")
         if isinstance(value, list | tuple):
             return [self._operand(item) for item in value]
-        if isinstance(value, _PLAIN) or (isinstance(value, torch.device) and value.type == "cpu"):
+        if isinstance(value, _PLAIN) or (isinstance(value, torch.device) and value.type in ("cpu", self._device.type)):
             return value
         raise _InexpressibleError(f"takes a {type(value).__name__}")
 
     def _record_constant(self, tensor: torch.Tensor) -> None:
-        if not is_ordinary(tensor):
-            raise _InexpressibleError("makes a constant that is not dense or not on the CPU")
+        if not is_ordinary(tensor, self._device) or tensor.device != self._device:
+            raise _InexpressibleError(f"makes a constant that is {self._where}")
         if tensor.untyped_storage()._cdata not in self._buffers:
             self._append(aten.clone.default, (tensor.clone(), None), (self._new_buffer(tensor),))
 
@@ -155,12 +158,15 @@ class Recorder(TorchDispatchMode):
         writes = self._writes(op, schema, values, operands)
         returned = result if schema.result_count > 1 else (result,) * schema.result_count
         tensors = [item for entry in returned for item in (entry if isinstance(entry, list | tuple) else (entry,))]
+        if self._device != CPU and tensors and all(tensor is None or tensor.is_cpu for tensor in tensors):
+            raise _InexpressibleError("computes on the CPU, which a CUDA graph would not repeat")
         first_new = self.program.buffer_count
         results = tuple(self._result(tensor, first_new) for tensor in tensors)
         if op._opname in _UNINITIALISED and (made := results[0]):
             # It needs nothing from its operand, so a dropout mask can be drawn before the activation exists.
+            device = None if self._device == CPU else self._device
             self._append(
-                aten.empty_strided.default, ([*made.sizes], [*made.strides], made.dtype, None, None, None), results
+                aten.empty_strided.default, ([*made.sizes], [*made.strides], made.dtype, None, device, None), results
             )
         elif writes or any(results) or not tensors or op.namespace != "aten":  # Otherwise, a view in disguise.
             self._append(op, tuple(operands), results, writes, schema.ordered)
@@ -186,8 +192,8 @@ class Recorder(TorchDispatchMode):
     def _result(self, tensor: torch.Tensor | None, first_new: int) -> Ref | None:
         if tensor is None:
             return None
-        if not is_ordinary(tensor):
-            raise _InexpressibleError("returns a tensor that is not dense or not on the CPU")
+        if not is_ordinary(tensor, self._device):
+            raise _InexpressibleError(f"returns a tensor that is {self._where}")
         known = self._buffers.get(tensor.untyped_storage()._cdata)
         if known is None:
             return self._new_buffer(tensor)

@@ -45,7 +45,7 @@ class Capture:
 class Recording:
     def __init__(self, traced: TracedGraph, args: Sequence[Any]) -> None:
         """Run the forward pass."""
-        self._recorder = recorder = Recorder()
+        self._recorder = recorder = Recorder(traced.device)
         tensors = traced.tensors(args)
         self._leaves = [recorder.add_input(tensor) for tensor in tensors]
         recorder.program.parameter_names = {
@@ -73,7 +73,7 @@ class Recording:
         wanted = {position: leaf for position, leaf in enumerate(self._leaves) if leaf.requires_grad}
         starts = [self.outputs[position] for position in seeds]
         aliases = [recorder.add_input(seed) for seed in seeds.values()]
-        with self._naming_errors(), torch.autocast("cpu", enabled=False), recorder:
+        with self._naming_errors(), torch.autocast(starts[0].device.type, enabled=False), recorder:
             found = torch.autograd.grad(starts, list(wanted.values()), aliases, retain_graph, allow_unused=True)
             taken = {ref.buffer for ref in (*recorder.program.inputs, *self._output_refs) if type(ref) is Ref}
             gradients = {
@@ -102,7 +102,7 @@ class Recording:
         strides = leaf.stride() if Ref.like(leaf, 0).is_dense else row_major(leaf.shape)
         whole = gradient.untyped_storage().nbytes() == gradient.nbytes
         if ref is None or ref.buffer in taken or not whole or not ref.has_strides(strides):
-            return torch.empty_strided(leaf.shape, strides, dtype=leaf.dtype).copy_(gradient)
+            return torch.empty_strided(leaf.shape, strides, dtype=leaf.dtype, device=leaf.device).copy_(gradient)
         taken.add(ref.buffer)
         return gradient if ref.strides == strides else gradient.as_strided(leaf.shape, strides)
 
@@ -116,7 +116,7 @@ class Recording:
                 self._recorder.refuse(f"it returns a {type(output).__name__}")
             return output
         if (ref := self._recorder.ref(output)) is None:
-            self._recorder.refuse("it returns a tensor that is not dense or not on the CPU")
+            self._recorder.refuse("it returns a tensor that is not dense or on another device")
         return ref
 
     @contextmanager

@@ -9,6 +9,8 @@ import torch
 # These write their running statistics without saying so.
 _UNDECLARED_WRITES = {
     "native_batch_norm": ("running_mean", "running_var"),
+    "cudnn_batch_norm": ("running_mean", "running_var"),
+    "miopen_batch_norm": ("running_mean", "running_var"),
     "batch_norm_update_stats": ("running_mean", "running_var"),
     "mkldnn_rnn_layer_backward": ("workspace",),
 }

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from opweave.capture.checkpoint import run_checkpointed
 from opweave.capture.places import dotted_name, name_place, place_of_node
 from opweave.capture.program import Place
-from opweave.capture.recorder import Recorder, is_ordinary
+from opweave.capture.recorder import CPU, Recorder, is_ordinary
 from opweave.capture.substitutes import draw_from_numpy, graphs_in, name_of, restore_eager_behaviour, unwrap_float
 
 _TOUCHES_GENERATOR = re.compile(r"seed|rng_state|^[gs]et_state$")
@@ -31,8 +31,8 @@ class Signature(NamedTuple):
 class TracedGraph:
     """Must be made while Dynamo compiles, since it reads what Dynamo then discards."""
 
-    def __init__(self, module: GraphModule) -> None:
-        self.module = module
+    def __init__(self, module: GraphModule, device: torch.device = CPU) -> None:
+        self.module, self.device = module, device
         placeholders = module.graph.find_nodes(op="placeholder")
         examples: list[Any] = [node.meta.get("example_value") for node in placeholders]
         self.tensor_positions = [i for i, example in enumerate(examples) if isinstance(example, torch.Tensor)]
@@ -72,9 +72,11 @@ class TracedGraph:
         return replaced
 
     def input_problem(self, args: Sequence[Any]) -> str | None:
-        for name, tensor in zip(self.names, self.tensors(args), strict=True):
-            if not is_ordinary(tensor):
-                return f"{name or 'an input'} is not a plain dense tensor on the CPU"
+        for name, position in zip(self.names, self.tensor_positions, strict=True):
+            is_elsewhere = args[position].device != self.device and position not in self._varying_floats
+            if is_elsewhere or not is_ordinary(args[position], self.device):
+                where = "the CPU" if self.device == CPU else self.device
+                return f"{name or 'an input'} is not a plain dense tensor on {where}"
         return None
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -196,4 +198,5 @@ def _returns_aliases(module: GraphModule, inputs: list[Any]) -> bool:
 
 
 def _ambient_modes() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    autocasts = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), *autocasts

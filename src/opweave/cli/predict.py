@@ -11,9 +11,9 @@ from opweave.cli.scaling import (
     BatchSize,
     CalibrationPath,
     Loading,
+    checked_step,
     parse_workers,
     read_site,
-    read_step,
 )
 from opweave.core.files import write_atomically
 from opweave.core.units import parse_bytes
@@ -64,12 +64,13 @@ def predict(
 
     from opweave.formats.chrome_trace import encode_trace
     from opweave.formats.opening import blamed_on
+    from opweave.formats.read import read_graph
     from opweave.predict.curve import predict_curve
     from opweave.predict.point import Job
     from opweave.reports.scaling import ScalingReport
 
     site, notes = read_site(cluster, calibration, bandwidth, latency)
-    step = read_step(file, costs, batch_size, loading)
+    step = checked_step(file, read_graph(file, costs), batch_size, loading)
     own_flags: dict[str, dict[str, object]] = {
         "-ps": {
             "--servers": servers,

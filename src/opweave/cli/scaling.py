@@ -13,6 +13,7 @@ from opweave.core.units import format_bytes_per_s, format_seconds, parse_bytes_p
 from opweave.formats.limits import MAX_DEVICES, MAX_QUANTITY
 
 if TYPE_CHECKING:
+    from opweave.formats.assemble import Workload
     from opweave.predict.site import Site
     from opweave.predict.step import Step
 
@@ -41,13 +42,12 @@ def _time_s(text: str, flag: str) -> float:
     return seconds
 
 
-def read_step(file: Path, costs: Path | None, batch_size: int | None, loading: str | None) -> "Step":
+def checked_step(file: Path, workload: "Workload", batch_size: int | None, loading: str | None) -> "Step":
     from opweave.formats.opening import blamed_on
-    from opweave.formats.read import read_graph
     from opweave.predict.step import step_of
 
     check_count("--batch-size", batch_size, 2**40)
-    loading_s, workload = None if loading is None else _time_s(loading, "--loading"), read_graph(file, costs)
+    loading_s = None if loading is None else _time_s(loading, "--loading")
     with blamed_on(file):
         if batch_size and (recorded := workload.file.profile.batch_size) and recorded != batch_size:
             note = f"The profile records a batch of {recorded:,}. --batch-size renames that, and changes no time."

@@ -11,7 +11,7 @@ from opweave.formats.limits import MAX_OPS, MAX_QUANTITY
 from opweave.formats.problems import suggestion
 from opweave.formats.records import FileOp, GraphFile, Profile
 
-_SIZES = ("output_bytes", "parameter_bytes", "memory_bytes", "saved_bytes", "saved_for_weight_bytes")
+_SIZES = ("output_bytes", "parameter_bytes", "memory_bytes", "saved_bytes", "saved_for_weight_bytes", "gpu_share")
 _NAMES_SHOWN = 12
 
 

@@ -32,6 +32,7 @@ class FileOp(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     saved_for_weight_bytes: float = 0  # Held from then until its layer's weight gradient.
     colocate: str | int = ""
     ran_on: str = ""  # The thread, stream or device that it was measured on.
+    gpu_share: float = 0  # Of the multiprocessors, that a kernel has blocks for; 0 if unknown.
     samples_s: list[float] = []
     seconds_by_threads: dict[int, float] = {}
 

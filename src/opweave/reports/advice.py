@@ -66,6 +66,7 @@ class AdviceReport:
         self, step: Step, options: list[Option], dropped: dict[tuple[str, str], list[int]], notes: list[str]
     ) -> None:
         self._step, self._options, self._dropped, self._notes = step, options, dropped, notes
+        self.winner = options[0]
 
     @cached_property
     def facts(self) -> dict[str, Any]:

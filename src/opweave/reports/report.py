@@ -46,6 +46,8 @@ class Report:
     tensor_names: tuple[str, ...] = ()
     parallel: dict[str, Any] | None = None
     call: Run | None = None  # Under a parallel strategy: the pieces of this rank's latest call.
+    gpu: dict[str, Any] | None = None
+    gpu_profile: Run | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Times are in seconds and sizes in bytes. What has not been measured is None."""
@@ -67,6 +69,7 @@ class Report:
             "ran_eagerly": list(self.ran_eagerly),
             "costliest": self._costliest(),
             "parallel": self.parallel,
+            "gpu": self.gpu,
             **self._details(),
         }
 
@@ -76,10 +79,8 @@ class Report:
 
     def save_trace(self, path: FilePath) -> None:
         """Write the latest scheduled run as a Chrome trace, for Perfetto."""
-        self._main_run("trace")
-        write_atomically(
-            path, encode_trace([(run.graph, run.timeline) for run in ([self.call] if self.call else self.runs)])
-        )
+        runs = [self.call] if self.call and self.runs else self.runs or [self._main_run("trace")]
+        write_atomically(path, encode_trace([(run.graph, run.timeline) for run in runs]))
 
     def save_profile(self, path: FilePath) -> None:
         """Write the graph with its measured costs; of several captured regions, the longest."""
@@ -98,6 +99,8 @@ class Report:
         write_atomically(path, encode_profile(run.graph, run.timeline, measured, profile, run.samples))
 
     def _main_run(self, wanted: str) -> Run:
+        if self.gpu_profile:
+            return self.gpu_profile
         if not self.runs:
             why = "; ".join(self.ran_eagerly) or "it takes at least two calls"
             raise OpweaveError(f"There is no {wanted} to save, because no step has run scheduled: {why}.")
@@ -156,7 +159,11 @@ class Report:
             return f"{self.parallel['strategy']} on {self.parallel['ranks']} ranks; no speed-up was measured."
         if not self.settled:
             return f"Still profiling after {self.calls} calls; the speed-up is measured at the end."
-        return "Scheduled without a race, so no speed-up was measured." if self.runs else "Nothing is scheduled."
+        return (
+            "Scheduled without a race, so no speed-up was measured."
+            if self.runs or self.gpu
+            else "Nothing is scheduled."
+        )
 
     def _rows(self, facts: dict[str, Any]) -> list[tuple[str, str]]:
         rows = [("scheduled", f"{self.scheduled_fraction:.0%} of the last call's operators")] if self.calls else []
@@ -178,6 +185,7 @@ class Report:
                 ("core use", f"{facts['core_use']:.0%}"),
                 ("peak memory", f"{format_bytes(facts['peak_bytes'])} of tensors"),
             ]
+        rows += _gpu_rows(self.gpu) if self.gpu and self.gpu["plan"] != "eager" else []
         rows += _parallel_rows(self.parallel) if self.parallel else []
         return rows + [("ran eagerly", reason) for reason in self.ran_eagerly]
 
@@ -200,6 +208,16 @@ class Report:
         output = io.StringIO()
         Console(file=output, width=120, color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def _gpu_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    raced = ", ".join(f"{arm} {format_seconds(seconds)}" for arm, seconds in facts["raced_s"].items())
+    return [
+        ("plan", f"{facts['plan']}, with {facts['ops_on_second_stream']} operators on the second stream"),
+        ("CUDA graph", f"no: {facts['no_graph_because']}" if facts["no_graph_because"] else "yes"),
+        ("peak memory", f"{format_bytes(facts['peak_bytes'])} of tensors"),
+        *[("raced", raced)] * bool(raced),
+    ]
 
 
 def _parallel_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:

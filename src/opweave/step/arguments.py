@@ -9,6 +9,7 @@ from opweave.core.errors import OpweaveError
 from opweave.planners.auto import SCHEDULES
 
 _MOST_THREADS = 1024
+_GPU_SCHEDULES = ("auto", "serial", "multi-stream")
 
 
 def checked_model(model: Any) -> torch.nn.Module:
@@ -41,12 +42,10 @@ def checked_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
 
 
 def check_options(
-    loss_fn: Any, clip_grad_norm: Any, accumulate: Any, grad_scaler: Any, schedule: Any, threads: Any, timeout_s: Any
+    loss_fn: Any, clip_grad_norm: Any, accumulate: Any, grad_scaler: Any, threads: Any, timeout_s: Any
 ) -> None:
     if not callable(loss_fn):
         raise OpweaveError(f"loss_fn must be callable as loss_fn(model, *batch), not {type(loss_fn).__name__}.")
-    if schedule not in SCHEDULES:
-        raise OpweaveError(f"schedule must be one of {', '.join(map(repr, SCHEDULES))}, not {schedule!r}.")
     if grad_scaler is not None and not isinstance(grad_scaler, torch.amp.GradScaler):
         raise OpweaveError(f"grad_scaler must be a torch.amp.GradScaler, not {type(grad_scaler).__name__}.")
     _check_count("accumulate", accumulate, math.inf)
@@ -55,6 +54,12 @@ def check_options(
     for name, value in (("clip_grad_norm", 1 if clip_grad_norm is None else clip_grad_norm), ("timeout_s", timeout_s)):
         if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
             raise OpweaveError(f"{name} must be a positive number, not {value!r}.")
+
+
+def check_schedule(schedule: Any, on_gpu: bool) -> None:
+    if schedule not in (choices := _GPU_SCHEDULES if on_gpu else SCHEDULES):
+        device = "GPU" if on_gpu else "CPU"
+        raise OpweaveError(f"On a {device}, schedule must be one of {', '.join(map(repr, choices))}, not {schedule!r}.")
 
 
 def _check_count(name: str, value: Any, most: float) -> None:

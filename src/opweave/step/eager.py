@@ -13,6 +13,7 @@ from opweave.step.duel import Duel
 from opweave.step.results import check_loss
 
 if TYPE_CHECKING:
+    from opweave.reports.report import Report
     from opweave.step.catalogue import Catalogue
     from opweave.step.region import Region
     from opweave.step.scheduled import Scheduled
@@ -30,6 +31,13 @@ class EagerGradients:
         self.regions: list[Region] = []
         self.active_regions: list[Region] = []  # Those of the latest call in pieces.
         self.latest: Scheduled | None = None
+
+    @property
+    def updates_in_graph(self) -> bool:
+        return self.native
+
+    def described(self, report: "Report") -> "Report":
+        return report
 
     def compute(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
         """Run `loss_fn` and the backward pass, and return the result of `loss_fn`."""

@@ -12,10 +12,8 @@ from opweave.capture.dynamo import (
     CompiledLoss,
     UncapturableError,
     is_being_watched,
-    loss_position,
 )
-from opweave.capture.guards import FROZEN_PYTHON_GENERATOR, freezes_python_generator, tighten_guards
-from opweave.capture.traced import TracedGraph
+from opweave.capture.guards import traced_whole
 from opweave.runtime.cpu.build import executor_problem
 from opweave.search.trial import EAGER
 from opweave.step.batches import batch_shapes, tensors_in
@@ -155,12 +153,7 @@ class Gradients(EagerGradients):
         return result if failure.maybe_users_error else self._forward(args, kwargs, call)
 
     def _compile_whole(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
-        if freezes_python_generator():
-            raise UncapturableError(FROZEN_PYTHON_GENERATOR)
-        tighten_guards()
-        traced, position = TracedGraph(module), loss_position(module)
-        if traced.reads_data:
-            raise UncapturableError(traced.reads_data)
+        traced, position = traced_whole(module)
         if position is None:  # No tensor where the loss should be; the caller will say so.
             return module.forward
         whole = WholeStep(traced, position, self._engine)

@@ -16,7 +16,8 @@ from opweave.core.files import FilePath
 from opweave.core.units import parse_bytes
 from opweave.reports.report import Report
 from opweave.runtime.cpu.executor import release_recycled_memory
-from opweave.step.arguments import check_options, checked_model, checked_optimizers
+from opweave.runtime.cuda.device import gpu_of
+from opweave.step.arguments import check_options, check_schedule, checked_model, checked_optimizers
 from opweave.step.batches import batch_size
 from opweave.step.call import Call
 from opweave.step.eager import EagerGradients
@@ -42,9 +43,9 @@ class TrainStep:
         clip_grad_norm: The most that the gradients' global norm may be.
         accumulate: Update on every n-th call, with the mean of the n gradients.
         grad_scaler: Scales the loss, and skips steps whose gradients overflow.
-        schedule: "auto", "serial", "width" or "hill-climb".
+        schedule: "auto", "serial", "width" or "hill-climb"; on a GPU, "auto", "serial" or "multi-stream".
         threads: Cores to use; by default what affinity, quota and `torch.get_num_threads()` allow.
-        memory_limit: Bytes, or a size such as "8GiB"; by default 1.25 times the ordinary peak.
+        memory_limit: Bytes, or a size such as "8GiB"; by default 1.25 times the ordinary peak, or 1.1 on a GPU.
         parallel: `DataParallel()`, `Pipeline(microbatches)`, `ModelParallel()` or `ParameterServer()`, under torchrun.
         timeout_s: How long to wait for a stalled rank. A single process never waits.
         strict: Raise `OpweaveError` instead of falling back to eager.
@@ -66,13 +67,13 @@ class TrainStep:
         timeout_s: float = 1800,
         strict: bool = False,
     ) -> None:
-        check_options(loss_fn, clip_grad_norm, accumulate, grad_scaler, schedule, threads, timeout_s)
+        check_options(loss_fn, clip_grad_norm, accumulate, grad_scaler, threads, timeout_s)
         limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
         self._optimizers = checked_optimizers(optimizer)
         self._max_norm, self._accumulate = clip_grad_norm, accumulate
         self._scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
         self._engine = Engine(Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None))
-        self._gradients = _gradients_for(checked_model(model), loss_fn, self._engine)
+        self._gradients = _gradients_for(checked_model(model), loss_fn, self._engine, self._optimizers)
         self._history = History(accumulate)
         self._pending = 0  # Calls since the last update.
         self._updated = False
@@ -149,7 +150,7 @@ class TrainStep:
     def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         began = time.perf_counter()
         self._start_call()
-        in_graph = self._gradients.native and self._accumulate == 1 and self._scaler is None
+        in_graph = self._gradients.updates_in_graph and self._accumulate == 1 and self._scaler is None
         with InterruptShield() as shield:
             call = Call(
                 self._loss_scale(), OptimizerView(self._optimizers) if in_graph else None, self._max_norm, shield
@@ -243,7 +244,7 @@ class TrainStep:
         ]
         if self._scaler:
             reasons.append("optimizer: the gradient scaler calls its step()")
-        report = step_report(self._gradients, self._engine, self._history, reasons)
+        report = self._gradients.described(step_report(self._gradients, self._engine, self._history, reasons))
         return self._ranks.described(report) if self._ranks else report
 
     def save_profile(self, path: FilePath) -> None:
@@ -284,10 +285,19 @@ class TrainStep:
         self._close(error)
 
 
-def _gradients_for(model: torch.nn.Module, loss_fn: Callable[..., Any], engine: Engine) -> EagerGradients:
+def _gradients_for(
+    model: torch.nn.Module, loss_fn: Callable[..., Any], engine: Engine, optimizers: Sequence[Optimizer]
+) -> EagerGradients:
+    gpu = gpu_of(model)
+    check_schedule(engine.settings.schedule, on_gpu=gpu is not None)
     if problem := moved_api():
         engine.fall_back(problem)
         return EagerGradients(model, loss_fn)
+
+    if gpu and not engine.settings.parallel:
+        from opweave.step.gpu.gradients import GpuGradients
+
+        return GpuGradients(model, loss_fn, engine, gpu, optimizers)
 
     from opweave.step.gradients import Gradients
 

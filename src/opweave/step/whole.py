@@ -78,7 +78,7 @@ class WholeStep:
         else:
             self.shapes.keep(signature, recording.capture())
         tensors = self.traced.tensors(args)
-        _deliver([tensors[position] for position in gradients], list(gradients.values()))
+        deliver([tensors[position] for position in gradients], list(gradients.values()))
         call.backward_done = True
         return [output.detach() if isinstance(output, torch.Tensor) else output for output in recording.outputs]
 
@@ -96,7 +96,7 @@ class WholeStep:
             return self.traced.run(args)
         seed = capture.program.inputs[len(tensors)]
         inputs = [*tensors, torch.full(seed.sizes, call.loss_scale, dtype=seed.dtype, device="cpu"), *tail_inputs]
-        if call.interleaver and scheduled.settled and _are_plain_leaves(targets):
+        if call.interleaver and scheduled.settled and are_plain_leaves(targets):
             call.shield.hold()
             if (outputs := call.interleaver.run_in_pieces(scheduled, capture, inputs)) is not None:
                 call.scheduled_ops, call.backward_done = scheduled.size, True
@@ -114,7 +114,7 @@ class WholeStep:
         outputs = capture.unpack_outputs(results)
         gradients = list(capture.unpack_gradients(results).values())
         if tail == _NO_TAIL:
-            _deliver(targets, gradients)
+            deliver(targets, gradients)
         else:
             accumulate_gradients(targets, gradients)
         call.grad_norm = next(results, None)
@@ -135,7 +135,7 @@ class WholeStep:
 def _tail_for(capture: Capture, targets: list[torch.Tensor], call: Call) -> tuple[_Tail, list[torch.Tensor]]:
     """The updates that can join the program, and the inputs they add."""
     view = call.optimizers
-    if view is None or not _are_plain_leaves(targets):
+    if view is None or not are_plain_leaves(targets):
         return _NO_TAIL, []
     members = [
         (position, target, len(parts) == 1)
@@ -171,15 +171,15 @@ def _with_tail(capture: Capture, tail: _Tail, max_norm: float | None) -> Program
     return program
 
 
-def _are_plain_leaves(tensors: list[torch.Tensor]) -> bool:
+def are_plain_leaves(tensors: list[torch.Tensor]) -> bool:
     """Dynamo's guards miss hooks on tensors, and weights that were tied after it looked."""
     distinct = len(set(map(id, tensors))) == len(tensors)
     return distinct and all(tensor.is_leaf and not has_gradient_hooks(tensor) for tensor in tensors)
 
 
-def _deliver(targets: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
-    if _are_plain_leaves(targets):
+def deliver(targets: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
+    if are_plain_leaves(targets):
         accumulate_gradients(targets, gradients)
         return
-    with torch.autocast("cpu", enabled=False):  # Autograd runs the hooks, and the graph behind an input.
+    with torch.autocast(targets[0].device.type, enabled=False):  # Autograd runs hooks, and an input's history.
         torch.autograd.backward(targets, gradients)

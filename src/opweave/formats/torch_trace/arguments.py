@@ -24,6 +24,7 @@ class Arguments(msgspec.Struct, frozen=True, gc=False):
     awaited_record: int | None = None  # The correlation of the call that recorded the awaited event.
     collective: str = ""
     size_bytes: int = 0  # Of a gradient, a message or a copy.
+    gpu_share: float = 0.0
 
 
 NO_ARGUMENTS = Arguments()
@@ -40,6 +41,7 @@ class _Fields(msgspec.Struct, gc=False):
     sequence: Any = msgspec.field(default=None, name="Sequence number")
     collective: Any = msgspec.field(default="", name="Collective name")
     elements: Any = msgspec.field(default=None, name="In msg nelems")
+    blocks: Any = msgspec.field(default=None, name="blocks per SM")
 
 
 class _Shapes(msgspec.Struct, gc=False):
@@ -75,6 +77,7 @@ def read_arguments(raw: msgspec.Raw, event_name: str) -> Arguments:
         integer(fields.wait_on_cuda_event_record_corr_id),
         str(fields.collective),
         size_bytes or integer(fields.copied) or 0,
+        float(min(max(fields.blocks, 0), 1)) if type(fields.blocks) in (int, float) else 0.0,
     )
     return NO_ARGUMENTS if arguments == NO_ARGUMENTS else arguments  # Shared, since most events have none.
 

@@ -83,5 +83,6 @@ def _record(node: Node, samples_s: list[float]) -> FileOp:
         output_bytes=node.output_bytes,
         parameter_bytes=node.parameter_bytes,
         ran_on=node.lane,
+        gpu_share=node.work.event.arguments.gpu_share if node.work and node.frame.type == "kernel" else 0,
         samples_s=samples_s,
     )

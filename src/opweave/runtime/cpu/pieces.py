@@ -9,7 +9,7 @@ import torch
 
 from opweave.capture.dependencies import graph_of
 from opweave.capture.pieces import Cut, Piece, Value
-from opweave.capture.program import Program, Ref
+from opweave.capture.program import Program, Ref, flat_view, view_of
 from opweave.capture.segments import Segment
 from opweave.core.check import check_plan
 from opweave.core.costs import Costs
@@ -89,13 +89,3 @@ class Frame:
         cut = self._pieces.cut
         tensor, base = self.take(cut.final[ref.buffer]), cut.bases[ref.buffer]
         return tensor if ref == base else view_of(flat_view(tensor, base), ref)
-
-
-def flat_view(tensor: torch.Tensor, base: Ref) -> torch.Tensor:
-    """The whole buffer."""
-    return tensor.detach().as_strided((base.extent_bytes // base.dtype.itemsize,), (1,))
-
-
-def view_of(flat: torch.Tensor, ref: Ref) -> torch.Tensor:
-    flat = flat if flat.dtype == ref.dtype else flat.view(ref.dtype)
-    return flat.as_strided(ref.sizes, ref.strides, flat.storage_offset() + ref.offset)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 
 from opweave.capture.pieces import Value
-from opweave.runtime.cpu.pieces import Frame, flat_view, view_of
+from opweave.capture.program import flat_view, view_of
+from opweave.runtime.cpu.pieces import Frame
 from opweave.runtime.distributed.peers import Peers, Work
 from opweave.runtime.distributed.roll_call import RollCall
 from opweave.step.parallel.staging import Staged, Turn

@@ -1,0 +1,1 @@
+"""Internal. Plans a step on the streams of one GPU."""

@@ -1,0 +1,71 @@
+"""Runs a program's operators as a stream program says."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from opweave.capture.places import name_place
+from opweave.capture.program import Program, Ref, flat_view, view_of
+from opweave.core.streams import Access, Command
+from opweave.runtime.cuda.device import Gpu
+
+Values = dict[int, torch.Tensor]  # By the program's buffer.
+_GENERATOR = -1  # Drawing counts as a write to this.
+
+
+class Interpreter:
+    def __init__(self, program: Program) -> None:
+        self.program, self._bases = program, program.bases()
+        self._made = [ref.buffer for item in program.instructions for ref in item.results if ref]  # As in its graph.
+
+    def accesses(self) -> tuple[list[Access], set[int]]:
+        """For the checker; with the buffers that must not be freed."""
+        inputs = [ref.buffer for ref in self.program.inputs]
+        numbers = {buffer: number for number, buffer in enumerate([*self._made, *inputs, _GENERATOR])}
+        accesses = []
+        for item in self.program.instructions:
+            writes = [*item.writes, *(ref.buffer for ref in item.results if ref), *[_GENERATOR] * item.ordered]
+            reads = [ref.buffer for ref in item.operands()]
+            accesses.append(Access(*(frozenset(numbers[buffer] for buffer in own) for own in (reads, writes))))
+        return accesses, {numbers[ref.buffer] for ref in (*self.program.inputs, *self.program.outputs)}
+
+    def given(self, inputs: Sequence[torch.Tensor]) -> Values:
+        return {ref.buffer: tensor.detach() for ref, tensor in zip(self.program.inputs, inputs, strict=True)}
+
+    def run(self, gpu: Gpu, commands: Sequence[Command], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        values, events = self.given(inputs), dict[int, Any]()
+        with gpu.working():
+            for kind, stream, target in commands:
+                if kind == "launch":
+                    gpu.submit(stream, partial(self.execute, target, values))
+                elif kind == "free":
+                    gpu.free(stream, partial(values.pop, self._made[target]))
+                elif kind == "record":
+                    events[target] = gpu.record(stream)
+                else:
+                    gpu.wait(stream, events[target])
+        return [self._tensor(ref, values) for ref in self.program.outputs]
+
+    def execute(self, number: int, values: Values) -> None:
+        item = self.program.instructions[number]
+        args: list[Any] = list(item.args_with(lambda ref: self._tensor(ref, values)))  # type: ignore[arg-type, return-value]
+        arguments = item.op._schema.arguments if hasattr(item.op, "_schema") else ()
+        keywords = {argument.name: args.pop() for argument in reversed(arguments) if argument.kwarg_only}
+        try:
+            returned = item.op(*args, **keywords)
+        except Exception as error:
+            name_place(error, item.place)
+            raise
+        entries = returned if isinstance(returned, tuple | list) else (returned,)
+        tensors = [tensor for entry in entries for tensor in (entry if isinstance(entry, tuple | list) else (entry,))]
+        for ref, tensor in zip(item.results, tensors, strict=False):
+            if ref:  # Views of it count on the recorded strides.
+                if tensor.shape == ref.sizes and not ref.has_strides(tensor.stride()):
+                    tensor = tensor.new_empty_strided(ref.sizes, ref.strides).copy_(tensor)
+                values[ref.buffer] = tensor
+
+    def _tensor(self, ref: Ref, values: Values) -> torch.Tensor:
+        tensor, base = values[ref.buffer], self._bases[ref.buffer]
+        return tensor if ref == base else view_of(flat_view(tensor, base), ref)

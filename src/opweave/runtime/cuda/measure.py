@@ -1,0 +1,83 @@
+"""Times operators on the GPU, alone and beside a region of the main stream. The step's own tensors are not touched."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from opweave.capture.program import flat_view, view_of
+from opweave.core.graph import Graph
+from opweave.core.streams import MAIN, SIDE
+from opweave.runtime.cuda.device import CaptureError, Gpu
+from opweave.runtime.cuda.interpreter import Interpreter, Values
+
+_REPEATS, _MOST_REPEATS, _OPS_OF_A_REGION = 4, 32, 32
+
+
+class Measurements:
+    """Operators of one signature share a time, and those of one type and like time a speed-up."""
+
+    def __init__(self, gpu: Gpu, interpreter: Interpreter, graph: Graph, inputs: Sequence[torch.Tensor]) -> None:
+        self._gpu, self._interpreter, self._graph = gpu, interpreter, graph
+        self._examples: dict[str, tuple[int, Values]] = {}  # An operator, and its operands as they were before it.
+        self._speedups: dict[object, float] = {}
+        self._collect(inputs)
+        times_s = {}
+        for signature, (op, _) in self._examples.items():
+            times_s[signature] = graph.ops[op].estimate_s
+            with contextlib.suppress(CaptureError):
+                times_s[signature] = self._time_s([op] * _REPEATS, []) / _REPEATS
+        self.seconds = [times_s[op.signature] for op in graph.ops]
+
+    def _collect(self, inputs: Sequence[torch.Tensor]) -> None:
+        program, values = self._interpreter.program, self._interpreter.given(inputs)
+        bases, last_use = (
+            program.bases(),
+            {ref.buffer: op for op, item in enumerate(program.instructions) for ref in item.operands()},
+        )
+
+        def copies(buffers: Sequence[int]) -> Values:
+            return {
+                buffer: view_of(flat_view(values[buffer], bases[buffer]).clone(), bases[buffer]) for buffer in buffers
+            }
+
+        for op, item in enumerate(program.instructions):
+            operands = {ref.buffer: values[ref.buffer] for ref in item.operands()}
+            if (signature := self._graph.ops[op].signature) not in self._examples:
+                self._examples[signature] = op, operands | copies(item.writes)
+            values |= copies(item.writes)
+            self._interpreter.execute(op, values)
+            for buffer in operands:
+                if last_use[buffer] == op:
+                    del values[buffer]
+
+    def _time_s(self, main: Sequence[int], side: Sequence[int]) -> float:
+        gpu = self._gpu
+
+        def again(op: int) -> None:
+            example, operands = self._examples[self._graph.ops[op].signature]
+            self._interpreter.execute(example, dict(operands))
+
+        def work() -> None:
+            with gpu.working():
+                gpu.wait(SIDE, gpu.record(MAIN))
+                for stream, ops in ((MAIN, main), (SIDE, side)):
+                    for op in ops:
+                        gpu.submit(stream, partial(again, op))
+                gpu.wait(MAIN, gpu.record(SIDE))
+
+        return gpu.time_s(work)
+
+    def speedup(self, op: int, region: Sequence[int]) -> float:
+        """The operator is repeated to last as long as a sample of the region."""
+        own_s = max(self.seconds[op], 1e-9)
+        if (key := (self._graph.ops[op].type, round(math.log(own_s, 4)), region[0])) not in self._speedups:
+            sample = region[:: -(-len(region) // _OPS_OF_A_REGION)]
+            region_s = sum(self.seconds[other] for other in sample)
+            repeats, self._speedups[key] = min(max(round(region_s / own_s), 1), _MOST_REPEATS), 1.0
+            with contextlib.suppress(CaptureError):
+                hidden_s = region_s + repeats * own_s - self._time_s(sample, [op] * repeats)
+                self._speedups[key] = 2 / (2 - min(hidden_s / max(min(region_s, repeats * own_s), 1e-9), 1.0))
+        return self._speedups[key]

@@ -1,0 +1,1 @@
+"""Internal. `TrainStep` on one GPU."""

@@ -1,0 +1,150 @@
+"""TrainStep's GPU route on stand-in streams, against eager."""
+
+import pytest
+import torch
+from models import MODELS
+from stand_in import StandIn
+from torch import nn
+from twins import Lambda, Twins, settle, small_batch, small_network
+
+import opweave
+from opweave.capture.rewrites import device_updates
+from opweave.runtime.cuda.interpreter import Interpreter
+from opweave.step import train_step
+from opweave.step.gpu import contest
+
+OPTIMIZERS = {
+    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, 0.1, weight_decay=0.01),
+    "nesterov": lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, nesterov=True, maximize=True),
+    "adam": lambda parameters: torch.optim.Adam(parameters, weight_decay=0.1, amsgrad=True),
+    "adamw": lambda parameters: torch.optim.AdamW(parameters),
+    "rmsprop": lambda parameters: torch.optim.RMSprop(parameters),
+}
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    stand_in = StandIn()
+    monkeypatch.setattr(train_step, "gpu_of", lambda model: stand_in)
+    monkeypatch.setattr(contest, "_CALLS_EACH", 2)
+    return stand_in
+
+
+def facts_of(twins):
+    return twins.report().to_dict()["gpu"]
+
+
+@pytest.mark.parametrize("name", ["ncf", "lstm", "inception", "mobilenet", "densenet"])
+def test_models_on_two_streams_give_eagers_results(name):
+    workload = MODELS[name](small=True)
+
+    def make_batch():
+        return [part.double() if part.is_floating_point() else part for part in workload.make_batch()]
+
+    def adam(model):
+        return torch.optim.Adam(model.parameters(), eps=1e-4)
+
+    twins = Twins(workload.model.double(), workload.loss_fn, adam, schedule="multi-stream", memory_limit="1GiB")
+    facts = facts_of(twins.train(7, make_batch))
+    assert facts["cuda_graph"] and facts["ops_on_second_stream"] > 3 and twins.scheduled_fraction == 1
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_settings_change_on_every_step_without_a_new_capture(gpu, name):
+    twins = Twins(small_network(), make_optimizer=lambda model: OPTIMIZERS[name](model.parameters()), schedule="serial")
+    cycling = [torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, 20) for optimizer in twins.optimizers]
+    for _ in range(9):
+        twins.train(1)
+        for scheduler in cycling:
+            scheduler.step()
+    assert gpu.captures == 1 and (twins.scheduled_fraction == 1) == (name != "rmsprop")
+
+
+@pytest.mark.parametrize("options", [{"clip_grad_norm": 0.1}, {"accumulate": 3, "clip_grad_norm": 0.1}])
+def test_auto_races_all_three_and_results_outlive_the_next_replay(options, tmp_path):
+    twins = Twins(small_network(), memory_limit="1GiB", **options).train(12)
+    assert twins.step.settled and facts_of(twins)["raced_s"].keys() == {"eager", "serial", "multi-stream"}
+    torch.testing.assert_close(twins.step.grad_norm, twins.reference.grad_norm)
+    twins.train(2)
+    kept = [twins(*small_batch()), twins.models[1][0].weight.grad]
+    copies = [tensor.clone() for tensor in kept]
+    twins.train(3)
+    torch.testing.assert_close(kept, copies)
+    twins.step.save_profile(tmp_path / "profile.json")
+    assert "CUDA graph" in repr(twins.report())
+
+
+def test_weights_and_state_that_move_are_captured_anew_until_graphs_are_given_up():
+    twins = Twins(small_network(), schedule="multi-stream").train(5)
+    old = []
+    for _ in range(5):
+        assert facts_of(twins)["cuda_graph"] == (len(old) < 4)
+        old.append(twins.models[1][0].weight.data)
+        twins.both(lambda model, _: setattr(model[0].weight, "data", model[0].weight.data * 0.9))
+        twins.train(1)
+    assert "keeps moving" in facts_of(twins)["no_graph_because"]
+
+
+def test_what_cannot_be_captured_runs_on_streams(monkeypatch):
+    monkeypatch.setattr(train_step, "gpu_of", lambda model: StandIn(can_capture=False))
+    twins = Twins(small_network(), schedule="multi-stream").train(7)
+    assert not facts_of(twins)["cuda_graph"] and "no graphs" in repr(twins.report())
+
+
+def test_autocast_and_a_scaler_that_skips_steps():
+    torch.manual_seed(1)
+    models = [nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3)) for _ in range(2)]
+    models[1].load_state_dict(models[0].state_dict())
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+    scalers = [torch.amp.GradScaler("cpu", 4.0, growth_interval=2) for _ in models]
+
+    def loss_fn(model, x):
+        return model(x).float().square().mean()
+
+    step = opweave.TrainStep(models[1], optimizers[1], loss_fn, grad_scaler=scalers[1], schedule="serial", strict=True)
+    for call in range(9):
+        batch = torch.randn(5, 6) * (1e30 if call == 6 else 1)
+        with torch.autocast("cpu", torch.bfloat16):
+            step(batch)
+            loss = loss_fn(models[0], batch)
+        optimizers[0].zero_grad()
+        scalers[0].scale(loss).backward()
+        scalers[0].step(optimizers[0])
+        scalers[0].update()
+        assert step.updated == (call != 6) and scalers[0].get_scale() == scalers[1].get_scale()
+    torch.testing.assert_close(models[1].state_dict(), models[0].state_dict())
+
+
+@pytest.mark.parametrize(("fault", "words"), [("kernel", "the gradient of"), ("update", "the new value of")])
+def test_a_first_run_that_differs_is_undone_and_training_stays_eager(monkeypatch, fault, words):
+    execute, coefficients = Interpreter.execute, device_updates.coefficients
+
+    def wrong_kernel(self, number, values):
+        execute(self, number, values)
+        if (item := self.program.instructions[number]).type == "tanh_backward":
+            values[item.results[0].buffer].mul_(1.01)
+
+    if fault == "kernel":
+        monkeypatch.setattr(Interpreter, "execute", wrong_kernel)
+    else:
+        monkeypatch.setattr(device_updates, "coefficients", lambda rule, row, step: coefficients(rule, row, step + 1))
+    twins = Twins(nn.Sequential(nn.BatchNorm1d(6), small_network()).double(), strict=False)
+    with pytest.warns(opweave.OpweaveWarning, match=f"differed from eager in {words}"):
+        twins.train(8)
+    assert twins.step.settled and twins.scheduled_fraction == 0
+
+
+def test_a_step_that_is_not_one_graph_runs_eagerly_with_the_reason():
+    model = Lambda(lambda self, x: self.layer(x) * (2 if x.sum() > 0 else 1), layer=nn.Linear(6, 3))
+    twins = Twins(model, strict=False)
+    with pytest.warns(opweave.OpweaveWarning, match="branching"):
+        twins.train(3)
+    assert settle(twins.step) == 1
+
+
+def test_a_schedule_for_the_other_kind_of_device_is_refused(monkeypatch):
+    with pytest.raises(opweave.OpweaveError, match="On a GPU"):
+        Twins(small_network(), schedule="width")
+    monkeypatch.setattr(train_step, "gpu_of", lambda model: None)
+    with pytest.raises(opweave.OpweaveError, match="On a CPU"):
+        Twins(small_network(), schedule="multi-stream")

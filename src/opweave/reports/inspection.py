@@ -22,7 +22,7 @@ _COSTLIEST = 10
 
 
 class Inspection:
-    def __init__(self, workload: Workload, cores: int, sockets: int) -> None:
+    def __init__(self, workload: Workload, cores: int = 1, sockets: int = 1) -> None:
         self._workload, self._cores, self._sockets = workload, cores, sockets
         self.lanes = sorted({op.ran_on for op in workload.file.ops})
 

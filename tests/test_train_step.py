@@ -2,6 +2,7 @@ import json
 import os
 from pathlib import Path
 
+import msgspec
 import psutil
 import pytest
 import torch
@@ -11,6 +12,7 @@ from twins import Lambda, Twins, adam, classify, settle, small_batch, small_netw
 import opweave
 from opweave.core.costs import Costs
 from opweave.core.topology import Core, Topology
+from opweave.formats.read import read_graph
 from opweave.planners.width import plan_pools
 from opweave.search.trial import Trial
 
@@ -95,7 +97,8 @@ def test_the_report(tmp_path):
 def test_the_profile_is_a_whole_graph(tmp_path):
     twins = Twins(small_network())
     settle(twins.step)
-    twins.step(*small_batch())
+    for _ in range(4):
+        twins.step(*small_batch())
     twins.step.save_profile(tmp_path / "profile.json")
     profile = json.loads((tmp_path / "profile.json").read_text())
     ops = {op["name"]: op for op in profile["ops"]}
@@ -112,5 +115,9 @@ def test_the_profile_is_a_whole_graph(tmp_path):
         ("3", "weight_grad"),
     ]
     assert sum(op["phase"] == "update" for op in ops.values()) == 4
-    sample = json.loads((Path(__file__).parent / "samples/profile-v1.json").read_text())
+    weights = [(item["name"], ops[item["gradient"]]["phase"]) for item in profile["profile"]["weights"]]
+    assert weights == [(name, "weight_grad") for name in ("0.weight", "0.bias", "3.weight", "3.bias")]
+    assert {len(op["samples_s"]) for op in ops.values()} == {len(profile["profile"]["calls_s"])} != {0}
+    sample = read_graph(Path(__file__).parent / "samples/profile-with-steps-v1.json").file
+    sample = json.loads(msgspec.json.encode(sample))
     assert {key for op in sample["ops"] for key in op} == {key for op in ops.values() for key in op}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from models import Workload
@@ -22,6 +22,10 @@ class Tuning:
     fused: bool = False
     channels_last: bool = False
     threads: int = torch.get_num_threads()
+
+
+class Timed(Protocol):
+    def timed_step_s(self) -> float: ...
 
 
 @dataclass
@@ -41,18 +45,27 @@ class Arm:
         return time.perf_counter() - began
 
 
-def plain_loop(workload: Workload, tuning: Tuning, compile_loss: bool = False, backend: str | None = None) -> Arm:
+def plain_loop(
+    workload: Workload,
+    tuning: Tuning,
+    compile_loss: bool = False,
+    backend: str | None = None,
+    compile_optimizer: bool = False,
+) -> Arm:
     """The ordinary loop. `compile_loss` gives Inductor model and loss together; `backend` compiles the model alone."""
     layout = torch.channels_last if tuning.channels_last else torch.preserve_format
     model = copy.deepcopy(workload.model).to(memory_format=layout)
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=tuning.fused or None)
+    optimizer = torch.optim.Adam(
+        model.parameters(), LEARNING_RATE, fused=(tuning.fused and not compile_optimizer) or None
+    )
+    update = torch.compile(lambda: optimizer.step()) if compile_optimizer else optimizer.step
     loss_fn = torch.compile(workload.loss_fn) if compile_loss else workload.loss_fn
     called = torch.compile(model, backend=backend) if backend else model
 
     def step(*batch: torch.Tensor) -> None:
         optimizer.zero_grad()
         loss_fn(called, *batch).backward()
-        optimizer.step()
+        update()
 
     def make_batch() -> tuple[torch.Tensor, ...]:
         return tuple(part.to(memory_format=layout) if part.dim() == 4 else part for part in workload.make_batch())
@@ -60,10 +73,10 @@ def plain_loop(workload: Workload, tuning: Tuning, compile_loss: bool = False, b
     return Arm(step, make_batch, tuning.threads, model)
 
 
-def scheduled(workload: Workload, schedule: str) -> Arm:
+def scheduled(workload: Workload, schedule: str, threads: int | None = None) -> Arm:
     model = copy.deepcopy(workload.model)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
-    step = opweave.TrainStep(model, optimizer, workload.loss_fn, schedule=schedule, strict=True)
+    step = opweave.TrainStep(model, optimizer, workload.loss_fn, schedule=schedule, threads=threads, strict=True)
     return Arm(step, workload.make_batch)
 
 
@@ -88,7 +101,7 @@ def best_tuning(workload: Workload) -> Tuning:
     return min(tunings, key=times_s.__getitem__)
 
 
-def interleave(arms: Mapping[Any, Arm], rounds: int, visit_s: float = 0.06) -> dict[Any, float]:
+def interleave(arms: Mapping[Any, Timed], rounds: int, visit_s: float = 0.06) -> dict[Any, float]:
     """Median step times. Each round visits the arms in a new order; a visit's first step only warms the caches."""
     times_s: dict[Any, list[float]] = {name: [] for name in arms}
     shuffler = random.Random(0)

@@ -301,3 +301,22 @@ def densenet(small: bool = False) -> Workload:
 MODELS: dict[str, Callable[..., Workload]] = {
     build.__name__: build for build in (mlp, ncf, lstm, bert, inception, mobilenet, resnet50, dcgan, densenet, gpt2)
 }
+
+
+def resnet50_224() -> Workload:
+    return image_classifier(resnet50().model, batch=8, pixels=224)
+
+
+def bert_base() -> Workload:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    config, batch, length = BertConfig(), 8, 128
+    return Workload(
+        BertForSequenceClassification(config).train(),
+        hugging_face_loss,
+        lambda: (torch.randint(config.vocab_size, (batch, length)), torch.randint(2, (batch,))),
+    )
+
+
+FULL_SIZE: dict[str, Callable[..., Workload]] = {build.__name__: build for build in (resnet50_224, bert_base)}
+WORKLOADS = MODELS | FULL_SIZE

@@ -1,38 +1,171 @@
-"""The executor's own kernels against PyTorch's."""
+"""The executor's own kernels against PyTorch's, which run in float64."""
+
+import math
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
+from torch.nn import functional as F
 
 aten, ours = torch.ops.aten, torch.ops.opweave
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
-
-pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-
-
-@given(st.integers(1, 3), pairs(1, 5), pairs(1, 9), pairs(1, 5), pairs(1, 3), pairs(0, 4), st.booleans())
-def test_convolution_as_a_product(batch, channels, size, kernel, stride, padding, has_bias):
-    assume(all(s + 2 * p >= k for s, p, k in zip(size, padding, kernel, strict=True)))
-    image = torch.randn(batch, channels[0] + 1, *size).contiguous(memory_format=torch.channels_last)[:, 1:]
-    weight = torch.randn(channels[1], channels[0], *kernel)
-    bias = torch.randn(channels[1]) if has_bias else None
-    options = (stride, padding, (1, 1), False, (0, 0), 1)
-    expected = aten.convolution(image.double(), weight.double(), bias.double() if has_bias else None, *options)
-    torch.testing.assert_close(
-        ours.product_convolution(image, weight, bias, *options), expected.float(), atol=1e-4, rtol=1e-4
-    )
-    gradient, rest = torch.randn(expected.shape), ([channels[1]], *options, [True] * 3)
-    expected = aten.convolution_backward(gradient.double(), image.double(), weight.double(), *rest)
-    actual = ours.product_convolution_backward(gradient, image, weight, *rest)
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, check_dtype=False)
+VIEWS = [
+    lambda m: m,
+    lambda m: m.mT.contiguous().mT,
+    lambda m: m[..., :1, :].expand_as(m),
+    lambda m: m.repeat_interleave(2, -1)[..., ::2],
+]
 
 
-@pytest.mark.parametrize(
-    "view",
-    [lambda m: m, lambda m: m.mT, lambda m: m[..., :1, :].expand_as(m), lambda m: m.repeat_interleave(2, -1)[..., ::2]],
+@pytest.fixture(autouse=True, params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def close(actual, expected, tolerance=2e-5):
+    """Relative to the largest value, since sums cancel."""
+    for one, other in zip(*([actual], [expected]) if torch.is_tensor(actual) else (actual, expected), strict=True):
+        scale = max(float(other.nan_to_num(0, 0, 0).abs().max()), 1)
+        torch.testing.assert_close(one, other, atol=tolerance * scale, rtol=0, check_dtype=False, equal_nan=True)
+
+
+def doubled(*arguments):
+    return [item.double() if torch.is_tensor(item) else item for item in arguments]
+
+
+def image(batch, channels, *size):
+    """A slice of channels, as a concatenation's gradient is."""
+    return torch.randn(batch, *size, channels + 1).movedim(-1, 1)[:, 1:]
+
+
+def check_convolution(batch, channels, size, kernel, stride, padding, dilation, groups, transposed, last):
+    inputs, outputs = (count * groups for count in channels)
+    weight = torch.randn(*((inputs, channels[1]) if transposed else (outputs, channels[0])), *kernel)
+    weight = weight.contiguous(memory_format=torch.channels_last) if last else weight
+    x, bias = image(batch, inputs, *size), torch.randn(outputs) if last else None
+    options = (stride, padding, dilation, transposed, (stride[0] - 1, 0) if transposed else (0, 0), groups)
+    expected = aten.convolution(*doubled(x.contiguous(), weight.contiguous(), bias), *options)
+    close(ours.convolution(x, weight, bias, *options), expected)
+    gradient, rest = image(*expected.shape), ([outputs], *options, [True] * 3)
+    expected = aten.convolution_backward(*doubled(gradient.contiguous(), x.contiguous(), weight.contiguous()), *rest)
+    close(ours.convolution_backward(gradient, x, weight, *rest), expected)
+    if {*kernel, *stride, groups} == {1} and not any(padding) and not transposed:
+        close(ours.blas_convolution(x, weight, bias, *options), ours.convolution(x, weight, bias, *options))
+        close(ours.blas_convolution_backward(gradient, x, weight, *rest), expected)
+
+
+@given(
+    st.integers(1, 3),
+    st.one_of(pairs(1, 3), pairs(1, 70), st.just((1, 1))),
+    *(pairs(1, 9), pairs(1, 5), pairs(1, 3), pairs(0, 4), pairs(1, 2)),
+    *(st.sampled_from([1, 1, 2, 19]), st.booleans(), st.booleans()),
 )
-@pytest.mark.parametrize("batch", [(), (3,)])
-def test_matrix_product_takes_any_strides(view, batch):
-    left, right = view(torch.randn(*batch, 7, 7)), view(torch.randn(*batch, 7, 7))
-    torch.testing.assert_close(ours.onednn_matmul(left, right), left @ right)
+def test_any_convolution(batch, channels, size, kernel, stride, padding, dilation, groups, transposed, last):
+    for length, taps, step, margin, gap in zip(size, kernel, stride, padding, dilation, strict=True):
+        overhang = gap * (taps - 1) - 2 * margin
+        assume((length - 1) * step + overhang >= 0 if transposed else length > overhang)
+    assume(groups < 19 or max(channels) < 4)
+    check_convolution(batch, channels, size, kernel, stride, padding, dilation, groups, transposed, last)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "channels", "size", "kernel", "padding", "groups"),
+    [
+        (4, (250, 270), 3, 3, 1, 1),
+        (2, (1100, 140), 4, 1, 0, 1),
+        (2, (1, 3), 1, 1, 0, 1),
+        (3, (3, 20), 70, 7, 3, 1),
+        (3, (5, 20), 40, 4, 0, 1),
+        (5, (1, 1), 20, 5, 2, 72),
+    ],
+)
+def test_convolutions_of_several_blocks(batch, channels, size, kernel, padding, groups, last):
+    for stride in (1, 2):
+        squares = ((value, value) for value in (size, kernel, stride, padding, 1))
+        check_convolution(batch, channels, *squares, groups, False, last)
+
+
+@given(st.integers(1, 40), pairs(3, 9), pairs(2, 3), pairs(1, 3), pairs(0, 1))
+def test_average_pooling(channels, size, kernel, stride, padding):
+    x, options = image(2, channels, *size), (kernel, stride, padding, False, True, None)
+    expected = aten.avg_pool2d(x.double(), *options)
+    close(ours.avg_pool2d(x, *options), expected)
+    gradient = torch.randn(expected.shape)
+    close(ours.avg_pool2d_backward(gradient, x, *options), aten.avg_pool2d_backward(*doubled(gradient, x), *options))
+
+
+@given(st.integers(1, 30), st.integers(1, 40), st.integers(1, 150), st.sampled_from(VIEWS), st.sampled_from(VIEWS))
+@example(70, 2100, 300, VIEWS[0], VIEWS[1])
+@example(500, 1030, 90, VIEWS[1], VIEWS[0])
+def test_matrix_products_take_any_strides(rows, depth, columns, left_view, right_view):
+    left, right = left_view(torch.randn(3, rows, depth)), right_view(torch.randn(3, depth, columns))
+    expected, bias = left.double() @ right.double(), torch.randn(columns)
+    close(ours.matmul(left, right), expected)
+    close(ours.addmm(bias, left[0], right[0], 1, 1), expected[0] + bias)
+    close(ours.packed_matmul(bias, left[1], ours.pack(right[1]), columns), expected[1] + bias)
+    if torch.backends.mkldnn.is_available() and min(rows, depth, columns) > 1:
+        close(ours.onednn_matmul(left, right), expected)
+        close(ours.onednn_addmm(bias, left[0], right[0], 1, 1), expected[0] + bias)
+
+
+ACTIVATIONS = [
+    (lambda x: x, (math.nan, math.nan, 0)),
+    (F.relu, (0, math.nan, 0)),
+    (lambda x: F.hardtanh(x, -0.5, 1), (-0.5, 1, 0)),
+    (lambda x: F.leaky_relu(x, 0.2), (0, math.nan, 0.2)),
+]
+
+
+@pytest.mark.parametrize(("activation", "limits"), ACTIVATIONS)
+@pytest.mark.parametrize("sizes", [(5, 3), (7, 1, 2, 3), (3, 37, 1, 1), (4, 24, 17, 19)])
+@pytest.mark.parametrize("affine", [True, False])
+def test_batch_norm_with_its_activation(activation, limits, sizes, affine):
+    x, residual, gradient = image(*sizes) * 2 + 3, image(*sizes), image(*sizes)
+    weight, bias, *running = torch.randn(4, sizes[1])
+    scales = (weight, bias) if affine else (None, None)
+    leaves = [item.requires_grad_() for item in doubled(x, *((weight, bias) if affine else (weight * 0 + 1, bias * 0)))]
+    expected_running = doubled(*running)
+    normal = F.batch_norm(leaves[0], *expected_running, *leaves[1:], True, 0.3, 1e-5)
+    output, *saved = ours.batch_norm(x, *scales, *running, None, 0.3, 1e-5, *limits)
+    close([output, *running], [activation(normal).detach(), *expected_running])
+    with_residual = ours.batch_norm(x, *scales, None, None, residual, 0.3, 1e-5, *limits)[0]
+    close(with_residual, activation(normal + residual).detach())
+    expected = torch.autograd.grad(activation(normal), leaves, gradient.double())
+    close(ours.batch_norm_backward(gradient, x, *saved, *limits, True), expected)
+
+
+def test_a_large_mean_does_not_cancel_the_variance():
+    x = torch.randn(5000, 3) * torch.tensor([1, 1e-2, 0]) + torch.tensor([1e4, -1e3, 1e6])
+    _, mean, inverse_deviation, _ = ours.batch_norm(x, *[None] * 5, 0.1, 1e-5, math.nan, math.nan, 0)
+    torch.testing.assert_close(mean, x.double().mean(0).float())
+    torch.testing.assert_close(inverse_deviation, (x.double().var(0, False) + 1e-5).rsqrt().float(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("columns", [1, 5, 16, 45, 3000])
+def test_softmax(columns):
+    x = torch.randn(9, columns) * torch.tensor([1, 1, 1, 1, 1, 1, 30, 1e4, 1e-3])[:, None]
+    x[0], x[1, ::2], x[2, -1], x[3, 0], x[4, 1:] = -math.inf, -math.inf, math.nan, math.inf, torch.finfo().min
+    gradient = torch.randn(columns, 9).t()
+    for name, last in (("softmax", False), ("safe_softmax", None), ("log_softmax", False)):
+        expected = getattr(aten, f"_{name}")(x.double(), -1, last)
+        actual = getattr(ours, name)(x, -1, last)
+        torch.testing.assert_close(actual, expected.float(), rtol=2e-5, atol=2e-6, equal_nan=True)
+        if last is False:
+            wanted = getattr(aten, f"_{name}_backward_data")(gradient.double(), expected, 1, torch.float64)
+            close(getattr(ours, f"{name}_backward")(gradient, actual, 1, torch.float32), wanted)
+
+
+@pytest.mark.parametrize("probability", [0, 1e-3, 0.9, 1])
+def test_masks_are_the_twisters_draws(probability):
+    """A uniform float64 takes the same two words as one of PyTorch's Bernoulli draws."""
+    theirs, own = (torch.Generator().manual_seed(5) for _ in range(2))
+    for count in (1, 311, 312, 5000):
+        expected = torch.rand(count, dtype=torch.float64, generator=theirs) < probability
+        assert torch.equal(ours.bernoulli_(torch.empty(count), probability, own), expected.float())
+        assert torch.equal(torch.rand(1, generator=theirs), torch.rand(1, generator=own))  # It takes one word.
+        assert torch.equal(theirs.get_state(), own.get_state())

@@ -21,7 +21,7 @@ def write_slice(model, a, b):
 
 
 def write_through_view(model, a, b):
-    result = a + b
+    result = (a + b).contiguous()
     earlier = result + 1
     result.transpose(2, 3)[:, :, ::2].mul_(0.5)
     result.view(2, -1)[:, :5].add_(1)
@@ -65,12 +65,12 @@ OPERATIONS = [
 
 
 class RandomProgram(nn.Module):
-    def __init__(self, generator):
+    def __init__(self, generator, operations=OPERATIONS):
         super().__init__()
         self.conv, self.norm, self.linear = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Linear(4, 4)
         self.register_buffer("total", torch.zeros(SHAPE))
         self.lines = [
-            (generator.choice(OPERATIONS), generator.randrange(known), generator.randrange(known))
+            (generator.choice(operations), generator.randrange(known), generator.randrange(known))
             for known in range(2, 14)
         ]
 
@@ -101,9 +101,9 @@ def test_random_plans_give_eagers_results(seed, route, monkeypatch):
 
     def random_search(request):
         while True:
-            layout = generator.randrange(len(request.graphs))
-            graph = request.graphs[layout]
-            yield Trial(random_plan(graph, request.topology, generator), layout, (0,) * len(graph.ops))
+            variant = generator.randrange(len(request.graphs))
+            graph = request.graphs[variant]
+            yield Trial(random_plan(graph, request.topology, generator), variant, (0,) * len(graph.ops))
 
     monkeypatch.setattr("opweave.search.tuner.search", random_search)
     monkeypatch.setattr("opweave.search.race._DEFAULT_MEMORY_FACTOR", 100)

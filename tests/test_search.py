@@ -11,12 +11,15 @@ from opweave.search.tuner import Tuner
 from opweave.simulator.simulate import simulate
 
 # Two chains of four operators.
-GRAPH = Graph(tuple(Op(f"op{i}", inputs=(i - 2,) if i > 1 else (), signature=str(i), kernels=2) for i in range(8)))
+GRAPH, REWRITTEN = (
+    Graph(tuple(Op(f"op{i}", inputs=(i - 2,) if i > 1 else (), signature=f"{kind}{i}", kernels=3) for i in range(8)))
+    for kind in ("plain", "fused")
+)
 
 
 def play(cores, seconds, eager_s=100.0, strict=False, interference=0.0):
-    """`seconds(op, threads, layout, kernel)` is the machine. Returns the tuner and the trials it ran."""
-    request = Request([GRAPH, GRAPH], Topology.flat(cores), "auto", None)
+    """`seconds(op, threads, variant, kernel)` is the machine. Returns the tuner and the trials it ran."""
+    request = Request([GRAPH, REWRITTEN], Topology.flat(cores), "auto", None)
     tuner, trials = Tuner(request, "test", eager_may_win=not strict, deterministic=False), []
     while not tuner.verdict:
         trials.append(trial := tuner.trial)
@@ -25,14 +28,14 @@ def play(cores, seconds, eager_s=100.0, strict=False, interference=0.0):
             continue
         lanes = trial.plan.lanes
         curves = tuple(
-            {len(lanes[op]): seconds(op, len(lanes[op]), trial.layout, trial.kernels[op])} for op in range(8)
+            {len(lanes[op]): seconds(op, len(lanes[op]), trial.variant, trial.kernels[op])} for op in range(8)
         )
         timeline = simulate(GRAPH, Costs(curves, interference), trial.plan, request.topology)
         tuner.observe(trial, Observation(timeline.makespan_s, timeline))
     return tuner, trials
 
 
-def scaling(op, threads, layout, kernel):
+def scaling(op, threads, variant, kernel):
     return 0.3 + 1 / threads
 
 
@@ -41,9 +44,9 @@ def test_it_settles_within_forty_steps_on_any_machine(cores):
     assert 1 + len(play(cores, scaling)[1]) <= 40  # One more step records the graph.
 
 
-def test_it_finds_the_faster_layout_and_kernels():
-    tuner, _ = play(2, lambda op, threads, layout, kernel: (2 - layout) * (1 if kernel == op % 2 else 2) / threads)
-    assert (tuner.trial.layout, tuner.trial.kernels) == (1, (0, 1) * 4)
+def test_it_finds_the_faster_variant_and_kernels():
+    tuner, _ = play(2, lambda op, threads, variant, kernel: (2 - variant) * (1 if kernel == op % 3 else 1.5) / threads)
+    assert (tuner.trial.variant, tuner.trial.kernels) == (1, (0, 1, 2, 0, 1, 2, 0, 1))
 
 
 def test_climbing_stops_where_an_operator_gets_slower():
@@ -79,7 +82,7 @@ def test_the_verdict_is_cached_by_machine():
         lambda text: "[]",
         lambda text: text.replace('"order":[', '"order":[3,'),
         lambda text: text.replace('"kernels":[0', '"kernels":[7'),
-        lambda text: text.replace('"layout":0', '"layout":5'),
+        lambda text: text.replace('"variant":0', '"variant":5'),
     ],
 )
 def test_a_damaged_verdict_is_searched_again(cache, damage):

@@ -133,7 +133,9 @@ def _described(arg: Any) -> Any:
 
 def _estimate_s(instruction: Instruction, operands: list[Ref], results: list[Ref]) -> float:
     kind, args, multiplications = instruction.type, instruction.args, 0
-    if kind in _PRODUCTS:
+    if instruction.op._opname == "packed_matmul":
+        multiplications = results[0].numel * args[1].sizes[-1]
+    elif kind in _PRODUCTS:
         multiplications = results[0].numel * args[_PRODUCTS[kind]].sizes[-1]
     elif kind in ("convolution", "convolution_backward"):
         output, weight = (results[0], args[1]) if kind == "convolution" else (args[0], args[2])

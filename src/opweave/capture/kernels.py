@@ -1,37 +1,88 @@
 """Equivalent implementations of an operator. Profiling times each and keeps the fastest."""
 
+from functools import cache
 from typing import Any
 
 import torch
 
-from opweave.capture.program import Instruction, Ref
+from opweave.capture.program import Instruction, Ref, row_major
 
-aten = torch.ops.aten
-_MOST_PATCH_ELEMENTS = 2**21  # The patch matrix is scratch memory that no plan counts.
+aten, ours = torch.ops.aten, torch.ops.opweave
+_SOFTMAXES = {  # Ours, and the position of the dimension.
+    aten._softmax.default: ("softmax", 1),
+    aten._safe_softmax.default: ("safe_softmax", 1),
+    aten._log_softmax.default: ("log_softmax", 1),
+    aten._softmax_backward_data.default: ("softmax_backward", 2),
+    aten._log_softmax_backward_data.default: ("log_softmax_backward", 2),
+}
 
 
-def kernels_for(instruction: Instruction, onednn: bool) -> list[Any]:
-    """Eager's own comes first. All take the same arguments."""
+def kernels_for(instruction: Instruction) -> list[Any]:
+    """The instruction's own comes first. All take the same arguments."""
+    names = _alternatives(instruction) if is_float32(instruction) else []
+    return [instruction.op, *(getattr(ours, name).default for name in names)]
+
+
+def is_float32(instruction: Instruction) -> bool:
+    """Our kernels take no other tensors, and no empty ones."""
+    refs = (*instruction.operands(), *filter(None, instruction.results))
+    constant = any(isinstance(arg, torch.Tensor) and arg.dim() for arg in instruction.args)
+    return not constant and all(ref.dtype is torch.float32 and 0 not in ref.sizes for ref in refs)
+
+
+def has_adjacent_channels(image: Any) -> bool:
+    return type(image) is Ref and (image.strides[1] == 1 or image.sizes[1] == 1)
+
+
+def adds_a_row(addmm: Instruction) -> bool:
+    bias, _, right, beta, alpha = addmm.args
+    return beta == alpha == 1 and type(bias) is Ref and bias.sizes in (right.sizes[1:], (1, *right.sizes[1:]))
+
+
+def _alternatives(instruction: Instruction) -> list[str]:
     op, args = instruction.op, instruction.args
-    if onednn and op in (aten.mm.default, aten.bmm.default) and _suit_onednn(args):
-        return [op, torch.ops.opweave.onednn_matmul.default]
-    if onednn and op is aten.addmm.default and _suit_onednn(args[1:3]) and args[3] == args[4] == 1:
-        return [op, torch.ops.opweave.onednn_addmm.default]
-    if onednn and op is aten.convolution.default and _suits_product(instruction.results[0], args[0], args[1], args[5:]):
-        return [op, torch.ops.opweave.product_convolution.default]
-    if onednn and op is aten.convolution_backward.default and _suits_product(args[0], args[1], args[2], args[6:]):
-        return [op, torch.ops.opweave.product_convolution_backward.default]
-    return [op]
+    if op in (aten.mm.default, aten.bmm.default):
+        return ["matmul", *["onednn_matmul"] * _suit_onednn(args)]
+    if op is aten.addmm.default and adds_a_row(instruction):
+        return ["addmm", *["onednn_addmm"] * _suit_onednn(args[1:3])]
+    if op in (aten.convolution.default, aten.convolution_backward.default):
+        image, weight, _, stride, padding, _, transposed, _, groups = args[op is not aten.convolution.default :][:9]
+        is_product = {*weight.sizes[2:], *stride, groups} == {1} and not any(padding) and not transposed
+        return [instruction.type, *[f"blas_{instruction.type}"] * is_product] * _is_image(image)
+    if op in (aten.avg_pool2d.default, aten.avg_pool2d_backward.default):
+        image, _, _, padding, ceil_mode, counts_padding, divisor = args[-7:]
+        one_divisor = not ceil_mode and divisor is None and (counts_padding or not any(padding))
+        return [instruction.type] * (one_divisor and _is_image(image))
+    if op in _SOFTMAXES and type(args[0]) is Ref and args[0].sizes:
+        name, position = _SOFTMAXES[op]
+        return [name] * (args[position] in (-1, len(args[0].sizes) - 1))
+    if op is aten.bernoulli_.float and args[0].has_strides(row_major(args[0].sizes)) and _draws_alike():
+        return ["bernoulli_"]
+    return []
 
 
-def _suits_product(output: Any, image: Any, weight: Any, options: tuple[Any, ...]) -> bool:
-    dilation, transposed, _, groups = options[:4]
-    if transposed or groups != 1 or set(dilation) != {1} or len(image.sizes) != 4:
-        return False
-    rows, columns = output.numel // max(weight.sizes[0], 1), weight.numel // max(weight.sizes[0], 1)
-    small = rows * columns <= max(_MOST_PATCH_ELEMENTS, image.numel)
-    return small and image.dtype is torch.float32 and image.strides[1] == 1 and min(rows, columns, weight.sizes[0]) > 1
+def _is_image(ref: Any) -> bool:
+    return type(ref) is Ref and len(ref.sizes) == 4 and has_adjacent_channels(ref)
 
 
 def _suit_onednn(matrices: tuple[Any, ...]) -> bool:
-    return all(type(ref) is Ref and ref.dtype is torch.float32 and min(ref.sizes) > 1 for ref in matrices)
+    enabled = _has_onednn() and torch.backends.mkldnn.enabled
+    return bool(enabled) and all(min(ref.sizes) > 1 for ref in matrices)
+
+
+@cache
+def _has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and ours.has_onednn_matmul())
+
+
+@cache
+def _draws_alike() -> bool:
+    """Some builds of PyTorch draw their masks through MKL instead."""
+    theirs, own = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
+    for count, probability in ((7, 0.5), (1000, 0.9), (70_001, 0.25)):
+        expected, actual = torch.empty(2, count, dtype=torch.float32, device="cpu")
+        expected.bernoulli_(probability, generator=theirs)
+        ours.bernoulli_(actual, probability, own)
+        if not torch.equal(expected, actual) or not torch.equal(theirs.get_state(), own.get_state()):
+            return False
+    return True

@@ -4,19 +4,45 @@ from functools import cache
 
 import torch
 
+_ADDMM = "(Tensor bias, Tensor left, Tensor right, Scalar beta, Scalar alpha) -> Tensor"
+_WINDOW = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
+_CONVOLUTION = f"(Tensor input, Tensor weight, Tensor? bias, {_WINDOW}) -> Tensor"
+_CONVOLUTION_BACKWARD = (
+    f"(Tensor gradient, Tensor input, Tensor weight, int[]? bias_sizes, {_WINDOW}, bool[3] wanted)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+_POOL = "Tensor input, int[] kernel, int[] stride, int[] padding, bool ceil_mode, bool counts_padding, int? divisor"
+_ACTIVATION = "float low, float high, float slope"
 _SCHEMAS = (
     "update(Tensor(a!) parameter, Tensor gradient, Tensor(b!)? step, Tensor(c!)? first, Tensor(d!)? second,"
     " Tensor(e!)? third, Tensor settings, int rule) -> ()",
+    "matmul(Tensor left, Tensor right) -> Tensor",
+    f"addmm{_ADDMM}",
+    "pack(Tensor right) -> Tensor",
+    "packed_floats(int rows, int columns) -> int",
+    "packed_matmul(Tensor? bias, Tensor left, Tensor packed, int columns) -> Tensor",
+    "has_onednn_matmul() -> bool",
     "onednn_matmul(Tensor left, Tensor right) -> Tensor",
-    "onednn_addmm(Tensor bias, Tensor left, Tensor right, Scalar beta, Scalar alpha) -> Tensor",
-    "product_convolution(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,"
-    " bool transposed, int[] output_padding, int groups) -> Tensor",
-    "product_convolution_backward(Tensor gradient, Tensor input, Tensor weight, int[]? bias_sizes, int[] stride,"
-    " int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, bool[3] wanted)"
-    " -> (Tensor, Tensor, Tensor)",
-    "gate() -> ()",
+    f"onednn_addmm{_ADDMM}",
+    *(f"{name}{_CONVOLUTION}" for name in ("convolution", "blas_convolution")),
+    *(f"{name}_backward{_CONVOLUTION_BACKWARD}" for name in ("convolution", "blas_convolution")),
+    f"avg_pool2d({_POOL}) -> Tensor",
+    f"avg_pool2d_backward(Tensor gradient, {_POOL}) -> Tensor",
+    # Like PyTorch's own, it does not declare that it writes the running statistics, so their versions stay.
+    "batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var,"
+    f" Tensor? residual, float momentum, float eps, {_ACTIVATION}) -> (Tensor, Tensor, Tensor, Tensor)",
+    "batch_norm_backward(Tensor gradient, Tensor input, Tensor mean, Tensor inverse_deviation, Tensor affine,"
+    f" {_ACTIVATION}, bool wants_input) -> (Tensor, Tensor, Tensor)",
+    "softmax(Tensor input, int dim, bool half_to_float) -> Tensor",
+    "safe_softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
+    "log_softmax(Tensor input, int dim, bool half_to_float) -> Tensor",
+    "softmax_backward(Tensor gradient, Tensor output, int dim, ScalarType dtype) -> Tensor",
+    "log_softmax_backward(Tensor gradient, Tensor output, int dim, ScalarType dtype) -> Tensor",
+    "pointwise(Tensor[] read, Tensor(a!)[] written, int results, int[] code, float[] constants) -> Tensor[]",
+    "bernoulli_(Tensor(a!) mask, float probability, Generator? generator) -> Tensor(a!)",
     "get_random_state() -> Tensor",
     "set_random_state(Tensor state) -> ()",
+    "gate() -> ()",
 )
 
 

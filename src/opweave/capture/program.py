@@ -72,10 +72,11 @@ class Instruction:
     phase: Phase = "forward"
     place: Place = field(default_factory=Place)
     ordered: bool = False  # Draws random numbers or has unknown effects, so it keeps its turn among such operators.
+    label: str = ""  # What it stands for, if a rewrite made it of other operators.
 
     @property
     def type(self) -> str:
-        return str(self.op._opname)
+        return self.label or str(self.op._opname)
 
     def operands(self) -> Iterator[Ref]:
         for arg in self.args:

@@ -110,7 +110,7 @@ class Report:
         keys = (
             "planner",
             "threads",
-            "channels_last",
+            "rewrites",
             "ops",
             "core_use",
             "critical_path_s",
@@ -125,7 +125,7 @@ class Report:
         values = (
             run.plan.made_by,
             cores,
-            run.channels_last,
+            list(run.rewrites),
             len(run.graph.ops),
             run.timeline.core_use(cores),
             sum(seconds[op] for op in run.graph.critical_path(seconds)),
@@ -173,7 +173,7 @@ class Report:
             repaid = "" if facts["break_even_steps"] is None else f", repaid after {facts['break_even_steps']} steps"
             rows.append(("one-off cost", format_seconds(self.one_off_s) + repaid))
         if self.runs:
-            notes = ", channels_last" * facts["channels_last"] + ", from the cache" * self.from_cache
+            notes = "".join(f", {name}" for name in facts["rewrites"]) + ", from the cache" * self.from_cache
             simulated = f" (simulated: {format_seconds(facts['simulated_s'])})" if facts["simulated_s"] else ""
             rows += [
                 (

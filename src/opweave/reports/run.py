@@ -17,7 +17,7 @@ class Run:
     timeline: Timeline  # Measured.
     topology: Topology
     costs: Costs | None  # None until the search for this very shape has ended.
-    channels_last: bool
+    rewrites: tuple[str, ...]
     samples: tuple[Sample, ...] = ()  # Of recent settled steps.
 
     def simulated(self) -> Timeline | None:

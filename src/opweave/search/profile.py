@@ -1,6 +1,6 @@
 """Profiling by hill climbing (Liu et al., 2019), on real steps that each run one operator at a time.
 
-First the layouts and kernels are compared on all cores. Then each operator starts on the narrowest lane and
+First the variants and kernels are compared on all cores. Then each operator starts on the narrowest lane and
 doubles its threads with each pair of steps, until it gets slower. The paper adds a fixed number of threads;
 doubling over the four widest lanes keeps the profile short on any machine.
 """
@@ -15,6 +15,7 @@ from opweave.search.trial import Steps, Trial
 
 _REPEATS = 2
 _RUNGS = 4
+_KERNELS_CLIMBING = 2
 
 
 def ladder(topology: Topology) -> list[Lane]:
@@ -27,44 +28,40 @@ def ladder(topology: Topology) -> list[Lane]:
 
 
 def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[Samples]:
-    layouts = [Samples(graph, layout, topology) for layout, graph in enumerate(graphs)]
+    variants = [Samples(graphs[0], 0, topology)]
+    variants += [Samples(graph, number, topology, beside=variants[0]) for number, graph in enumerate(graphs[1:], 1)]
     for _ in range(_REPEATS):
-        for samples in layouts:
-            for kernel in _kernels(samples):
-                yield from _measure(samples, [topology.whole] * len(samples.graph.ops), kernel)
+        for samples in variants:
+            ops = samples.graph.ops
+            # Eager's own program is only the yardstick of a rewritten one, whose kernels it shares.
+            for kernel in range(max(op.kernels for op in ops) if samples is variants[-1] else 1):
+                yield from _measure(samples, [topology.whole] * len(ops), [min(kernel, op.kernels - 1) for op in ops])
     cores = len(topology.cores)
-    samples = min(layouts, key=lambda samples: sum(samples.costs().at(cores)))
+    samples = min(variants, key=lambda samples: sum(samples.costs().at(cores)))
     ops = samples.graph.ops
     rungs = ladder(topology)[:-1] if climb else []
     lanes = rungs[:1] * len(ops)
-    for kernel in _kernels(samples) * _REPEATS if rungs else ():
-        yield from _measure(samples, lanes, kernel)
+    finalists = [[kernel for _, kernel in samples.ranked(op.signature, cores)[:_KERNELS_CLIMBING]] for op in ops]
+    for place in [*range(max(map(len, finalists)))] * _REPEATS if rungs else ():
+        yield from _measure(samples, lanes, [kernels[place % len(kernels)] for kernels in finalists])
     for rung in rungs[1:]:
         lanes = [
             rung if _still_gaining(samples.curve(op.signature), len(lane), len(rung)) else lane
             for op, lane in zip(ops, lanes, strict=True)
         ]
         for _ in range(_REPEATS):
-            yield from _measure(samples, lanes, kernel=None)
+            yield from _measure(samples, lanes, kernels=None)
     return samples
-
-
-def _kernels(samples: Samples) -> list[int]:
-    return list(range(max(op.kernels for op in samples.graph.ops)))
 
 
 def _still_gaining(curve: dict[int, float], threads: int, next_threads: int) -> bool:
     return all(curve[threads] <= seconds for sampled, seconds in curve.items() if sampled < next_threads)
 
 
-def _measure(samples: Samples, lanes: list[Lane], kernel: int | None) -> Steps[None]:
-    """With `kernel=None`, each operator's fastest so far."""
-    ops = samples.graph.ops
-    plan = Plan(tuple(range(len(ops))), tuple(lanes), "profile")
-    if kernel is None:
-        trial = samples.trial(plan)
-    else:
-        trial = Trial(plan, samples.layout, tuple(min(kernel, op.kernels - 1) for op in ops))
+def _measure(samples: Samples, lanes: list[Lane], kernels: list[int] | None) -> Steps[None]:
+    """With `kernels=None`, each operator's fastest so far."""
+    plan = Plan(tuple(range(len(lanes))), tuple(lanes), "profile")
+    trial = samples.trial(plan) if kernels is None else Trial(plan, samples.variant, tuple(kernels))
     observation = yield trial
     assert observation.timeline is not None
     samples.add(trial, observation.timeline)

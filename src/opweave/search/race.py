@@ -23,19 +23,19 @@ _DEFAULT_MEMORY_FACTOR = 1.15
 
 @dataclass(frozen=True)
 class Request:
-    graphs: Sequence[Graph]  # Equivalent layouts, eager's own first.
+    graphs: Sequence[Graph]  # Equivalent variants, eager's own first.
     topology: Topology
     schedule: str
     memory_limit_bytes: int | None
 
-    def problem(self, layout: int, costs: Costs) -> Problem:
-        graph = self.graphs[layout]
+    def problem(self, variant: int, costs: Costs) -> Problem:
+        graph = self.graphs[variant]
         limit_bytes = self.memory_limit_bytes or int(_DEFAULT_MEMORY_FACTOR * self.graphs[0].ordinary_peak_bytes)
         return Problem(graph, costs, self.topology, max(limit_bytes, graph.ordinary_peak_bytes))
 
-    def plans(self, layout: int, costs: Costs) -> list[Plan]:
+    def plans(self, variant: int, costs: Costs) -> list[Plan]:
         """The plans worth racing, best first."""
-        problem = self.problem(layout, costs)
+        problem = self.problem(variant, costs)
         if self.schedule != "auto":
             return [NAMED_PLANNERS[self.schedule](problem)]
         ranked = ranked_plans(problem)
@@ -53,11 +53,11 @@ class Verdict:
 
 def search(request: Request) -> Steps[Verdict]:
     samples = yield from profile(request.graphs, request.topology, climb=request.schedule != "serial")
-    first = [samples.trial(plan) for plan in request.plans(samples.layout, samples.costs())]
+    first = [samples.trial(plan) for plan in request.plans(samples.variant, samples.costs())]
     heat = yield from _heat(first, rounds=2)
     samples.measure_crowding([(trial.plan, seen[-1].timeline) for trial, seen in heat.items()])  # type: ignore[misc]
     _learn(samples, heat)
-    second = [samples.trial(plan) for plan in request.plans(samples.layout, samples.costs())]
+    second = [samples.trial(plan) for plan in request.plans(samples.variant, samples.costs())]
     finalists = second if request.schedule != "auto" else _distinct([_ranked(heat)[0], *second])[:_PLANS_PER_HEAT]
     heat = yield from _heat(finalists, rounds=2)
     # Wide machines spend more steps on the profile, so they have fewer for the final.
@@ -72,7 +72,7 @@ def search(request: Request) -> Steps[Verdict]:
 
 
 def decide_without_timing(request: Request) -> Verdict:
-    """For deterministic mode: eager's layout, kernels and thread count, which give eager's bits.
+    """For deterministic mode: eager's variant, kernels and thread count, which give eager's bits.
 
     A step that is being recorded, or has a rare shape, runs eagerly; so results cannot depend on which ones did.
     """

@@ -10,17 +10,18 @@ from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
 from opweave.search.trial import Trial
 
-_OTHER_KERNEL_MUST_GAIN = 1.05
+_OTHER_KERNEL_MUST_GAIN = 1.02
 
 
 class Samples:
     """Operators with one signature pool their times. Each (signature, threads, kernel) gets one sample a step."""
 
-    def __init__(self, graph: Graph, layout: int, topology: Topology) -> None:
-        self.graph, self.layout, self.topology = graph, layout, topology
+    def __init__(self, graph: Graph, variant: int, topology: Topology, beside: "Samples | None" = None) -> None:
+        """Variants share the times of the operators that they have in common, so noise there cannot decide between them."""
+        self.graph, self.variant, self.topology = graph, variant, topology
         self.interference = 0.0
         self.switch_s = 3e-6
-        self._seconds: dict[str, dict[int, dict[int, list[float]]]] = defaultdict(dict)
+        self._seconds: dict[str, dict[int, dict[int, list[float]]]] = beside._seconds if beside else defaultdict(dict)
 
     def add(self, trial: Trial, timeline: Timeline) -> None:
         """Times are stored as if the operator had run alone."""
@@ -35,19 +36,21 @@ class Samples:
         for (signature, threads, kernel), times in pooled.items():
             self._seconds[signature].setdefault(threads, {}).setdefault(kernel, []).append(fmean(times))
 
-    def best(self, signature: str, threads: int) -> tuple[float, int]:
-        """The time and number of the fastest kernel, at the nearest sampled thread count."""
+    def ranked(self, signature: str, threads: int) -> list[tuple[float, int]]:
+        """The time and number of each kernel, fastest first, at the nearest sampled thread count."""
         by_threads = self._seconds[signature]
         by_kernel = by_threads[min(by_threads, key=lambda sampled: abs(sampled - threads))]
-        typical = {kernel: _typical_s(times) for kernel, times in by_kernel.items()}
-        kernel = min(typical, key=lambda kernel: typical[kernel] * (_OTHER_KERNEL_MUST_GAIN if kernel else 1))
-        return typical[kernel], kernel
+        typical = [(_typical_s(times), kernel) for kernel, times in by_kernel.items()]
+        return sorted(typical, key=lambda pair: pair[0] * (_OTHER_KERNEL_MUST_GAIN if pair[1] else 1))
+
+    def best(self, signature: str, threads: int) -> tuple[float, int]:
+        return self.ranked(signature, threads)[0]
 
     def curve(self, signature: str) -> dict[int, float]:
         return {threads: self.best(signature, threads)[0] for threads in self._seconds[signature]}
 
     def costs(self) -> Costs:
-        curves = {signature: self.curve(signature) for signature in self._seconds}
+        curves = {signature: self.curve(signature) for signature in {op.signature for op in self.graph.ops}}
         by_op = tuple(curves[op.signature] for op in self.graph.ops)
         return Costs(by_op, self.interference, self.switch_s / 2, self.switch_s)
 
@@ -56,7 +59,7 @@ class Samples:
             self.best(op.signature, len(lane))[1] if op.kernels > 1 else 0
             for op, lane in zip(self.graph.ops, plan.lanes, strict=True)
         )
-        return Trial(plan, self.layout, kernels)
+        return Trial(plan, self.variant, kernels)
 
     def measure_crowding(self, runs: list[tuple[Plan, Timeline]]) -> None:
         """From steps that ran operators side by side: how much they slowed each other, and the cost of a switch."""

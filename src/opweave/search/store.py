@@ -16,14 +16,14 @@ from opweave.machine.cores import processor
 from opweave.search.race import Request, Verdict
 from opweave.search.trial import Trial
 
-_VERSION = 1
+_VERSION = 2
 
 
 class _Stored(msgspec.Struct, kw_only=True):
     format: str = "opweave-verdict"
     version: int = _VERSION
     plan: Plan
-    layout: int
+    variant: int
     kernels: tuple[int, ...]
     curves: tuple[dict[int, float], ...]
     overheads: tuple[float, float, float]
@@ -44,7 +44,7 @@ def save_verdict(path: Path, verdict: Verdict) -> None:
     assert trial.plan is not None
     stored = _Stored(
         plan=trial.plan,
-        layout=trial.layout,
+        variant=trial.variant,
         kernels=trial.kernels,
         curves=tuple(map(dict, costs.curves)),
         overheads=(costs.interference, costs.handoff_s, costs.switch_s),
@@ -60,7 +60,7 @@ def load_verdict(path: Path, request: Request) -> Verdict | None:
     try:
         stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
         costs = Costs(stored.curves, *stored.overheads)
-        problem = request.problem(stored.layout, costs)
+        problem = request.problem(stored.variant, costs)
         check_plan(problem.graph, stored.plan, request.topology, problem.memory_limit_bytes)
         sound = all(
             0 <= kernel < op.kernels and curve and min(curve) > 0
@@ -69,6 +69,6 @@ def load_verdict(path: Path, request: Request) -> Verdict | None:
     except (OSError, ValueError, IndexError, msgspec.MsgspecError, OpweaveError):
         return None
     timed = min(stored.step_s or 0, stored.eager_s or 0) > 0
-    if not sound or not timed or stored.layout < 0:
+    if not sound or not timed or stored.variant < 0:
         return None
-    return Verdict(Trial(stored.plan, stored.layout, stored.kernels), costs, stored.step_s, stored.eager_s)
+    return Verdict(Trial(stored.plan, stored.variant, stored.kernels), costs, stored.step_s, stored.eager_s)

@@ -11,7 +11,7 @@ from opweave.core.timeline import Timeline
 @dataclass(frozen=True, eq=False)
 class Trial:
     plan: Plan | None  # None: plain eager.
-    layout: int = 0  # Which of the equivalent graphs.
+    variant: int = 0  # Which of the equivalent graphs.
     kernels: tuple[int, ...] = ()  # Per operator.
 
 

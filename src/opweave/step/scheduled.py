@@ -12,7 +12,7 @@ import torch
 from opweave.capture.dependencies import graph_of, with_gate
 from opweave.capture.kernels import kernels_for
 from opweave.capture.program import Program
-from opweave.capture.rewrites.channels_last import to_channels_last
+from opweave.capture.rewrites.variants import Variant, rewritten
 from opweave.capture.segments import Segment, cut_at_gate
 from opweave.core.check import check_plan
 from opweave.core.costs import Costs
@@ -55,15 +55,22 @@ def preparing() -> Iterator[None]:
 
 class Scheduled:
     @preparing()
-    def __init__(self, program: Program, engine: Engine, cut: tuple[int, int] | None = None) -> None:
-        """With `cut`, the counts of the graph's inputs and outputs, forward and backward are separate segments."""
+    def __init__(
+        self, program: Program, engine: Engine, cut: tuple[int, int] | None = None, spread: bool = False
+    ) -> None:
+        """With `cut`, the counts of the graph's inputs and outputs, forward and backward are separate segments.
+
+        `spread` says that its layers will go to different ranks.
+        """
         self._cut = cut
-        self._programs = [with_gate(layout) for layout in (program, to_channels_last(program)) if layout]
-        onednn = _onednn_enabled()
-        self._kernels = [[kernels_for(item, onednn) for item in layout.instructions] for layout in self._programs]
+        other = rewritten(program, across_layers=not spread)
+        variants = [Variant(program), other] if other.rewrites else [other]
+        self._rewrites = [variant.rewrites for variant in variants]
+        self._programs = [with_gate(variant.program) for variant in variants]
+        self._kernels = [list(map(kernels_for, variant.instructions)) for variant in self._programs]
         graphs = [
-            graph_of(layout, [len(choices) for choices in kernels], gate_backward=cut is not None)
-            for layout, kernels in zip(self._programs, self._kernels, strict=True)
+            graph_of(variant, [len(choices) for choices in kernels], gate_backward=cut is not None)
+            for variant, kernels in zip(self._programs, self._kernels, strict=True)
         ]
         settings = engine.settings
         self._request = Request(
@@ -85,10 +92,10 @@ class Scheduled:
         return self.tuner.verdict is not None
 
     def segments(self, trial: Trial) -> list[Segment]:
-        if trial.layout not in self._segments:
-            program = self._programs[trial.layout]
-            self._segments[trial.layout] = [*cut_at_gate(program, *self._cut)] if self._cut else [Segment(program, 0)]
-        return self._segments[trial.layout]
+        if trial.variant not in self._segments:
+            program = self._programs[trial.variant]
+            self._segments[trial.variant] = [*cut_at_gate(program, *self._cut)] if self._cut else [Segment(program, 0)]
+        return self._segments[trial.variant]
 
     def load(self, trial: Trial) -> list[LoadedPlan]:
         """One per segment."""
@@ -102,16 +109,16 @@ class Scheduled:
 
     @preparing()
     def _load(self, trial: Trial) -> list[LoadedPlan]:
-        if trial.layout not in self._loaded_programs:
-            kernels = self._kernels[trial.layout]
-            self._loaded_programs[trial.layout] = [LoadedProgram(part, kernels) for part in self.segments(trial)]
-        graph, plan = self._request.graphs[trial.layout], self._checked_plan(trial)
-        programs = self._loaded_programs[trial.layout]
+        if trial.variant not in self._loaded_programs:
+            kernels = self._kernels[trial.variant]
+            self._loaded_programs[trial.variant] = [LoadedProgram(part, kernels) for part in self.segments(trial)]
+        graph, plan = self._request.graphs[trial.variant], self._checked_plan(trial)
+        programs = self._loaded_programs[trial.variant]
         return [LoadedPlan(program, graph, plan, trial.kernels, self._request.topology) for program in programs]
 
     def _checked_plan(self, trial: Trial) -> Plan:
         assert trial.plan is not None
-        problem, plan = self._request.problem(trial.layout, Costs(())), trial.plan
+        problem, plan = self._request.problem(trial.variant, Costs(())), trial.plan
         try:
             check_plan(problem.graph, plan, problem.topology, problem.memory_limit_bytes)
         except InvalidPlanError:
@@ -148,7 +155,7 @@ class Scheduled:
         if self.tuner.request is self._request:
             return timeline
         ratio = self._work_ratio()
-        pairs = zip(self.tuner.request.graphs[trial.layout].ops, self._request.graphs[trial.layout].ops, strict=True)
+        pairs = zip(self.tuner.request.graphs[trial.variant].ops, self._request.graphs[trial.variant].ops, strict=True)
         start_s = [start * ratio for start in timeline.start_s]
         end_s = [
             start + seconds * tuned.estimate_s / own.estimate_s
@@ -160,16 +167,16 @@ class Scheduled:
         """Once settled."""
         verdict, request = self.tuner.verdict, self._request
         assert verdict is not None
-        layout = verdict.trial.layout
+        variant = verdict.trial.variant
         kernels = [
-            choices[chosen] for choices, chosen in zip(self._kernels[layout], verdict.trial.kernels, strict=True)
+            choices[chosen] for choices, chosen in zip(self._kernels[variant], verdict.trial.kernels, strict=True)
         ]
         return Tuned(
-            self._programs[layout], request.graphs[layout], kernels, verdict.costs, request.topology, request.schedule
+            self._programs[variant], request.graphs[variant], kernels, verdict.costs, request.topology, request.schedule
         )
 
     def profile_dry(self, inputs: Sequence[torch.Tensor]) -> tuple[Trial, Run]:
-        """Profile on inputs whose results nobody wants. Returns the best layout and kernels, and a run of them."""
+        """Profile on inputs whose results nobody wants. Returns the best variant and kernels, and a run of them."""
         request = self._request
         steps = profile(request.graphs, request.topology, climb=request.schedule != "serial")
 
@@ -184,9 +191,11 @@ class Scheduled:
                 trial = steps.send(Observation(0.0, run(trial)))
         except StopIteration as finished:
             samples: Samples = finished.value
-        plan = plan_serial(request.problem(samples.layout, samples.costs()))
+        plan = plan_serial(request.problem(samples.variant, samples.costs()))
         trial = samples.trial(plan)
-        return trial, Run(samples.graph, plan, run(trial), request.topology, samples.costs(), samples.layout > 0)
+        return trial, Run(
+            samples.graph, plan, run(trial), request.topology, samples.costs(), self._rewrites[trial.variant]
+        )
 
     def latest_run(self) -> Run | None:
         if self._latest is None:
@@ -195,32 +204,26 @@ class Scheduled:
         assert trial.plan is not None
         verdict, same_shape = self.tuner.verdict, self.tuner.request is self._request
         return Run(
-            graph=self._request.graphs[trial.layout],
+            graph=self._request.graphs[trial.variant],
             plan=trial.plan,
             timeline=_joined([plan.timeline() for plan in plans]),
             topology=self._request.topology,
             costs=verdict.costs if verdict and same_shape and verdict.trial is trial else None,
-            channels_last=trial.layout > 0,
+            rewrites=self._rewrites[trial.variant],
             samples=tuple(self._samples),
         )
 
 
 @preparing()
-def tuned_as(program: Program, layout: int, kernels: Sequence[int], costs: Costs | None, engine: Engine) -> Tuned:
+def tuned_as(program: Program, variant: int, kernels: Sequence[int], costs: Costs | None, engine: Engine) -> Tuned:
     """With the choices made for a program like it. If they do not fit: eager's kernels, and estimated costs."""
-    program = with_gate((layout and to_channels_last(program)) or program)
+    program = with_gate(rewritten(program, across_layers=False).program if variant else program)
     graph = graph_of(program, [1] * len(program.instructions), gate_backward=False)
     if costs is None or len(kernels) != len(graph.ops):
         kernels, costs = [0] * len(graph.ops), Costs(tuple({1: op.estimate_s} for op in graph.ops))
-    onednn = _onednn_enabled()
-    choices = [kernels_for(instruction, onednn) for instruction in program.instructions]
+    choices = list(map(kernels_for, program.instructions))
     chosen = [own[min(kernel, len(own) - 1)] for own, kernel in zip(choices, kernels, strict=True)]
     return Tuned(program, graph, chosen, costs, engine.topology, engine.settings.schedule)
-
-
-def _onednn_enabled() -> bool:
-    available = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return bool(available and torch.ops.opweave.has_onednn_matmul())
 
 
 def _within_memory(graphs: list[Graph], engine: Engine) -> list[Graph]:

@@ -25,10 +25,9 @@ _PASS_IT_ON = frozenset(
 _READ_ANY_STRIDES = frozenset({"mean", "sum", "amax"})
 
 
-def to_channels_last(program: Program) -> Program | None:
-    """None if the program has no convolution that would change."""
+def to_channels_last(program: Program) -> Program:
     if not any(_is_convolution(item) and not _is_channels_last(item.args[0]) for item in program.instructions):
-        return None
+        return program
     return _Relayout(program).rewrite()
 
 
@@ -101,7 +100,12 @@ class _Relayout:
                 instruction, args=instruction.args_with(lambda ref: self._read(ref, instruction, any_strides))
             )
 
+        # Filters keep their layout, as do their gradients: our kernel reads either, and PyTorch's copies them itself.
+        filters = instruction.args[1 + instruction.type.endswith("_backward")] if convolution else None
+
         def operand(ref: Ref) -> Ref:
+            if ref is filters:
+                return self._read(ref, instruction, any_strides=True)
             ref = self._read(ref, instruction, any_strides=True)
             if len(ref.sizes) != 4 or ref.buffer in instruction.writes or not ref.numel:
                 return ref
@@ -114,7 +118,9 @@ class _Relayout:
             return ref
 
         args = instruction.args_with(operand)
-        return replace(instruction, args=args, results=tuple(map(self._result, instruction.results)))
+        moved = 1 if convolution else len(instruction.results)
+        results = (*map(self._result, instruction.results[:moved]), *instruction.results[moved:])
+        return replace(instruction, args=args, results=results)
 
     def _result(self, ref: Ref | None) -> Ref | None:
         if ref is None or ref.buffer in self.fixed or not self._can_move(ref):

@@ -26,9 +26,12 @@ SOURCES = Path(__file__).parent / "native"
 _TORCH = Path(torch.__file__).parent
 _NATIVE_ARCH = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 # Only the kernels have loops that are worth a long optimisation.
+_OPTIMISED = ["-O2", _NATIVE_ARCH, "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
 _FLAGS_BY_SOURCE = {
     "executor.cpp": ["-O1"],
-    "kernels.cpp": ["-O2", _NATIVE_ARCH, "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"],
+    "operators.cpp": ["-O1"],
+    "math.cpp": [*_OPTIMISED, "-ffp-contract=fast", "-ftree-vectorize", "-fvisibility=hidden"],
+    "update.cpp": [*_OPTIMISED, "-ffp-contract=off"],
 }
 _BUILD_TIMEOUT_S = 600
 
@@ -63,7 +66,7 @@ def _build_key() -> str:
     digest = hashlib.sha256(
         repr((torch.__version__, torch.version.git_version, processor(), _FLAGS_BY_SOURCE)).encode()
     )
-    for source in sorted(SOURCES.iterdir()):
+    for source in sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]
 

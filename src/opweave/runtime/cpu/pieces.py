@@ -22,7 +22,7 @@ from opweave.search.race import Request
 
 @dataclass(frozen=True)
 class Tuned:
-    """A program in the layout and with the kernels that profiling chose."""
+    """A program in the variant and with the kernels that profiling chose."""
 
     program: Program
     graph: Graph

@@ -1,4 +1,4 @@
-"""Chooses layouts and kernels for programs that never run whole in training, by dry runs of one micro-batch."""
+"""Chooses variants and kernels for programs that never run whole in training, by dry runs of one micro-batch."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from opweave.step.scheduled import Scheduled, tuned_as
 
 
 class _Choices(NamedTuple):
-    layout: int = 0
+    variant: int = 0
     kernels: tuple[int, ...] = ()
     costs: Costs | None = None
 
@@ -42,10 +42,10 @@ class DryProfiles:
         try:
             with torch.random.fork_rng(devices=[]):
                 inputs = [*scratch, torch.ones(seed.sizes, dtype=seed.dtype, device="cpu")]
-                trial, self.run = Scheduled(program, self._engine).profile_dry(inputs)
+                trial, self.run = Scheduled(program, self._engine, spread=True).profile_dry(inputs)
         except InputsRefusedError:
             return _Choices()
         finally:
             self._engine.close()
             release_recycled_memory()
-        return _Choices(trial.layout, trial.kernels, self.run.costs)
+        return _Choices(trial.variant, trial.kernels, self.run.costs)

@@ -9,20 +9,31 @@ void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned f
 int omp_get_thread_num();
 int omp_get_num_threads();
 int omp_get_max_threads();
+int omp_in_parallel();
 void omp_set_num_threads(int);
 }
 
 namespace opweave {
 
-// Calls `body(begin, end)` over [0, count), on the calling thread's team if the items are worth it.
+inline int thread_count() { return omp_in_parallel() ? 1 : omp_get_max_threads(); }
+
+// Calls `body(part)` for each part, on the calling thread's team. Always the full team: OpenMP ends the threads that
+// a smaller one leaves out.
+template <typename Body>
+void in_parts(int64_t parts, Body body) {
+  auto share = [&] {
+    const int64_t first = parts > 1 ? omp_get_thread_num() : 0, threads = parts > 1 ? omp_get_num_threads() : 1;
+    for (int64_t part = first; part < parts; part += threads) body(part);
+  };
+  void (*volatile call)(void*) = [](void* data) { (*static_cast<decltype(share)*>(data))(); };  // One copy of `body`.
+  parts > 1 ? GOMP_parallel(call, &share, 0, 0) : call(&share);
+}
+
+// Calls `body(begin, end)` over [0, count), on several threads if the items are worth it.
 template <typename Body>
 void in_parallel(int64_t count, int64_t elements_each, Body body) {
-  if (count * elements_each < 16384 || omp_get_max_threads() == 1) return body(0, count);
-  auto share = [&] {
-    const int64_t threads = omp_get_num_threads(), thread = omp_get_thread_num();
-    body(count * thread / threads, count * (thread + 1) / threads);
-  };
-  GOMP_parallel([](void* data) { (*static_cast<decltype(share)*>(data))(); }, &share, 0, 0);
+  const int64_t parts = count * elements_each < 16384 ? 1 : std::min<int64_t>(thread_count(), count);
+  in_parts(parts, [&](int64_t part) { body(count * part / parts, count * (part + 1) / parts); });
 }
 
 }  // namespace opweave

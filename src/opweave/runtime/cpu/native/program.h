@@ -176,6 +176,9 @@ class Frame {
   void run(const Instruction& instruction, int kernel) {
     torch::jit::Stack stack = instruction.arguments;
     for (const auto& operand : instruction.operands) stack[operand.position] = gather(operand);
+    for (int buffer : instruction.buffers) {
+      if (uses_left_[buffer] == 1) slots_[buffer].reset();  // So that the kernel may write its result there.
+    }
     instruction.kernels[kernel].callBoxed(stack);
     auto result = instruction.results.begin();
     auto keep = [&](at::Tensor tensor) {

@@ -6,23 +6,10 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "../parallel.h"
+#include "kernels.h"
+
 namespace opweave {
-
-enum Rule { kSgd, kAdam, kRmsprop, kAdagrad };
-
-// One row of the table that optimizers.py fills on every step.
-struct Settings {
-  double lr, weight_decay, maximize, eps;
-  double first, second, third;  // By rule, as named below.
-};
-
-// The state tensors a rule does not use are null.
-template <typename T>
-struct Slices {
-  T* parameter;
-  const T* gradient;
-  T* state[3];
-};
 
 // Turns run-time switches into compile-time ones, so that the loops vectorise.
 template <typename Body>
@@ -70,7 +57,7 @@ template <typename T>
 void adam(const Slices<T>& at, int64_t begin, int64_t end, const Settings& s, double step) {
   const bool decoupled = s.third != 0;
   const T mean_rate = 1 - s.first, beta2 = s.second, square_rate = 1 - s.second, eps = s.eps;
-  const T step_size = s.lr / (1 - std::pow(s.first, step)), correction = std::sqrt(1 - std::pow(s.second, step));
+  const T step_size = s.lr / (1 - std::pow(s.first, step)), correction = 1 / std::sqrt(1 - std::pow(s.second, step));
   const T kept = decoupled ? 1 - s.lr * s.weight_decay : 1;
   T *mean = at.state[0], *square = at.state[1], *largest = at.state[2];
   specialise(largest, [&](auto amsgrad) {
@@ -78,7 +65,7 @@ void adam(const Slices<T>& at, int64_t begin, int64_t end, const Settings& s, do
       const T m = mean[i] = lerp(mean[i], g, mean_rate);
       T v = square[i] = square[i] * beta2 + square_rate * g * g;
       if constexpr (amsgrad) v = largest[i] = largest[i] > v || largest[i] != largest[i] ? largest[i] : v;
-      return p * kept - step_size * m / (std::sqrt(v) / correction + eps);
+      return p * kept - step_size * m / (std::sqrt(v) * correction + eps);
     });
   });
 }
@@ -113,13 +100,18 @@ void adagrad(const Slices<T>& at, int64_t begin, int64_t end, const Settings& s,
 }
 
 template <typename T>
-void update(Rule rule, const Slices<T>& at, int64_t begin, int64_t end, const Settings& settings, double step) {
-  switch (rule) {
-    case kSgd: return sgd(at, begin, end, settings);
-    case kAdam: return adam(at, begin, end, settings, step);
-    case kRmsprop: return rmsprop(at, begin, end, settings);
-    case kAdagrad: return adagrad(at, begin, end, settings, step);
-  }
+void update(Rule rule, const Slices<T>& at, int64_t count, const Settings& settings, double step) {
+  in_parallel(count, 1, [&](int64_t begin, int64_t end) {
+    switch (rule) {
+      case kSgd: return sgd(at, begin, end, settings);
+      case kAdam: return adam(at, begin, end, settings, step);
+      case kRmsprop: return rmsprop(at, begin, end, settings);
+      case kAdagrad: return adagrad(at, begin, end, settings, step);
+    }
+  });
 }
+
+template void update(Rule, const Slices<float>&, int64_t, const Settings&, double);
+template void update(Rule, const Slices<double>&, int64_t, const Settings&, double);
 
 }  // namespace opweave

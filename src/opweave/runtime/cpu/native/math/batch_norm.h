@@ -1,0 +1,196 @@
+// Batch normalisation in training, together with what follows it. Memory bounds it, so each direction makes two passes:
+// one for sums, and one for results. The backward pass computes the activation's input again instead of reading it.
+#pragma once
+
+#include <cmath>
+
+#include "products.h"
+
+namespace opweave {
+
+constexpr int64_t kRowsPerSum = 256;  // Summed in float32; these sums are then added in float64.
+constexpr int64_t kRowsAtOnce = 4;
+
+inline int parts_for(const Matrix& matrix) {
+  return std::min<int64_t>(threads_for(matrix.rows * matrix.columns * 16), matrix.rows);
+}
+
+// Calls `body(rows, column, lanes)` through `range`, in nearly the order of memory.
+template <typename Body>
+OPWEAVE_INLINE void each_vector(Range range, int64_t columns, Body body) {
+  for (int64_t row = range.begin; row < range.end; row += kRowsAtOnce) {
+    const Range rows{row, std::min(row + kRowsAtOnce, range.end)};
+    for (int64_t column = 0; column < columns; column += kLanes) body(rows, column, First(columns - column));
+  }
+}
+
+// A second pass starts with the rows that the first left in the cache.
+template <typename Body>
+void latest_first(const Matrix& matrix, Body body) {
+  const int parts = parts_for(matrix);
+  const int64_t rows_together = ceil_div(32 << 10, matrix.columns);
+  in_parts(parts, [&](int64_t part) {
+    const Range own = part_of({0, matrix.rows}, part, parts);
+    for (int64_t end = own.end; end > own.begin; end -= rows_together) body(Range{std::max(end - rows_together, own.begin), end});
+  });
+}
+
+struct ColumnSums;
+
+// Two sums per column. `add(rows, first, second)` adds to zeroed floats; `carry` adds those to the doubles.
+template <typename Add, typename Carry>
+std::vector<double> sum_columns(const Matrix& matrix, Add add, Carry carry) {
+  const int64_t parts = parts_for(matrix), pitch = whole_vectors(matrix.columns);
+  std::vector<double> totals(parts * 2 * pitch);
+  in_parts(parts, [&](int64_t part) {
+    const Range own = part_of({0, matrix.rows}, part, parts);
+    float* sums = scratch<ColumnSums>(2 * pitch);
+    for (int64_t row = own.begin; row < own.end; row += kRowsPerSum) {
+      const Range rows{row, std::min(row + kRowsPerSum, own.end)};
+      std::fill_n(sums, 2 * pitch, 0.f);
+      add(rows, sums, sums + pitch);
+      carry(rows, sums, sums + pitch, &totals[part * 2 * pitch], &totals[(part * 2 + 1) * pitch]);
+    }
+  });
+  for (int64_t part = 1; part < parts; ++part) {
+#pragma omp simd
+    for (int64_t i = 0; i < 2 * pitch; ++i) totals[i] += totals[part * 2 * pitch + i];
+  }
+  return totals;
+}
+
+// Moments are taken about a nearby value, the first row's, so that a large mean does not cancel the variance.
+inline void find_statistics(const Matrix& input, const Normalisation& norm, double momentum, double eps) {
+  const int64_t columns = input.columns, pitch = whole_vectors(columns);
+  const auto totals = sum_columns(
+      input,
+      [input](Range range, float* sums, float* squares) {
+        each_vector(range, input.columns, [&](Range rows, int64_t at, First lanes) {
+          const Vec centre = lanes.load(input.row(range.begin) + at);
+          Vec sum{}, square{};
+          for (int64_t row = rows.begin; row < rows.end; ++row) {
+            const Vec value = lanes.load(input.row(row) + at) - centre;
+            sum += value;
+            square += value * value;
+          }
+          store(sums + at, load(sums + at) + sum);
+          store(squares + at, load(squares + at) + square);
+        });
+      },
+      [input](Range rows, const float* sums, const float* squares, double* all_sums, double* all_squares) {
+        const float *centre = input.row(rows.begin), *origin = input.data;
+        const double count = rows.size();
+#pragma omp simd
+        for (int64_t i = 0; i < input.columns; ++i) {
+          const double moved = double(centre[i]) - origin[i];
+          all_sums[i] += sums[i] + count * moved;
+          all_squares[i] += squares[i] + moved * (2.0 * sums[i] + count * moved);
+        }
+      });
+  const double share = 1.0 / input.rows, unbiased = input.rows / (input.rows - 1.0);
+  std::vector<float> variances(columns);
+#pragma omp simd
+  for (int64_t i = 0; i < columns; ++i) {
+    const double moved = totals[i] * share, variance = totals[pitch + i] * share - moved * moved;
+    norm.mean[i] = input.data[i] + moved;
+    variances[i] = variance < 0 ? 0 : variance;
+    norm.inverse_deviation[i] = 1 / std::sqrt(variances[i] + float(eps));
+  }
+  const float taken = momentum, kept = 1 - momentum, taken_unbiased = momentum * unbiased;
+  for (int64_t at = 0; at < columns; at += kLanes) {
+    const First lanes(columns - at);
+    const Vec mean = lanes.load(norm.mean + at);
+    const Vec scale = lanes.load(norm.inverse_deviation + at) * (norm.weight ? lanes.load(norm.weight + at) : splat(1));
+    lanes.store(norm.affine + at, scale);
+    lanes.store(norm.affine + columns + at, (norm.bias ? lanes.load(norm.bias + at) : Vec{}) - mean * scale);
+    if (float* running = norm.running_mean) lanes.store(running + at, taken * mean + kept * lanes.load(running + at));
+    if (float* running = norm.running_variance) {
+      lanes.store(running + at, taken_unbiased * lanes.load(&variances[at]) + kept * lanes.load(running + at));
+    }
+  }
+}
+
+void batch_norm(const Matrix& input, const Matrix& residual, const Normalisation& norm, double momentum, double eps,
+                Activation activation, const Matrix& output) {
+  find_statistics(input, norm, momentum, eps);
+  latest_first(input, [=, affine = norm.affine](Range range) {
+    const float low = activation.low, high = activation.high, slope = activation.slope;
+    const Ints leaks = splat(slope) != 0;
+    const Matrix from = input, added = residual, to = output;  // Locals, which no store can change.
+    each_vector(range, from.columns, [&](Range rows, int64_t at, First lanes) {
+      const Vec scale = lanes.load(affine + at), shift = lanes.load(affine + from.columns + at);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        Vec value = lanes.load(from.row(row) + at) * scale + shift;
+        if (added.data) value += lanes.load(added.row(row) + at);
+        const Vec below = leaks ? value * slope : splat(low);
+        lanes.store(to.row(row) + at, value <= low ? below : value >= high ? splat(high) : value);
+      }
+    });
+  });
+}
+
+// The gradient before the activation.
+struct Passed {
+  Matrix gradient, input;
+  const float* affine;
+  Activation activation;
+
+  // Calls `body(row, the input, that gradient)`.
+  template <typename Body>
+  OPWEAVE_INLINE void each(Range rows, int64_t at, First lanes, Body body) const {
+    const Vec scale = lanes.load(affine + at), shift = lanes.load(affine + input.columns + at);
+    const Ints leaks = splat(activation.slope) != 0;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const Vec x = lanes.load(input.row(row) + at), after = lanes.load(gradient.row(row) + at), value = x * scale + shift;
+      const Vec below = leaks ? after * activation.slope : Vec{};
+      body(row, x, value <= activation.low ? below : value >= activation.high ? Vec{} : after);
+    }
+  }
+};
+
+void batch_norm_backward(const Matrix& gradient, const Matrix& input, const Normalisation& norm, Activation activation,
+                         const Matrix& of_input, float* of_weight, float* of_bias) {
+  const int64_t columns = input.columns, pitch = whole_vectors(columns);
+  const Passed shared{gradient, input, norm.affine, activation};
+  const float* means = norm.mean;
+  const auto totals = sum_columns(
+      input,
+      [&](Range range, float* sums, float* products) {
+        const Passed passed = shared;
+        each_vector(range, columns, [&](Range rows, int64_t at, First lanes) {
+          const Vec mean = lanes.load(means + at);
+          Vec sum{}, product{};
+          passed.each(rows, at, lanes, [&](int64_t, Vec x, Vec before) {
+            sum += before;
+            product += before * (x - mean);
+          });
+          store(sums + at, load(sums + at) + sum);
+          store(products + at, load(products + at) + product);
+        });
+      },
+      [=](Range, const float* sums, const float* products, double* all_sums, double* all_products) {
+#pragma omp simd
+        for (int64_t i = 0; i < columns; ++i) all_sums[i] += sums[i], all_products[i] += products[i];
+      });
+#pragma omp simd
+  for (int64_t i = 0; i < columns; ++i) {
+    of_bias[i] = totals[i];
+    of_weight[i] = totals[pitch + i] * norm.inverse_deviation[i];
+  }
+  if (!of_input.data) return;
+  latest_first(input, [&](Range range) {
+    const Passed passed = shared;
+    const Matrix to = of_input;
+    const float share = 1.0 / input.rows, *inverse_deviations = norm.inverse_deviation;
+    each_vector(range, columns, [&](Range rows, int64_t at, First lanes) {
+      const Vec mean = lanes.load(means + at), scale = lanes.load(passed.affine + at);
+      const Vec offset = lanes.load(of_bias + at) * share;
+      const Vec tilt = lanes.load(of_weight + at) * lanes.load(inverse_deviations + at) * share;
+      passed.each(rows, at, lanes, [&](int64_t row, Vec x, Vec before) {
+        lanes.store(to.row(row) + at, (before - offset - (x - mean) * tilt) * scale);
+      });
+    });
+  });
+}
+
+}  // namespace opweave

@@ -1,0 +1,111 @@
+// The arithmetic of opweave's own kernels. It knows nothing of PyTorch, which keeps its build short.
+// Each function uses the calling thread's OpenMP team.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace opweave {
+
+struct Matrix {
+  float* data;
+  int64_t rows, columns, row_stride, column_stride;
+
+  float* row(int64_t index) const { return data + index * row_stride; }
+  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+};
+
+// One of `right`'s strides is 1, and so is `result`'s column stride. `bias` is a row, or null.
+void multiply(const Matrix& left, const Matrix& right, const float* bias, const Matrix& result);
+
+// A right-hand matrix that many products share is put in the order in which they read it, once.
+int64_t packed_size(int64_t rows, int64_t columns);
+void pack_matrix(const Matrix& right, float* packed);
+void multiply_packed(const Matrix& left, const float* packed, const float* bias, const Matrix& result);
+
+// A 2-D convolution. Images are matrices with a row per pixel and adjacent channels.
+struct Window {
+  struct Axis {
+    int64_t input, output, kernel, stride, padding, dilation;
+  };
+  int64_t batch;
+  Axis y, x;
+
+  int64_t taps() const { return y.kernel * x.kernel; }
+};
+
+// Dense, as [output][input][tap] or as [output][tap][input].
+struct Filters {
+  float* data;
+  int64_t output_stride, input_stride, tap_stride;
+};
+
+enum class Towards { kOutput, kInput };
+
+// `target` is the output, or the input's gradient from the output's.
+void convolve(const Window&, Towards, const Matrix& source, const Filters&, const float* bias, const Matrix& target);
+void filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, const Filters& result);
+
+// With one filter per channel, as [channel][tap].
+void convolve_channels(const Window&, Towards, const Matrix& source, const float* filters, const float* bias,
+                       const Matrix& target);
+void channel_filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, float* result);
+
+// Values beyond a limit are held at it; with a slope, those below `low` are scaled instead. A NaN is no limit.
+struct Activation {
+  float low, high, slope;
+};
+
+// One value per column. Weight, bias and the running statistics may be null.
+struct Normalisation {
+  const float *weight, *bias;
+  float *running_mean, *running_variance;
+  float *mean, *inverse_deviation;
+  float* affine;  // The scales, then the shifts, that led from input to activation.
+};
+
+// `residual` is added before the activation, unless its data is null.
+void batch_norm(const Matrix& input, const Matrix& residual, const Normalisation&, double momentum, double eps,
+                Activation, const Matrix& output);
+// `of_input` may have no data, or be `gradient` itself.
+void batch_norm_backward(const Matrix& gradient, const Matrix& input, const Normalisation&, Activation,
+                         const Matrix& of_input, float* of_weight, float* of_bias);
+
+// Over each row; `result` may be the first argument itself. kSafe gives zeros for a row that is all minus infinity.
+enum class Softmax { kPlain, kSafe, kLog };
+void softmax(Softmax, const Matrix& input, const Matrix& result);
+void softmax_backward(Softmax, const Matrix& gradient, const Matrix& output, const Matrix& result);
+
+// Runs the element-wise program that capture/rewrites/formulas.py writes. Every view has `sizes`, and a last stride
+// of 0 or 1.
+struct View {
+  float* data;
+  const int64_t* strides;
+};
+void evaluate(std::span<const int64_t> sizes, std::span<const View> sources, std::span<const View> targets,
+              std::span<const int64_t> code, std::span<const double> constants);
+
+// Ones and zeros, as PyTorch draws them from a Mersenne Twister with `unread` words left at the end of its state.
+void draw_bernoulli(uint32_t* state, int& unread, double probability, float* values, int64_t count);
+
+enum Rule { kSgd, kAdam, kRmsprop, kAdagrad };
+
+// One row of the table that optimizers.py fills on every step.
+struct Settings {
+  double lr, weight_decay, maximize, eps;
+  double first, second, third;  // By rule, as update.h names them.
+};
+
+// The state tensors a rule does not use are null.
+template <typename T>
+struct Slices {
+  T* parameter;
+  const T* gradient;
+  T* state[3];
+};
+
+// For float and double.
+template <typename T>
+void update(Rule, const Slices<T>&, int64_t count, const Settings&, double step);
+
+}  // namespace opweave

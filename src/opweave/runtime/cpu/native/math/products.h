@@ -1,0 +1,115 @@
+// Matrix products, and how any product is shared among threads and cut into blocks that fit the cache.
+#pragma once
+
+#include "../parallel.h"
+#include "kernels.h"
+#include "packing.h"
+
+namespace opweave {
+
+constexpr int64_t kMostLines = 1024;
+constexpr int64_t kMostStridedLines = 256;  // Terms that lie far apart compete for few cache sets.
+constexpr int64_t kTermsWorthAThread = 1 << 17;
+
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// Part `index` of `parts`, with borders at multiples of `unit`.
+inline Range part_of(Range whole, int64_t index, int64_t parts, int64_t unit = 1) {
+  const int64_t units = ceil_div(whole.size(), unit);
+  auto border = [&](int64_t at) { return std::min(whole.begin + units * at / parts * unit, whole.end); };
+  return {border(index), border(index + 1)};
+}
+
+inline int threads_for(int64_t terms) { return std::clamp<int64_t>(terms / kTermsWorthAThread, 1, thread_count()); }
+
+// Calls `body(rows, columns)` for each thread's share, chosen so that it reads least. A row that stands for `height`
+// rows of the product counts that often. Threads that share columns each pack them, so that none waits for another.
+template <typename Body>
+void in_shares(int64_t rows, int64_t height, int64_t columns, int64_t depth, Body body) {
+  const int threads = threads_for(rows * height * columns * depth);
+  int64_t down = 1;
+  double least = 1e300;
+  for (int64_t parts = threads; parts >= 1; --parts) {
+    if (threads % parts) continue;
+    const double own_rows = ceil_div(rows, parts) * height;
+    const double own_columns = ceil_div(ceil_div(columns, kLanes), threads / parts) * kLanes;
+    const double cost = own_rows * own_columns / 32 + own_rows + own_columns;
+    if (cost < least) least = cost, down = parts;
+  }
+  in_parts(threads, [&](int64_t part) {
+    const Range own_rows = part_of({0, rows}, part % down, down);
+    const Range own_columns = part_of({0, columns}, part / down, threads / down, kLanes);
+    if (own_rows.size() > 0 && own_columns.size() > 0) body(own_rows, own_columns);
+  });
+}
+
+struct PackedBlock;
+
+// Packs `right` block by block, and calls `body(depths, panels)` for each. Few rows get small blocks, which stay
+// in the first-level cache.
+template <typename Body>
+void each_block(const Lines& right, Range columns, int64_t rows, int64_t lines_wanted, Body body) {
+  const int64_t depth_parts = ceil_div(right.depth, std::max<int64_t>(lines_wanted / right.taps, kLanes));
+  const int64_t most_lines = right.taps * (ceil_div(right.depth, depth_parts) + kLanes);
+  const int64_t room = rows <= 2 * kRowsTogether && right.column_stride != 1 ? 0 : kBlockFloats;
+  const int64_t most_columns = std::max<int64_t>(room / most_lines / kPanelColumns, 1) * kPanelColumns;
+  float* block = scratch<PackedBlock>(most_lines * most_columns);
+  for (int64_t first = columns.begin; first < columns.end; first += most_columns) {
+    for (int64_t part = 0; part < depth_parts; ++part) {
+      const Range depths = part_of({0, right.depth}, part, depth_parts, kLanes);
+      Lines lines = right;
+      lines.data += depths.begin * right.depth_stride;
+      lines.depth = depths.size();
+      const auto panels = panels_over(block, lines.taps * lines.depth, first, std::min(most_columns, columns.end - first));
+      pack(lines, panels);
+      body(depths, panels);
+    }
+  }
+}
+
+inline Lines lines_of(const Matrix& right) {
+  return {right.data, 1, right.rows, 0, right.row_stride, right.column_stride};
+}
+
+inline std::vector<Row> rows_of(const Matrix& left, const Matrix& result, Range range) {
+  std::vector<Row> rows(range.size());
+  for (int64_t i = 0; i < range.size(); ++i) rows[i] = {left.row(range.begin + i), result.row(range.begin + i)};
+  return rows;
+}
+
+void multiply(const Matrix& left, const Matrix& right, const float* bias, const Matrix& result) {
+  in_shares(left.rows, 1, right.columns, right.rows, [&](Range own_rows, Range columns) {
+    const auto rows = rows_of(left, result, own_rows);
+    each_block(lines_of(right), columns, rows.size(), left.column_stride == 1 ? kMostLines : kMostStridedLines, [&](Range depths, std::span<const Panel> panels) {
+      const Run run{depths.begin * left.column_stride, 0, depths.size()};
+      multiply_rows(rows, panels, {{&run, 1}, left.column_stride, bias, depths.begin > 0});
+    });
+  });
+}
+
+int64_t packed_size(int64_t rows, int64_t columns) { return rows * whole_vectors(columns); }
+
+void pack_matrix(const Matrix& right, float* packed) {
+  const auto panels = panels_over(packed, right.rows, 0, right.columns);
+  in_parallel(panels.size(), right.rows * kPanelColumns, [&](int64_t begin, int64_t end) {
+    pack(lines_of(right), std::span(panels).subspan(begin, end - begin));
+  });
+}
+
+void multiply_packed(const Matrix& left, const float* packed, const float* bias, const Matrix& result) {
+  const auto panels = panels_over(const_cast<float*>(packed), left.columns, 0, result.columns);
+  const auto rows = rows_of(left, result, {0, left.rows});
+  const Run run{0, 0, left.columns};
+  const int threads = threads_for(left.rows * left.columns * result.columns);
+  in_parts(threads, [&](int64_t part) {
+    const Range own = part_of({0, std::ssize(panels)}, part, threads);
+    for (int64_t i = own.begin; i < own.end; ++i) {
+      multiply_rows(rows, {&panels[i], 1}, {{&run, 1}, left.column_stride, bias, false});
+    }
+  });
+}
+
+}  // namespace opweave

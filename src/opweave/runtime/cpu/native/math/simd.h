@@ -1,0 +1,126 @@
+// Vectors as wide as the processor's, through the compiler's own extension. No load or store passes a given end.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define OPWEAVE_INLINE inline __attribute__((always_inline))
+
+namespace opweave {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int Ints __attribute__((vector_size(4 * kLanes)));
+typedef float LooseVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+constexpr int64_t ceil_div(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+constexpr int64_t whole_vectors(int64_t count) { return ceil_div(count, kLanes) * kLanes; }
+
+OPWEAVE_INLINE Vec splat(float value) { return value - Vec{}; }
+OPWEAVE_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
+OPWEAVE_INLINE void store(float* to, Vec value) { *reinterpret_cast<LooseVec*>(to) = value; }
+
+template <int... Lane>
+constexpr Ints lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+constexpr auto kEveryLane = std::make_integer_sequence<int, kLanes>();
+
+// The first `count` lanes, which may be none or more than there are. The others load as zero.
+class First {
+ public:
+  OPWEAVE_INLINE explicit First(int64_t count) : count_(std::clamp<int64_t>(count, 0, kLanes)) {}
+  OPWEAVE_INLINE Ints lanes() const { return lane_numbers(kEveryLane) < count_; }
+#if defined(__AVX512F__)
+  OPWEAVE_INLINE Vec load(const float* from) const { return _mm512_maskz_loadu_ps((1u << count_) - 1, from); }
+  OPWEAVE_INLINE void store(float* to, Vec value) const { _mm512_mask_storeu_ps(to, (1u << count_) - 1, value); }
+#else
+  OPWEAVE_INLINE Vec load(const float* from) const {
+    if (count_ == kLanes) return opweave::load(from);
+    Vec value{};
+    for (int lane = 0; lane < count_; ++lane) value[lane] = from[lane];
+    return value;
+  }
+  OPWEAVE_INLINE void store(float* to, Vec value) const {
+    if (count_ == kLanes) return opweave::store(to, value);
+    for (int lane = 0; lane < count_; ++lane) to[lane] = value[lane];
+  }
+#endif
+
+ private:
+  int count_;
+};
+
+template <typename Body>
+OPWEAVE_INLINE void along_row(int64_t columns, Body body) {
+  int64_t at = 0;
+  for (; at + kLanes <= columns; at += kLanes) body(at, First(kLanes));
+  if (at < columns) body(at, First(columns - at));
+}
+
+// Alternates the lanes of `a` and `b`, from lane `From` on.
+template <int From, int... Lane>
+OPWEAVE_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (From + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(From + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
+OPWEAVE_INLINE void transpose(Vec (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], kEveryLane);
+      next[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], kEveryLane);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
+// Every lane of the result combines all lanes.
+template <typename Combine>
+OPWEAVE_INLINE Vec across_lanes(Vec value, Combine combine) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    value = combine(interleave<0>(value, value, kEveryLane), interleave<kLanes / 2>(value, value, kEveryLane));
+  }
+  return value;
+}
+
+// Memory that a thread keeps between calls, aligned for vectors. Each `Purpose` has its own.
+template <typename Purpose>
+float* scratch(int64_t count) {
+  struct Block {
+    Vec* data = nullptr;
+    int64_t vectors = 0;
+    ~Block() { delete[] data; }
+  };
+  static thread_local Block block;
+  if (const int64_t vectors = ceil_div(count, kLanes); vectors > block.vectors) {
+    delete[] std::exchange(block.data, new Vec[vectors]);
+    block.vectors = vectors;
+  }
+  return reinterpret_cast<float*>(block.data);
+}
+
+}  // namespace opweave

@@ -1,0 +1,45 @@
+// The operators that opweave adds to PyTorch's. Their schemas are in capture/operators.py.
+#include <torch/library.h>
+
+#include "operators/convolutions.h"
+#include "operators/normalisation.h"
+#include "operators/pointwise.h"
+#include "operators/products.h"
+#include "operators/random.h"
+#include "operators/update.h"
+
+namespace opweave {
+
+inline void gate() {}
+
+TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
+  library.impl("update", update_parameter);
+  library.impl("matmul", matmul);
+  library.impl("addmm", addmm);
+  library.impl("pack", pack);
+  library.impl("packed_floats", packed_floats);
+  library.impl("packed_matmul", packed_matmul);
+  library.impl("has_onednn_matmul", has_onednn_matmul);
+  library.impl("onednn_matmul", onednn_matmul);
+  library.impl("onednn_addmm", onednn_addmm);
+  library.impl("convolution", convolution);
+  library.impl("convolution_backward", convolution_backward);
+  library.impl("blas_convolution", blas_convolution);
+  library.impl("blas_convolution_backward", blas_convolution_backward);
+  library.impl("avg_pool2d", avg_pool2d);
+  library.impl("avg_pool2d_backward", avg_pool2d_backward);
+  library.impl("batch_norm", fused_batch_norm);
+  library.impl("batch_norm_backward", fused_batch_norm_backward);
+  library.impl("softmax", softmax_of<Softmax::kPlain, bool>);
+  library.impl("safe_softmax", softmax_of<Softmax::kSafe, std::optional<at::ScalarType>>);
+  library.impl("log_softmax", softmax_of<Softmax::kLog, bool>);
+  library.impl("softmax_backward", softmax_gradient<Softmax::kPlain>);
+  library.impl("log_softmax_backward", softmax_gradient<Softmax::kLog>);
+  library.impl("pointwise", torch::CppFunction::makeFromBoxedFunction<&pointwise>());
+  library.impl("bernoulli_", bernoulli);
+  library.impl("get_random_state", get_random_state);
+  library.impl("set_random_state", set_random_state);
+  library.impl("gate", gate);
+}
+
+}  // namespace opweave

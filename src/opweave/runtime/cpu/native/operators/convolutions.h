@@ -1,0 +1,132 @@
+// 2-D convolutions and average pooling on channels_last images, with the arguments of PyTorch's own.
+#pragma once
+
+#include "tensors.h"
+
+namespace opweave {
+
+inline Window window_between(Sizes input, Sizes output, Sizes kernel, Sizes stride, Sizes padding, Sizes dilation) {
+  return {input[0],
+          {input[2], output[2], kernel.front(), stride.front(), padding.front(), dilation.front()},
+          {input[3], output[3], kernel.back(), stride.back(), padding.back(), dilation.back()}};
+}
+
+// A transposed convolution is a plain one run backwards, so `narrow` is its input and `wide` its output.
+class Convolution {
+ public:
+  Convolution(Sizes wide, Sizes narrow, const Tensor& weight, Sizes stride, Sizes padding, Sizes dilation, int64_t groups)
+      : window_(window_between(wide, narrow, weight.sizes().slice(2), stride, padding, dilation)),
+        weight_(weight.is_contiguous(at::MemoryFormat::ChannelsLast) ? weight : weight.contiguous()),
+        groups_(groups),
+        by_channel_(groups == wide[1] && groups == narrow[1]) {}
+
+  Tensor apply(Towards towards, const Pixels& source, const Tensor& bias, Sizes sizes) const {
+    const Pixels target(new_image(sizes));
+    if (by_channel_) convolve_channels(window_, towards, source, floats(weight_), floats(bias), target);
+    for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
+      const float* own_bias = bias.defined() ? floats(bias) + i * target.columns / groups_ : nullptr;
+      convolve(window_, towards, source.group(i, groups_), filters(weight_, i), own_bias, target.group(i, groups_));
+    }
+    return target.tensor;
+  }
+
+  Tensor weight_gradient(const Pixels& wide, const Pixels& narrow) const {
+    const Tensor result = weight_.is_contiguous() ? new_floats(weight_.sizes()) : new_image(weight_.sizes());
+    if (by_channel_) channel_filter_gradient(window_, wide, narrow, floats(result));
+    if (!by_channel_ && groups_ == 1 && window_.taps() == 1 && keeps_pixels() && result.numel() >= 1 << 15) {
+      multiply(narrow.transposed(), wide, nullptr, {floats(result), narrow.columns, wide.columns, wide.columns, 1});
+      return result;  // Large enough that not having to transpose it matters.
+    }
+    for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
+      filter_gradient(window_, wide.group(i, groups_), narrow.group(i, groups_), filters(result, i));
+    }
+    return result;
+  }
+
+ private:
+  bool keeps_pixels() const { return window_.y.stride * window_.x.stride == 1 && window_.y.padding + window_.x.padding == 0; }
+
+  Filters filters(const Tensor& weight, int64_t group) const {
+    const int64_t taps = window_.taps(), inputs = weight.size(1);
+    const bool taps_inside = weight.is_contiguous();
+    return {floats(weight) + group * weight.numel() / groups_, inputs * taps, taps_inside ? taps : 1, taps_inside ? 1 : inputs};
+  }
+
+  Window window_;
+  Tensor weight_;
+  int64_t groups_;
+  bool by_channel_;
+};
+
+inline Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes stride, Sizes padding,
+                          Sizes dilation, bool transposed, Sizes output_padding, int64_t groups) {
+  at::DimVector output{input.size(0), transposed ? weight.size(1) * groups : weight.size(0)};
+  for (int axis : {0, 1}) {
+    auto own = [&](Sizes values) { return axis ? values.back() : values.front(); };
+    const int64_t size = input.size(2 + axis), overhang = own(dilation) * (weight.size(2 + axis) - 1) - 2 * own(padding);
+    output.push_back(transposed ? (size - 1) * own(stride) + overhang + own(output_padding) + 1
+                                : (size - overhang - 1) / own(stride) + 1);
+  }
+  const Sizes wide = transposed ? Sizes(output) : input.sizes(), narrow = transposed ? input.sizes() : Sizes(output);
+  return Convolution(wide, narrow, weight, stride, padding, dilation, groups)
+      .apply(transposed ? Towards::kInput : Towards::kOutput, Pixels(input), dense_or_none(bias), output);
+}
+
+inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(
+    const Tensor& gradient, const Tensor& input, const Tensor& weight, at::OptionalIntArrayRef, Sizes stride,
+    Sizes padding, Sizes dilation, bool transposed, Sizes, int64_t groups, std::array<bool, 3> wanted) {
+  const Convolution plain((transposed ? gradient : input).sizes(), (transposed ? input : gradient).sizes(), weight, stride,
+                          padding, dilation, groups);
+  const Pixels after(gradient);
+  Tensor of_input, of_weight;
+  if (wanted[0]) of_input = plain.apply(transposed ? Towards::kOutput : Towards::kInput, after, {}, input.sizes());
+  if (wanted[1]) {
+    const Pixels before(input);
+    of_weight = transposed ? plain.weight_gradient(after, before) : plain.weight_gradient(before, after);
+  }
+  return {of_input, of_weight, wanted[2] ? after.tensor.sum(Sizes{0, 2, 3}) : Tensor()};
+}
+
+// These two are offered only where the image already is the matrix: 1 x 1, with one group and no stride or padding.
+inline Tensor as_matrix(const Tensor& image) { return image.permute({0, 2, 3, 1}).reshape({-1, image.size(1)}); }
+
+inline Tensor as_image(const Tensor& matrix, Sizes like) {
+  return matrix.view({like[0], like[2], like[3], -1}).permute({0, 3, 1, 2});
+}
+
+inline Tensor blas_convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes, Sizes, Sizes, bool,
+                               Sizes, int64_t) {
+  const Tensor pixels = as_matrix(input), filters = as_matrix(weight).t();
+  return as_image(bias && bias->defined() ? bias->addmm(pixels, filters) : pixels.mm(filters), input.sizes());
+}
+
+inline std::tuple<Tensor, Tensor, Tensor> blas_convolution_backward(
+    const Tensor& gradient, const Tensor& input, const Tensor& weight, at::OptionalIntArrayRef, Sizes, Sizes, Sizes, bool,
+    Sizes, int64_t, std::array<bool, 3> wanted) {
+  const Tensor after = as_matrix(gradient);
+  return {wanted[0] ? as_image(after.mm(as_matrix(weight)), input.sizes()) : Tensor(),
+          wanted[1] ? after.t().mm(as_matrix(input)).view(weight.sizes()) : Tensor(), wanted[2] ? after.sum(Sizes{0}) : Tensor()};
+}
+
+// Pooling is offered only where every window has one divisor.
+inline Tensor pool(Towards towards, const Tensor& source, Sizes input, Sizes kernel, Sizes stride, Sizes padding) {
+  if (stride.empty()) stride = kernel;
+  const int64_t output[] = {input[0], input[1], (input[2] + 2 * padding.front() - kernel.front()) / stride.front() + 1,
+                            (input[3] + 2 * padding.back() - kernel.back()) / stride.back() + 1};
+  const Window window = window_between(input, output, kernel, stride, padding, {1});
+  const std::vector<float> shares(input[1] * window.taps(), 1.f / window.taps());
+  const Pixels target(new_image(towards == Towards::kOutput ? Sizes(output) : input));
+  convolve_channels(window, towards, Pixels(source), shares.data(), nullptr, target);
+  return target.tensor;
+}
+
+inline Tensor avg_pool2d(const Tensor& input, Sizes kernel, Sizes stride, Sizes padding, bool, bool, std::optional<int64_t>) {
+  return pool(Towards::kOutput, input, input.sizes(), kernel, stride, padding);
+}
+
+inline Tensor avg_pool2d_backward(const Tensor& gradient, const Tensor& input, Sizes kernel, Sizes stride, Sizes padding,
+                                  bool, bool, std::optional<int64_t>) {
+  return pool(Towards::kInput, gradient, input.sizes(), kernel, stride, padding);
+}
+
+}  // namespace opweave

@@ -1,0 +1,59 @@
+// Batch normalisation with its activation, and softmax over the last dimension.
+#pragma once
+
+#include "tensors.h"
+
+namespace opweave {
+
+// The running statistics must be dense.
+inline std::tuple<Tensor, Tensor, Tensor, Tensor> fused_batch_norm(
+    const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& running_mean,
+    const MaybeTensor& running_variance, const MaybeTensor& residual, double momentum, double eps, double low, double high,
+    double slope) {
+  const int64_t channels = input.size(1);
+  const Tensor scales = dense_or_none(weight), shifts = dense_or_none(bias);
+  const Tensor mean = new_floats({channels}), inverse_deviation = new_floats({channels}), affine = new_floats({2, channels});
+  const Pixels output(new_image(input.sizes()));
+  batch_norm(Pixels(input), Pixels(residual.value_or(Tensor())),
+             {floats(scales), floats(shifts), floats(running_mean.value_or(Tensor())),
+              floats(running_variance.value_or(Tensor())), floats(mean), floats(inverse_deviation), floats(affine)},
+             momentum, eps, {float(low), float(high), float(slope)}, output);
+  return {output.tensor, mean, inverse_deviation, affine};
+}
+
+inline std::tuple<Tensor, Tensor, Tensor> fused_batch_norm_backward(
+    const Tensor& gradient, const Tensor& input, const Tensor& mean, const Tensor& inverse_deviation, const Tensor& affine,
+    double low, double high, double slope, bool wants_input) {
+  const bool spent = is_spent(gradient);
+  const Pixels after(gradient);
+  const bool in_place = spent || !after.tensor.is_same(gradient);
+  const Pixels of_input(!wants_input ? Tensor() : in_place ? after.tensor : new_image(input.sizes()));
+  const Tensor of_weight = new_floats({input.size(1)}), of_bias = new_floats({input.size(1)});
+  batch_norm_backward(after, Pixels(input), {{}, {}, {}, {}, floats(mean), floats(inverse_deviation), floats(affine)},
+                      {float(low), float(high), float(slope)}, of_input, floats(of_weight), floats(of_bias));
+  return {of_input.tensor, of_weight, of_bias};
+}
+
+inline Matrix last_dimension(const Tensor& dense) {
+  return {floats(dense), dense.numel() / dense.size(-1), dense.size(-1), dense.size(-1), 1};
+}
+
+inline Tensor result_for(const Tensor& operand) {
+  return is_spent(operand) && operand.is_contiguous() ? operand : new_floats(operand.sizes());
+}
+
+template <Softmax Kind, typename Unused>
+Tensor softmax_of(const Tensor& input, int64_t, Unused) {
+  const Tensor result = result_for(input);
+  softmax(Kind, last_dimension(input.contiguous()), last_dimension(result));
+  return result;
+}
+
+template <Softmax Kind>
+Tensor softmax_gradient(const Tensor& gradient, const Tensor& output, int64_t, at::ScalarType) {
+  const Tensor result = result_for(gradient);
+  softmax_backward(Kind, last_dimension(gradient.contiguous()), last_dimension(output.contiguous()), last_dimension(result));
+  return result;
+}
+
+}  // namespace opweave

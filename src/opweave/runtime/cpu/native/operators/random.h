@@ -1,0 +1,38 @@
+// The state of PyTorch's generator, and dropout masks drawn from it.
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include "tensors.h"
+
+namespace opweave {
+
+inline Tensor get_random_state() {
+  auto generator = at::detail::getDefaultCPUGenerator();
+  std::lock_guard lock(generator.mutex());
+  return generator.get_state();
+}
+
+inline void set_random_state(const Tensor& state) {
+  auto generator = at::detail::getDefaultCPUGenerator();
+  std::lock_guard lock(generator.mutex());
+  generator.set_state(state);
+}
+
+// Offered only for a row-major mask, and after a check that this release of PyTorch draws the same.
+inline Tensor& bernoulli(Tensor& mask, double probability, std::optional<at::Generator> chosen) {
+  auto generator = chosen.value_or(at::detail::getDefaultCPUGenerator());
+  std::lock_guard lock(generator.mutex());
+  auto* own = generator.get<at::CPUGeneratorImpl>();
+  auto engine = own->engine();
+  auto data = engine.data();
+  int unread = data.left_ - 1;
+  draw_bernoulli(data.state_.data(), unread, probability, floats(mask), mask.numel());
+  data.left_ = unread + 1;
+  data.next_ = data.state_.size() - unread;
+  engine.set_data(data);
+  own->set_engine(engine);
+  return mask;
+}
+
+}  // namespace opweave

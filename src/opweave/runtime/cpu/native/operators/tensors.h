@@ -1,0 +1,64 @@
+// PyTorch's tensors as the matrices that math/kernels.h takes. What has other strides is copied.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+
+#include "../math/kernels.h"
+
+namespace opweave {
+
+using at::Tensor;
+using Sizes = at::IntArrayRef;
+using MaybeTensor = std::optional<Tensor>;
+
+inline float* floats(const Tensor& tensor) {
+  return tensor.defined() ? const_cast<float*>(tensor.const_data_ptr<float>()) : nullptr;
+}
+
+inline Tensor dense_or_none(const MaybeTensor& tensor) { return tensor && tensor->defined() ? tensor->contiguous() : Tensor(); }
+
+inline Tensor new_floats(Sizes sizes) { return at::detail::empty_cpu(sizes, at::kFloat); }
+
+// For two dimensions or four, with adjacent channels.
+inline Tensor new_image(Sizes sizes) {
+  if (sizes.size() == 2) return new_floats(sizes);
+  return at::detail::empty_cpu(sizes, at::kFloat, false, at::MemoryFormat::ChannelsLast);
+}
+
+// The executor lets go of a buffer before its last reader runs. Writing over it spares the cache a buffer.
+inline bool is_spent(const Tensor& tensor) {
+  return tensor.use_count() == 1 && tensor.storage().use_count() == 1 && tensor.storage_offset() == 0 &&
+         tensor.storage().nbytes() == tensor.nbytes() && tensor.is_non_overlapping_and_dense();
+}
+
+// A matrix with a row per pixel. It keeps its tensor alive.
+struct Pixels : Matrix {
+  explicit Pixels(const Tensor& image) : Matrix{}, tensor(image) {
+    if (!image.defined()) return;
+    if (!describe()) {
+      tensor = new_image(image.sizes()).copy_(image);
+      describe();
+    }
+  }
+
+  Matrix group(int64_t index, int64_t groups) const {
+    return {data + index * columns / groups, rows, columns / groups, row_stride, 1};
+  }
+
+  Tensor tensor;
+
+ private:
+  bool describe() {
+    static_cast<Matrix&>(*this) = {floats(tensor), 1, tensor.size(1), tensor.size(1), 1};
+    for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
+      if (dim == 1 || tensor.size(dim) == 1) continue;
+      if (rows == 1) row_stride = tensor.stride(dim);
+      if (tensor.stride(dim) != rows * row_stride) return false;
+      rows *= tensor.size(dim);
+    }
+    return columns == 1 || tensor.stride(1) == 1;
+  }
+};
+
+}  // namespace opweave

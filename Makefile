@@ -2,16 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-ranks test-tensorflow test-gpu examples lint bench bench-gpu
+.PHONY: demo test test-ranks test-browser test-tensorflow test-gpu examples lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/opweave demo
 
 test: $(READY)
-	$(BIN)/pytest -q --ignore tests/distributed --ignore tests/with_tensorflow --ignore tests/gpu
+	$(BIN)/pytest -q --ignore tests/distributed --ignore tests/with_tensorflow --ignore tests/gpu --ignore tests/browser
 
 test-ranks: $(READY)
 	$(BIN)/pytest -q tests/distributed
+
+test-browser: $(READY)
+	$(BIN)/pytest -q tests/browser
 
 test-tensorflow: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,tensorflow]'

@@ -35,11 +35,11 @@ def empty_cache(variable: str) -> Iterator[str]:
         yield folder
 
 
-def parse_arguments(description: str | None, **numbers: int) -> argparse.Namespace:
+def parse_arguments(description: str | None, **defaults: int | str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    for name, default in numbers.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
     return parser.parse_args()
 
 

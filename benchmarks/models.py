@@ -319,4 +319,3 @@ def bert_base() -> Workload:
 
 
 FULL_SIZE: dict[str, Callable[..., Workload]] = {build.__name__: build for build in (resnet50_224, bert_base)}
-WORKLOADS = MODELS | FULL_SIZE

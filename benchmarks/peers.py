@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from arms import Tuning, best_tuning, plain_loop
 from harness import Measurements, in_child
-from models import WORKLOADS
+from models import MODELS
 from strong_peer import PeerProcess, best_allocator
 
 
@@ -24,11 +24,11 @@ class Peers:
 
 
 def tune(model: str) -> dict[str, Any]:
-    return asdict(best_tuning(WORKLOADS[model]()))
+    return asdict(best_tuning(MODELS[model]()))
 
 
 def compile_start(model: str, tuning: dict[str, Any]) -> dict[str, Any]:
-    return {"seconds": plain_loop(WORKLOADS[model](), Tuning(**tuning), compile_loss=True).timed_step_s()}
+    return {"seconds": plain_loop(MODELS[model](), Tuning(**tuning), compile_loss=True).timed_step_s()}
 
 
 MEASUREMENTS: Measurements = {"tune": tune, "compile_start": compile_start}
@@ -39,6 +39,7 @@ def prepared(model: str, folder: Path) -> Peers:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / model)
     record = folder / f"{model}.json"
     if not record.exists():
+        folder.mkdir(exist_ok=True)
         tuning = in_child("tune", model)
         compile_s = in_child("compile_start", model, tuning)["seconds"]
         record.write_text(json.dumps(asdict(Peers(tuning, best_allocator(model, Tuning(**tuning)), compile_s))))

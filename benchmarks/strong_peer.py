@@ -12,7 +12,7 @@ from dataclasses import asdict
 from typing import Any
 
 from arms import Tuning, interleave, plain_loop
-from models import WORKLOADS
+from models import MODELS
 
 # jemalloc's settings are those of PyTorch's own CPU launcher: it never gives pages back.
 _JEMALLOC = "oversize_threshold:1,background_thread:true,metadata_thp:auto,dirty_decay_ms:-1,muzzy_decay_ms:-1"
@@ -55,7 +55,7 @@ def _serve(model: str, tuning: dict[str, Any], compiled: bool, library: str) -> 
     with open("/proc/self/maps") as maps:
         assert library in maps.read(), f"{library} was not loaded"
     answers, sys.stdout = sys.stdout, sys.stderr
-    arm = plain_loop(WORKLOADS[model](), Tuning(**tuning), compile_loss=compiled, compile_optimizer=compiled)
+    arm = plain_loop(MODELS[model](), Tuning(**tuning), compile_loss=compiled, compile_optimizer=compiled)
     for _ in sys.stdin:
         print(arm.timed_step_s(), file=answers, flush=True)
 

@@ -3,12 +3,15 @@ import sys
 import zipfile
 from pathlib import Path
 
+import opweave
 from opweave.runtime.cpu.build import SOURCES
 
 
-def test_the_wheel_is_pure_python_and_carries_the_executors_source(tmp_path):
+def test_the_wheel_is_pure_python_and_carries_the_executors_and_the_pages_source(tmp_path):
     command = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(command, cwd=Path(__file__).parent.parent, check=True, capture_output=True, timeout=120)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
-    assert {f"opweave/runtime/cpu/native/{source.name}" for source in SOURCES.iterdir()} <= names
+    package = Path(opweave.__file__).parent
+    wanted = [path for folder in (SOURCES, package / "reports/web") for path in folder.rglob("*") if path.is_file()]
+    assert {str(path.relative_to(package.parent)) for path in wanted} <= names

@@ -78,6 +78,11 @@ class Instruction:
     def type(self) -> str:
         return self.label or str(self.op._opname)
 
+    @property
+    def target(self) -> Ref:
+        """Of an operator with one result, new or in place."""
+        return self.args[0] if self.writes else self.results[0]  # type: ignore[return-value]
+
     def operands(self) -> Iterator[Ref]:
         for arg in self.args:
             if type(arg) is Ref:
@@ -113,6 +118,11 @@ class Program:
     def new_input(self, dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Ref:
         self.inputs.append(self.new_buffer(dtype, sizes, strides))
         return self.inputs[-1]
+
+    def written_inputs(self) -> list[int]:
+        """By position."""
+        written = {buffer for instruction in self.instructions for buffer in instruction.writes}
+        return [position for position, ref in enumerate(self.inputs) if ref.buffer in written]
 
     def bases(self) -> dict[int, Ref]:
         """Each buffer's first Ref."""

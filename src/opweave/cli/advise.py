@@ -68,8 +68,7 @@ def advise(
     if trace and not ranking:
         raise OpweaveError("--trace saves the winner of a ranking, and there is none.")
     if trace and ranking and (draw := ranking.winner.point.draw):
-        graph, timeline, rows = draw()
-        write_atomically(trace, encode_trace([(graph, timeline)], rows, [ranking.finding, *ranking.facts["notes"]]))
+        write_atomically(trace, encode_trace([draw()], [ranking.finding, *ranking.facts["notes"]]))
     facts = ranking.facts if ranking else {"format": "opweave-advice", "version": 1, "options": [], "notes": notes}
     facts["one_gpu"] = one_gpu and one_gpu.facts
     if output:

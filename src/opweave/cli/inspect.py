@@ -40,7 +40,7 @@ def inspect(
     if trace:
         if not report.replay:
             raise OpweaveError(f"{file}: Only a PyTorch trace has a replay. For a graph, use opweave place --trace.")
-        write_atomically(trace, encode_trace([(workload.graph, report.replay)], report.lanes, report.facts["notes"]))
+        write_atomically(trace, encode_trace([report.replay], report.facts["notes"]))
     if output:
         write_atomically(output, msgspec.json.encode(workload.file))
     show(report, report.facts, as_json, html)

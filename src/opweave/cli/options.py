@@ -12,7 +12,7 @@ from opweave.core.errors import OpweaveError
 GraphPath = Annotated[Path, typer.Argument(metavar="FILE", help="A graph, profile, layer table, trace or model.")]
 CostsPath = Annotated[Path | None, typer.Option("--costs", help="A trace whose measured times replace the graph's.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Html = Annotated[Path | None, typer.Option(help="Save the report as a page.")]
+Html = Annotated[Path | None, typer.Option(help="Save the report as one HTML page, with its figures.")]
 Output = Annotated[Path | None, typer.Option(help="Save the result as JSON.")]
 Trace = Annotated[Path | None, typer.Option(help="Save a Chrome trace for Perfetto.")]
 

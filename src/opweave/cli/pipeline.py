@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from opweave.cli.options import CostsPath, GraphPath, Html, Json, Trace, check_choice, check_outputs, show
+from opweave.cli.options import CostsPath, GraphPath, Html, Json, Output, Trace, check_choice, check_outputs, show
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
 from opweave.core.units import parse_bytes, parse_bytes_per_s, parse_seconds
@@ -28,7 +28,7 @@ def pipeline(
     as_json: Json = False,
     html: Html = None,
     trace: Trace = None,
-    output: Annotated[Path | None, typer.Option(help="Save the result as JSON.")] = None,
+    output: Output = None,
 ) -> None:
     """Cut a model into pipeline stages and order their micro-batches, or time a given schedule."""
     if schedule is not None:
@@ -88,7 +88,7 @@ def pipeline(
         write_atomically(export, encode_pipeline_csv(evaluation.schedule))
     if trace:
         caption = [report.finding, *report.facts["notes"]]
-        write_atomically(trace, encode_trace([(evaluation.graph, evaluation.timeline)], report.device_names, caption))
+        write_atomically(trace, encode_trace([report.picture], caption))
     if output:
         write_atomically(output, msgspec.json.encode(report.facts))
     show(report, report.facts, as_json, html)

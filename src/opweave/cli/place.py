@@ -72,7 +72,7 @@ def place(
         saved = {key: facts[key] for key in ("version", "makespan_s", "estimated", "notes", "device_map")}
         write_atomically(device_map, msgspec.json.format(msgspec.json.encode({"format": "opweave-device-map"} | saved)))
     if trace:
-        write_atomically(trace, encode_trace([(instance.graph, timeline)], report.device_names, caption))
+        write_atomically(trace, encode_trace([report.picture], caption))
     if output and output.suffix.lower() in (".dot", ".gv"):
         write_atomically(output, encode_dot(instance.graph, timeline, report.device_names, caption))
     elif output:

@@ -104,8 +104,7 @@ def predict(
     with blamed_on(file):
         report = ScalingReport(predict_curve(step, site, job, counts), notes)
     if trace and (draw := report.curve.points[-1].draw):
-        graph, timeline, rows = draw()
-        write_atomically(trace, encode_trace([(graph, timeline)], rows, [report.finding, *report.facts["notes"]]))
+        write_atomically(trace, encode_trace([draw()], [report.finding, *report.facts["notes"]]))
     if output:
         write_atomically(output, msgspec.json.encode(report.facts))
     show(report, report.facts, as_json, html)

@@ -21,6 +21,7 @@ from opweave.core.check import check_placement
 from opweave.core.cluster import Cluster, Link
 from opweave.core.costs import Costs
 from opweave.core.graph import Graph, Op, Weight
+from opweave.core.picture import Picture, phase_of_task
 from opweave.core.plan import Plan
 from opweave.simulator.devices import run_in_order
 
@@ -240,10 +241,21 @@ def rows_of_steps(
 
 def _period_s(problem: ExchangeProblem, exchange: Exchange, groups: list[list[int]]) -> float:
     rows, ends = rows_of_steps(problem, exchange, groups, _STEPS)
-    graph = Graph(tuple(Op("", after=row.after) for row in rows))
+    end_s = _simulated(problem, rows).timeline.end_s
+    return end_s[ends[-1]] - end_s[ends[-2]]
+
+
+def exchange_picture(problem: ExchangeProblem, exchange: Exchange) -> Picture:
+    """Two steps, since deferred updates reach into the next."""
+    groups = backward_groups(problem.graph, problem.weights, exchange)
+    return _simulated(problem, rows_of_steps(problem, exchange, groups, 2)[0])
+
+
+def _simulated(problem: ExchangeProblem, rows: list[Row]) -> Picture:
+    graph = Graph(tuple(Op(row.name, phase=phase_of_task(row.name), after=row.after) for row in rows))
     costs = Costs(seconds=tuple(row.extra_s + sum([problem.seconds[op] for op in row.ops]) for row in rows))
     plan = Plan.on_devices(np.arange(len(rows)), np.array([row.on_link for row in rows], np.int64), "exchange")
     cluster = Cluster.uniform(2)
     check_placement(graph, costs, plan, cluster)
-    end_s = run_in_order(graph, np.array(costs.seconds), plan, cluster, may_compile=False).end_s
-    return end_s[ends[-1]] - end_s[ends[-2]]
+    timeline = run_in_order(graph, np.array(costs.seconds), plan, cluster, may_compile=False)
+    return Picture(graph, timeline, ("each rank", "its link"))

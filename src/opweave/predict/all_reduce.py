@@ -10,9 +10,10 @@ import numpy as np
 
 from opweave.core.arrays import Floats, Ints
 from opweave.core.cluster import Link
+from opweave.core.picture import Picture
 from opweave.planners.data_parallel import Exchange, ExchangeProblem, backward_groups, ranked_exchanges, rows_of_steps
 from opweave.predict import point
-from opweave.predict.point import Job, Picture, Point, picture, summarised
+from opweave.predict.point import Job, Point, picture, summarised
 from opweave.predict.site import Site, slowest_link
 from opweave.predict.step import Step
 from opweave.simulator.events import Outcome, run_tasks

@@ -6,6 +6,7 @@ from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.estimates import MESSAGE_S
 from opweave.core.graph import Graph
+from opweave.core.picture import Picture
 from opweave.planners.placement.instance import Instance
 from opweave.planners.placement.placer import Placer, shortest
 from opweave.predict import point
@@ -52,10 +53,10 @@ def predict_model_parallel(step: Step, site: Site, job: Job, workers: int) -> tu
         point.LOADING: step.loading_s,
         point.WORKER_LINKS: placement.makespan_s - computing_s,
     }
-    drawn = placer.instance.graph, placement.timeline, [device.name for device in cluster.devices]
+    drawn = Picture(placer.instance.graph, placement.timeline, [device.name for device in cluster.devices])
     shares, peak = (
         {name: part_s / period_s for name, part_s in parts_s.items()},
-        max(peak_bytes_by_device(drawn[0], drawn[1], workers)),
+        max(peak_bytes_by_device(drawn.graph, drawn.timeline, workers)),
     )
     return Point(
         workers, 1 / period_s, (1 / period_s, 1 / period_s), job.accumulate, shares, None, lambda: drawn, peak

@@ -13,7 +13,7 @@ from opweave.core.graph import Graph, Op
 from opweave.formats.assemble import Workload
 from opweave.formats.records import FileOp
 from opweave.planners.streams.regions import Region, StreamProblem, plan_multi_stream, plan_one_stream
-from opweave.predict.traced import replayed_s
+from opweave.predict.traced import replayed
 from opweave.simulator.streams import run_on_streams
 
 _ON_DEVICE = ("kernel", "memcpy", "memset")
@@ -57,7 +57,10 @@ def estimate_one_gpu(workload: Workload) -> GpuEstimate | None:
     plans = plan_one_stream(graph), plan_multi_stream(StreamProblem(graph, kernel_s, speedup))
     one_s, two_s = (run_on_streams(graph, kernel_s, shares, plan).makespan_s for plan in plans)
     types, step_s = np.array([op.type for op in file.ops]), file.profile.step_s
-    exposed_s = replayed_s(workload, seconds).max() - replayed_s(workload, seconds * (types != "collective")).max()
+    exposed_s = (
+        replayed(workload, seconds).timeline.makespan_s
+        - replayed(workload, seconds * (types != "collective")).timeline.makespan_s
+    )
     outside_s = float(exposed_s + seconds[types == "data_loading"].sum())
     graph_s = min(one_s + outside_s, step_s)
     weight_s = sum(op_s for op, op_s in zip(graph.ops, kernel_s, strict=True) if op.phase == "weight_grad")

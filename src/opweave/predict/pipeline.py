@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from opweave.core.cluster import Link
+from opweave.core.picture import Picture
 from opweave.core.schedule import Allocation
 from opweave.planners.pipeline.planner import Evaluation, plan_and_evaluate
 from opweave.planners.pipeline.problem import PipelineProblem
@@ -90,7 +91,7 @@ class PipelineModel:
         if reducing_s:
             shares[point.WORKER_LINKS] = shares.get(point.WORKER_LINKS, 0.0) + reducing_s / period_s
         names = [f"device {number}" for number in range(workers)]
-        drawn = evaluation.graph, evaluation.timeline, names
+        drawn = Picture(evaluation.graph, evaluation.timeline, names)
         interval = min(low, rate), max(high, rate)
         peak_bytes = max(evaluation.peak_bytes)
         return Point(workers * replicas, rate, interval, batches * replicas, shares, None, lambda: drawn, peak_bytes)

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from opweave.core.arrays import Floats, Ints
-from opweave.core.graph import Graph, Op, Phase
+from opweave.core.graph import Graph, Op
+from opweave.core.picture import Picture, phase_of_task
 from opweave.core.timeline import Timeline
 
 COMPUTE, LOADING, LATENCY = "compute on the workers", "loading data", "network latency"
 WORKER_LINKS, SERVER_LINK = "network: the workers' links", "network: the server's link"
 SERVER_WORK, BUBBLE = "the server's processor", "the pipeline's bubble"
-
-Picture = tuple[Graph, Timeline, list[str]]  # A synthetic trace, with the names of its rows.
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,8 @@ def summarised(rates: Sequence[float] | Floats, most: float = math.inf) -> tuple
 
 def picture(names: Sequence[str], rows: Sequence[str], start_s: Floats, end_s: Floats, shown: Ints) -> Picture:
     """`names` and `rows` are of the tasks in `shown`. Those that take no time are left out."""
-    phases: dict[str, Phase] = {
-        "backward": "input_grad",
-        "push": "weight_grad",
-        "all-reduce": "weight_grad",
-        "update": "update",
-    }
     kept = np.flatnonzero(end_s[shown] > start_s[shown]).tolist()
     numbers = {row: number for number, row in enumerate(dict.fromkeys(rows[task] for task in kept))}
-    graph = Graph(tuple(Op(names[task], phase=phases.get(names[task], "forward")) for task in kept))
+    graph = Graph(tuple(Op(names[task], phase=phase_of_task(names[task])) for task in kept))
     lanes = [(numbers[rows[task]],) for task in kept]
-    return graph, Timeline(start_s[shown[kept]].tolist(), end_s[shown[kept]].tolist(), lanes), list(numbers)
+    return Picture(graph, Timeline(start_s[shown[kept]].tolist(), end_s[shown[kept]].tolist(), lanes), list(numbers))

@@ -10,10 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from opweave.core.arrays import Floats, Ints
+from opweave.core.picture import Picture
 from opweave.planners.parameter_server import MOST_PIECES, pull_order
 from opweave.predict import point
 from opweave.predict.baselines import mean_value_analysis
-from opweave.predict.point import Job, Picture, Point, picture, summarised
+from opweave.predict.point import Job, Point, picture, summarised
 from opweave.predict.site import Site
 from opweave.predict.step import Step
 from opweave.predict.visit import GATE, PULL, PUSH, SERVER, WAIT, WORKER, Visit

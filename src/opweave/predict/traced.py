@@ -8,6 +8,7 @@ import numpy as np
 from opweave.core.arrays import Floats
 from opweave.core.cluster import Cluster
 from opweave.core.graph import Graph, Op, Weight
+from opweave.core.picture import Picture
 from opweave.core.plan import Plan
 from opweave.formats.assemble import Workload
 from opweave.predict.passes import Passes, samples_of
@@ -17,18 +18,19 @@ from opweave.simulator.devices import run_in_order
 _MOST_STEPS = 8
 
 
-def replayed_s(workload: Workload, seconds: Floats) -> Floats:
-    """When each operator would end with these times, on its own thread or stream."""
-    _, lanes = np.unique([op.ran_on for op in workload.file.ops], return_inverse=True)
-    plan, cluster = Plan.on_devices(np.arange(len(lanes)), lanes, "replay"), Cluster.uniform(int(lanes.max()) + 1)
-    return np.array(run_in_order(workload.graph, seconds, plan, cluster).end_s)
+def replayed(workload: Workload, seconds: Floats) -> Picture:
+    """A trace run again in the simulator with these times, each operator on its own thread or stream."""
+    names, lanes = np.unique([op.ran_on for op in workload.file.ops], return_inverse=True)
+    plan = Plan.on_devices(np.arange(len(lanes)), lanes, "replay")
+    timeline = run_in_order(workload.graph, seconds, plan, Cluster.uniform(len(names)))
+    return Picture(workload.graph, timeline, names.tolist())
 
 
 def passes_of_trace(workload: Workload) -> Passes:
     """Each step is replayed without its collectives. An operator's share is the time since the last one ended."""
     graph, records = workload.graph, workload.file.ops
     samples_s = samples_of(workload)[-_MOST_STEPS:] * [op.type != "collective" for op in graph.ops]
-    ends_s = np.array([replayed_s(workload, seconds) for seconds in samples_s])
+    ends_s = np.array([replayed(workload, seconds).timeline.end_s for seconds in samples_s])
     order = np.argsort(ends_s.mean(axis=0), kind="stable")
     shares_s = np.diff(np.maximum.accumulate(ends_s[:, order], axis=1), prepend=0.0)
     phases = [records[op].phase for op in order]

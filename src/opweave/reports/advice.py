@@ -1,6 +1,7 @@
 """The ranked ways to train on a cluster, each with its line of code and its command."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +10,10 @@ from rich.console import Group, RenderableType
 from opweave.core.units import format_bytes
 from opweave.predict.advice import MODEL_PARALLEL, SINGLE, Option
 from opweave.predict.step import Step
+from opweave.reports.figures import Band, Figure, Figures, chart, timeline_figure
 from opweave.reports.origin import origin_of
-from opweave.reports.page import plain, summary, table
 from opweave.reports.scaling import format_rate
+from opweave.reports.tables import plain, summary, table
 
 _SHOWN = 12
 _CAVEATS = {
@@ -141,6 +143,15 @@ class AdviceReport:
     def finding(self) -> str:
         return f"The fastest is {self._described(self.facts['options'][0])} (simulated)."
 
+    def _figures(self) -> Iterator[Figure | None]:
+        lines: dict[str, dict[float, float]] = {}
+        for option in self.facts["options"]:  # The fastest come first.
+            own = lines.setdefault(option["strategy"] + ", deferred" * option["defer_updates"], {})
+            own.setdefault(option["workers"], option["samples_per_s"] or option["steps_per_s"])
+        yield chart("The best option of each strategy (simulated)", ("workers", f"{self._unit}/s"), lines)
+        if draw := self.winner.point.draw:
+            yield timeline_figure(Band("the fastest option, simulated", draw()))
+
     def __rich__(self) -> RenderableType:
         options, cost = self.facts["options"], f"cost_per_million_{self._unit}"
         best, batch = options[0], options[0]["batch_per_call"]
@@ -179,6 +190,7 @@ class AdviceReport:
             summary(rows),
             "",
             table(("option", "workers", f"{self._unit}/s", "memory", "cost a million", "changes"), cells),
+            Figures(self._figures),
             "",
             summary(notes + [("note", note) for note in self.facts["notes"]]),
         )

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from opweave.core.units import format_bytes_per_s, format_seconds
 from opweave.formats.calibration import Calibration
 from opweave.predict.fit import Fit
-from opweave.reports.page import plain, summary, table
+from opweave.reports.tables import plain, summary, table
 
 
 class CalibrationReport:

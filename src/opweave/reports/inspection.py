@@ -1,22 +1,22 @@
 """What a graph or trace holds: size, work, critical path, width, parameters and the costliest operators."""
 
 import heapq
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from rich.console import Group, RenderableType
 
-from opweave.core.cluster import Cluster
-from opweave.core.costs import Costs
-from opweave.core.plan import Plan
+from opweave.core.picture import Picture, rows_without_overlap
 from opweave.core.timeline import Timeline
 from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.assemble import Workload
 from opweave.planners.width import GUIDELINE, average_width, recommendations
+from opweave.predict.traced import replayed
+from opweave.reports.figures import Band, Figure, Figures, thread_figure, timeline_figure
 from opweave.reports.origin import origin_of
-from opweave.reports.page import plain, summary, table
-from opweave.simulator.simulate import simulate
+from opweave.reports.tables import plain, summary, table
 
 _COSTLIEST = 10
 
@@ -24,19 +24,32 @@ _COSTLIEST = 10
 class Inspection:
     def __init__(self, workload: Workload, cores: int = 1, sockets: int = 1) -> None:
         self._workload, self._cores, self._sockets = workload, cores, sockets
-        self.lanes = sorted({op.ran_on for op in workload.file.ops})
 
     @cached_property
-    def replay(self) -> Timeline | None:
-        """A trace run again in the simulator, on its own threads and streams, from durations and edges alone."""
+    def replay(self) -> Picture | None:
+        """Of a trace, from its durations and edges alone."""
         graph, file = self._workload.graph, self._workload.file
-        if file.source.has_data_flow or not len(graph.edges.source) or not all(self.lanes):
+        if file.source.has_data_flow or not len(graph.edges.source) or not all(op.ran_on for op in file.ops):
             return None
-        numbers = {name: number for number, name in enumerate(self.lanes)}
-        plan = Plan.on_devices(np.arange(len(file.ops)), np.array([numbers[op.ran_on] for op in file.ops]), "replay")
-        return simulate(
-            graph, Costs(seconds=tuple(self._workload.costs.fastest_s())), plan, Cluster.uniform(len(numbers))
-        )
+        return replayed(self._workload, np.array(self._workload.costs.fastest_s(), float))
+
+    def _earliest(self) -> Picture:
+        """Every operator as soon as its inputs exist, which shows the graph's width."""
+        graph = self._workload.graph
+        spans: list[tuple[float, float]] = []
+        for predecessors, seconds in zip(graph.predecessors, self._workload.costs.fastest_s(), strict=True):
+            start_s = max((spans[op][1] for op in predecessors), default=0.0)
+            spans.append((start_s, start_s + seconds))
+        order = sorted(range(len(spans)), key=spans.__getitem__)
+        rows = dict(zip(order, rows_without_overlap(spans[op] for op in order), strict=True))
+        start_s_by_op, end_s_by_op = zip(*spans, strict=True)
+        timeline = Timeline(start_s_by_op, end_s_by_op, [(rows[op],) for op in range(len(spans))])
+        return Picture(graph, timeline, [f"lane {row}" for row in range(max(rows.values()) + 1)])
+
+    def _figures(self) -> Iterator[Figure | None]:
+        title = "simulated replay" if self.replay else "simulated, with a free device for every operator"
+        yield timeline_figure(Band(title, self.replay or self._earliest()))
+        yield thread_figure(self._workload.graph, [op.seconds_by_threads for op in self._workload.file.ops])
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -62,7 +75,7 @@ class Inspection:
             "recommendations": {name: {"pools": own[0], "threads": own[1]} for name, own in advice.items()},
             "parameter_bytes": sum(op.parameter_bytes for op in graph.ops),
             "step_s": file.profile.step_s,
-            "replay_s": self.replay.makespan_s if self.replay else None,
+            "replay_s": self.replay.timeline.makespan_s if self.replay else None,
             "work_s_by_phase": phases,
             "costliest": [
                 {"name": graph.ops[op].name, "type": graph.ops[op].type, "seconds": seconds[op]} for op in costliest
@@ -105,6 +118,7 @@ class Inspection:
         return Group(
             plain(f"{facts['source'][:1].upper()}{facts['source'][1:]}.{room}", "bold"),
             summary(rows),
+            Figures(self._figures),
             "",
             table(("costliest operator", "type", "time", "share"), costliest),
         )

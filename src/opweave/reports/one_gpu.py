@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 
 from opweave.core.units import format_seconds
 from opweave.predict.one_gpu import GpuEstimate
-from opweave.reports.page import plain, summary
+from opweave.reports.tables import plain, summary
 
 
 class OneGpuReport:

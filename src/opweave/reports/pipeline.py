@@ -1,6 +1,6 @@
 """A pipeline schedule: how long a step takes, what each device holds, and a picture."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from opweave.core.graph import Graph
+from opweave.core.picture import Picture
 from opweave.core.timeline import Timeline
 from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.pipeline_csv import cell_of
@@ -16,9 +17,10 @@ from opweave.formats.records import Source
 from opweave.planners.pipeline.evaluation import Evaluation
 from opweave.planners.pipeline.problem import PipelineProblem
 from opweave.planners.pipeline.stages import Stages
+from opweave.reports.figures import Band, Figure, Figures, memory_figure, timeline_figure
 from opweave.reports.origin import notes_of, origin_of
-from opweave.reports.page import plain, summary, table
-from opweave.reports.timeline_text import draw_timeline
+from opweave.reports.tables import plain, summary, table
+from opweave.reports.timeline import draw_timeline
 
 _MOST_DEVICES_SHOWN, _MOST_STAGES_SHOWN, _MOST_ACTIONS_LISTED = 16, 4, 200
 
@@ -33,6 +35,10 @@ class PipelineReport:
     @property
     def device_names(self) -> list[str]:
         return [f"device{device}" for device in range(self.problem.devices)]
+
+    @property
+    def picture(self) -> Picture:
+        return Picture(self.evaluation.graph, self.evaluation.timeline, self.device_names)
 
     @property
     def finding(self) -> str:
@@ -91,24 +97,31 @@ class PipelineReport:
             rows[_MOST_DEVICES_SHOWN:] = [(f"{len(rows) - _MOST_DEVICES_SHOWN} more",)]
         return table(("device", "busy", "saved", "stages"), rows)
 
-    def _picture(self) -> RenderableType:
+    def _by_phase(self) -> Band:
         """A B is drawn as its two gradients, one after the other."""
         graph, timeline, schedule = self.evaluation.graph, self.evaluation.timeline, self.evaluation.schedule
         weight_grad_s = Stages(self.problem, schedule.allocation).weight_grad_s
         ops, start_s, end_s, lanes = list(graph.ops), list(timeline.start_s), list(timeline.end_s), list(timeline.lanes)
+        critical = set(graph.critical_path(timeline.durations_s))
         for number, op in enumerate(graph.ops):
             if op.type == "B":
                 middle_s = end_s[number] - weight_grad_s[int(op.name.partition("B")[0])]
+                critical.update([len(ops)] * (number in critical))
                 ops.append(replace(op, phase="weight_grad"))
                 start_s.append(middle_s)
                 end_s.append(end_s[number])
                 lanes.append(lanes[number])
                 end_s[number] = middle_s
-        return draw_timeline(Graph(tuple(ops)), Timeline(start_s, end_s, lanes), self.device_names)
+        split = Timeline(start_s, end_s, lanes, timeline.transfers)
+        return Band("simulated", Picture(Graph(tuple(ops)), split, self.device_names), critical)
+
+    def _figures(self) -> Iterator[Figure | None]:
+        yield timeline_figure(self._by_phase())
+        yield memory_figure("Saved bytes", [Band("simulated", self.picture)], by_device=True)
 
     def __rich__(self) -> RenderableType:
         parts: list[RenderableType] = [plain(self.finding, "bold"), summary(self._rows())]
-        parts += ["", self._devices(), "", self._picture()]
+        parts += ["", self._devices(), "", Figures(self._figures, [draw_timeline(self._by_phase().picture)])]
         if len(self.evaluation.graph.ops) <= _MOST_ACTIONS_LISTED:
             parts += ["", summary(zip(self.device_names, map(" ".join, self.facts["actions"]), strict=True))]
         return Group(*parts)

@@ -1,6 +1,6 @@
 """A placement: how long it takes, why, and how far from the best possible that can be."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 from rich.console import Group, RenderableType
 
+from opweave.core.picture import Picture
 from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.records import Source
 from opweave.planners.placement.bound import Bound
 from opweave.planners.placement.instance import Instance
 from opweave.planners.placement.names import AUTO, SCHEDULERS
 from opweave.planners.placement.placer import OWN_ORDER, Placement
+from opweave.reports.figures import Band, Figure, Figures, memory_figure, timeline_figure
 from opweave.reports.origin import notes_of, origin_of
-from opweave.reports.page import plain, summary, table
-from opweave.reports.timeline_text import draw_timeline
+from opweave.reports.tables import plain, summary, table
+from opweave.reports.timeline import draw_timeline
 from opweave.simulator.simulate import peak_bytes_by_device
 
 _MOST_DEVICES_SHOWN = 16
@@ -34,6 +36,10 @@ class PlacementReport:
     @property
     def device_names(self) -> list[str]:
         return [device.name for device in self.instance.cluster.devices]
+
+    @property
+    def picture(self) -> Picture:
+        return Picture(self.instance.graph, self.placement.timeline, self.device_names)
 
     @property
     def finding(self) -> str:
@@ -171,14 +177,20 @@ class PlacementReport:
         ]
         return table(("partitioner", *columns), rows)
 
+    def _figures(self) -> Iterator[Figure | None]:
+        band = Band("simulated", self.picture)
+        heft = [Band("HEFT, simulated", self.picture._replace(timeline=self.heft.timeline))] if self.heft else []
+        yield timeline_figure(band, *heft)
+        yield memory_figure("Memory", [band], by_device=True)
+
     def __rich__(self) -> RenderableType:
-        picture = draw_timeline(self.instance.graph, self.placement.timeline, self.device_names)
+        figures = Figures(self._figures, [draw_timeline(self.picture)])
         parts: list[RenderableType] = [
             plain(self.finding, "bold"),
             summary(self._rows()),
             "",
             self._devices(),
             "",
-            picture,
+            figures,
         ]
         return Group(*parts, *(("", self._comparison()) if self.compared else ()))

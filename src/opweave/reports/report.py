@@ -3,22 +3,25 @@
 import io
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
-from rich.text import Text
 
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath, write_atomically
+from opweave.core.picture import Picture
 from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.chrome_trace import encode_trace
 from opweave.formats.graph_file import encode_profile
 from opweave.formats.records import Profile
 from opweave.machine.cores import processor
-from opweave.reports.page import save_page, summary, table
+from opweave.reports.figures import Band, Figure, Figures, memory_figure, thread_figure, timeline_figure
+from opweave.reports.page import framed, save_page
 from opweave.reports.run import Run
-from opweave.reports.timeline_text import draw_timeline
+from opweave.reports.tables import plain, summary, table
+from opweave.reports.timeline import draw_timeline
 from opweave.simulator.simulate import peak_bytes
 
 _COSTLIEST = 8
@@ -46,6 +49,7 @@ class Report:
     tensor_names: tuple[str, ...] = ()
     parallel: dict[str, Any] | None = None
     call: Run | None = None  # Under a parallel strategy: the pieces of this rank's latest call.
+    planned: Picture | None = None  # Simulated, on every rank or stream.
     gpu: dict[str, Any] | None = None
     gpu_profile: Run | None = None
 
@@ -80,7 +84,7 @@ class Report:
     def save_trace(self, path: FilePath) -> None:
         """Write the latest scheduled run as a Chrome trace, for Perfetto."""
         runs = [self.call] if self.call and self.runs else self.runs or [self._main_run("trace")]
-        write_atomically(path, encode_trace([(run.graph, run.timeline) for run in runs]))
+        write_atomically(path, encode_trace([run.picture for run in runs], on_cores=True))
 
     def save_profile(self, path: FilePath) -> None:
         """Write the graph with its measured costs; of several captured regions, the longest."""
@@ -173,13 +177,14 @@ class Report:
             repaid = "" if facts["break_even_steps"] is None else f", repaid after {facts['break_even_steps']} steps"
             rows.append(("one-off cost", format_seconds(self.one_off_s) + repaid))
         if self.runs:
-            notes = "".join(f", {name}" for name in facts["rewrites"]) + ", from the cache" * self.from_cache
+            notes = ", from the cache" * self.from_cache
             simulated = f" (simulated: {format_seconds(facts['simulated_s'])})" if facts["simulated_s"] else ""
             rows += [
                 (
                     "plan",
                     f"{self.schedule}: {facts['planner']}, {facts['ops']} operators, {facts['threads']} cores{notes}",
                 ),
+                ("rewrites", ", ".join(facts["rewrites"]) or "none"),
                 ("executor time", format_seconds(facts["makespan_s"]) + simulated),
                 ("critical path", format_seconds(facts["critical_path_s"])),
                 ("core use", f"{facts['core_use']:.0%}"),
@@ -189,20 +194,40 @@ class Report:
         rows += _parallel_rows(self.parallel) if self.parallel else []
         return rows + [("ran eagerly", reason) for reason in self.ran_eagerly]
 
+    def _figures(self) -> Iterator[Figure | None]:
+        bands = [Band("simulated, as planned", self.planned)] if self.planned else []
+        if self.call and self.parallel:
+            graph, timeline, _ = self.call.picture
+            on_rank = replace(timeline, lanes=[(0,)] * len(graph.ops))
+            bands.insert(0, Band("measured", Picture(graph, on_rank, [f"rank {self.parallel['rank']}"]), critical=()))
+        if not self.runs:
+            yield timeline_figure(*bands) if bands else None
+            return
+        run = self._main_run("report")
+        on_cores = [Band("measured", run.picture)]
+        if self.step_s and (simulated := run.simulated()):
+            on_cores.append(Band("simulated", run.picture._replace(timeline=simulated)))
+        if bands:
+            on_cores = [Band("one run of the whole program on this rank", run.picture)]
+        yield timeline_figure(*bands, *on_cores)
+        yield memory_figure("Memory in tensors", on_cores)
+        yield thread_figure(run.graph, run.costs.curves) if run.costs else None
+
     def __rich__(self) -> RenderableType:
         facts = self.to_dict()
-        parts: list[RenderableType] = [Text(self._finding(facts), style="bold"), summary(self._rows(facts))]
-        if self.runs:
-            run = self._main_run("report")
-            rows = [
-                (row["module"] or "-", row["type"], row["phase"], format_seconds(row["core_s"]), f"{row['share']:.0%}")
-                for row in facts["costliest"]
-            ]
-            costliest = table(("costliest module", "operator", "phase", "core time", "share"), rows)
-            cores = [f"core {core}" for core in run.topology.whole]
-            shown = self.call or run
-            parts += ["", draw_timeline(shown.graph, shown.timeline, cores), "", costliest]
-        return Group(*parts)
+        parts: list[RenderableType] = [plain(self._finding(facts), "bold"), summary(self._rows(facts))]
+        if not self.runs:
+            return Group(*parts, Figures(self._figures))
+        rows = [
+            (row["module"] or "-", row["type"], row["phase"], format_seconds(row["core_s"]), f"{row['share']:.0%}")
+            for row in facts["costliest"]
+        ]
+        costliest = table(("costliest module", "operator", "phase", "core time", "share"), rows)
+        drawn = draw_timeline((self.call or self._main_run("report")).picture)
+        return Group(*parts, "", Figures(self._figures, [drawn]), "", costliest)
+
+    def _repr_html_(self) -> str:
+        return framed(self)
 
     def __repr__(self) -> str:
         output = io.StringIO()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from opweave.core.costs import Costs
 from opweave.core.graph import Graph
+from opweave.core.picture import Picture
 from opweave.core.plan import Plan
 from opweave.core.timeline import Sample, Timeline
 from opweave.core.topology import Topology
@@ -17,8 +18,15 @@ class Run:
     timeline: Timeline  # Measured.
     topology: Topology
     costs: Costs | None  # None until the search for this very shape has ended.
-    rewrites: tuple[str, ...]
+    rewrites: tuple[str, ...] = ()
     samples: tuple[Sample, ...] = ()  # Of recent settled steps.
+
+    @property
+    def picture(self) -> Picture:
+        rows = 1 + max((lane[-1] for lane in self.timeline.lanes), default=0)  # Spare hyper-threads count on.
+        return Picture(
+            self.graph, self.timeline, [f"core {core}" for core in range(max(rows, len(self.topology.cores)))]
+        )
 
     def simulated(self) -> Timeline | None:
         return simulate(self.graph, self.costs, self.plan, self.topology) if self.costs else None

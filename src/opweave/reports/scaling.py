@@ -1,5 +1,6 @@
 """A predicted scaling curve: throughput, efficiency and the bottleneck for each number of workers."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -8,8 +9,9 @@ from rich.text import Text
 
 from opweave.predict.curve import WORTH_ADDING, Curve
 from opweave.predict.point import Point
+from opweave.reports.figures import Band, Figure, Figures, chart, timeline_figure
 from opweave.reports.origin import origin_of
-from opweave.reports.page import plain, summary, table
+from opweave.reports.tables import plain, summary, table
 
 _BAR_WIDTH = 60
 
@@ -88,6 +90,24 @@ class ScalingReport:
             )
         return chart.append(f"{'':7} # predicted, . linear scaling")
 
+    def _figures(self) -> Iterator[Figure | None]:
+        points, batch = self.facts["points"], self._batch or 1
+
+        def line(key: str) -> dict[float, float]:
+            return {point["workers"]: point[key] * batch for point in points if point[key] is not None}
+
+        low, high = ({point["workers"]: point["interval"][side] * batch for point in points} for side in (0, 1))
+        references = {"linear scaling": line("linear_steps_per_s"), "no overlap": line("queueing_steps_per_s")}
+        yield chart(
+            "Throughput (simulated)",
+            ("workers", self._unit),
+            {"predicted": line("steps_per_s")},
+            references,
+            (low, high),
+        )
+        if (last := self.curve.points[-1]).draw:
+            yield timeline_figure(Band(f"simulated, {last.workers} worker{'s' * (last.workers > 1)}", last.draw()))
+
     def __rich__(self) -> RenderableType:
         shown = [point for point in self.facts["points"] if not point["interpolated"]]
         rows = [
@@ -106,7 +126,7 @@ class ScalingReport:
             plain(self.finding, "bold"),
             table(("workers", self._unit, "interval", "efficiency", "no overlap", "bottleneck"), rows),
             "",
-            self._chart(shown),
+            Figures(self._figures, [self._chart(shown)]),
             "",
             summary(("note", note) for note in notes),
         )

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from opweave.core.units import format_seconds
-from opweave.reports.page import plain, summary, table
+from opweave.reports.tables import plain, summary, table
 from opweave.tune.scores import CONFIDENCE
 from opweave.tune.search import Result
 from opweave.tune.settings import DEFAULT, Setting

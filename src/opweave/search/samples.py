@@ -17,7 +17,7 @@ class Samples:
     """Operators with one signature pool their times. Each (signature, threads, kernel) gets one sample a step."""
 
     def __init__(self, graph: Graph, variant: int, topology: Topology, beside: "Samples | None" = None) -> None:
-        """Variants share the times of the operators that they have in common, so noise there cannot decide between them."""
+        """Variants share the times of the operators that they have in common, so that noise there decides nothing."""
         self.graph, self.variant, self.topology = graph, variant, topology
         self.interference = 0.0
         self.switch_s = 3e-6

@@ -23,28 +23,35 @@ def simulate(graph: Graph, costs: Costs, plan: Plan, machine: Topology | Cluster
 
 def peak_bytes(graph: Graph, timeline: Timeline) -> int:
     """On one machine."""
-    return graph.resident_bytes + _peak_of(graph.buffers, timeline)
+    return max(size for _, size in live_bytes(graph.buffers, timeline, graph.resident_bytes))
 
 
 def peak_bytes_by_device(graph: Graph, timeline: Timeline, devices: int) -> list[int]:
-    """What each device's operators hold all step, plus the most that their buffers take at once."""
+    return [
+        max(size for _, size in live_bytes(buffers, timeline, held_bytes))
+        for held_bytes, buffers in buffers_by_device(graph, timeline, devices)
+    ]
+
+
+def buffers_by_device(graph: Graph, timeline: Timeline, devices: int) -> list[tuple[int, list[Buffer]]]:
+    """What each device's operators hold all step, and the buffers that they make."""
     held = [0] * devices
     buffers: list[list[Buffer]] = [[] for _ in held]
     for op, (device,) in zip(graph.ops, timeline.lanes, strict=True):
         held[device] += op.memory_bytes
     for buffer in graph.buffers:
         buffers[timeline.lanes[buffer.producer][0]].append(buffer)
-    return [size + _peak_of(own, timeline) for size, own in zip(held, buffers, strict=True)]
+    return list(zip(held, buffers, strict=True))
 
 
-def _peak_of(buffers: Sequence[Buffer], timeline: Timeline) -> int:
+def live_bytes(buffers: Sequence[Buffer], timeline: Timeline, held_bytes: int) -> list[tuple[float, int]]:
+    """(time, bytes in use) from the start, and after each change."""
     changes = []
     for buffer in buffers:
         changes.append((timeline.start_s[buffer.producer], buffer.size_bytes))
         if not buffer.kept:
             changes.append((max(timeline.end_s[op] for op in (buffer.producer, *buffer.users)), -buffer.size_bytes))
-    peak = live = 0
-    for _, change in sorted(changes):
-        live += change
-        peak = max(peak, live)
-    return peak
+    live = [(0.0, held_bytes)]
+    for at_s, change in sorted(changes):
+        live.append((at_s, live[-1][1] + change))
+    return live

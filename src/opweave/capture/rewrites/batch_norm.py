@@ -41,11 +41,6 @@ def _activation_of(instruction: Instruction) -> _Activation | None:
     return None
 
 
-def _value_after(instruction: Instruction) -> Ref:
-    result: Ref = instruction.args[0] if instruction.writes else instruction.results[0]
-    return result
-
-
 def with_gradients_from_results(program: Program) -> Program:
     """These activations' gradients follow as well from their results, so their inputs need not be kept or copied."""
     uses, items = Uses(program), program.instructions
@@ -54,7 +49,7 @@ def with_gradients_from_results(program: Program) -> Program:
         activation = _activation_of(item)
         if not activation or item.type not in ("hardtanh", "hardtanh_", "leaky_relu") or not is_float32(item):
             continue
-        kept, after = item.args[0], _value_after(item)
+        kept, after = item.args[0], item.target
         if after.buffer in uses.returned | uses.given or not uses.is_final(after.buffer, number):
             continue
         if item.writes:  # Autograd has just made a copy.
@@ -107,12 +102,12 @@ class _Fusion:
         residual, activation = None, _Activation()
         if (number := self._next_for(members, value)) and (residual := self._residual(self.items[number], value)):
             members.append(number)
-            value = _value_after(self.items[number])
+            value = self.items[number].target
         if (number := self._next_for(members, value)) and self.items[number].args[0] == value:
             item = self.items[number]
             if not item.type.endswith("_backward") and (found := _activation_of(item)):
                 members.append(number)
-                value, activation = _value_after(item), found
+                value, activation = item.target, found
         affine = self.program.new_buffer(torch.float32, (2, *mean.sizes))
         self.replacements |= {member: [] for member in members}
         self.replacements[members[-1]] = [

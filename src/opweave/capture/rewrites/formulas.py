@@ -149,7 +149,7 @@ def assemble(targets: Sequence[Term]) -> tuple[list[Ref], list[int], list[float]
     for target in targets:
         visit(target)
     sources, steps = [term for term in ordered if term.source], [term for term in ordered if not term.source]
-    slots: dict[Term | str, int] = {key: slot for slot, key in enumerate([*sources, *constants])}
+    slots: dict[object, int] = {key: slot for slot, key in enumerate([*sources, *constants])}
     last_reader = {operand: step for step in steps for operand in step.operands if isinstance(operand, Term)}
     first_register, registers = len(slots), 0
     code: list[int] = []

@@ -52,15 +52,10 @@ def fuse_pointwise(program: Program) -> Program:
     return with_replaced(program, replacements)
 
 
-def _target(instruction: Instruction) -> Ref:
-    target: Ref = instruction.args[0] if instruction.writes else instruction.results[0]
-    return target
-
-
 def _domain_of(instruction: Instruction) -> _Domain | None:
     if not has_formula(instruction) or not is_float32(instruction):
         return None
-    target = _target(instruction)
+    target = instruction.target
     order = sorted((dim for dim, size in enumerate(target.sizes) if size > 1), key=lambda dim: -target.strides[dim])
     domain = _Domain(target.sizes, tuple(order), instruction.phase)
     if not order or target.strides[order[-1]] != 1 or not (instruction.writes or target.is_dense):
@@ -70,7 +65,7 @@ def _domain_of(instruction: Instruction) -> _Domain | None:
 
 
 def _same_or_apart(a: Ref, b: Ref) -> bool:
-    """Chunks of one tensor are apart if they differ by at least an inner block, within one step of the outer dimensions."""
+    """Chunks of one tensor are apart if an inner block fits between them, and both within each outer step."""
     if a.buffer != b.buffer or a == b:
         return True
     if (a.sizes, a.strides) != (b.sizes, b.strides):
@@ -96,7 +91,7 @@ def _chains(program: Program) -> list[_Chain]:
 
     for number, instruction in enumerate(program.instructions):
         domain, operands = _domain_of(instruction), set(instruction.operands())
-        changed = {_target(instruction)} if domain else {ref for ref in operands if ref.buffer in instruction.writes}
+        changed = {instruction.target} if domain else {ref for ref in operands if ref.buffer in instruction.writes}
         own = _Chain(domain, [number], operands, changed) if domain else None
         touched, written = {ref.buffer for ref in operands}, set(instruction.writes)
         for chain in sorted(
@@ -134,9 +129,9 @@ def _fused(chain: _Chain, uses: Uses) -> Instruction | None:
     for member in members:
         term = formula(member, lambda ref: terms.setdefault(ref, Term(source=ref)))
         assert term is not None
-        terms[_target(member)] = term
-    made = [_target(member) for member in members if not member.writes]
-    written = [ref for ref in dict.fromkeys(map(_target, members)) if ref not in made]
+        terms[member.target] = term
+    made = [member.target for member in members if not member.writes]
+    written = [ref for ref in dict.fromkeys(member.target for member in members) if ref not in made]
     results = [
         ref for ref in made if ref.buffer in uses.returned or not set(uses.users[ref.buffer]) <= set(chain.members)
     ]

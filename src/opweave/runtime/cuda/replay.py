@@ -6,18 +6,13 @@ from itertools import pairwise
 
 import torch
 
-from opweave.capture.program import Program, flat_view, view_of
+from opweave.capture.program import flat_view, view_of
 from opweave.core.streams import Command
 from opweave.runtime.cpu.executor import InputsRefusedError
 from opweave.runtime.cuda.device import CaptureError, Gpu
 from opweave.runtime.cuda.interpreter import Interpreter
 
 _MOST_CAPTURES = 4
-
-
-def written_inputs(program: Program) -> list[int]:
-    written = {buffer for item in program.instructions for buffer in item.writes}
-    return [position for position, ref in enumerate(program.inputs) if ref.buffer in written]
 
 
 @contextmanager
@@ -39,7 +34,7 @@ class Replay:
         self.without_graph: str | None = None  # Why it runs on streams alone.
         self._gpu, self._interpreter, self._commands = gpu, interpreter, commands
         program = interpreter.program
-        self._written, self._refs = written_inputs(program), program.inputs
+        self._written, self._refs = program.written_inputs(), program.inputs
         fixed = {*self._written, *(at for at, ref in enumerate(self._refs) if ref.buffer in program.parameter_names)}
         self._fixed, self._copied = sorted(fixed), [at for at in range(len(self._refs)) if at not in fixed]
         self._addresses: list[int] | None = None

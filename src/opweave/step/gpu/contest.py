@@ -11,6 +11,7 @@ import torch
 from opweave.capture import operators
 from opweave.capture.dependencies import graph_of
 from opweave.capture.program import Program
+from opweave.core.picture import Picture
 from opweave.core.plan import Plan
 from opweave.core.stream_check import check_streams
 from opweave.core.streams import SIDE
@@ -23,7 +24,8 @@ from opweave.reports.run import Run
 from opweave.runtime.cuda.device import Gpu
 from opweave.runtime.cuda.interpreter import Interpreter
 from opweave.runtime.cuda.measure import Measurements
-from opweave.runtime.cuda.replay import Replay, undone, written_inputs
+from opweave.runtime.cuda.replay import Replay, undone
+from opweave.simulator.streams import run_on_streams
 from opweave.step.engine import Engine
 from opweave.step.scheduled import UnschedulableError, preparing
 
@@ -37,7 +39,7 @@ class Contest:
         for item in program.instructions:
             if item.type in _HIDDEN_STATE:
                 raise UnschedulableError(f"{_HIDDEN_STATE[item.type]} keeps random state that streams cannot follow")
-        self._gpu, self._interpreter, self.written = gpu, Interpreter(program), written_inputs(program)
+        self._gpu, self._interpreter, self.written = gpu, Interpreter(program), program.written_inputs()
         self.size, self.verified, self._began = len(program.instructions), set[str](), 0.0
         self._seconds: Sequence[float] | None = None
         self._plans, self._replays = self._planned(program, inputs, engine), dict[str, Replay]()
@@ -112,4 +114,11 @@ class Contest:
         if self._seconds is None:
             return None
         plan, clock_s = plan_one_stream(self._graph), np.cumsum([0.0, *self._seconds]).tolist()
-        return Run(self._graph, plan, Timeline(clock_s[:-1], clock_s[1:], plan.lanes), Topology.flat(1), None, False)
+        return Run(self._graph, plan, Timeline(clock_s[:-1], clock_s[1:], plan.lanes), Topology.flat(1), None)
+
+    def picture(self) -> Picture | None:
+        """The current plan, as if its two streams did not slow each other."""
+        if self._seconds is None or (plan := self._plans.get(self.arm)) is None:
+            return None
+        timeline = run_on_streams(self._graph, self._seconds, np.full(self.size, 0.5), plan)
+        return Picture(self._graph, timeline, ("main stream", "second stream"))

@@ -94,7 +94,7 @@ class GpuGradients(EagerGradients):
             return report
         raced_s = contest.raced_s() if contest.settled else {}
         times = {"eager_s": raced_s.get(EAGER), "step_s": raced_s.get(contest.arm)}
-        return replace(report, gpu=contest.facts(), gpu_profile=contest.profile(), **times)  # type: ignore[arg-type]
+        return replace(report, gpu=contest.facts(), gpu_profile=contest.profile(), planned=contest.picture(), **times)  # type: ignore[arg-type]
 
     def close(self) -> None:
         self._stay_eager()

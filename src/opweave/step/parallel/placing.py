@@ -11,7 +11,9 @@ from opweave.core.errors import OpweaveError
 from opweave.core.estimates import MESSAGE_S
 from opweave.core.graph import Graph
 from opweave.core.groups import Groups
+from opweave.core.picture import Picture
 from opweave.core.plan import Plan
+from opweave.core.timeline import Timeline
 from opweave.planners.placement.instance import Instance
 from opweave.planners.placement.names import AUTO
 from opweave.planners.placement.placer import Placer
@@ -32,6 +34,7 @@ class Placing:
     ) -> None:
         self._strategy, self._peers, self._link, self._limit_bytes = strategy, peers, link, limit_bytes
         self._plans: dict[Hashable, Plan] = {}
+        self.planned: Picture | None = None
         self._facts: dict[str, object] = {"strategy": "ModelParallel", "schedule": strategy.partitioner}
 
     def arrange(self, tuned: Tuned, together: Sequence[Sequence[int]], microbatches: int) -> Arrangement:
@@ -42,11 +45,12 @@ class Placing:
             found = self._place(tuned, together, link) if self._peers.rank == 0 else ""
             if isinstance(found := self._peers.shared(found), str):
                 raise OpweaveError(found)
-            self._plans[structure], self._facts["simulated_step_s"] = found
+            self._plans[structure], self._facts["simulated_step_s"] = found[0], found[1].makespan_s
+            self.planned = Picture(graph, found[1], [f"rank {rank}" for rank in range(self._peers.size)])
             self._facts["ops_by_rank"] = [found[0].lanes.count((rank,)) for rank in range(self._peers.size)]
         return _pieces(graph, self._plans[structure])
 
-    def _place(self, tuned: Tuned, together: Sequence[Sequence[int]], link: Link) -> tuple[Plan, float] | str:
+    def _place(self, tuned: Tuned, together: Sequence[Sequence[int]], link: Link) -> tuple[Plan, Timeline] | str:
         """A refusal is returned, so that every rank can raise it."""
         devices = (
             Device(f"rank {rank}", rank, "cpu", memory_bytes=self._limit_bytes or math.inf)
@@ -64,7 +68,7 @@ class Placing:
         except OpweaveError as error:
             return f"{error} Raise memory_limit, or use more ranks or a smaller batch."
         check_placement(instance.graph, instance.costs, placement.plan, cluster)
-        return placement.plan, placement.makespan_s
+        return placement.plan, placement.timeline
 
     def turns(self, staged: Sequence[Staged]) -> tuple[list[Turn], Hashable]:
         (only,) = staged

@@ -155,6 +155,4 @@ class Ranks(ABC):
             )
         )
         timeline = Timeline([at - start_s[0] for at in start_s], [at - start_s[0] for at in end_s], lanes)
-        return replace(
-            report, call=Run(graph, Plan(tuple(range(count)), lanes, "pieces"), timeline, topology, None, False)
-        )
+        return replace(report, call=Run(graph, Plan(tuple(range(count)), lanes, "pieces"), timeline, topology, None))

@@ -16,7 +16,16 @@ import torch
 from opweave.capture.recording import Capture
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Weight
-from opweave.planners.data_parallel import Exchange, ExchangeProblem, first_exchange, forward_groups, ranked_exchanges
+from opweave.core.picture import Picture
+from opweave.planners.data_parallel import (
+    Exchange,
+    ExchangeProblem,
+    exchange_picture,
+    first_exchange,
+    forward_groups,
+    ranked_exchanges,
+)
+from opweave.reports.report import Report
 from opweave.runtime.cpu.pieces import Tuned
 from opweave.runtime.distributed.links import measure_all_reduce
 from opweave.runtime.distributed.roll_call import TRAINING, RollCall, fingerprint
@@ -65,6 +74,7 @@ class Replicas(Ranks):
         self._overlaps: weakref.WeakKeyDictionary[Scheduled, tuple[Hashable, Overlap]] = weakref.WeakKeyDictionary()
         self._basis: tuple[Tuned, list[Weight]] | None = None  # What rank 0 plans from.
         self._gain: float | None = None
+        self._pictures: dict[Exchange, Picture] = {}
         self._started_at, self._calls_settled = self.calls, 0
 
     def _what_trains(self) -> tuple[list[bool], int]:
@@ -192,16 +202,17 @@ class Replicas(Ranks):
             return [self._exchange]
         settings, cores = self.setup.engine.settings, len(self.setup.engine.topology.cores)
         links = measure_all_reduce(self.peers, sum(weight.size_bytes for weight in self._weights) // 8, cores)
-        exchanges, gain = [], None
+        exchanges, gain, pictures = [], None, {}
         if self.peers.rank == 0 and self._basis:
             (tuned, weights), schedule = self._basis, self._strategy.schedule
             limit_bytes = settings.memory_limit_bytes or MEMORY_FACTOR * tuned.graph.ordinary_peak_bytes
             problem = ExchangeProblem(tuned.graph, tuned.seconds, weights, *links, limit_bytes, self._deferring)
             exchanges = ranked_exchanges(problem, schedule)[: _EXCHANGES_RACED[schedule]]
+            pictures = {exchange: exchange_picture(problem, exchange) for exchange in exchanges}
             if self._can_defer and not self._deferring:
                 deferred = ranked_exchanges(replace(problem, deferred=True), schedule)[0]
                 gain = (exchanges[0].step_s or 1.0) / (deferred.step_s or 1.0)
-        exchanges, self._gain = self.peers.shared((exchanges, gain))
+        exchanges, self._gain, self._pictures = self.peers.shared((exchanges, gain, pictures))
         return exchanges
 
     def make_whole(self) -> None:
@@ -228,6 +239,9 @@ class Replicas(Ranks):
             "simulated_step_s": self._exchange.step_s,
             "simulated_gain_from_defer_updates": self._gain,
         }
+
+    def described(self, report: Report) -> Report:
+        return replace(super().described(report), planned=self._pictures.get(self._exchange))
 
 
 def _finish_at_exit(replicas: "weakref.ref[Replicas]") -> None:

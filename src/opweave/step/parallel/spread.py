@@ -33,7 +33,13 @@ from opweave.step.parallel.ranks import Ranks, Setup
 from opweave.step.parallel.relay import Relay
 from opweave.step.parallel.shards import Shards
 from opweave.step.parallel.stages import Stages
-from opweave.step.parallel.staging import Arranger, Staged, require_own_memory, require_reorderable, written_inputs
+from opweave.step.parallel.staging import (
+    Arranger,
+    Staged,
+    require_own_memory,
+    require_reorderable,
+    users_of_written_inputs,
+)
 from opweave.step.parallel.strategies import Microbatch, ModelParallel, Pipeline
 from opweave.step.parallel.tracing import Traced, Tracer
 from opweave.step.updates import parameters_of
@@ -139,7 +145,9 @@ class Spread(Ranks):
         state = {position: tensor for position, tensor in enumerate(inputs) if id(tensor) in self._shards.numbers}
         require_reorderable(program, state, several=isinstance(self._strategy, Pipeline))
         tuned = self._profiles.tuned(program, scratch)
-        arrangement = self._arranger.arrange(tuned, list(written_inputs(tuned.program).values()), self._microbatches)
+        arrangement = self._arranger.arrange(
+            tuned, list(users_of_written_inputs(tuned.program).values()), self._microbatches
+        )
         outputs = sum(type(output) is Ref for output in capture.outputs)
         return Staged(tuned, arrangement, outputs, parts, self.peers.rank, self.peers.size)
 
@@ -217,7 +225,9 @@ class Spread(Ranks):
         return self._arranger.facts()
 
     def described(self, report: Report) -> Report:
-        return replace(super().described(report), runs=tuple(filter(None, [self._profiles.run])))
+        return replace(
+            super().described(report), runs=tuple(filter(None, [self._profiles.run])), planned=self._arranger.planned
+        )
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from opweave.core.cluster import Link
 from opweave.core.graph import Graph, Phase
+from opweave.core.picture import Picture
 from opweave.core.schedule import Schedule
 from opweave.planners.pipeline.layers import assign_layers, measure_layers
 from opweave.planners.pipeline.planner import evaluate, plan_pipeline
@@ -35,6 +36,7 @@ class Stages:
         self._problem: PipelineProblem | None = None
         self._schedules: dict[int, Schedule] = {}  # By the number of micro-batches; the first decided the stages.
         self._stage_of: dict[str, int] = {}
+        self.planned: Picture | None = None
         self._facts: dict[str, object] = {"strategy": "Pipeline", "schedule": schedule}
 
     def arrange(self, tuned: Tuned, together: Sequence[Sequence[int]], microbatches: int) -> Arrangement:
@@ -63,6 +65,7 @@ class Stages:
         for number, layer in enumerate(problem.layers):
             self._stage_of[layer.name] = bisect_right(allocation.first_layers, number) - 1
             stages[self._stage_of[layer.name]].append(layer.name)
+        self.planned = Picture(figures.graph, figures.timeline, [f"rank {rank}" for rank in range(self._size)])
         self._facts |= {"stages": stages, "stage_ranks": list(allocation.devices)}
         self._facts |= {"simulated_step_s": figures.step_s, "simulated_bubble": figures.bubble}
 

@@ -9,7 +9,9 @@ import torch
 from opweave.capture.dynamo import UncapturableError
 from opweave.capture.pieces import Value, cut
 from opweave.capture.program import Program, Ref
+from opweave.capture.rewrites.uses import Uses
 from opweave.core.graph import Phase
+from opweave.core.picture import Picture
 from opweave.runtime.cpu.pieces import LoadedPieces, Tuned
 from opweave.runtime.distributed.roll_call import fingerprint
 
@@ -29,6 +31,8 @@ class Arrangement(NamedTuple):
 
 
 class Arranger(Protocol):
+    planned: Picture | None
+
     def arrange(self, tuned: Tuned, together: Sequence[Sequence[int]], microbatches: int) -> Arrangement:
         """The operators of each entry of `together` change one tensor in place, so they need one rank."""
 
@@ -73,7 +77,7 @@ class Staged:
             position: {ranks[piece] for piece in whole.readers.get(Value(ref.buffer), ())}
             for position, ref in enumerate(program.inputs)
         }
-        self.written = written_inputs(program)
+        self.written = users_of_written_inputs(program)
         self.contributors: dict[int, set[int]] = {}
         self.gradients: dict[int, list[tuple[int, Ref]]] = {}  # By piece.
         for position, ref in parts:
@@ -95,20 +99,15 @@ class Staged:
         self.fingerprint = fingerprint([op.signature for op in tuned.graph.ops], constants, arrangement)
 
 
-def written_inputs(program: Program) -> dict[int, list[int]]:
-    """For each input that the program changes, the instructions that touch it."""
-    written = {buffer for instruction in program.instructions for buffer in instruction.writes}
-    positions = {ref.buffer: position for position, ref in enumerate(program.inputs) if ref.buffer in written}
-    users: dict[int, list[int]] = {}
-    for number, instruction in enumerate(program.instructions):
-        for buffer in {ref.buffer for ref in instruction.operands()} & positions.keys():
-            users.setdefault(positions[buffer], []).append(number)
-    return users
+def users_of_written_inputs(program: Program) -> dict[int, list[int]]:
+    """By position, for each input that the program changes."""
+    uses = Uses(program)
+    return {position: uses.users[program.inputs[position].buffer] for position in program.written_inputs()}
 
 
 def require_reorderable(program: Program, state: Mapping[int, torch.Tensor], several: bool) -> None:
     """Refuse what would go wrong on several ranks, or with `several` micro-batches in flight. `state` is by input."""
-    written = written_inputs(program)
+    written = users_of_written_inputs(program)
     returned = {ref.buffer for ref in program.outputs}
     for position, tensor in state.items():
         if program.inputs[position].buffer in returned and (

@@ -1,12 +1,9 @@
 """A timeline for the terminal: a row per core or device, a character per slice of time."""
 
-from collections.abc import Sequence
-
 from rich.text import Text
 
-from opweave.core.graph import Graph
+from opweave.core.picture import Picture
 from opweave.core.text import printable
-from opweave.core.timeline import Timeline
 from opweave.core.units import format_seconds
 
 _MARKS = {
@@ -19,8 +16,9 @@ _MARKS = {
 _MOST_ROWS = 16
 
 
-def draw_timeline(graph: Graph, timeline: Timeline, names: Sequence[str], width: int = 77) -> Text:
+def draw_timeline(picture: Picture, width: int = 77) -> Text:
     """Each character shows the phase that took most of its slice."""
+    graph, timeline, names = picture
     used = sorted({core for lane in set(timeline.lanes) for core in lane if core < len(names)})
     shown = range(len(names)) if len(names) <= _MOST_ROWS else used[:: -(-len(used) // _MOST_ROWS)]
     margin = min(max([8, *(len(names[row]) for row in shown)]), 20)

@@ -1,0 +1,64 @@
+"""A timeline with all that is needed to draw it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from opweave.core.graph import Graph, Op, Phase
+from opweave.core.timeline import Timeline
+
+_TASK_PHASES: dict[str, Phase] = {"backward": "input_grad", "update": "update"}
+_TRANSFERS = frozenset({"pull", "push", "all-reduce", "pack", "receive"})
+
+
+class Sending(NamedTuple):
+    row: int  # Counted from the first row for links.
+    name: str
+    size_bytes: float
+    start_s: float
+    end_s: float
+
+
+class Picture(NamedTuple):
+    graph: Graph
+    timeline: Timeline
+    rows: Sequence[str]  # The names of the cores, streams, ranks or devices that its lanes count.
+
+    def links(self) -> tuple[list[str], list[Sending]]:
+        """The rows for transfers, and the transfers. A sender has as many rows as it has transfers at once."""
+        names: list[str] = []
+        sendings: list[Sending] = []
+        by_sender: dict[int, list[tuple[float, float, int, int, float]]] = {}
+        columns = (column.tolist() for column in self.timeline.transfers or ())
+        for producer, sender, receiver, size_bytes, start_s, end_s in zip(*columns, strict=True):
+            if end_s > start_s:
+                by_sender.setdefault(sender, []).append((start_s, end_s, producer, receiver, size_bytes))
+        for sender, entries in sorted(by_sender.items()):
+            entries.sort()
+            rows = list(rows_without_overlap(entry[:2] for entry in entries))
+            for row, (start_s, end_s, producer, receiver, size_bytes) in zip(rows, entries, strict=True):
+                name = f"{self.graph.ops[producer].name} to {self.rows[receiver]}"
+                sendings.append(Sending(len(names) + row, name, size_bytes, start_s, end_s))
+            names += [f"sent by {self.rows[sender]}"] * (max(rows) + 1)
+        return names, sendings
+
+
+def phase_of_task(name: str) -> Phase:
+    """In a simulation of several ranks, an operator stands for a task such as "backward" or "push"."""
+    return _TASK_PHASES.get(name, "forward")
+
+
+def is_transfer(op: Op) -> bool:
+    return op.type == "collective" or (not op.type and op.name in _TRANSFERS)
+
+
+def rows_without_overlap(spans: Iterable[tuple[float, float]]) -> Iterator[int]:
+    """The lowest free row for each (start, end). They come by start."""
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    for start_s, end_s in spans:
+        while busy and busy[0][0] <= start_s:
+            heappush(free, heappop(busy)[1])
+        row = heappop(free) if free else len(busy)
+        heappush(busy, (end_s, row))
+        yield row

@@ -22,8 +22,8 @@ from placement_peers import optimum_s, saga_heft
 from opweave.core.check import check_placement
 from opweave.core.cluster import Cluster, Link
 from opweave.core.graph import Graph
+from opweave.planners.names import PARTITIONERS, SCHEDULERS
 from opweave.planners.placement.instance import Instance
-from opweave.planners.placement.names import PARTITIONERS, SCHEDULERS
 from opweave.planners.placement.placer import Placer
 from opweave.planners.placement.search import Effort, search
 from opweave.simulator.simulate import simulate

@@ -1,5 +1,11 @@
+import os
+import platform
 import shutil
+import subprocess
+import sys
 
+import pytest
+from manual import ROOT
 from programs import finish, run, start
 
 TRAIN = "print(Twins(small_network(), strict=False).train(4).scheduled_fraction)"
@@ -29,3 +35,12 @@ def test_a_failing_compiler_is_named(tmp_path):
 
 def test_a_built_executor_needs_no_compiler(tmp_path):
     assert run(TRAIN, PATH=str(tmp_path)) == ("1.0\n", "")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+def test_the_kernels_are_right_with_narrower_vectors(flag):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/test_kernels.py"]
+    env = os.environ | {"CXX": f"g++ {flag}"}
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=170)
+    assert result.returncode == 0, result.stdout[-3000:]

@@ -138,3 +138,31 @@ def test_state_in_another_layout_is_left_to_the_optimizer():
 
     twins.both(transpose_state)
     assert 0.5 < twins.train(3).scheduled_fraction < 1
+
+
+def swap_owners(state, first, second):
+    """The values keep their order, and only their owners change."""
+    swapped = {first: second, second: first}
+    entries = {swapped.get(parameter, parameter): own for parameter, own in state.items()}
+    state.clear()
+    state.update(entries)
+
+
+REARRANGEMENTS = {
+    "swapped owners": lambda optimizer, a, b: swap_owners(optimizer.state, a, b),
+    "a new tensor": lambda optimizer, a, _: optimizer.state[a].update(square_avg=torch.ones_like(a)),
+    "a dropped state": lambda optimizer, a, _: optimizer.state.pop(a),
+    "a foreign entry": lambda optimizer, *_: optimizer.state.update(epoch=3),
+    "another group": lambda optimizer, *_: optimizer.add_param_group(
+        {"params": [optimizer.param_groups[0]["params"].pop()], "lr": 0.1}
+    ),
+    "no momentum": lambda optimizer, *_: optimizer.param_groups[0].update(momentum=0),
+}
+
+
+@pytest.mark.parametrize("name", REARRANGEMENTS)
+def test_an_optimizer_rearranged_between_calls(name):
+    model = nn.Sequential(nn.Linear(6, 3), nn.Tanh(), nn.Linear(3, 3)).double()
+    twins = Twins(model, classify, lambda model: optim.RMSprop(model.parameters(), momentum=0.5)).train(4)
+    twins.both(lambda model, optimizer: REARRANGEMENTS[name](optimizer, model[0].bias, model[2].bias))
+    assert twins.train(4).scheduled_fraction == 1

@@ -72,6 +72,8 @@ def test_auto_races_all_three_and_results_outlive_the_next_replay(options, tmp_p
     torch.testing.assert_close(kept, copies)
     twins.step.save_profile(tmp_path / "profile.json")
     assert "CUDA graph" in repr(twins.report())
+    twins.report().save(tmp_path / "report.html")
+    assert '"name":"main stream"' in (tmp_path / "report.html").read_text()
 
 
 def test_weights_and_state_that_move_are_captured_anew_until_graphs_are_given_up():

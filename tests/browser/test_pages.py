@@ -191,6 +191,19 @@ def test_fifty_thousand_operators(page_of, tmp_path):
     assert facts["ops"][name]["start_s"] == pytest.approx(facts["makespan_s"] / 2, rel=0.01)
 
 
+def test_specks_are_painted_as_tall_as_their_row_is_busy(page_of, tmp_path):
+    """Two devices take turns: one works three times as long as the other."""
+    ops = [
+        {"name": f"op{i}", "seconds": 0.003 if i % 2 else 0.001, "inputs": [f"op{i - 1}"] * (i > 0)}
+        | {"phase": "forward" if i % 2 else "weight_grad", "colocate": f"group{i % 2}"}
+        for i in range(40_000)
+    ]
+    graph, cluster = graph_file(tmp_path / "graph.json", ops), cluster_file(tmp_path / "cluster.toml")
+    page, _ = page_of("place", graph, "--cluster", cluster, "--partitioner", "hash", "--scheduler", "fifo")
+    shares = colours(figure(page, "Timeline"))
+    assert shares[FORWARD] / shares[WEIGHT_GRADIENT] == pytest.approx(3, rel=0.15)
+
+
 @pytest.mark.parametrize("strategy", ["async-ps", "all-reduce", "pipeline"])
 def test_the_scaling_chart(page_of, strategy):
     profile = SAMPLES / "profile-with-steps-v1.json"
@@ -203,7 +216,9 @@ def test_the_scaling_chart(page_of, strategy):
 
 
 def test_pipeline_advice_and_comparison(page_of, tmp_path):
-    layers, cluster = SAMPLES / "layers.csv", cluster_file(tmp_path / "cluster.toml")
+    layers, cluster = tmp_path / "layers.csv", cluster_file(tmp_path / "cluster.toml")
+    rows = [f"block{i},{2 + i},{5 + i},4000000,65536,{1000 * i}" for i in range(1, 7)]
+    layers.write_text("\n".join(["name,forward_ms,backward_ms,parameter_bytes,output_bytes,saved_bytes", *rows]))
     page, facts = page_of("pipeline", layers, "--devices", "2", "--microbatches", "4", "--bandwidth", "1GB/s")
     assert [max(line["values"]) for line in data(page, "Saved bytes")["series"]] == facts["peak_saved_bytes"]
     page, facts = page_of("advise", layers, "--cluster", cluster)

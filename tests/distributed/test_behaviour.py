@@ -147,6 +147,7 @@ def sharding(rank):
         with pytest.raises(opweave.OpweaveError, match=r"call synchronize\(\) on every rank"):
             use()
     assert "stage 1" in str(step.report())
+    assert all(f"rank {number}&quot;" in step.report()._repr_html_() for number in range(2))
     step.synchronize()
     ours.assert_equals(reference)
     step.close()

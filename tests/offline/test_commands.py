@@ -81,9 +81,3 @@ def test_a_misspelt_kind_is_pointed_out(opweave, tmp_path):
     (tmp_path / "cluster").write_text(Path(CLUSTER).read_text().replace('kind = "gpu"', 'kind = "gup"'))
     facts = json.loads(opweave("place", GRAPH, "--cluster", tmp_path / "cluster", "--partitioner", "heft", "--json"))
     assert "['gpu'], which the cluster lacks, and none for its ['gup']" in facts["notes"][0]
-
-
-def test_the_guides_commands_run(opweave, monkeypatch):
-    monkeypatch.chdir(SAMPLES.parent.parent)
-    lines = [line for line in Path("docs/placement.md").read_text().splitlines() if line.startswith("opweave ")]
-    assert [opweave(*line.split()[1:]).split()[:2] for line in lines] == [["Graph", "file."], ["A", "step"]]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from manual import blocks
 from pipeline_plans import Case, pytorch_zbv_csv, read_cases
 
 from opweave.core.errors import OpweaveError
@@ -204,8 +205,8 @@ def test_the_command_loads_only_what_it_needs(arguments, unwanted):
 
 
 def test_the_manuals_example_prints_what_it_shows(opweave, tmp_path, monkeypatch):
-    table, commands, shown = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/pipeline.md").read_text(), re.DOTALL)[:3]
+    (table,), (command,), (shown,) = (blocks("docs/pipeline.md", language) for language in ("csv", "sh", "text"))
     monkeypatch.chdir(tmp_path)
     Path("layers.csv").write_text(table)
-    printed = opweave(*commands.split()[1:])
+    printed = opweave(*command.split()[1:])
     assert printed.split() == shown.split()

@@ -17,7 +17,7 @@ from opweave.core.cluster import Cluster, Device, Link
 from opweave.core.errors import InvalidPlanError
 from opweave.core.plan import Plan
 from opweave.formats.records import FileInput
-from opweave.planners.placement.names import PARTITIONERS
+from opweave.planners.names import PARTITIONERS
 from opweave.planners.placement.placer import Placer
 from opweave.planners.placement.search import Effort, search
 from opweave.simulator.simulate import simulate

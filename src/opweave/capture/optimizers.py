@@ -5,6 +5,7 @@ Everything is read again on each step: schedulers change any setting, and `load_
 
 import sys
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,18 +92,30 @@ class OptimizerView:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.members: set[int] = set()  # The id of every parameter.
         self._groups: dict[int, tuple[Optimizer, _Rule, int, tuple[str | None, ...]]] = {}
+        self._native: list[Optimizer] = []
+        self._arrangement: list[Any] = []
         rows: list[list[float]] = []
         for optimizer in optimizers:
             rule = None if why_not_native(optimizer) else _RULES[type(optimizer)]
+            self._native += [optimizer] if rule else []
             for group in optimizer.param_groups:
                 keys = list(map(id, group["params"]))
                 expected = len(self.members) + len(keys)
                 self.members.update(keys)
+                self._arrangement.append((keys, rule and (rule.number, rule.state_keys(group))))
                 if rule and len(self.members) == expected:  # A parameter listed twice is updated twice.
                     self._groups.update(dict.fromkeys(keys, (optimizer, rule, len(rows), rule.state_keys(group))))
                     common = (group["lr"], group["weight_decay"], group["maximize"], group.get("eps", 0))
                     rows.append([float(value) for value in (*common, *rule.settings(group))])
         self.settings = torch.from_numpy(np.array(rows))
+
+    def state_values(self) -> tuple[list[Any], Any]:
+        """Every value in the state; and a stamp that changes whenever `update_of` would find other ones."""
+        states = [state for optimizer in self._native for state in optimizer.state.values() if isinstance(state, dict)]
+        values = list(chain.from_iterable(map(dict.values, states)))
+        owners = [list(map(id, optimizer.state)) for optimizer in self._native]
+        keys = list(map(tuple, states))
+        return values, (self._arrangement, owners, keys, list(map(id, values)), list(map(type, values)))
 
     def update_of(self, parameter: torch.Tensor) -> Update | None:
         """None if the optimizer has to do it, as on the first step, when it creates its state."""

@@ -11,7 +11,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
 from opweave.core.units import parse_bytes, parse_bytes_per_s, parse_seconds
 from opweave.formats.limits import MAX_QUANTITY
-from opweave.planners.pipeline.names import PIPELINE_SCHEDULES
+from opweave.planners.names import PIPELINE_SCHEDULES
 
 
 def pipeline(

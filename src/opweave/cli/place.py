@@ -8,7 +8,7 @@ import typer
 from opweave.cli.options import CostsPath, GraphPath, Html, Json, Trace, check_choice, check_outputs, show
 from opweave.core.files import write_atomically
 from opweave.core.units import parse_seconds
-from opweave.planners.placement.names import AUTO, PARTITIONERS, SCHEDULERS
+from opweave.planners.names import AUTO, PARTITIONERS, SCHEDULERS
 
 
 def place(

@@ -17,8 +17,7 @@ from opweave.cli.scaling import (
 )
 from opweave.core.files import write_atomically
 from opweave.core.units import parse_bytes
-from opweave.planners.names import PULL_ORDERS, STRATEGIES
-from opweave.planners.pipeline.names import PIPELINE_SCHEDULES
+from opweave.planners.names import PIPELINE_SCHEDULES, PULL_ORDERS, STRATEGIES
 
 _MOST_SERVERS, _MICROBATCHES = 256, 8
 

@@ -8,7 +8,11 @@ from opweave.core.graph import Graph, Op, Phase
 from opweave.core.timeline import Timeline
 
 _TASK_PHASES: dict[str, Phase] = {"backward": "input_grad", "update": "update"}
-_TRANSFERS = frozenset({"pull", "push", "all-reduce", "pack", "receive"})
+_TASK_TYPES = {
+    **dict.fromkeys(("pull", "push", "all-reduce", "pack", "receive"), "collective"),
+    **dict.fromkeys(("call", "load", "turn", "end", "further calls"), "host"),
+}
+_KINDS = {"collective": "transfer", "host": "other"}
 
 
 class Sending(NamedTuple):
@@ -43,13 +47,14 @@ class Picture(NamedTuple):
         return names, sendings
 
 
-def phase_of_task(name: str) -> Phase:
+def op_of_task(name: str, after: tuple[int, ...] = ()) -> Op:
     """In a simulation of several ranks, an operator stands for a task such as "backward" or "push"."""
-    return _TASK_PHASES.get(name, "forward")
+    return Op(name, type=_TASK_TYPES.get(name, ""), phase=_TASK_PHASES.get(name, "forward"), after=after)
 
 
-def is_transfer(op: Op) -> bool:
-    return op.type == "collective" or (not op.type and op.name in _TRANSFERS)
+def kind_of(op: Op) -> str:
+    """What gives it its colour: its phase, "transfer", or "other" for time outside the model."""
+    return _KINDS.get(op.type or "", op.phase)
 
 
 def rows_without_overlap(spans: Iterable[tuple[float, float]]) -> Iterator[int]:

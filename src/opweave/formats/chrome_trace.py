@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from opweave.core.picture import Picture, is_transfer
+from opweave.core.picture import Picture, kind_of
 
 TRACE_FORMAT = "opweave-trace"
 
@@ -17,7 +17,7 @@ def encode_trace(pictures: Sequence[Picture], notes: Sequence[str] = (), on_core
         graph, timeline, names = picture
         events += [_row(process, row, names[row]) for row in sorted({lane[0] for lane in timeline.lanes})]
         events += [
-            _span(process, lane[0], op.name, "transfer" if is_transfer(op) else op.phase, start_s, end_s)
+            _span(process, lane[0], op.name, kind_of(op), start_s, end_s)
             | {
                 "args": {"type": op.type, "layer": op.layer}
                 | ({"threads": len(lane), "cores": lane} if on_cores else {})

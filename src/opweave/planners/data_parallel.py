@@ -20,8 +20,8 @@ import numpy as np
 from opweave.core.check import check_placement
 from opweave.core.cluster import Cluster, Link
 from opweave.core.costs import Costs
-from opweave.core.graph import Graph, Op, Weight
-from opweave.core.picture import Picture, phase_of_task
+from opweave.core.graph import Graph, Weight
+from opweave.core.picture import Picture, op_of_task
 from opweave.core.plan import Plan
 from opweave.simulator.devices import run_in_order
 
@@ -252,7 +252,7 @@ def exchange_picture(problem: ExchangeProblem, exchange: Exchange) -> Picture:
 
 
 def _simulated(problem: ExchangeProblem, rows: list[Row]) -> Picture:
-    graph = Graph(tuple(Op(row.name, phase=phase_of_task(row.name), after=row.after) for row in rows))
+    graph = Graph(tuple(op_of_task(row.name, row.after) for row in rows))
     costs = Costs(seconds=tuple(row.extra_s + sum([problem.seconds[op] for op in row.ops]) for row in rows))
     plan = Plan.on_devices(np.arange(len(rows)), np.array([row.on_link for row in rows], np.int64), "exchange")
     cluster = Cluster.uniform(2)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from opweave.core.arrays import Floats, Ints
-from opweave.core.graph import Graph, Op
-from opweave.core.picture import Picture, phase_of_task
+from opweave.core.graph import Graph
+from opweave.core.picture import Picture, op_of_task
 from opweave.core.timeline import Timeline
 
 COMPUTE, LOADING, LATENCY = "compute on the workers", "loading data", "network latency"
@@ -61,6 +61,6 @@ def picture(names: Sequence[str], rows: Sequence[str], start_s: Floats, end_s: F
     """`names` and `rows` are of the tasks in `shown`. Those that take no time are left out."""
     kept = np.flatnonzero(end_s[shown] > start_s[shown]).tolist()
     numbers = {row: number for number, row in enumerate(dict.fromkeys(rows[task] for task in kept))}
-    graph = Graph(tuple(Op(names[task], phase=phase_of_task(names[task])) for task in kept))
+    graph = Graph(tuple(op_of_task(names[task]) for task in kept))
     lanes = [(numbers[rows[task]],) for task in kept]
     return Picture(graph, Timeline(start_s[shown[kept]].tolist(), end_s[shown[kept]].tolist(), lanes), list(numbers))

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 
 from opweave.core.costs import Curve, curve_s
 from opweave.core.graph import Graph
-from opweave.core.picture import Picture, is_transfer
+from opweave.core.picture import Picture, kind_of
 from opweave.core.text import printable
 from opweave.simulator.simulate import buffers_by_device, live_bytes
 
@@ -63,7 +63,7 @@ def _band(band: Band) -> Figure:
             {"name": printable(names[row]), "spans": sorted(members[row], key=start_s.__getitem__)} for row in shown
         ],
         "names": [printable(item.name) for item in graph.ops] + [printable(item.name) for item in sendings],
-        "phases": ["transfer" if is_transfer(op) else op.phase for op in graph.ops] + ["transfer"] * len(sendings),
+        "phases": [kind_of(op) for op in graph.ops] + ["transfer"] * len(sendings),
         "threads": [len(lane) for lane in timeline.lanes],
         "bytes": [op.output_bytes for op in graph.ops] + [sending.size_bytes for sending in sendings],
         "starts": _rounded(start_s),

@@ -11,9 +11,9 @@ from rich.console import Group, RenderableType
 from opweave.core.picture import Picture
 from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.records import Source
+from opweave.planners.names import AUTO, SCHEDULERS
 from opweave.planners.placement.bound import Bound
 from opweave.planners.placement.instance import Instance
-from opweave.planners.placement.names import AUTO, SCHEDULERS
 from opweave.planners.placement.placer import OWN_ORDER, Placement
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, timeline_figure
 from opweave.reports.origin import notes_of, origin_of

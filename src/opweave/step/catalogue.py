@@ -10,6 +10,7 @@ from opweave.capture.recording import Capture
 from opweave.capture.traced import Signature, TracedGraph
 from opweave.step.scheduled import Scheduled
 from opweave.step.shapes import ShapeTable
+from opweave.step.tail import TailFinder
 
 OVERLAPPING_INPUTS = "a tensor that it writes shares memory with another input"
 _MOST_SERIES = 16
@@ -21,6 +22,7 @@ class Shape:
     capture: Capture | None  # None if it runs eagerly.
     problem: str = ""
     programs: dict[Hashable, Scheduled] = field(default_factory=dict)  # By what follows the backward pass.
+    tails: TailFinder = field(default_factory=TailFinder)
     tail_refused: bool = False
     across_ranks: Any = None  # Its pieces, if it is spread over ranks.
 

@@ -1,15 +1,12 @@
 """A step that Dynamo captured as one graph: forward, backward and updates run as one program."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from opweave.capture.optimizers import UpdateKind, has_gradient_hooks
-from opweave.capture.program import Program
+from opweave.capture.optimizers import has_gradient_hooks
 from opweave.capture.recording import Capture, Recording
-from opweave.capture.rewrites.updates import append_clipping, append_updates
 from opweave.capture.traced import Signature, TracedGraph
 from opweave.runtime.cpu.executor import InputsRefusedError
 from opweave.search.trial import EAGER
@@ -18,21 +15,10 @@ from opweave.step.catalogue import OVERLAPPING_INPUTS, Catalogue, Shape
 from opweave.step.engine import Engine
 from opweave.step.results import check_loss
 from opweave.step.scheduled import Scheduled, UnschedulableError
+from opweave.step.tail import NO_TAIL, Tail, with_tail
 from opweave.step.updates import accumulate_gradients
 
 _MOST_TAILS = 4
-
-
-@dataclass(frozen=True)
-class _Tail:
-    """What follows the backward pass inside the program. Numbers are positions among its inputs."""
-
-    clipped: tuple[int, ...] = ()
-    updates: tuple[tuple[int, UpdateKind], ...] = ()
-    groups: int = 0
-
-
-_NO_TAIL = _Tail()
 
 
 class WholeStep:
@@ -85,7 +71,10 @@ class WholeStep:
     def _run_scheduled(self, shape: Shape, capture: Capture, args: Sequence[Any], call: Call) -> Sequence[Any]:
         tensors = self.traced.tensors(args)
         targets = [tensors[position] for position, _ in capture.gradients]
-        tail, tail_inputs = (_NO_TAIL, []) if shape.tail_refused else _tail_for(capture, targets, call)
+        plain, view = are_plain_leaves(targets), None if shape.tail_refused else call.optimizers
+        tail, tail_inputs = (
+            shape.tails.find(capture, targets, view, call.max_norm is not None) if view and plain else (NO_TAIL, [])
+        )
         scheduled = call.scheduled = self._scheduled(shape, capture, tail, call)
         trial = call.trial = scheduled.tuner.trial
         call.setting_up = not scheduled.settled
@@ -96,7 +85,7 @@ class WholeStep:
             return self.traced.run(args)
         seed = capture.program.inputs[len(tensors)]
         inputs = [*tensors, torch.full(seed.sizes, call.loss_scale, dtype=seed.dtype, device="cpu"), *tail_inputs]
-        if call.interleaver and scheduled.settled and are_plain_leaves(targets):
+        if call.interleaver and scheduled.settled and plain:
             call.shield.hold()
             if (outputs := call.interleaver.run_in_pieces(scheduled, capture, inputs)) is not None:
                 call.scheduled_ops, call.backward_done = scheduled.size, True
@@ -107,13 +96,13 @@ class WholeStep:
         try:
             results = iter(plans[0].run(inputs, call.shield.would_raise))
         except InputsRefusedError:
-            if tail == _NO_TAIL:
+            if tail == NO_TAIL:
                 raise
             shape.tail_refused = True  # Parameters share memory, or their state is laid out differently.
             return self._run_scheduled(shape, capture, args, call)
         outputs = capture.unpack_outputs(results)
         gradients = list(capture.unpack_gradients(results).values())
-        if tail == _NO_TAIL:
+        if tail == NO_TAIL:
             deliver(targets, gradients)
         else:
             accumulate_gradients(targets, gradients)
@@ -123,52 +112,13 @@ class WholeStep:
         call.plans, call.scheduled_ops, call.backward_done = plans, scheduled.size, True
         return outputs
 
-    def _scheduled(self, shape: Shape, capture: Capture, tail: _Tail, call: Call) -> Scheduled:
+    def _scheduled(self, shape: Shape, capture: Capture, tail: Tail, call: Call) -> Scheduled:
         key = (tail, call.max_norm)
         if (scheduled := shape.programs.get(key)) is None:
             if len(shape.programs) == _MOST_TAILS:
                 del shape.programs[next(iter(shape.programs))]
-            scheduled = shape.programs[key] = Scheduled(_with_tail(capture, tail, call.max_norm), self._engine)
+            scheduled = shape.programs[key] = Scheduled(with_tail(capture, tail, call.max_norm), self._engine)
         return scheduled
-
-
-def _tail_for(capture: Capture, targets: list[torch.Tensor], call: Call) -> tuple[_Tail, list[torch.Tensor]]:
-    """The updates that can join the program, and the inputs they add."""
-    view = call.optimizers
-    if view is None or not are_plain_leaves(targets):
-        return _NO_TAIL, []
-    members = [
-        (position, target, len(parts) == 1)
-        for (position, parts), target in zip(capture.gradients, targets, strict=True)
-        if id(target) in view.members
-    ]
-    clipped: tuple[int, ...] = ()
-    if call.max_norm is not None:
-        if {(target.dtype, dense) for _, target, dense in members} not in (
-            {(torch.float32, True)},
-            {(torch.float64, True)},
-        ):
-            return _NO_TAIL, []
-        clipped = tuple(position for position, _, _ in members)
-    updates, inputs = [], [view.settings]
-    for position, target, dense in members:
-        if dense and (update := view.update_of(target)):
-            updates.append((position, update.kind))
-            inputs += [tensor for tensor in update.state if tensor is not None]
-    if not updates:
-        return _Tail(clipped), []
-    return _Tail(clipped, tuple(updates), len(view.settings)), inputs
-
-
-def _with_tail(capture: Capture, tail: _Tail, max_norm: float | None) -> Program:
-    program = capture.program.copy()
-    gradients = {position: parts[0] for position, parts in capture.gradients}
-    if tail.clipped and max_norm is not None:
-        append_clipping(program, [gradients[position] for position in tail.clipped], max_norm)
-    if tail.updates:
-        updates = [(program.inputs[position], gradients[position], kind) for position, kind in tail.updates]
-        append_updates(program, updates, tail.groups)
-    return program
 
 
 def are_plain_leaves(tensors: list[torch.Tensor]) -> bool:

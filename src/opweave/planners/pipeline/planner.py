@@ -4,9 +4,9 @@ from itertools import pairwise
 
 from opweave.core.errors import OpweaveError
 from opweave.core.schedule import Allocation, Schedule
+from opweave.planners.names import PIPELINE_SCHEDULES
 from opweave.planners.pipeline.auto import NAMED, auto
 from opweave.planners.pipeline.evaluation import Evaluation, evaluate
-from opweave.planners.pipeline.names import PIPELINE_SCHEDULES
 from opweave.planners.pipeline.problem import PipelineProblem
 
 __all__ = ["Evaluation", "check_size", "evaluate", "plan_and_evaluate", "plan_pipeline"]

@@ -8,12 +8,12 @@ from itertools import product
 from opweave.core.arrays import Ints
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
+from opweave.planners.names import AUTO, PARTITIONERS, SCHEDULERS
 from opweave.planners.placement.bound import Bound, lower_bound
 from opweave.planners.placement.by_rank import batch_split, critical_path_first, hash_units
 from opweave.planners.placement.by_traffic import depth_first, mite
 from opweave.planners.placement.heft import heft
 from opweave.planners.placement.instance import Instance
-from opweave.planners.placement.names import AUTO, PARTITIONERS, SCHEDULERS
 from opweave.planners.placement.packing import pack, require_a_device_for_each_unit
 from opweave.planners.placement.room import DeadEndError, Room
 from opweave.planners.placement.schedulers import schedule

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass, replace
 
 from opweave.core.arrays import Ints
-from opweave.planners.placement.names import AUTO
+from opweave.planners.names import AUTO
 from opweave.planners.placement.placer import OWN_ORDER, Placement, Placer, shortest
 from opweave.planners.placement.walk import Walker
 

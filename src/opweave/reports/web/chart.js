@@ -35,6 +35,7 @@ function drawChart(section, { axes: [across, up], places, series }) {
         ...series.map((own, index) => ({ label: own.name, value: show(up), spanGaps: true, ...style(own, index) })),
       ],
       bands: bounds.length ? [{ series: bounds.reverse(), fill: `${COLOURS[0]}30` }] : [],
+      legend: { markers: { dash: (own, index) => ["solid", "dotted", "dashed"][Math.min((own.series[index].dash?.[0] ?? 0) / 2, 2)] } },
       cursor: { y: false },
       hooks: { setScale: timed ? [followZoom] : [] },
     },

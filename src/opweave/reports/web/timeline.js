@@ -6,8 +6,10 @@ const PHASES = {
   weight_grad: ["weight gradient", COLOURS[2], "#000"],
   update: ["update", COLOURS[3], "#fff"],
   transfer: ["transfer", COLOURS[4], "#000"],
+  other: ["other", COLOURS[6], "#000"],
 };
 const TITLE_HEIGHT = 26;
+const FEWEST_LETTERS = 7;
 const NARROWEST_VIEW = 1e-7; // Of the whole; times have nine digits.
 
 // Gives each row its place, in CSS pixels.
@@ -27,9 +29,32 @@ function layOut(bands) {
   return top + 4;
 }
 
+// The end of a name says most, and a few letters of it say nothing.
 function fitted(context, text, width) {
   const full = context.measureText(text).width;
-  return full <= width ? text : `…${text.slice(text.length - Math.max(Math.floor((text.length * width) / full) - 2, 0))}`;
+  if (full <= width) return text;
+  for (let kept = Math.floor((text.length * width) / full); kept >= FEWEST_LETTERS; kept--) {
+    if (context.measureText(`…${text.slice(-kept)}`).width <= width) return `…${text.slice(-kept)}`;
+  }
+  return "";
+}
+
+// Spans narrower than a pixel share its column, whose height shows how much of that time the row is busy.
+function columnsOf(spans, band, at, stands) {
+  const columns = new Map();
+  for (const span of spans) {
+    const [from, to] = [at(band.starts[span]), at(band.ends[span])];
+    for (const x of new Set([Math.floor(from), Math.floor(to)])) {
+      const share = Math.min(to, x + 1) - Math.max(from, x);
+      const column = columns.get(x) ?? columns.set(x, { busy: 0, weight: 0 }).get(x);
+      const weight = share + (stands(band, span) ? 1 : 0);
+      column.busy += share;
+      if (to - from >= 1 || !share) continue;
+      column.critical ||= band.critical.has(span);
+      if (weight > column.weight) Object.assign(column, { weight, span });
+    }
+  }
+  return [...columns].filter(([, column]) => column.weight);
 }
 
 function paintRow(plot, row, stands) {
@@ -42,28 +67,27 @@ function paintRow(plot, row, stands) {
   const height = row.height * ratio - (band.critical.size ? mark + ratio : 0);
   const at = (time) => bbox.left + ((Math.min(Math.max(time, min), max) - min) / (max - min)) * bbox.width;
   const ink = themed("ink");
-  for (const span of row.spans) {
-    if (band.ends[span] < min || band.starts[span] > max) continue;
-    // A span narrower than a pixel is painted as a whole one, unless a wider neighbour then covers it.
+  const visible = row.spans.filter((span) => band.ends[span] >= min && band.starts[span] <= max);
+
+  function bar(span, left, width, tall, critical) {
+    context.globalAlpha = stands(band, span) === false ? 0.15 : 1;
+    context.fillStyle = PHASES[band.phases[span]][1];
+    context.fillRect(left, top + height - tall, width > 4 * ratio ? width - ratio : width, tall);
+    context.fillStyle = ink;
+    if (critical) context.fillRect(left, top + height + ratio, width, mark);
+  }
+
+  for (const [x, { span, busy, critical }] of columnsOf(visible, band, at, stands)) {
+    bar(span, x, 1, stands(band, span) ? height : Math.max(Math.round(Math.min(busy, 1) * height), ratio), critical);
+  }
+  for (const span of visible.filter((span) => at(band.ends[span]) - at(band.starts[span]) >= 1)) {
     const left = Math.round(at(band.starts[span]));
     const width = Math.round(at(band.ends[span])) - left;
-    const wanted = stands(band, span);
-    if (!width && (band.ends[span] === band.starts[span] || (left === row.speck && !wanted))) continue;
-    if (!width) row.speck = left;
-    const [, fill, lettering] = PHASES[band.phases[span]];
-    context.globalAlpha = wanted === false ? 0.15 : 1;
-    context.fillStyle = fill;
-    context.fillRect(left, top, Math.max(width > 4 * ratio ? width - ratio : width, 1), height);
-    if (width > 34 * ratio && height > 11 * ratio) {
-      context.fillStyle = lettering;
-      context.fillText(fitted(context, band.names[span], width - 8 * ratio), left + 3 * ratio, top + height / 2);
-    }
-    if (band.critical.has(span)) {
-      context.fillStyle = ink;
-      context.fillRect(left, top + height + ratio, Math.max(width, 1), mark);
-    }
+    bar(span, left, width, height, band.critical.has(span));
+    const label = width > 16 * ratio && height > 11 * ratio ? fitted(context, band.names[span], width - 7 * ratio) : "";
+    context.fillStyle = PHASES[band.phases[span]][2];
+    context.fillText(label, left + 3 * ratio, top + height / 2);
   }
-  row.speck = null;
   context.globalAlpha = 1;
 }
 

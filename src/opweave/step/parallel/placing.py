@@ -14,8 +14,8 @@ from opweave.core.groups import Groups
 from opweave.core.picture import Picture
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
+from opweave.planners.names import AUTO
 from opweave.planners.placement.instance import Instance
-from opweave.planners.placement.names import AUTO
 from opweave.planners.placement.placer import Placer
 from opweave.planners.placement.search import Effort, search
 from opweave.runtime.cpu.pieces import Tuned

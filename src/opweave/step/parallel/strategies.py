@@ -6,9 +6,7 @@ from typing import Any
 
 from opweave.core.errors import OpweaveError
 from opweave.planners.data_parallel import DATA_PARALLEL_SCHEDULES
-from opweave.planners.names import PULL_ORDERS
-from opweave.planners.pipeline.names import PIPELINE_SCHEDULES
-from opweave.planners.placement.names import AUTO, PARTITIONERS, SCHEDULERS
+from opweave.planners.names import AUTO, PARTITIONERS, PIPELINE_SCHEDULES, PULL_ORDERS, SCHEDULERS
 
 Microbatch = tuple[Sequence[Any], Mapping[str, Any], float]
 

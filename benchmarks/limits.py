@@ -8,6 +8,8 @@ from arms import scheduled, settle
 from models import Workload
 from torch.utils.flop_counter import FlopCounterMode
 
+from opweave.capture.kernels import has_onednn
+
 _SQUARE = 1024
 
 
@@ -36,7 +38,7 @@ class ArithmeticLimit:
 
     def timed_step_s(self) -> float:
         times_s = []
-        for product in (torch.mm, torch.ops.opweave.onednn_matmul, torch.ops.opweave.matmul):
+        for product in (torch.mm, torch.ops.opweave.matmul, *[torch.ops.opweave.onednn_matmul] * has_onednn()):
             began = time.perf_counter()
             product(*self._matrices)
             times_s.append(time.perf_counter() - began)

@@ -37,6 +37,13 @@ def test_a_built_executor_needs_no_compiler(tmp_path):
     assert run(TRAIN, PATH=str(tmp_path)) == ("1.0\n", "")
 
 
+@pytest.mark.parametrize(("onednn", "aten"), [("AVX2", "avx2"), ("SSE41", "default")])
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction sets are x86's")
+def test_only_kernels_that_an_older_processor_can_run_are_tried(onednn, aten):
+    program = "print(Twins(small_network()).train(20).scheduled_fraction)"
+    assert run(program, ONEDNN_MAX_CPU_ISA=onednn, ATEN_CPU_CAPABILITY=aten)[0] == "1.0\n"
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_the_kernels_are_right_with_narrower_vectors(flag):

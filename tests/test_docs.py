@@ -38,7 +38,7 @@ def test_the_tuning_guides_command_runs(opweave, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     (tmp_path / "train.py").write_text("import sys\nassert sys.argv[1:] == ['--lr', '0.1']")
     ((name, *rest),) = commands("docs/tuning.md")
-    assert json.loads(opweave(name, "--json", "--budget", "3s", *rest))["trials"] >= 1
+    assert json.loads(opweave(name, "--json", "--budget", "3s", *rest))["trials"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

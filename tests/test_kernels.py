@@ -8,6 +8,8 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from opweave.capture.kernels import has_onednn
+
 aten, ours = torch.ops.aten, torch.ops.opweave
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
 VIEWS = [
@@ -108,7 +110,7 @@ def test_matrix_products_take_any_strides(rows, depth, columns, left_view, right
     close(ours.matmul(left, right), expected)
     close(ours.addmm(bias, left[0], right[0], 1, 1), expected[0] + bias)
     close(ours.packed_matmul(bias, left[1], ours.pack(right[1]), columns), expected[1] + bias)
-    if torch.backends.mkldnn.is_available() and min(rows, depth, columns) > 1:
+    if has_onednn() and min(rows, depth, columns) > 1:
         close(ours.onednn_matmul(left, right), expected)
         close(ours.onednn_addmm(bias, left[0], right[0], 1, 1), expected[0] + bias)
 

@@ -1,12 +1,17 @@
 """The search, on made-up machines whose steps the simulator plays."""
 
+import itertools
+
 import pytest
 
 from opweave.core.costs import Costs
 from opweave.core.graph import Graph, Op
+from opweave.core.plan import Plan
 from opweave.core.topology import Topology
+from opweave.search.profile import profile
 from opweave.search.race import Request
-from opweave.search.trial import EAGER, Observation
+from opweave.search.samples import Samples
+from opweave.search.trial import EAGER, Observation, Trial
 from opweave.search.tuner import Tuner
 from opweave.simulator.simulate import simulate
 
@@ -91,3 +96,27 @@ def test_a_damaged_verdict_is_searched_again(cache, damage):
     path.write_text(damage(path.read_text()))
     assert play(2, scaling)[1]
     assert not play(2, scaling)[1]
+
+
+def test_a_slow_spell_is_not_taken_for_interference():
+    samples, lanes = Samples(GRAPH, 0, Topology.flat(2)), ((0, 1),) * 4 + ((0,), (1,)) * 2
+    plan = Plan(tuple(range(8)), lanes, "test")
+
+    def step(factor, interference):
+        return simulate(GRAPH, Costs(({1: 2 * factor, 2: factor},) * 8, interference), plan, samples.topology)
+
+    samples.add(Trial(plan, 0, (0,) * 8), step(1, 0))
+    samples.measure_crowding([(plan, step(1.6, 0.1))])
+    assert samples.interference == pytest.approx(0.1)
+
+
+def test_a_slow_step_does_not_condemn_the_kernel_that_it_tries():
+    graph = Graph(tuple(Op(f"op{i}", signature="alike", kernels=3) for i in range(6)))
+    steps, factors = profile([graph], Topology.flat(1), climb=False), itertools.cycle([1, 2, 1])
+    with pytest.raises(StopIteration) as end:
+        trial = next(steps)
+        while True:
+            factor = next(factors)
+            costs = Costs(tuple({1: factor * (0.8 if kernel == 1 else 1)} for kernel in trial.kernels))
+            trial = steps.send(Observation(0.0, simulate(graph, costs, trial.plan, Topology.flat(1))))
+    assert end.value.value.best("alike", 1)[1] == 1

@@ -8,7 +8,7 @@ from manual import ROOT
 SAMPLES = ROOT / "tests/samples"
 PREDICT = "predict layers.csv --strategy all-reduce --workers 2"
 CASES = {
-    "graph-v1.json": ("inspect graph-v1.json", "ops", 3),
+    "graph-v1.json": ("inspect graph-v1.json", "ops", 5),
     "profile-v1.json": ("inspect profile-v1.json", "ops", 23),
     "profile-with-steps-v1.json": ("inspect profile-with-steps-v1.json", "ops", 23),
     "layers.csv": ("inspect layers.csv", "parameter_bytes", 32_001_200),

@@ -66,13 +66,18 @@ def _is_image(ref: Any) -> bool:
 
 
 def _suit_onednn(matrices: tuple[Any, ...]) -> bool:
-    enabled = _has_onednn() and torch.backends.mkldnn.enabled
+    enabled = has_onednn() and torch.backends.mkldnn.enabled
     return bool(enabled) and all(min(ref.sizes) > 1 for ref in matrices)
 
 
 @cache
-def _has_onednn() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and ours.has_onednn_matmul())
+def has_onednn() -> bool:
+    """PyTorch refuses oneDNN's product on processors without bfloat16, even for float32, so only a call can tell."""
+    ones = torch.ones(2, 2, dtype=torch.float32, device="cpu")
+    try:
+        return torch.equal(ours.onednn_matmul(ones, ones), ones * 2)
+    except RuntimeError:
+        return False
 
 
 @cache

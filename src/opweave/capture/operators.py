@@ -21,7 +21,6 @@ _SCHEMAS = (
     "pack(Tensor right) -> Tensor",
     "packed_floats(int rows, int columns) -> int",
     "packed_matmul(Tensor? bias, Tensor left, Tensor packed, int columns) -> Tensor",
-    "has_onednn_matmul() -> bool",
     "onednn_matmul(Tensor left, Tensor right) -> Tensor",
     f"onednn_addmm{_ADDMM}",
     *(f"{name}{_CONVOLUTION}" for name in ("convolution", "blas_convolution")),

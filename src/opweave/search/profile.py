@@ -5,7 +5,9 @@ doubles its threads with each pair of steps, until it gets slower. The paper add
 doubling over the four widest lanes keeps the profile short on any machine.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
 
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
@@ -34,16 +36,17 @@ def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[S
         for samples in variants:
             ops = samples.graph.ops
             # Eager's own program is only the yardstick of a rewritten one, whose kernels it shares.
-            for kernel in range(max(op.kernels for op in ops) if samples is variants[-1] else 1):
-                yield from _measure(samples, [topology.whole] * len(ops), [min(kernel, op.kernels - 1) for op in ops])
+            choices = [range(op.kernels if samples is variants[-1] else 1) for op in ops]
+            for kernels in _in_turns(samples.graph, choices):
+                yield from _measure(samples, [topology.whole] * len(ops), kernels)
     cores = len(topology.cores)
     samples = min(variants, key=lambda samples: sum(samples.costs().at(cores)))
     ops = samples.graph.ops
     rungs = ladder(topology)[:-1] if climb else []
     lanes = rungs[:1] * len(ops)
     finalists = [[kernel for _, kernel in samples.ranked(op.signature, cores)[:_KERNELS_CLIMBING]] for op in ops]
-    for place in [*range(max(map(len, finalists)))] * _REPEATS if rungs else ():
-        yield from _measure(samples, lanes, [kernels[place % len(kernels)] for kernels in finalists])
+    for kernels in _in_turns(samples.graph, finalists) * _REPEATS if rungs else ():
+        yield from _measure(samples, lanes, kernels)
     for rung in rungs[1:]:
         lanes = [
             rung if _still_gaining(samples.curve(op.signature), len(lane), len(rung)) else lane
@@ -52,6 +55,19 @@ def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[S
         for _ in range(_REPEATS):
             yield from _measure(samples, lanes, kernels=None)
     return samples
+
+
+def _in_turns(graph: Graph, choices: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Steps in which each operator tries all its choices.
+
+    Operators of one signature start at different ones, so that a slow step slows every kernel alike.
+    """
+    counters: dict[str, Iterator[int]] = defaultdict(count)
+    starts = [next(counters[op.signature]) for op in graph.ops]
+    return [
+        [own[(start + turn) % len(own)] for own, start in zip(choices, starts, strict=True)]
+        for turn in range(max(map(len, choices)))
+    ]
 
 
 def _still_gaining(curve: dict[int, float], threads: int, next_threads: int) -> bool:

@@ -66,12 +66,9 @@ class Samples:
         costs, whole = self.costs(), self.topology.whole
         slowdowns, switches_s = [], []
         for plan, timeline in runs:
-            narrow = [op for op, lane in enumerate(timeline.lanes) if lane != whole]
-            alone_s = sum(
-                costs.at(len(timeline.lanes[op]))[op] / self.topology.speed(timeline.lanes[op]) for op in narrow
-            )
-            if alone_s > 0.1 * timeline.makespan_s:
-                slowdowns.append(sum(timeline.end_s[op] - timeline.start_s[op] for op in narrow) / alone_s)
+            if crowded := self._slowdown(costs, timeline, on_every_core=False):
+                # Operators on every core had no neighbours, so they show how the machine itself has drifted.
+                slowdowns.append(crowded / (self._slowdown(costs, timeline, on_every_core=True) or 1))
             latest_s, was_whole = 0.0, True
             for op in plan.order:
                 if (plan.lanes[op] == whole) != was_whole:
@@ -82,6 +79,13 @@ class Samples:
             self.interference = min(max(median(slowdowns) - 1, 0.0), 2.0)
         if switches_s:
             self.switch_s = median(switches_s)
+
+    def _slowdown(self, costs: Costs, timeline: Timeline, on_every_core: bool) -> float | None:
+        """Of those operators against their profile; None if they are too small a part of the step to tell."""
+        own = [(op, lane) for op, lane in enumerate(timeline.lanes) if (lane == self.topology.whole) == on_every_core]
+        alone_s = sum(costs.at(len(lane))[op] / self.topology.speed(lane) for op, lane in own)
+        taken_s = sum(timeline.end_s[op] - timeline.start_s[op] for op, _ in own)
+        return taken_s / alone_s if alone_s > 0.1 * timeline.makespan_s else None
 
 
 def _typical_s(times: list[float]) -> float:

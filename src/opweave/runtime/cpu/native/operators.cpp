@@ -19,7 +19,6 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("pack", pack);
   library.impl("packed_floats", packed_floats);
   library.impl("packed_matmul", packed_matmul);
-  library.impl("has_onednn_matmul", has_onednn_matmul);
   library.impl("onednn_matmul", onednn_matmul);
   library.impl("onednn_addmm", onednn_addmm);
   library.impl("convolution", convolution);

@@ -55,9 +55,8 @@ inline Tensor packed_matmul(const MaybeTensor& bias, const Tensor& left, const T
   return result;
 }
 
-inline bool has_onednn_matmul() { return &at::native::mkldnn_matmul != nullptr; }
-
 inline Tensor onednn_matmul(const Tensor& left, const Tensor& right) {
+  TORCH_CHECK(&at::native::mkldnn_matmul != nullptr, "this build of PyTorch has no oneDNN matrix product");
   auto dense = [](const Tensor& matrices) {  // It is fast only on those, by rows or by columns.
     return matrices.is_contiguous() || matrices.transpose(-1, -2).is_contiguous() ? matrices : matrices.contiguous();
   };

@@ -40,7 +40,10 @@ def test_a_built_executor_needs_no_compiler(tmp_path):
 @pytest.mark.parametrize(("onednn", "aten"), [("AVX2", "avx2"), ("SSE41", "default")])
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction sets are x86's")
 def test_only_kernels_that_an_older_processor_can_run_are_tried(onednn, aten):
-    program = "print(Twins(small_network()).train(20).scheduled_fraction)"
+    program = """
+        twins = Twins(small_network().float(), tolerance={"rtol": 1e-3, "atol": 1e-4})
+        print(twins.train(12, lambda: (torch.randn(5, 6), torch.randint(3, (5,)))).scheduled_fraction)
+    """
     assert run(program, ONEDNN_MAX_CPU_ISA=onednn, ATEN_CPU_CAPABILITY=aten)[0] == "1.0\n"
 
 

@@ -96,7 +96,8 @@ def test_activations_agree_over_the_whole_range():
     edges = torch.tensor([0, 1e-30, 1e-6, 1e-3, 9.9, 10.1, 87, 88.5, 89.5, 103, 105, 1e10, math.inf, math.nan])
     x = torch.cat([edges, -edges, torch.linspace(-12, 12, 2001)])
     relative = (torch.exp, torch.tanh, torch.sigmoid, F.silu, F.relu, F.relu6, F.leaky_relu)
-    absolute = (F.gelu, lambda x: F.gelu(x, approximate="tanh"))
+    # A lone exact GELU would stay PyTorch's.
+    absolute = (lambda x: F.gelu(x * 1), lambda x: F.gelu(x, approximate="tanh"))
 
     def loss_fn(model, x):
         return model.layer.bias.sum(), *(function(x) for function in relative + absolute)

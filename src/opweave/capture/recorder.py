@@ -17,10 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opweave.capture.program import Instruction, Place, Program, Ref
 from opweave.capture.schemas import Schema, schema_of
 from opweave.core.graph import Phase
+from opweave.machine.heap import release_malloc_memory
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.layout, torch.memory_format)
+_TRIM_EVERY_BYTES = 16 << 20
 _UNINITIALISED = frozenset({"empty_like", "new_empty", "new_empty_strided"})
 
 
@@ -51,6 +53,7 @@ class Recorder(TorchDispatchMode):
         self._buffers: dict[int, tuple[int, int, int, StorageWeakRef]] = {}
         self._node_numbers: list[int] = []  # Autograd numbers its nodes, which leads back from backward operators.
         self._node_places: list[Place] = []
+        self._untrimmed_bytes = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -127,6 +130,10 @@ class Recorder(TorchDispatchMode):
         storage = tensor.untyped_storage()
         first_byte = int(tensor.storage_offset()) * tensor.itemsize
         self._buffers[storage._cdata] = (ref.buffer, first_byte, ref.extent_bytes, StorageWeakRef(storage))
+        self._untrimmed_bytes += ref.extent_bytes if tensor.is_cpu else 0
+        if self._untrimmed_bytes > _TRIM_EVERY_BYTES:  # Our small records break up the gaps that freed tensors leave.
+            self._untrimmed_bytes = 0
+            release_malloc_memory()
         return ref
 
     def _operand(self, value: Any) -> Any:

@@ -21,9 +21,10 @@ from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.timeline import Sample, Timeline
 from opweave.core.units import format_bytes
+from opweave.machine.heap import release_malloc_memory
 from opweave.planners.serial import plan_serial
 from opweave.reports.run import Run
-from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram, release_malloc_memory, release_recycled_memory
+from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram, release_recycled_memory
 from opweave.runtime.cpu.pieces import Tuned
 from opweave.search.profile import profile
 from opweave.search.race import Request

@@ -1,7 +1,5 @@
 """A program loaded into the native executor, and the plans it can run under."""
 
-import contextlib
-import ctypes
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -97,9 +95,3 @@ class LoadedPlan:
 def release_recycled_memory() -> None:
     _unload()
     native.trim()
-
-
-def release_malloc_memory() -> None:
-    """What eager steps freed would otherwise stay resident beside the executor's buffers."""
-    with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)

@@ -28,11 +28,20 @@ _RIVALS, _LIMITS = ("compile", "strong", "serial"), ("work limit", "arithmetic l
 def auto_start(model: str) -> dict[str, Any]:
     arm = scheduled(MODELS[model](), "auto")
     steps, seconds = settle(arm)
-    makespans_s = []
+    makespans_s, outside, idle = [], [], []
     for _ in range(_SIMULATOR_STEPS):  # None of these steps informs the simulator's costs.
-        arm.timed_step_s(), arm.timed_step_s()  # The report's own work leaves the caches cold.
+        arm.timed_step_s()  # The report's own work leaves the caches cold.
+        step_s = arm.timed_step_s()
         makespans_s.append((facts := arm.step.report().to_dict())["makespan_s"])
-    return {"steps": steps, "seconds": seconds, "simulator": facts["simulated_s"] / median(makespans_s)}
+        outside.append(1 - facts["makespan_s"] / step_s)
+        idle.append(1 - facts["core_use"])
+    losses = {"in Python": median(outside), "cores idle": median(idle)}
+    return {
+        "steps": steps,
+        "seconds": seconds,
+        "simulator": facts["simulated_s"] / median(makespans_s),
+        "losses": losses,
+    }
 
 
 def race(model: str, settings: dict[str, Any], rounds: int) -> dict[str, Any]:
@@ -72,6 +81,7 @@ def main() -> None:
                 {"auto ms": seconds["auto"] * 1e3}
                 | {f"auto / {arm}": seconds[arm] / seconds["auto"] for arm in (*_RIVALS, *_LIMITS)}
                 | {"serial / work limit": seconds["work limit"] / seconds["serial"]}
+                | start["losses"]
             )
             costs[model] = {
                 "steps to settle": start["steps"],

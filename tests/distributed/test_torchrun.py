@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -51,7 +52,8 @@ def test_a_script_runs_under_torchrun(code, words):
 
 def test_the_readmes_walk_from_one_process_to_two_ranks(opweave, capsys):
     loop, saving = blocks("README.md", "python")
-    exec(USERS_OWN + loop + saving, {"__name__": "__main__"})
+    Path("alone.py").write_text(USERS_OWN + loop + saving)
+    runpy.run_path("alone.py", run_name="__main__")
     assert "x eager's speed" in capsys.readouterr().out
     Path("cluster.toml").write_text(*blocks("README.md", "toml"))
     predicted, advised = (json.loads(opweave(*command, "--json")) for command in commands("README.md"))

@@ -27,7 +27,7 @@ _TORCH = Path(torch.__file__).parent
 _NATIVE_ARCH = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 # Only the kernels have loops that are worth a long optimisation.
 _OPTIMISED = ["-O2", _NATIVE_ARCH, "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
-_FLAGS_BY_SOURCE = {
+_FLAGS_BY_SOURCE = {  # Slowest first: it gets a core to itself.
     "executor.cpp": ["-O1"],
     "operators.cpp": ["-O1"],
     "math.cpp": [*_OPTIMISED, "-ffp-contract=fast", "-ftree-vectorize", "-fvisibility=hidden"],
@@ -99,7 +99,7 @@ def _build(compiler: list[str], library: Path) -> None:
     common = [*compiler, "-std=c++20", "-fPIC", "-pthread", "-DNDEBUG", abi, "-isystem", str(_TORCH / "include")]
     ending = " failed"
     try:
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = [f"{folder}/{name}.o" for name in _FLAGS_BY_SOURCE]
             commands = [
                 [*common, *flags, "-c", str(SOURCES / name), "-o", target]

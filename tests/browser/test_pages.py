@@ -124,7 +124,7 @@ def test_zooming_pointing_and_finding(page_of, tmp_path):
     """a (1 s) --> b (2 s) --> d (1 s)
     \\-> c (1 s) -/"""
     ops = [
-        {"name": "a", "seconds": 1},
+        {"name": "a", "seconds": 1, "phase": "forward"},
         {"name": "b", "seconds": 2, "inputs": ["a"], "phase": "weight_grad"},
         {"name": "c", "seconds": 1, "inputs": ["a"]},
         {"name": "d", "seconds": 1, "inputs": ["b", "c"]},
@@ -133,7 +133,7 @@ def test_zooming_pointing_and_finding(page_of, tmp_path):
     timeline = figure(page, "Timeline")
     view, tip = timeline.locator("output"), timeline.locator(".tip")
     point_at(page, timeline, 0.4)
-    expect(tip).to_have_text("c\nforward, 1 s from 1 s, lane 0")
+    expect(tip).to_have_text("c\nother, 1 s from 1 s, lane 0")
     point_at(page, timeline, 0.4, down=75)
     expect(tip).to_have_text("b\nweight gradient, 2 s from 1 s, lane 1, on the critical path")
     for button, shown in (("Zoom in", "2 s from 1 s"), ("Later", "2 s from 2 s"), ("Show all", "4 s from 0")):
@@ -161,6 +161,7 @@ def test_names_stay_text(page_of, tmp_path):
         point_at(page, figure(page, "Timeline"), 0.5)
         expect(page.locator(".tip")).to_contain_text(HOSTILE)
         expect(page.locator(".columns").first).to_contain_text(HOSTILE)
+        assert set(data(page, "Timeline")["bands"][0]["phases"]) == {"other"}  # The file gives none.
         assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
     expect(figure(page, "Memory").locator(".u-legend")).to_contain_text(HOSTILE)
 
@@ -213,6 +214,9 @@ def test_the_scaling_chart(page_of, strategy):
     point_at(page, chart, 0.99)
     expect(chart.locator(".u-value").first).to_have_text(str(facts["points"][-1]["workers"]))
     assert TRANSFER in colours(figure(page, "Timeline"))
+    if strategy == "all-reduce":
+        rows = [row["name"] for row in data(page, "Timeline")["bands"][0]["rows"]]
+        assert rows == [*(f"worker {worker}" for worker in range(4)), "links"]
 
 
 def test_pipeline_advice_and_comparison(page_of, tmp_path):

@@ -63,7 +63,9 @@ def place(
         else:
             placement, heft = placer.place(partitioner, scheduler), None
         check_placement(instance.graph, instance.costs, placement.plan, machines)
-        report = PlacementReport(instance, workload.file.source, placement, placer.bound, heft, compared)
+        report = PlacementReport(
+            instance, workload.file.source, placement, placer.bound, heft, compared, workload.unphased
+        )
 
     facts, timeline = report.facts, placement.timeline
     caption = [report.finding, *facts["notes"]]

@@ -52,9 +52,9 @@ def op_of_task(name: str, after: tuple[int, ...] = ()) -> Op:
     return Op(name, type=_TASK_TYPES.get(name, ""), phase=_TASK_PHASES.get(name, "forward"), after=after)
 
 
-def kind_of(op: Op) -> str:
-    """What gives it its colour: its phase, "transfer", or "other" for time outside the model."""
-    return _KINDS.get(op.type or "", op.phase)
+def kind_of(op: Op, has_phase: bool = True) -> str:
+    """What gives it its colour: its phase, "transfer", or "other" for time outside the model's known phases."""
+    return _KINDS.get(op.type or "", op.phase if has_phase else "other")
 
 
 def rows_without_overlap(spans: Iterable[tuple[float, float]]) -> Iterator[int]:

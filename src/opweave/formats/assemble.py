@@ -23,6 +23,11 @@ class Workload:
     costs: Costs
     file: GraphFile  # Its `ops` are in the graph's order.
 
+    @property
+    def unphased(self) -> set[int]:
+        """The operators whose file gives no phase. The graph counts them as forward."""
+        return {number for number, op in enumerate(self.file.ops) if op.phase is None}
+
 
 def assemble(file: GraphFile) -> Workload:
     """Operators keep the file's order, except that each comes after what it needs."""

@@ -13,7 +13,7 @@ from opweave.core.cluster import Link
 from opweave.core.picture import Picture
 from opweave.planners.data_parallel import Exchange, ExchangeProblem, backward_groups, ranked_exchanges, rows_of_steps
 from opweave.predict import point
-from opweave.predict.point import Job, Point, picture, summarised
+from opweave.predict.point import ALL_LINKS, Job, Point, picture, summarised
 from opweave.predict.site import Site, slowest_link
 from opweave.predict.step import Step
 from opweave.simulator.events import Outcome, run_tasks
@@ -108,7 +108,7 @@ class _Ring:
 
     def draw(self) -> Picture:
         outcome, workers = self._run(np.random.default_rng(0)), len(self._slowdown)
-        rows = ["links" if row.on_link else f"worker {worker}" for worker in range(workers) for row in self._rows]
+        rows = [ALL_LINKS if row.on_link else f"worker {worker}" for worker in range(workers) for row in self._rows]
         names = [
             "load" if row.name == "call" else "further calls" if row.name == "loss" else row.name for row in self._rows
         ]

@@ -14,6 +14,7 @@ from opweave.core.timeline import Timeline
 COMPUTE, LOADING, LATENCY = "compute on the workers", "loading data", "network latency"
 WORKER_LINKS, SERVER_LINK = "network: the workers' links", "network: the server's link"
 SERVER_WORK, BUBBLE = "the server's processor", "the pipeline's bubble"
+ALL_LINKS = "links"  # A row of the picture that no worker owns, so it comes last.
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ def summarised(rates: Sequence[float] | Floats, most: float = math.inf) -> tuple
 def picture(names: Sequence[str], rows: Sequence[str], start_s: Floats, end_s: Floats, shown: Ints) -> Picture:
     """`names` and `rows` are of the tasks in `shown`. Those that take no time are left out."""
     kept = np.flatnonzero(end_s[shown] > start_s[shown]).tolist()
-    numbers = {row: number for number, row in enumerate(dict.fromkeys(rows[task] for task in kept))}
+    in_order = sorted(dict.fromkeys(rows[task] for task in kept), key=lambda row: row == ALL_LINKS)
+    numbers = {row: number for number, row in enumerate(in_order)}
     graph = Graph(tuple(op_of_task(names[task]) for task in kept))
     lanes = [(numbers[rows[task]],) for task in kept]
     return Picture(graph, Timeline(start_s[shown[kept]].tolist(), end_s[shown[kept]].tolist(), lanes), list(numbers))

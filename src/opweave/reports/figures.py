@@ -36,6 +36,7 @@ class Band(NamedTuple):
     title: str
     picture: Picture
     critical: Collection[int] | None = None  # By default, the longest path of dependencies.
+    unphased: Collection[int] = ()
 
 
 def timeline_figure(*bands: Band) -> Figure:
@@ -56,6 +57,7 @@ def _band(band: Band) -> Figure:
         members[len(names) + sending.row].append(number)
     start_s = [*timeline.start_s, *(sending.start_s for sending in sendings)]
     end_s = [*timeline.end_s, *(sending.end_s for sending in sendings)]
+    kinds = [kind_of(op, has_phase=number not in band.unphased) for number, op in enumerate(graph.ops)]
     names, shown = [*names, *links], sorted(members)[:_MOST_ROWS]
     return {
         "title": band.title + f" (the first {_MOST_ROWS} of {len(members):,} rows)" * (len(members) > _MOST_ROWS),
@@ -63,7 +65,7 @@ def _band(band: Band) -> Figure:
             {"name": printable(names[row]), "spans": sorted(members[row], key=start_s.__getitem__)} for row in shown
         ],
         "names": [printable(item.name) for item in graph.ops] + [printable(item.name) for item in sendings],
-        "phases": [kind_of(op) for op in graph.ops] + ["transfer"] * len(sendings),
+        "phases": kinds + ["transfer"] * len(sendings),
         "threads": [len(lane) for lane in timeline.lanes],
         "bytes": [op.output_bytes for op in graph.ops] + [sending.size_bytes for sending in sendings],
         "starts": _rounded(start_s),
@@ -103,7 +105,7 @@ def chart(
 
 def memory_figure(title: str, bands: Sequence[Band], by_device: bool = False) -> Figure | None:
     lines: dict[str, list[tuple[float, int]]] = {}
-    for name, (graph, timeline, rows), _ in bands:
+    for name, (graph, timeline, rows), *_ in bands:
         if by_device:
             for row, (held_bytes, buffers) in zip(rows, buffers_by_device(graph, timeline, len(rows)), strict=True):
                 lines[row] = live_bytes(buffers, timeline, held_bytes)

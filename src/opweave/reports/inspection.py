@@ -48,7 +48,7 @@ class Inspection:
 
     def _figures(self) -> Iterator[Figure | None]:
         title = "simulated replay" if self.replay else "simulated, with a free device for every operator"
-        yield timeline_figure(Band(title, self.replay or self._earliest()))
+        yield timeline_figure(Band(title, self.replay or self._earliest(), unphased=self._workload.unphased))
         yield thread_figure(self._workload.graph, [op.seconds_by_threads for op in self._workload.file.ops])
 
     @cached_property

@@ -1,6 +1,6 @@
 """A placement: how long it takes, why, and how far from the best possible that can be."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -32,6 +32,7 @@ class PlacementReport:
     bound: Bound
     heft: Placement | None = None
     compared: Sequence[Placement] = ()
+    unphased: Collection[int] = ()
 
     @property
     def device_names(self) -> list[str]:
@@ -178,10 +179,12 @@ class PlacementReport:
         return table(("partitioner", *columns), rows)
 
     def _figures(self) -> Iterator[Figure | None]:
-        band = Band("simulated", self.picture)
-        heft = [Band("HEFT, simulated", self.picture._replace(timeline=self.heft.timeline))] if self.heft else []
-        yield timeline_figure(band, *heft)
-        yield memory_figure("Memory", [band], by_device=True)
+        bands = [Band("simulated", self.picture, unphased=self.unphased)]
+        if self.heft:
+            picture = self.picture._replace(timeline=self.heft.timeline)
+            bands.append(Band("HEFT, simulated", picture, unphased=self.unphased))
+        yield timeline_figure(*bands)
+        yield memory_figure("Memory", bands[:1], by_device=True)
 
     def __rich__(self) -> RenderableType:
         figures = Figures(self._figures, [draw_timeline(self.picture)])

@@ -117,9 +117,9 @@ class ScalingReport:
                 "-".join(map(self._rate, point["interval"])),
                 f"{point['efficiency']:.0%}",
                 self._rate(point["queueing_steps_per_s"]),
-                point["bottleneck"],
+                "the same" if place and point["bottleneck"] == shown[place - 1]["bottleneck"] else point["bottleneck"],
             )
-            for point in shown
+            for place, point in enumerate(shown)
         ]
         notes = [f"A worker pays if it adds {WORTH_ADDING:.0%} of what the first one gives.", *self.facts["notes"]]
         return Group(

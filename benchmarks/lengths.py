@@ -12,7 +12,7 @@ from arms import Tuning, plain_loop, scheduled
 from harness import empty_cache
 from models import bert
 
-from opweave.runtime.cpu.build import built_library
+from opweave.runtime.cpu.build import load_executor
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     workload, generator = bert(), random.Random(0)
     with empty_cache("OPWEAVE_CACHE"):
         began = time.perf_counter()
-        built_library()
+        load_executor()
         build_s = time.perf_counter() - began
         arms = [
             plain_loop(workload, Tuning()),

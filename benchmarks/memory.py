@@ -8,7 +8,7 @@ from arms import Tuning, plain_loop, scheduled, settle
 from harness import empty_cache, in_child, parse_arguments, print_table, serve_if_child
 from models import MODELS
 
-from opweave.runtime.cpu.build import built_library
+from opweave.runtime.cpu.build import load_executor
 
 MIB = 2**20
 
@@ -30,7 +30,7 @@ def main() -> None:
     options = parse_arguments(__doc__, steps=1000)
     rows = {}
     with empty_cache("OPWEAVE_CACHE"):
-        built_library()
+        load_executor()
         for model in options.models:
             eager, auto = in_child("train", model, "eager", 40), in_child("train", model, "auto", options.steps)
             rows[model] = {

@@ -19,7 +19,7 @@ from limits import ArithmeticLimit, WorkLimit
 from models import MODELS
 from peers import MEASUREMENTS, Peers, prepared
 
-from opweave.runtime.cpu.build import built_library
+from opweave.runtime.cpu.build import load_executor
 
 _SIMULATOR_STEPS = 11
 _RIVALS, _LIMITS = ("compile", "strong", "serial"), ("work limit", "arithmetic limit")
@@ -66,7 +66,7 @@ def main() -> None:
     speed, margins, costs = {}, {}, {}
     with empty_cache("OPWEAVE_CACHE") as cache, tempfile.TemporaryDirectory() as scratch:
         began = time.perf_counter()
-        built_library()
+        load_executor()
         build_s = time.perf_counter() - began
         for model in options.models:
             shutil.rmtree(f"{cache}/plans", ignore_errors=True)

@@ -1,7 +1,8 @@
 """Train architectures that others wrote through TrainStep, and compare every step with eager.
 
 Each float32 step starts from the same weights and random state. It must give eager's loss, buffers and random
-state, and gradients within 0.5% in norm. Twelve steps cover every layout and kernel, and plans side by side.
+state, and each gradient within 0.5% in norm; the self-check must reject nothing. Twelve steps cover every layout and
+kernel, and plans side by side.
 """
 
 import argparse
@@ -14,13 +15,10 @@ import numpy as np
 import torch
 import transformers
 from architectures import ARCHITECTURES
+from gradients import differing_gradients
 from harness import empty_cache
 
 import opweave
-
-
-def gradients_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
 def compare(name: str, steps: int) -> tuple[str, str]:
@@ -40,11 +38,9 @@ def compare(name: str, steps: int) -> tuple[str, str]:
         torch.testing.assert_close(step(*batch), expected, rtol=1e-3, atol=1e-5)
         assert torch.equal(torch.get_rng_state(), random_state), "the random state differs"
         torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()), rtol=1e-3, atol=1e-4)
-        ours, theirs = gradients_of(model), gradients_of(reference)
-        assert ours.keys() == theirs.keys(), "other parameters have gradients"
-        error = sum((ours[key] - theirs[key]).square().sum() for key in theirs).sqrt()
-        assert error <= 0.005 * sum(gradient.square().sum() for gradient in theirs.values()).sqrt(), "gradients differ"
+        assert not (differing := differing_gradients(model, reference)), f"the gradients of {differing} differ"
     facts = step.report().to_dict()
+    assert not facts["self_check"]["mismatches"], f"the self-check rejected {facts['self_check']['mismatches']}"
     if facts["scheduled_fraction"] == 1:
         return "scheduled", ""
     return f"{facts['scheduled_fraction']:.0%} scheduled", next(iter(facts["ran_eagerly"]), "")

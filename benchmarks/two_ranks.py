@@ -19,7 +19,7 @@ from harness import empty_cache
 from testbed import Testbed, TestbedError
 
 import opweave
-from opweave.runtime.cpu.build import built_library
+from opweave.runtime.cpu.build import load_executor
 
 RANKS = 2
 _RANK_FLAG = "--as-rank"
@@ -69,7 +69,7 @@ def on_two_ranks(bytes_per_s: float | None, /, **arguments: Any) -> dict[str, An
 def shared_cache() -> Iterator[None]:
     """One cache for all ranks of a run, with the executor built."""
     with nullcontext() if os.environ.get("OPWEAVE_CACHE") else empty_cache("OPWEAVE_CACHE"):
-        built_library()
+        load_executor()
         yield
 
 

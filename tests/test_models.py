@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gradients import differing_gradients
 from models import MODELS
 from twins import Twins
 
@@ -57,7 +58,7 @@ def test_float32_gradients_are_eagers_in_every_layout_and_kernel(name, schedule)
     for _ in range(43):
         twins.models[0].load_state_dict(twins.models[1].state_dict())
         twins(*workload.make_batch())
-        expected, actual = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in twins.models)
-        assert (actual - expected).norm() <= 0.005 * expected.norm()
+        assert differing_gradients(twins.models[1], twins.models[0]) == []
     assert twins.step.settled
+    assert twins.report().to_dict()["self_check"]["mismatches"] == []
     assert twins.scheduled_fraction == 1

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import platform
 import shutil
@@ -12,8 +13,7 @@ TRAIN = "print(Twins(small_network(), strict=False).train(4).scheduled_fraction)
 
 
 def test_a_damaged_executor_is_rebuilt_once_by_processes_that_start_together(cache, tmp_path):
-    shutil.copytree(cache / "executor", tmp_path / "executor")
-    (library,) = (tmp_path / "executor").glob("*.so")
+    library = copy_of(cache, tmp_path)
     library.write_bytes(library.read_bytes()[:5000])
     results = [finish(process) for process in [start(TRAIN, OPWEAVE_CACHE=str(tmp_path)) for _ in range(3)]]
     assert [output for output, _ in results] == ["1.0\n"] * 3
@@ -54,3 +54,31 @@ def test_the_kernels_are_right_with_narrower_vectors(flag):
     env = os.environ | {"CXX": f"g++ {flag}"}
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=170)
     assert result.returncode == 0, result.stdout[-3000:]
+
+
+def copy_of(cache, folder):
+    shutil.copytree(cache / "executor", folder / "executor")
+    (library,) = (folder / "executor").glob("*.so")
+    return library
+
+
+def test_a_read_only_cache_serves_its_executor_and_its_plans(cache, tmp_path):
+    copy_of(cache, tmp_path)
+    program = "twins = Twins(small_network()); settle(twins.step); print(twins.report().to_dict()['from_cache'])"
+    assert run(program, OPWEAVE_CACHE=str(tmp_path)) == ("False\n", "")
+    # Permissions do not stop root, so the folder is made to answer as a read-only file system does.
+    read_only = f"import os; os.access = lambda path, mode: not (mode & os.W_OK and {str(tmp_path)!r} in str(path))\n"
+    assert run(read_only + program, OPWEAVE_CACHE=str(tmp_path)) == ("True\n", "")
+
+
+def test_a_library_that_does_not_load_is_rebuilt(cache, tmp_path):
+    library = copy_of(cache, tmp_path)
+    library.write_bytes(b"for another C++ runtime")
+    library.with_suffix(".sha256").write_text(hashlib.sha256(library.read_bytes()).hexdigest())
+    output, errors = run(TRAIN, OPWEAVE_CACHE=str(tmp_path))
+    assert output == "1.0\n" and "building the native executor" in errors
+
+
+def test_another_compiler_does_not_get_this_ones_executor(cache, tmp_path):
+    copy_of(cache, tmp_path)
+    assert "false could not build the executor" in run(TRAIN, OPWEAVE_CACHE=str(tmp_path), CXX="false")[1]

@@ -4,11 +4,13 @@ import gzip
 import json
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opweave.core.errors import OpweaveError
 from opweave.formats.torch_trace import read_torch_trace
+from opweave.formats.torch_trace.events import read_events
 
 US = 1e-6
 MAIN, AUTOGRAD = 1, 2
@@ -320,3 +322,23 @@ def test_damaged_bytes_give_a_graph_or_one_error(data):
     start = data.draw(st.integers(0, len(whole)))
     end = start + data.draw(st.sampled_from([0, 1, 5, len(whole)]))
     read_or_refuse(whole[:start] + data.draw(st.binary(max_size=4)) + whole[end:])
+
+
+UNESCAPED_NAMES = ['batch "a"', r"C:\Users\me\data", '"', 'say "a", then "b"', "ends with \\", "tab\there", 'a", "b']
+
+
+@pytest.mark.parametrize("name", UNESCAPED_NAMES)
+@pytest.mark.parametrize("separator", [",\n    ", ", ", ",\r\n    "], ids=["a field a line", "older", "Windows"])
+def test_names_that_the_profiler_did_not_escape(name, separator):
+    fields = ['"ph": "X"', '"cat": "cpu_op"', f'"name": "{name}"', '"pid": 1', '"tid": 1,\n"ts": 1', '"dur": 5']
+    event = "{\n    " + separator.join(fields) + "\n}"
+    data = '{\n  "note": "D:\\data "x"",\n"traceEvents": [\n' + event + '\n],"traceName": "C:\\Users\\t.json" }'
+    assert [event.name for event in read_events(data.encode()).host] == [name]
+
+
+def test_a_real_trace_with_quotes_in_its_names(tmp_path):
+    with torch.profiler.profile() as profile, torch.profiler.record_function('batch "a"'):
+        torch.ones(3).add(1)
+    profile.export_chrome_trace(str(path := tmp_path / 'run "1".json'))
+    names = [event.name for event in read_events(path.read_bytes()).host]
+    assert 'batch "a"' in names and "aten::add" in names

@@ -9,11 +9,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import checkpoint
 
 from opweave.capture.program import Ref
-from opweave.capture.recorder import Recorder
+from opweave.capture.recorder import Recorder, active_recorder
 
 CHECKPOINT_OPERATORS = frozenset({"tag_activation_checkpoint", "wrap_activation_checkpoint"})
 
@@ -25,7 +24,7 @@ def run_checkpointed(body: torch.fx.GraphModule, *args: Any, **options: Any) -> 
             return body(*args)
     preserve = options.get("preserve_rng_state", True)
     extra: dict[str, Any] = {"early_stop": False if reentrant else options.get("early_stop", True)}
-    recorder = next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)), None)
+    recorder = active_recorder()
     if "_checkpoint_context_fn" in body.meta:
         extra["context_fn"] = body.meta["_checkpoint_context_fn"]
     elif recorder is not None and preserve:

@@ -12,12 +12,19 @@ import torch._dynamo
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
 from torch._guards import TracingContext
 from torch.fx import GraphModule
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
+from opweave.capture.faithful.session import install
+from opweave.capture.hooks import is_torchs_own
 from opweave.capture.loss import loss_of
 from opweave.capture.places import users_line
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
-WATCHED = "calls under anomaly detection, a dispatch mode or saved-tensor hooks (such as an outer checkpoint)"
+WATCHED = (
+    "calls under anomaly detection, a dispatch or function mode, saved-tensor hooks (such as an outer checkpoint), "
+    "or a replaced backward()"
+)
 _MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
 
 
@@ -60,12 +67,12 @@ class CompiledLoss:
         options = (
             {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
         )
+        install()
         self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
         self._code, self._whole = function.__code__, whole
         config = torch._dynamo.config
         self._configure = config._make_closure_patcher(
             allow_rnn=True,
-            trace_numpy=False,  # Dynamo would put torch in the place of NumPy, random stream included.
             suppress_errors=not whole,  # Earlier pieces have run by then, so the step cannot start again.
             recompile_limit=_MOST_GRAPHS,
             ignore_logging_functions={*config.ignore_logging_functions, *_library_logging()},
@@ -137,3 +144,19 @@ def is_being_watched() -> bool:
     """Whether something expects to see each operator or saved tensor, which the executor would hide from it."""
     saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return bool(torch._C._len_torch_dispatch_stack() or saved_tensor_hooks or torch.is_anomaly_enabled())
+
+
+def is_backward_watched() -> bool:
+    """A whole step never calls `backward()`, so neither a replacement nor a function mode would see it."""
+    modes = _get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    is_replaced = not (is_torchs_own(torch.Tensor.backward) and is_torchs_own(torch.autograd.backward))
+    return is_being_watched() or is_replaced or any(type(mode) is not DeviceContext for mode in modes)
+
+
+def backward_is_partial() -> bool:
+    """Whether the running backward pass asks for chosen gradients, as `torch.autograd.grad` does."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def backward_number() -> int:
+    return int(torch._C._current_graph_task_id())

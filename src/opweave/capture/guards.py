@@ -1,44 +1,100 @@
 """Closes the gaps in Dynamo's guards. Call these from a backend, which runs before the guards are built."""
 
+import inspect
+from collections.abc import Sequence
+from types import CodeType, FunctionType
+
 import torch._dynamo
 from torch._dynamo.exc import SkipFrame
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import TensorVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.misc import RandomVariable
 from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule
+from torch.optim import Optimizer
 
 from opweave.capture.dynamo import UncapturableError, loss_position
+from opweave.capture.obstacles import tensor_method_of
 from opweave.capture.recorder import CPU
+from opweave.capture.substitutes import graphs_in
 from opweave.capture.traced import TracedGraph
 
 FROZEN_PYTHON_GENERATOR = "it advances a generator of Python's random module, whose state Dynamo would freeze"
 
 
-def tighten_guards() -> None:
-    """Otherwise a hook added later goes unnoticed, and before torch 2.13 so does freezing a parameter."""
-    if torch.__version__ < "2.13":
-        torch._dynamo.config.use_recursive_dict_tags_for_guards = False
-        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
+def tighten_guards(module: GraphModule) -> None:
+    """Otherwise a hook that is added later goes unnoticed, and so does a method that is replaced on its class."""
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in list(guards):
         if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
             guards.add(Guard(guard.originating_source, GuardBuilder.SEQUENCE_LENGTH))
     home = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
-        guards.add(AttrSource(home, f"_global_{kind}_hooks").make_guard(GuardBuilder.SEQUENCE_LENGTH))
+    for moment in ("forward", "forward_pre", "backward", "backward_pre"):
+        guards.add(AttrSource(home, f"_global_{moment}_hooks").make_guard(GuardBuilder.SEQUENCE_LENGTH))
+    output = InstructionTranslator.current_tx().output
+    for kind, names in _methods_used(module).items():
+        owner = GlobalSource(output.install_global_by_id("__opweave_class", kind))
+        for name in names:
+            method, source = inspect.getattr_static(kind, name), AttrSource(owner, name)
+            if isinstance(method, classmethod):
+                source = AttrSource(source, "__func__")
+            guards.add(source.make_guard(GuardBuilder.ID_MATCH))
+            if _code_of(method):
+                guards.add(AttrSource(source, "__code__").make_guard(GuardBuilder.ID_MATCH))
 
 
-def traced_whole(module: GraphModule, device: torch.device = CPU) -> tuple[TracedGraph, int | None]:
+def _methods_used(module: GraphModule) -> dict[type, set[str]]:
+    """By the class of the object that they were called on, which may come to override what it inherits."""
+    traced = set(TracingContext.get().traced_code)
+    variables = InstructionTranslator.current_tx().output.side_effects.id_to_variable.values()
+    used: dict[type, set[str]] = {}
+    for kind in {variable.value_type for variable in variables if isinstance(variable, UserDefinedObjectVariable)}:
+        members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+        used[kind] = {name for name, member in members.items() if _code_of(member) in traced}
+        if issubclass(kind, torch.nn.Module):
+            used[kind] |= {"__call__", "_call_impl"}  # Dynamo goes straight to `forward`.
+    nodes = (node for part in graphs_in(module) for node in part.graph.nodes)
+    used[torch.Tensor] = set(filter(None, map(tensor_method_of, nodes)))
+    return {kind: names for kind, names in used.items() if names}
+
+
+def _code_of(member: object) -> CodeType | None:
+    function = member.__func__ if type(member) in (classmethod, staticmethod) else member  # type: ignore[attr-defined]
+    return function.__code__ if type(function) is FunctionType else None
+
+
+def traced_whole(
+    module: GraphModule, optimizers: Sequence[Optimizer], device: torch.device = CPU
+) -> tuple[TracedGraph, int | None]:
     """A whole step's graph, with its guards tightened; and which output is the loss, if a tensor is there."""
     if freezes_python_generator():
         raise UncapturableError(FROZEN_PYTHON_GENERATOR)
-    tighten_guards()
+    if problem := _effect_on_update(optimizers):
+        raise UncapturableError(problem)
+    tighten_guards(module)
     traced = TracedGraph(module, device)
     if traced.reads_data:
         raise UncapturableError(traced.reads_data)
     return traced, loss_position(module)
+
+
+def _effect_on_update(optimizers: Sequence[Optimizer]) -> str | None:
+    """Dynamo makes a function's changes to Python objects after its graph, and so after a whole step's update."""
+    output = InstructionTranslator.current_tx().output
+    effects = output.side_effects
+    for variable, attributes in effects.store_attr_mutations.items():
+        if variable.source is not None and isinstance(variable, TensorVariable) and "grad" in attributes:
+            return "loss_fn sets a tensor's .grad"
+    changed = {key for key, variable in effects.id_to_variable.items() if effects.is_modified(variable)}
+    changed |= {id(arg.example) for arg in output.graphargs if getattr(arg.fake_tensor, "_version", 0)}
+    for optimizer in optimizers:
+        groups, states = optimizer.param_groups, getattr(optimizer, "state", {})
+        settings = [value for group in groups for value in group.values()]
+        if not changed.isdisjoint(map(id, [optimizer, groups, *groups, *settings, states, *states.values()])):
+            return "loss_fn changes the optimizer"
+    return None
 
 
 def freezes_python_generator() -> bool:

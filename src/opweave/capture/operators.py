@@ -42,6 +42,7 @@ _SCHEMAS = (
     "get_random_state() -> Tensor",
     "set_random_state(Tensor state) -> ()",
     "gate() -> ()",
+    "require(Tensor condition, Tensor? shown, str error, str message) -> ()",
 )
 
 

@@ -75,3 +75,20 @@ def cut(program: Program, groups: Sequence[Sequence[int]]) -> Cut:
         overwritten = [value for value in overwritten if len(readers[value]) > 1]
         pieces.append(Piece(numbers, own, list(needed.values()), outputs, overwritten))
     return Cut(pieces, bases, final, maker, readers)
+
+
+def bytes_held_beside(cut: Cut) -> list[int]:
+    """When the pieces run in order: for each, the memory of the buffers that are alive and that it does not touch."""
+    last = len(cut.pieces) - 1
+    spans: dict[int, tuple[int, int]] = {}  # By buffer: the first and the last piece during which it is alive.
+    for value, readers in cut.readers.items():
+        stays = value.writer == GIVEN or value.buffer in cut.final
+        born, dies = cut.maker.get(value, 0), last if stays else max(readers)
+        first, final = spans.get(value.buffer, (born, dies))
+        spans[value.buffer] = min(first, born), max(final, dies)
+    held = []
+    for number, piece in enumerate(cut.pieces):
+        alive = {buffer for buffer, (born, dies) in spans.items() if born <= number <= dies}
+        own = {value.buffer for value in (*piece.inputs, *piece.outputs)}
+        held.append(sum(cut.bases[buffer].extent_bytes for buffer in alive - own))
+    return held

@@ -73,6 +73,7 @@ class Instruction:
     place: Place = field(default_factory=Place)
     ordered: bool = False  # Draws random numbers or has unknown effects, so it keeps its turn among such operators.
     label: str = ""  # What it stands for, if a rewrite made it of other operators.
+    origin: int = -1  # In a rewritten program: the position in eager's of the instruction whose turn it takes.
 
     @property
     def type(self) -> str:
@@ -107,6 +108,7 @@ class Program:
     buffer_count: int
     parameter_names: dict[int, str] = field(default_factory=dict)  # By buffer.
     gradient_buffers: dict[int, int] = field(default_factory=dict)  # By the input's buffer.
+    relaid: dict[int, Ref] = field(default_factory=dict)  # By buffer: where a rewrite has put its elements instead.
 
     def copy(self) -> "Program":
         return replace(self, instructions=list(self.instructions), inputs=list(self.inputs), outputs=list(self.outputs))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from opweave.capture.program import Instruction, Place, Program, Ref
 from opweave.capture.schemas import Schema, schema_of
@@ -44,7 +44,7 @@ def is_ordinary(tensor: torch.Tensor, device: torch.device = CPU) -> bool:
 class Recorder(TorchDispatchMode):
     def __init__(self, device: torch.device = CPU) -> None:
         super().__init__()
-        self._device, self._where = device, f"not dense or not on {'the CPU' if device == CPU else device}"
+        self.device, self._where = device, f"not dense or not on {'the CPU' if device == CPU else device}"
         self.program = Program([], [], [], 0)
         self.problem: str | None = None
         self.phase: Phase = "forward"
@@ -81,13 +81,21 @@ class Recorder(TorchDispatchMode):
 
     def ref(self, tensor: torch.Tensor) -> Ref | None:
         """The tensor as a view of a known buffer."""
-        known = self._buffers.get(tensor.untyped_storage()._cdata) if is_ordinary(tensor, self._device) else None
+        known = self._buffers.get(tensor.untyped_storage()._cdata) if is_ordinary(tensor, self.device) else None
         if known is None:
             return None
         buffer, first_byte, size_bytes, _ = known
         offset, misaligned = divmod(int(tensor.storage_offset()) * tensor.itemsize - first_byte, tensor.itemsize)
         ref = Ref.like(tensor, buffer, offset if tensor.numel() else 0)
         return None if ref.offset < 0 or misaligned or ref.extent_bytes > size_bytes else ref
+
+    def label_latest(self, label: str) -> None:
+        if self.problem is None:
+            self.program.instructions[-1].label = label
+
+    def place_of(self, node: Any) -> Place:
+        """Of one of autograd's nodes."""
+        return self._node_places[bisect_right(self._node_numbers, node._sequence_nr()) - 1]
 
     def refuse(self, problem: str) -> None:
         if self.problem is None:
@@ -96,12 +104,12 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.phase != "forward" and (node := torch._C._current_autograd_node()) is not None:
-            self.place = self._node_places[bisect_right(self._node_numbers, node._sequence_nr()) - 1]
+            self.place = self.place_of(node)
         if self.problem is not None or op.namespace == "profiler":
             return op(*args, **kwargs)
         schema = schema_of(op)
         if schema.only_relabels or (op.is_view and op is not aten.lift_fresh.default):
-            if op._opname.startswith("as_strided") and len(args) > 3 and self._is_input(self.ref(args[0])):
+            if op._opname.startswith("as_strided") and len(args) > 3 and self.is_input(self.ref(args[0])):
                 self.refuse("as_strided looks at an input from an absolute offset")
             return op(*args, **kwargs)
         values = [*args, *map(kwargs.get, schema.names[len(args) :], schema.defaults[len(args) :])]
@@ -122,7 +130,7 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"{op._opname} could not be recorded ({error!r})")
         return result
 
-    def _is_input(self, ref: Ref | None) -> bool:
+    def is_input(self, ref: Ref | None) -> bool:
         return ref is None or any(ref.buffer == known.buffer for known in self.program.inputs)
 
     def _new_buffer(self, tensor: torch.Tensor) -> Ref:
@@ -145,12 +153,12 @@ class Recorder(TorchDispatchMode):
             raise _InexpressibleError(f"uses a tensor that is {self._where}, or from outside the graph")
         if isinstance(value, list | tuple):
             return [self._operand(item) for item in value]
-        if isinstance(value, _PLAIN) or (isinstance(value, torch.device) and value.type in ("cpu", self._device.type)):
+        if isinstance(value, _PLAIN) or (isinstance(value, torch.device) and value.type in ("cpu", self.device.type)):
             return value
         raise _InexpressibleError(f"takes a {type(value).__name__}")
 
     def _record_constant(self, tensor: torch.Tensor) -> None:
-        if not is_ordinary(tensor, self._device) or tensor.device != self._device:
+        if not is_ordinary(tensor, self.device) or tensor.device != self.device:
             raise _InexpressibleError(f"makes a constant that is {self._where}")
         if tensor.untyped_storage()._cdata not in self._buffers:
             self._append(aten.clone.default, (tensor.clone(), None), (self._new_buffer(tensor),))
@@ -165,13 +173,13 @@ class Recorder(TorchDispatchMode):
         writes = self._writes(op, schema, values, operands)
         returned = result if schema.result_count > 1 else (result,) * schema.result_count
         tensors = [item for entry in returned for item in (entry if isinstance(entry, list | tuple) else (entry,))]
-        if self._device != CPU and tensors and all(tensor is None or tensor.is_cpu for tensor in tensors):
+        if self.device != CPU and tensors and all(tensor is None or tensor.is_cpu for tensor in tensors):
             raise _InexpressibleError("computes on the CPU, which a CUDA graph would not repeat")
         first_new = self.program.buffer_count
         results = tuple(self._result(tensor, first_new) for tensor in tensors)
         if op._opname in _UNINITIALISED and (made := results[0]):
             # It needs nothing from its operand, so a dropout mask can be drawn before the activation exists.
-            device = None if self._device == CPU else self._device
+            device = None if self.device == CPU else self.device
             self._append(
                 aten.empty_strided.default, ([*made.sizes], [*made.strides], made.dtype, None, device, None), results
             )
@@ -184,7 +192,7 @@ class Recorder(TorchDispatchMode):
         written = []
         for position in schema.written:
             before, after = operands[position], values[position]
-            if type(before) is Ref and before.numel == 0 < after.numel() and not self._is_input(before):
+            if type(before) is Ref and before.numel == 0 < after.numel() and not self.is_input(before):
                 # An empty `out` tensor that the operator has grown: from here on it is a new buffer.
                 operands[position] = after.new_empty(0)
                 del self._buffers[after.untyped_storage()._cdata]
@@ -199,7 +207,7 @@ class Recorder(TorchDispatchMode):
     def _result(self, tensor: torch.Tensor | None, first_new: int) -> Ref | None:
         if tensor is None:
             return None
-        if not is_ordinary(tensor, self._device):
+        if not is_ordinary(tensor, self.device):
             raise _InexpressibleError(f"returns a tensor that is {self._where}")
         known = self._buffers.get(tensor.untyped_storage()._cdata)
         if known is None:
@@ -233,6 +241,10 @@ class Recorder(TorchDispatchMode):
             yield
         finally:
             self._append(torch.ops.opweave.set_random_state.default, (current,), ordered=True)
+
+
+def active_recorder() -> Recorder | None:
+    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)), None)
 
 
 def _indexes_by_position(op: Any, values: list[Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opweave.capture.lineage import Descent, ancestors_of, autograd_nodes, runs_untraced_python
 from opweave.capture.places import name_place
 from opweave.capture.program import Program, Ref, row_major
 from opweave.capture.recorder import Recorder
@@ -27,6 +28,7 @@ class Capture:
     differentiable: tuple[bool, ...]  # Per output.
     seeded: tuple[int, ...]  # The outputs that the backward pass starts from.
     gradients: tuple[tuple[int, tuple[Ref, ...]], ...]  # (input, its gradient); unused inputs are absent.
+    lineage: tuple[Descent, ...]  # Oldest first. Empty unless one output was computed from another.
 
     def unpack_outputs(self, tensors: Iterator[torch.Tensor]) -> list[Any]:
         return [next(tensors) if type(output) is Ref else output for output in self.outputs]
@@ -59,6 +61,11 @@ class Recording:
         self.differentiable = tuple(
             isinstance(output, torch.Tensor) and output.requires_grad for output in self.outputs
         )
+        nodes = autograd_nodes(self.outputs)
+        for node in filter(runs_untraced_python, nodes):
+            recorder.place = recorder.place_of(node)
+            recorder.refuse(f"Dynamo has not looked inside {node.name()}, so it must run on every call")
+        self.lineage = self._lineage(traced, ancestors_of(self.outputs, nodes))
         self._seeded: tuple[int, ...] = ()
         self._gradients: tuple[tuple[int, tuple[Ref, ...]], ...] = ()
 
@@ -92,7 +99,17 @@ class Recording:
         by_input = {program.inputs[position].buffer: parts for position, parts in self._gradients}
         program.gradient_buffers = {buffer: parts[-1].buffer for buffer, parts in by_input.items()}
         program = separate_gradients(prune(program), by_input)
-        return Capture(program, self._output_refs, self.differentiable, self._seeded, self._gradients)
+        return Capture(program, self._output_refs, self.differentiable, self._seeded, self._gradients, self.lineage)
+
+    def _lineage(self, traced: TracedGraph, ancestors: dict[int, tuple[int, ...]]) -> tuple[Descent, ...]:
+        if not any(ancestors.values()):
+            return ()
+        descents = []
+        for position, own in ancestors.items():
+            made = traced.places[traced.output_nodes[position]]
+            written = self._recorder.place_of(self.outputs[position].grad_fn)
+            descents.append(Descent(position, own, max(made.node, written.node)))
+        return tuple(descents)
 
     def _own(self, gradient: torch.Tensor, leaf: torch.Tensor, taken: set[int]) -> torch.Tensor:
         """A gradient must share memory with nothing else and have its parameter's strides."""

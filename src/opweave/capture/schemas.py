@@ -61,3 +61,14 @@ def schema_of(op: Any) -> Schema:
 
 def qualified_name(op: Any) -> tuple[str, str]:
     return op._schema.name, op._schema.overload_name
+
+
+@cache
+def changes_shape_in_place(method: str) -> bool:
+    """For a method of tensors, by name."""
+    if not method.endswith("_") or method.startswith("__") or method in ("requires_grad_", "detach_"):
+        return False
+    packet = getattr(torch.ops.aten, method, None)
+    return packet is not None and any(
+        torch.Tag.inplace_view in getattr(packet, name).tags for name in packet.overloads()
+    )

@@ -1,5 +1,6 @@
 """Edits Dynamo's graph where it departs from eager, or where eager's own way cannot be recorded."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from opweave.capture.checkpoint import CHECKPOINT_OPERATORS, run_checkpointed
+from opweave.capture.conditions import require_assertion
+from opweave.capture.custom_operators import call_custom_operator, is_custom_operator
 
 
 def graphs_in(module: GraphModule) -> list[GraphModule]:
@@ -24,9 +27,20 @@ def restore_eager_behaviour(module: GraphModule) -> None:
                 node.target = run_checkpointed
             elif node.target is torch.nn.functional.one_hot:
                 node.target = _one_hot
+            elif node.target is torch._assert_async and "example_value" not in node.meta:  # Not the user's own call.
+                node.target = require_assertion
+            elif is_custom_operator(node.target):
+                node.target = _calling(node.target)
             elif getattr(function := getattr(node.target, "f", None), "__module__", "") == "torch._numpy.random":
                 node.target, node.args = draw_from_numpy, (function.__name__, *node.args)  # type: ignore[union-attr]
         part.recompile()
+
+
+def _calling(op: Any) -> Callable[..., Any]:
+    def custom_operator(*args: Any, **kwargs: Any) -> Any:
+        return call_custom_operator(op, *args, **kwargs)
+
+    return custom_operator
 
 
 def unwrap_float(placeholder: Node) -> bool:
@@ -51,7 +65,7 @@ def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
 
 
 def draw_from_numpy(name: str, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo turns np.random into draws from torch's generator. In its graph, arrays are tensors."""
+    """Under `fullgraph=True`, Dynamo turns np.random into draws from torch's generator, and arrays into tensors."""
 
     def as_array(item: Any) -> Any:
         return item.numpy() if isinstance(item, torch.Tensor) else item

@@ -1,23 +1,20 @@
 """A graph from Dynamo, which guards it: what may be recorded from it, and what a recording depends on."""
 
 import linecache
-import re
+import os
 import traceback
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from opweave.capture.checkpoint import run_checkpointed
+from opweave.capture.obstacles import obstacle_in
 from opweave.capture.places import dotted_name, name_place, place_of_node
 from opweave.capture.program import Place
 from opweave.capture.recorder import CPU, Recorder, is_ordinary
-from opweave.capture.substitutes import draw_from_numpy, graphs_in, name_of, restore_eager_behaviour, unwrap_float
-
-_TOUCHES_GENERATOR = re.compile(r"seed|rng_state|^[gs]et_state$")
-_TRANSPARENT_OPERATORS = frozenset({"autograd_function_apply"})
+from opweave.capture.substitutes import graphs_in, name_of, restore_eager_behaviour, unwrap_float
 
 
 class Signature(NamedTuple):
@@ -52,6 +49,8 @@ class TracedGraph:
             _is_polynomial(node.meta.get("example_value")) for node in self._nodes() if node.users
         )
         self.returns_aliases = _returns_aliases(module, examples)
+        values = [*examples, *(getattr(node, "meta", {}).get("example_value") for node in self.output_nodes)]
+        self._repeats = _repeats_among(values, len(examples))
         self.problem = self.reads_data or next(self._problems(), None)
 
     def signature(self, args: Sequence[Any]) -> Signature:
@@ -59,7 +58,7 @@ class TracedGraph:
         return Signature(
             tuple([args[i] for i in self._lengths]),
             tuple([(args[i].shape, args[i].stride()) for i in self._varying_shapes]),
-            (torch.backends.mkldnn.enabled, *floats, *[repr(args[i]) for i in self._other_inputs]),
+            (*_kernel_settings(), *floats, *[repr(args[i]) for i in self._other_inputs]),
         )
 
     def tensors(self, args: Sequence[Any]) -> list[torch.Tensor]:
@@ -70,6 +69,13 @@ class TracedGraph:
         for position, tensor in zip(self.tensor_positions, tensors, strict=True):
             replaced[position] = tensor
         return replaced
+
+    def with_identities(self, outputs: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
+        """An output that is an input or an earlier output, as after `contiguous()`, must be that very object."""
+        if not self._repeats:
+            return outputs
+        values = [*args, *outputs]
+        return [values[self._repeats.get(position, position)] for position in range(len(args), len(values))]
 
     def input_problem(self, args: Sequence[Any]) -> str | None:
         for name, position in zip(self.names, self.tensor_positions, strict=True):
@@ -95,20 +101,29 @@ class TracedGraph:
                     error, next((place for node, place in self.places.items() if node.name == assigned), Place())
                 )
 
-    def run_recorded(self, recorder: Recorder, args: Sequence[Any]) -> Sequence[Any]:
+    @property
+    def output_nodes(self) -> Sequence[Any]:
+        return self.module.graph.output_node().args[0]  # type: ignore[return-value]
+
+    def run_stepwise(self, args: Sequence[Any], before: Callable[[Place, dict[Node, Any]], None]) -> Sequence[Any]:
+        """`before` gets the place of each node, and the values so far, which it may replace."""
         places = self.places
 
         class Interpreter(torch.fx.Interpreter):
             def run_node(self, node: Node) -> Any:
-                recorder.move_to(places[node])
+                before(places[node], self.env)
                 return getattr(self, node.op)(node.target, *self.fetch_args_kwargs_from_env(node))
 
         interpreter = Interpreter(self.module)
         interpreter.extra_traceback = False
+        outputs: Sequence[Any] = interpreter.run(*args)
+        interpreter.env.clear()
+        return outputs
+
+    def run_recorded(self, recorder: Recorder, args: Sequence[Any]) -> Sequence[Any]:
         modes = _ambient_modes()
         with recorder:
-            outputs: Sequence[Any] = interpreter.run(*args)
-        interpreter.env.clear()
+            outputs = self.run_stepwise(args, lambda place, _: recorder.move_to(place))
         if _ambient_modes() != modes:
             recorder.refuse("it leaves gradient mode or autocast changed")
         return outputs
@@ -124,17 +139,9 @@ class TracedGraph:
 
     def _problems(self) -> Iterator[str]:
         for node in self._nodes():
-            name, example = name_of(node), node.meta.get("example_value")
-            if isinstance(node.target, torch._ops.HigherOrderOperator) and name not in _TRANSPARENT_OPERATORS:
-                yield self._at(node, f"{name} cannot be scheduled")
-            elif node.target is draw_from_numpy:
-                yield self._at(node, "it draws from NumPy's random generator")
-            elif _TOUCHES_GENERATOR.search(name):
-                yield self._at(node, "it reads or sets the random generator's state")
-            elif name in ("requires_grad_", "detach_", "backward", "grad") or name.startswith("accumulate_grad"):
-                yield self._at(node, f"it calls {name}()")
-            elif node.target is run_checkpointed and _has_checkpoint_context(node):
-                yield self._at(node, "it checkpoints with a context_fn")
+            example = node.meta.get("example_value")
+            if obstacle := obstacle_in(node):
+                yield self._at(node, obstacle)
             elif node.op == "placeholder" and node.graph is self.module.graph and _joins_autograd_by_write(example):
                 yield self._at(next(iter(node.users), node), "it writes in place to an input that needs a gradient")
 
@@ -144,10 +151,24 @@ class TracedGraph:
         return f"{problem}, at {place}" if place else problem
 
 
+def _kernel_settings() -> tuple[Hashable, ...]:
+    """These choose operators or kernels without Dynamo's guards knowing. A forked child has no loaded programs."""
+    attention = torch._C._get_flash_sdp_enabled(), torch._C._get_math_sdp_enabled()
+    return os.getpid(), torch._C._get_mkldnn_enabled(), *attention
+
+
 def _input_name(node: Node) -> str:
     source = getattr(node.meta.get("grapharg"), "source", None)
     name = getattr(source, "name", "")
     return dotted_name(name() if callable(name) else name)
+
+
+def _repeats_among(values: list[Any], start: int) -> dict[int, int]:
+    """For each tensor from `start` on that has come before: its position, and its first one."""
+    first: dict[int, int] = {}
+    tensors = {position: value for position, value in enumerate(values) if isinstance(value, torch.Tensor)}
+    firsts = {position: first.setdefault(id(tensor), position) for position, tensor in tensors.items()}
+    return {position: earlier for position, earlier in firsts.items() if position >= start and earlier < position}
 
 
 def _has_symbolic_shape(example: Any) -> bool:
@@ -175,11 +196,6 @@ def _is_fixed_by(inputs: list[Any], lengths: list[int]) -> bool:
         number for tensor in tensors for number in (*tensor.shape, *tensor.stride()) if type(number) is not int
     ]
     return all(_is_polynomial(number) and number.node.expr.free_symbols <= known for number in numbers)
-
-
-def _has_checkpoint_context(node: Node) -> bool:
-    body = getattr(node.graph.owning_module, node.args[0].target)  # type: ignore[union-attr, arg-type]
-    return "_checkpoint_context_fn" in body.meta
 
 
 def _joins_autograd_by_write(example: Any) -> bool:

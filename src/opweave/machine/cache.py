@@ -1,6 +1,7 @@
 """Where the built executor and the settled plans are kept."""
 
 import atexit
+import glob
 import os
 import shutil
 import tempfile
@@ -12,12 +13,22 @@ import platformdirs
 
 def cache_folder(name: str) -> Path:
     """A writable folder. If the user's cache is not, one that lasts as long as the process."""
-    folder = Path(os.environ.get("OPWEAVE_CACHE") or platformdirs.user_cache_dir("opweave")) / name
+    folder = _users_folder(name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:
         return _temporary_folder()
     return folder if os.access(folder, os.W_OK) else _temporary_folder()
+
+
+def cached_files(name: str, pattern: str) -> list[Path]:
+    """What this process has written comes first, then what a read-only cache holds, as in a container's image."""
+    folders = dict.fromkeys([cache_folder(name), _users_folder(name)])
+    return [folder / file for folder in folders for file in sorted(glob.glob(pattern, root_dir=folder))]
+
+
+def _users_folder(name: str) -> Path:
+    return Path(os.environ.get("OPWEAVE_CACHE") or platformdirs.user_cache_dir("opweave")) / name
 
 
 @cache

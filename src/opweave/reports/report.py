@@ -4,7 +4,7 @@ import io
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -20,6 +20,7 @@ from opweave.machine.cores import processor
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, thread_figure, timeline_figure
 from opweave.reports.page import framed, save_page
 from opweave.reports.run import Run
+from opweave.reports.self_check import Findings
 from opweave.reports.tables import plain, summary, table
 from opweave.reports.timeline import draw_timeline
 from opweave.simulator.simulate import peak_bytes
@@ -52,6 +53,7 @@ class Report:
     planned: Picture | None = None  # Simulated, on every rank or stream.
     gpu: dict[str, Any] | None = None
     gpu_profile: Run | None = None
+    findings: Findings = field(default_factory=Findings)
 
     def to_dict(self) -> dict[str, Any]:
         """Times are in seconds and sizes in bytes. What has not been measured is None."""
@@ -74,6 +76,7 @@ class Report:
             "costliest": self._costliest(),
             "parallel": self.parallel,
             "gpu": self.gpu,
+            "self_check": self.findings.to_dict(),
             **self._details(),
         }
 
@@ -190,6 +193,7 @@ class Report:
                 ("core use", f"{facts['core_use']:.0%}"),
                 ("peak memory", f"{format_bytes(facts['peak_bytes'])} of tensors"),
             ]
+        rows += self.findings.rows()
         rows += _gpu_rows(self.gpu) if self.gpu and self.gpu["plan"] != "eager" else []
         rows += _parallel_rows(self.parallel) if self.parallel else []
         return rows + [("ran eagerly", reason) for reason in self.ran_eagerly]

@@ -11,7 +11,7 @@ from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
 from opweave.core.plan import Plan
-from opweave.machine.cache import cache_folder
+from opweave.machine.cache import cache_folder, cached_files
 from opweave.machine.cores import processor
 from opweave.search.race import Request, Verdict
 from opweave.search.trial import Trial
@@ -58,7 +58,7 @@ def save_verdict(path: Path, verdict: Verdict) -> None:
 def load_verdict(path: Path, request: Request) -> Verdict | None:
     """None if there is none, or if it is damaged in any way."""
     try:
-        stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
+        stored = msgspec.json.decode(cached_files("plans", path.name)[0].read_bytes(), type=_Stored)
         costs = Costs(stored.curves, *stored.overheads)
         problem = request.problem(stored.variant, costs)
         check_plan(problem.graph, stored.plan, request.topology, problem.memory_limit_bytes)

@@ -24,6 +24,11 @@ _unavailable = Engine(Settings())  # Remembers what it has warned of, for all re
 # Dynamo's cache owns the regions. Each maps to the functions that were running when it was captured.
 _regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str]]]" = weakref.WeakKeyDictionary()
 
+if not moved_api():  # torch.compile imports this module just before it sets Dynamo up.
+    from opweave.capture.faithful.session import install
+
+    install()
+
 
 def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -> Callable[..., Any]:
     if options.get("options"):

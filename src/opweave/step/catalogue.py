@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from opweave.capture.interpolate import FEWEST_RECORDINGS, fit_captures
 from opweave.capture.recording import Capture
 from opweave.capture.traced import Signature, TracedGraph
@@ -13,6 +15,7 @@ from opweave.step.shapes import ShapeTable
 from opweave.step.tail import TailFinder
 
 OVERLAPPING_INPUTS = "a tensor that it writes shares memory with another input"
+_MOST_PROGRAMS = 4  # For one shape.
 _MOST_SERIES = 16
 _MOST_RECORDINGS_PER_SERIES = FEWEST_RECORDINGS + 1
 
@@ -21,10 +24,28 @@ _MOST_RECORDINGS_PER_SERIES = FEWEST_RECORDINGS + 1
 class Shape:
     capture: Capture | None  # None if it runs eagerly.
     problem: str = ""
+    is_derived: bool = False  # From recordings of lengths on both sides, which have passed the self-check.
     programs: dict[Hashable, Scheduled] = field(default_factory=dict)  # By what follows the backward pass.
     tails: TailFinder = field(default_factory=TailFinder)
     tail_refused: bool = False
     across_ranks: Any = None  # Its pieces, if it is spread over ranks.
+
+    def scheduled(
+        self,
+        key: Hashable,
+        prepare: Callable[[Sequence[torch.Tensor] | None], Scheduled],
+        operands: Callable[[], Sequence[torch.Tensor]],
+    ) -> Scheduled:
+        """The program under `key`. `prepare` makes it, given the operands for its self-check if that is due."""
+        known = self.programs.get(key)
+        if known and known.check_is_due():
+            known.check_again(operands())
+        if known and known.is_trusted:
+            return known
+        if known is None and len(self.programs) == _MOST_PROGRAMS:
+            del self.programs[next(iter(self.programs))]
+        self.programs[key] = prepare(None if self.is_derived else operands())
+        return self.programs[key]
 
 
 @dataclass
@@ -63,7 +84,7 @@ class Catalogue:
         for key, length in self._places_in_series(signature):
             series = self._series.get(key)
             if series and series.derive and series.spans(length) and self.table.should_derive():
-                self.table.store(signature, shape := Shape(series.derive(length)))
+                self.table.store(signature, shape := Shape(series.derive(length), is_derived=True))
                 return shape
         return None
 

@@ -1,13 +1,14 @@
 """What the graphs of one step share: settings, searches, and the record of what ran eagerly."""
 
+import os
 import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 
+from opweave.capture.selfcheck.checker import SelfCheck
 from opweave.core.errors import OpweaveError, OpweaveWarning
 from opweave.core.topology import Topology
 from opweave.machine.cores import choose_topology
@@ -32,11 +33,19 @@ class Engine:
         self.settings = settings
         self.quiet = False  # One warning has already said that the step runs partly eagerly.
         self.fallbacks: dict[str, None] = {}
+        self.self_check = SelfCheck()
         self._tuners: dict[Hashable, list[Tuner]] = {}
+        self._topologies: dict[tuple[int, int], Topology] = {}  # By process and torch's thread count.
 
-    @cached_property
+    @property
     def topology(self) -> Topology:
-        return choose_topology(self.settings.threads, torch.get_num_threads())
+        process, allowed = key = os.getpid(), torch.get_num_threads()
+        if key not in self._topologies:
+            threads = self.settings.threads
+            if threads and any(other != process for other, _ in self._topologies):
+                threads = min(threads, allowed)  # OpenMP hangs in a forked child that uses its parent's team.
+            self._topologies[key] = choose_topology(threads, allowed)
+        return self._topologies[key]
 
     def fall_back(self, reason: str, what: str = "this step") -> None:
         if self.settings.strict:
@@ -76,7 +85,7 @@ class Engine:
         structure = tuple(
             tuple((op.type, op.inputs, op.after, op.kernels) for op in graph.ops) for graph in request.graphs
         )
-        family = self._tuners.setdefault(structure, [])
+        family = self._tuners.setdefault((structure, request.topology), [])
         for tuner in family:
             if 1 / _NEARBY_FACTOR < estimate_s(request) / estimate_s(tuner.request) < _NEARBY_FACTOR:
                 return tuner

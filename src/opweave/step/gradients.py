@@ -3,15 +3,17 @@
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.fx import GraphModule
+from torch.optim import Optimizer
 
 from opweave.capture.dynamo import (
     WATCHED,
     CompiledLoss,
     UncapturableError,
-    is_being_watched,
+    is_backward_watched,
 )
 from opweave.capture.guards import traced_whole
 from opweave.runtime.cpu.build import executor_problem
@@ -29,13 +31,16 @@ _RECHECK_EVERY = 64  # While eager is the winner, look this often whether the gr
 
 
 class Gradients(EagerGradients):
-    def __init__(self, model: torch.nn.Module, loss_fn: Callable[..., Any], engine: Engine) -> None:
+    def __init__(
+        self, model: torch.nn.Module, loss_fn: Callable[..., Any], engine: Engine, optimizers: Sequence[Optimizer]
+    ) -> None:
         super().__init__(model, loss_fn)
-        self._engine = engine
+        self._engine, self._optimizers = engine, optimizers
         self._compiled: CompiledLoss | None = None
         self._route = "untried"  # Then "whole", "pieces" or "eager".
         self._call: Call | None = None
-        self._wants_eager: dict[Hashable, Scheduled] = {}  # By the batch's shapes, to go round Dynamo.
+        # By the batch's shapes, to go round Dynamo. An entry goes when the table of shapes drops its program.
+        self._wants_eager: WeakValueDictionary[Hashable, Scheduled] = WeakValueDictionary()
         self._calls = self._pieces_calls = 0
         self._duelling: tuple[bool, int] | None = None
 
@@ -55,7 +60,7 @@ class Gradients(EagerGradients):
 
     def close(self) -> None:
         self._drop_graphs()
-        del self.model, self._loss_fn  # Dynamo never lets go of a backend, and so of this object.
+        del self.model, self._loss_fn, self._optimizers  # Dynamo never lets go of a backend, and so of this object.
 
     def _drop_graphs(self) -> None:
         for catalogue in self.catalogues():
@@ -73,7 +78,7 @@ class Gradients(EagerGradients):
         self._duelling = None
         if self._route == "untried":
             self._start()
-        if watched := is_being_watched():
+        if watched := is_backward_watched():
             self._engine.fallbacks[WATCHED] = None
         if self._route == "eager" or watched or self._eager_is_wanted(args, kwargs, call):
             return super()._forward(args, kwargs, call)
@@ -153,7 +158,7 @@ class Gradients(EagerGradients):
         return result if failure.maybe_users_error else self._forward(args, kwargs, call)
 
     def _compile_whole(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
-        traced, position = traced_whole(module)
+        traced, position = traced_whole(module, self._optimizers)
         if position is None:  # No tensor where the loss should be; the caller will say so.
             return module.forward
         whole = WholeStep(traced, position, self._engine)

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import torch
 
 from opweave.capture.dynamo import backward_keeps_graph, version_of
-from opweave.capture.program import Ref
+from opweave.capture.lineage import Descent
+from opweave.capture.program import Place, Ref
 from opweave.capture.recording import Capture, Recording
 from opweave.capture.traced import TracedGraph
 from opweave.search.trial import EAGER, Trial
@@ -20,6 +21,7 @@ Tensors = dict[int, torch.Tensor]  # Seeds by output position, or gradients by i
 class Pass(Protocol):
     outputs: Sequence[Any]  # Detached.
     differentiable: Sequence[bool]
+    lineage: Sequence[Descent]
     saved: Sequence[torch.Tensor]  # Autograd holds these until the backward pass, and checks their versions.
 
     def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
@@ -43,6 +45,7 @@ class RecordedPass:
         self._on_recorded = on_recorded
         self.outputs: Sequence[Any] = _detached(recording.outputs)
         self.differentiable: Sequence[bool] = recording.differentiable
+        self.lineage: Sequence[Descent] = recording.lineage
         self.saved: Sequence[torch.Tensor] = ()
 
     def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
@@ -57,8 +60,9 @@ class RecordedPass:
 class YardstickPass:
     """Eager, with its backward pass where it can be timed."""
 
-    def __init__(self, traced: TracedGraph, args: Sequence[Any], scheduled: Scheduled) -> None:
+    def __init__(self, traced: TracedGraph, args: Sequence[Any], capture: Capture, scheduled: Scheduled) -> None:
         began = time.perf_counter()
+        self.lineage: Sequence[Descent] = capture.lineage
         self._scheduled = scheduled
         self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in traced.tensors(args)]
         self._attached = traced.run(traced.with_tensors(args, self._leaves))
@@ -84,6 +88,7 @@ class ScheduledPass:
         results = iter(self._plans[0].run(tensors, ctrl_c_raises()))
         self.outputs: Sequence[Any] = capture.unpack_outputs(results)
         self.differentiable: Sequence[bool] = capture.differentiable
+        self.lineage: Sequence[Descent] = capture.lineage
         self.saved: Sequence[torch.Tensor] = ()
         if capture.seeded:
             self._save(list(results), tensors)
@@ -124,13 +129,45 @@ class Replay:
         self._autocast = (torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
 
     def backward(self, seeds: Tensors, create_graph: bool) -> Tensors:
+        return self.backward_as_far_as([], seeds, create_graph)[0]
+
+    def backward_as_far_as(
+        self, cuts: Sequence[tuple[Descent, torch.Tensor]], seeds: Tensors, create_graph: bool
+    ) -> tuple[Tensors, list[torch.Tensor | None]]:
+        """The gradients of the inputs, and of some outputs at which they stop. Each has its stand-in's history."""
         if self._versions != list(map(version_of, self._tensors)):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation"
             )
+        spliced: Tensors = {}
+
+        def cut_off(place: Place, values: dict[Any, Any]) -> None:
+            for number, (descent, stand_in) in enumerate(cuts):
+                if descent.final_after == place.node - 1:
+                    tensor = values[self._traced.output_nodes[descent.output]]
+                    with torch.enable_grad():
+                        spliced[number] = _Splice.apply(stand_in, tensor.detach())
+                    values.update({node: spliced[number] for node, value in values.items() if value is tensor})
+
         with torch.enable_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", *self._autocast):
             torch.set_rng_state(self._random_state)
             # Views stop the gradient at this region's inputs; clones keep buffers from being updated twice.
             inputs = [tensor.view_as(tensor) if tensor.requires_grad else tensor.clone() for tensor in self._tensors]
-            outputs = self._traced.run(self._traced.with_tensors(self._args, inputs))
-        return _gradients(outputs, inputs, seeds, create_graph=create_graph)
+            outputs = self._traced.run_stepwise(self._traced.with_tensors(self._args, inputs), cut_off)
+        found = _gradients(
+            outputs, [*inputs, *map(spliced.__getitem__, range(len(cuts)))], seeds, create_graph=create_graph
+        )
+        of_cuts = [found.pop(len(inputs) + number, None) for number in range(len(cuts))]
+        return found, of_cuts
+
+
+class _Splice(torch.autograd.Function):
+    """One tensor's history with another's values."""
+
+    @staticmethod
+    def forward(ctx: Any, history: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None

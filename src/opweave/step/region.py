@@ -1,5 +1,6 @@
 """A captured piece of a model inside someone else's loop: its forward and its backward pass each run scheduled."""
 
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from opweave.capture.dynamo import WATCHED, graph_break_of, is_being_watched
 from opweave.capture.guards import FROZEN_PYTHON_GENERATOR, freezes_python_generator, skip_function, tighten_guards
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture, Recording
+from opweave.capture.selfcheck.dry_run import DryRunError
 from opweave.capture.traced import Signature, TracedGraph
 from opweave.runtime.cpu.executor import InputsRefusedError
 from opweave.search.trial import EAGER
@@ -32,6 +34,7 @@ class Region:
         self.ran_scheduled = False  # In the latest call.
         self.called_at = self.called_before = 0.0
         self.setup_s = 0.0
+        self._lock = threading.RLock()  # Threads take turns, in both passes.
         # Dynamo shares a graph between models of one class; one parameter of each tells whom it has served.
         self.served: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
@@ -42,6 +45,10 @@ class Region:
         return any(shape.capture is None for shape in self.shapes.table.entries.values())
 
     def __call__(self, *args: Any) -> Sequence[Any]:
+        with self._lock:
+            return self.traced.with_identities(self._run(args), args)
+
+    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
         self.called_before, self.called_at, self.ran_scheduled = self.called_at, time.perf_counter(), False
         tensors = self.traced.tensors(args)
         for tensor in tensors:
@@ -97,31 +104,36 @@ class Region:
     def _run_scheduled(
         self, signature: Signature, shape: Shape, capture: Capture, args: Sequence[Any], tensors: list[torch.Tensor]
     ) -> Sequence[Any]:
-        if not shape.programs:
-            cut = (len(tensors), sum(type(output) is Ref for output in capture.outputs)) if capture.seeded else None
-            shape.programs[None] = Scheduled(capture.program, self.engine, cut)
-            self.setup_s += time.perf_counter() - self.called_at
-        scheduled = self.scheduled = shape.programs[None]
+        try:
+            scheduled = self.scheduled = shape.scheduled(None, partial(self._prepare, capture), lambda: tensors)
+        except DryRunError:  # Eager raises the real error, and the next call tries again.
+            return self.traced.run(args)
         trial = scheduled.tuner.trial
         if trial is EAGER and scheduled.settled:
             return self.traced.run(args)
         replay = Replay(self.traced, args, tensors) if capture.seeded else None
         if trial is EAGER:
-            return self._attach(signature, YardstickPass(self.traced, args, scheduled), replay, tensors)
+            return self._attach(signature, YardstickPass(self.traced, args, capture, scheduled), replay, tensors)
         forward = ScheduledPass(capture, scheduled, trial, tensors)
         self.ran_scheduled = True
         return self._attach(signature, forward, replay, tensors)
 
+    def _prepare(self, capture: Capture, operands: Sequence[torch.Tensor] | None) -> Scheduled:
+        counts = len(self.traced.tensor_positions), sum(type(output) is Ref for output in capture.outputs)
+        scheduled = Scheduled(capture.program, self.engine, operands, counts if capture.seeded else None)
+        self.setup_s += time.perf_counter() - self.called_at
+        return scheduled
+
     def _attach(
         self, signature: Signature, forward: Pass, replay: Replay | None, tensors: list[torch.Tensor]
     ) -> Sequence[Any]:
-        return attach(forward, replay, tensors, partial(self._replaying, signature))
+        return attach(forward, replay, tensors, partial(self._replaying, signature), self._lock)
 
-    def _replaying(self, signature: Signature, seeded: tuple[int, ...], create_graph: bool) -> None:
+    def _replaying(self, signature: Signature, seeded: tuple[int, ...], cause: str | None) -> None:
         """A replay costs a second forward pass, so a shape that would need it regularly runs eagerly instead."""
         shape = self.shapes.table.entries.get(signature)
-        if create_graph:
-            self.retire(signature, "its backward pass is differentiated again (create_graph=True)")
+        if cause:
+            self.retire(signature, cause)
         elif shape and shape.capture and shape.capture.seeded != seeded:
             self.retire(signature, "its backward passes start from different outputs")
 
@@ -131,5 +143,5 @@ def region_of(module: torch.fx.GraphModule, engine: Engine) -> Region:
     if freezes_python_generator():
         engine.fall_back(FROZEN_PYTHON_GENERATOR, "part of the model")
         skip_function(FROZEN_PYTHON_GENERATOR)
-    tighten_guards()
+    tighten_guards(module)
     return Region(TracedGraph(module), engine, graph_break_of(module))

@@ -6,6 +6,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from opweave.reports.report import Report
+from opweave.reports.self_check import Findings
 from opweave.search.trial import EAGER
 from opweave.step.call import Call
 from opweave.step.eager import EagerGradients
@@ -38,7 +39,9 @@ class History:
         self.scheduled_fraction = call.scheduled_ops / max(call.scheduled_ops + call.eager_ops, 1)
 
 
-def step_report(gradients: EagerGradients, engine: Engine, history: History, reasons: list[str]) -> Report:
+def step_report(
+    gradients: EagerGradients, engine: Engine, history: History, reasons: list[str], updates: Findings
+) -> Report:
     regions = gradients.active_regions
     programs = [gradients.latest] if gradients.latest else [region.scheduled for region in regions if region.scheduled]
     eager_s, step_s = _raced_s(programs)
@@ -63,6 +66,7 @@ def step_report(gradients: EagerGradients, engine: Engine, history: History, rea
         hit_rate=_hit_rate(tables),
         from_cache=bool(programs) and all(program.tuner.from_cache for program in programs),
         ran_eagerly=_all_reasons(reasons, eager_won, tables),
+        findings=Findings.joined([engine.self_check.findings, updates]),
         batch_size=history.batch_size,
         accumulate=history.accumulate,
         tensor_names=tuple(name for name, _ in tensors),
@@ -91,6 +95,7 @@ def regions_report(regions: Sequence["Region"]) -> Report:
         hit_rate=_hit_rate(tables),
         from_cache=bool(programs) and all(program.tuner.from_cache for program in programs),
         ran_eagerly=_all_reasons(reasons, eager_won, tables),
+        findings=Findings.joined(region.engine.self_check.findings for region in regions),
         covers="the captured regions",
     )
 

@@ -1,7 +1,8 @@
 """A captured program, ready to run under whichever plan its search asks for."""
 
+import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
@@ -10,10 +11,10 @@ import numpy as np
 import torch
 
 from opweave.capture.dependencies import graph_of, with_gate
-from opweave.capture.kernels import kernels_for
 from opweave.capture.program import Program
-from opweave.capture.rewrites.variants import Variant, rewritten
+from opweave.capture.rewrites.variants import REWRITES, WITHIN_LAYERS, Variant
 from opweave.capture.segments import Segment, cut_at_gate
+from opweave.capture.selfcheck.dry_run import DryRunError
 from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.errors import InvalidPlanError, OpweaveError
@@ -34,6 +35,7 @@ from opweave.step.engine import Engine, estimate_s
 
 _MOST_LOADED_PLANS = 4
 _MOST_SAMPLES, _SAMPLE_EVERY = 32, 17  # A prime, so that it falls in step with no period of the loop.
+_CALLS_BEFORE_LATE_CHECK = 16
 MEMORY_FACTOR = 1.25
 
 
@@ -47,7 +49,7 @@ def preparing() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if type(error) is OpweaveError or isinstance(error, Warning):
+        if type(error) is OpweaveError or isinstance(error, Warning | DryRunError):
             raise
         raise UnschedulableError(
             f"its program could not be prepared on torch {torch.__version__} ({error!r})"
@@ -57,26 +59,27 @@ def preparing() -> Iterator[None]:
 class Scheduled:
     @preparing()
     def __init__(
-        self, program: Program, engine: Engine, cut: tuple[int, int] | None = None, spread: bool = False
+        self,
+        program: Program,
+        engine: Engine,
+        operands: Sequence[torch.Tensor] | None,
+        cut: tuple[int, int] | None = None,
+        rewrites: Collection[str] = REWRITES,
     ) -> None:
-        """With `cut`, the counts of the graph's inputs and outputs, forward and backward are separate segments.
+        """`operands` are the inputs for the self-check, which may raise `DryRunError`; None puts the check off.
 
-        `spread` says that its layers will go to different ranks.
+        With `cut`, the counts of the graph's inputs and outputs, forward and backward are separate segments.
         """
-        self._cut = cut
-        other = rewritten(program, across_layers=not spread)
-        variants = [Variant(program), other] if other.rewrites else [other]
-        self._rewrites = [variant.rewrites for variant in variants]
-        self._programs = [with_gate(variant.program) for variant in variants]
-        self._kernels = [list(map(kernels_for, variant.instructions)) for variant in self._programs]
-        graphs = [
-            graph_of(variant, [len(choices) for choices in kernels], gate_backward=cut is not None)
-            for variant, kernels in zip(self._programs, self._kernels, strict=True)
-        ]
+        self._program, self._cut, self._check = program, cut, engine.self_check
+        self._calls = 0
+        self._allowed = () if torch.are_deterministic_algorithms_enabled() else rewrites
+        self._is_checked = False
+        graphs = self._prepare_variants(operands)
+        if not _fits_in_memory(graphs, engine):
+            self._allowed = ()
+            graphs = self._prepare_variants(operands)
         settings = engine.settings
-        self._request = Request(
-            _within_memory(graphs, engine), engine.topology, settings.schedule, settings.memory_limit_bytes
-        )
+        self._request = Request(graphs, engine.topology, settings.schedule, settings.memory_limit_bytes)
         self.tuner = engine.tuner_for(self._request)
         self.size = len(graphs[0].ops)
         self._segments: dict[int, list[Segment]] = {}
@@ -87,6 +90,40 @@ class Scheduled:
         self._settled_steps = 0
         if self.tuner.request is self._request:
             release_malloc_memory()
+
+    def _prepare_variants(self, operands: Sequence[torch.Tensor] | None) -> list[Graph]:
+        own, other = Variant(self._program, (), {}), self._trusted_variant(operands)
+        variants = [own, other] if other.rewrites else [own]
+        self._rejections = len(self._check.findings.rejected)
+        self._rewrites = [variant.rewrites for variant in variants]
+        self._programs = [with_gate(variant.program) for variant in variants]
+        self._kernels = [list(map(self._check.kernels_for, variant.instructions)) for variant in self._programs]
+        return [
+            graph_of(variant, [len(choices) for choices in kernels], gate_backward=self._cut is not None)
+            for variant, kernels in zip(self._programs, self._kernels, strict=True)
+        ]
+
+    def _trusted_variant(self, operands: Sequence[torch.Tensor] | None) -> Variant:
+        if operands is None or torch.are_deterministic_algorithms_enabled():  # That mode runs eager's own kernels.
+            return self._check.variant_of(self._program, self._allowed)
+        variant, self._is_checked = self._check.verify(self._program, self._allowed, operands)
+        release_malloc_memory()
+        return variant
+
+    def check_is_due(self) -> bool:
+        """Ask once for each call. A check that was put off, or met only zeros or NaN, is made if the program recurs."""
+        self._calls += 1
+        return self._calls == _CALLS_BEFORE_LATE_CHECK and not self._is_checked
+
+    @preparing()
+    def check_again(self, operands: Sequence[torch.Tensor]) -> None:
+        with contextlib.suppress(DryRunError):  # The step itself is about to raise that error.
+            self._trusted_variant(operands)
+
+    @property
+    def is_trusted(self) -> bool:
+        """False once the self-check has rejected something more, which this may be using."""
+        return self._rejections == len(self._check.findings.rejected)
 
     @property
     def settled(self) -> bool:
@@ -172,9 +209,8 @@ class Scheduled:
         kernels = [
             choices[chosen] for choices, chosen in zip(self._kernels[variant], verdict.trial.kernels, strict=True)
         ]
-        return Tuned(
-            self._programs[variant], request.graphs[variant], kernels, verdict.costs, request.topology, request.schedule
-        )
+        settings = request.topology, request.schedule, request.memory_limit_bytes
+        return Tuned(self._programs[variant], request.graphs[variant], kernels, verdict.costs, *settings)
 
     def profile_dry(self, inputs: Sequence[torch.Tensor]) -> tuple[Trial, Run]:
         """Profile on inputs whose results nobody wants. Returns the best variant and kernels, and a run of them."""
@@ -218,16 +254,18 @@ class Scheduled:
 @preparing()
 def tuned_as(program: Program, variant: int, kernels: Sequence[int], costs: Costs | None, engine: Engine) -> Tuned:
     """With the choices made for a program like it. If they do not fit: eager's kernels, and estimated costs."""
-    program = with_gate(rewritten(program, across_layers=False).program if variant else program)
+    program = with_gate(engine.self_check.variant_of(program, WITHIN_LAYERS).program if variant else program)
     graph = graph_of(program, [1] * len(program.instructions), gate_backward=False)
     if costs is None or len(kernels) != len(graph.ops):
         kernels, costs = [0] * len(graph.ops), Costs(tuple({1: op.estimate_s} for op in graph.ops))
-    choices = list(map(kernels_for, program.instructions))
+    choices = list(map(engine.self_check.kernels_for, program.instructions))
     chosen = [own[min(kernel, len(own) - 1)] for own, kernel in zip(choices, kernels, strict=True)]
-    return Tuned(program, graph, chosen, costs, engine.topology, engine.settings.schedule)
+    settings = engine.settings
+    return Tuned(program, graph, chosen, costs, engine.topology, settings.schedule, settings.memory_limit_bytes)
 
 
-def _within_memory(graphs: list[Graph], engine: Engine) -> list[Graph]:
+def _fits_in_memory(graphs: list[Graph], engine: Engine) -> bool:
+    """Whether the rewritten variant does. If even eager's own does not, the user is told."""
     limit_bytes, needed_bytes = engine.settings.memory_limit_bytes, graphs[0].ordinary_peak_bytes
     if limit_bytes is not None and needed_bytes > limit_bytes:
         engine.exceed_memory(
@@ -235,7 +273,7 @@ def _within_memory(graphs: list[Graph], engine: Engine) -> list[Graph]:
             f"but even in eager's order the step needs {format_bytes(needed_bytes)}"
         )
     room_bytes = limit_bytes or MEMORY_FACTOR * needed_bytes
-    return [graphs[0], *(graph for graph in graphs[1:] if graph.ordinary_peak_bytes <= room_bytes)]
+    return all(graph.ordinary_peak_bytes <= room_bytes for graph in graphs[1:])
 
 
 def _joined(timelines: Sequence[Timeline]) -> Timeline:

@@ -59,7 +59,7 @@ def _tail_for(
         clipped = tuple(position for position, _, _ in members)
     updates, state = [], []
     for position, target, dense in members:
-        if dense and (update := view.update_of(target)):
+        if dense and (update := view.checked_update_of(target, None)):
             updates.append((position, update.kind))
             state += [tensor for tensor in update.state if tensor is not None]
     return Tail(clipped, tuple(updates), len(view.settings) if updates else 0), state

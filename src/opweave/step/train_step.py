@@ -1,5 +1,6 @@
 """The training step that users call."""
 
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from opweave.capture.optimizers import OptimizerView, mark_stepped, why_not_native, zero_gradients
+from opweave.capture.optimizers import OptimizerView, mark_stepped, update_findings, why_not_native, zero_gradients
 from opweave.capture.private_api import moved_api
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
@@ -75,6 +76,7 @@ class TrainStep:
         self._engine = Engine(Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None))
         self._gradients = _gradients_for(checked_model(model), loss_fn, self._engine, self._optimizers)
         self._history = History(accumulate)
+        self._lock = threading.RLock()  # Threads take turns.
         self._pending = 0  # Calls since the last update.
         self._updated = False
         self._grad_norm: torch.Tensor | None = None
@@ -119,13 +121,14 @@ class TrainStep:
             self._ranks.synchronize(closing=True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._final_report is not None:
-            raise OpweaveError("This TrainStep is closed. Make a new one to go on training.")
-        train = self._train_with_ranks if self._ranks else self._train
-        if not torch.are_deterministic_algorithms_enabled():
-            return train(args, kwargs)
-        with self._engine.deterministic_threads():
-            return train(args, kwargs)
+        with self._lock:
+            if self._final_report is not None:
+                raise OpweaveError("This TrainStep is closed. Make a new one to go on training.")
+            train = self._train_with_ranks if self._ranks else self._train
+            if not torch.are_deterministic_algorithms_enabled():
+                return train(args, kwargs)
+            with self._engine.deterministic_threads():
+                return train(args, kwargs)
 
     def _start_call(self) -> None:
         self._updated = False
@@ -168,8 +171,6 @@ class TrainStep:
         return self._end_call(args, kwargs, call, began, was_settled, result)
 
     def _end_call(self, args: Any, kwargs: Any, call: Call, began: float, was_settled: bool, result: Any) -> Any:
-        if self._updated:
-            torch.clear_autocast_cache()  # Around a whole loop, autocast would go on using casts of the old weights.
         if not was_settled:
             self._history.batch_size = batch_size(args, kwargs)
         self._history.add(call, began, time.perf_counter(), call.setting_up or not was_settled)
@@ -177,6 +178,10 @@ class TrainStep:
 
     def flush(self) -> None:
         """Update with the mean of what has accumulated so far, if anything has."""
+        with self._lock:
+            self._flush()
+
+    def _flush(self) -> None:
         self._updated = False
         if not self._pending:
             return
@@ -199,6 +204,7 @@ class TrainStep:
 
     def _update(self, call: Call) -> None:
         self._pending = 0
+        torch.clear_autocast_cache()  # Around a whole loop, autocast would go on using casts of the old weights.
         if self._ranks:
             self._ranks.combine(call, plain_update=self._max_norm is None and self._scaler is None)
         if call.updated_elsewhere or (call.all_updated and not any(map(why_not_native, self._optimizers))):
@@ -235,6 +241,10 @@ class TrainStep:
 
     def report(self) -> Report:
         """What scheduling has gained so far, and what ran eagerly. Print it, or use `save` or `to_dict`."""
+        with self._lock:
+            return self._report()
+
+    def _report(self) -> Report:
         if self._final_report is not None:
             return self._final_report
         reasons = [
@@ -244,7 +254,8 @@ class TrainStep:
         ]
         if self._scaler:
             reasons.append("optimizer: the gradient scaler calls its step()")
-        report = self._gradients.described(step_report(self._gradients, self._engine, self._history, reasons))
+        updates = update_findings(self._optimizers)
+        report = self._gradients.described(step_report(self._gradients, self._engine, self._history, reasons, updates))
         return self._ranks.described(report) if self._ranks else report
 
     def save_profile(self, path: FilePath) -> None:
@@ -257,12 +268,14 @@ class TrainStep:
 
     def synchronize(self) -> None:
         """Finish deferred work, and make the model and optimizer whole. Every rank calls it."""
-        if self._ranks and self._final_report is None:
-            self._ranks.synchronize()
+        with self._lock:
+            if self._ranks and self._final_report is None:
+                self._ranks.synchronize()
 
     def close(self) -> None:
         """Synchronize, and release threads and memory. The report stays; accumulated gradients are not applied."""
-        self._close(None)
+        with self._lock:
+            self._close(None)
 
     def _close(self, error: BaseException | None) -> None:
         if self._final_report is not None:
@@ -282,7 +295,8 @@ class TrainStep:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._close(error)
+        with self._lock:
+            self._close(error)
 
 
 def _gradients_for(
@@ -301,4 +315,4 @@ def _gradients_for(
 
     from opweave.step.gradients import Gradients
 
-    return Gradients(model, loss_fn, engine)
+    return Gradients(model, loss_fn, engine, optimizers)

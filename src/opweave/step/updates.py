@@ -61,9 +61,10 @@ def _step_without(optimizer: Optimizer, hidden: list[tuple[torch.Tensor, torch.T
 
 def native_update(parameter: torch.Tensor, gradient: torch.Tensor, view: OptimizerView) -> Callable[[], None] | None:
     """The update by the executor's kernel, with the settings of `view` whenever it is made; None if it cannot."""
-    if gradient.layout is not torch.strided or not parameter.is_cpu or (update := view.update_of(parameter)) is None:
+    is_plain = parameter.is_cpu and type(parameter) in (torch.Tensor, torch.nn.Parameter)
+    if not is_plain or gradient.layout is not torch.strided or type(gradient) is not torch.Tensor:
         return None
-    if type(parameter) not in (torch.Tensor, torch.nn.Parameter):
+    if (update := view.checked_update_of(parameter, gradient)) is None:
         return None
     layout = (parameter.dtype, parameter.shape, parameter.stride())
     alike = all(

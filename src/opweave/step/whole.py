@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from opweave.capture.optimizers import has_gradient_hooks
+from opweave.capture.hooks import has_gradient_hooks
 from opweave.capture.recording import Capture, Recording
+from opweave.capture.selfcheck.dry_run import DryRunError
 from opweave.capture.traced import Signature, TracedGraph
 from opweave.runtime.cpu.executor import InputsRefusedError
 from opweave.search.trial import EAGER
@@ -17,8 +18,6 @@ from opweave.step.results import check_loss
 from opweave.step.scheduled import Scheduled, UnschedulableError
 from opweave.step.tail import NO_TAIL, Tail, with_tail
 from opweave.step.updates import accumulate_gradients
-
-_MOST_TAILS = 4
 
 
 class WholeStep:
@@ -75,16 +74,16 @@ class WholeStep:
         tail, tail_inputs = (
             shape.tails.find(capture, targets, view, call.max_norm is not None) if view and plain else (NO_TAIL, [])
         )
-        scheduled = call.scheduled = self._scheduled(shape, capture, tail, call)
+        seed = capture.program.inputs[len(tensors)]
+        inputs = [*tensors, torch.full(seed.sizes, call.loss_scale, dtype=seed.dtype, device="cpu"), *tail_inputs]
+        try:
+            scheduled = call.scheduled = self._scheduled(shape, capture, tail, inputs, call)
+        except DryRunError:  # Eager raises the real error, and the next call tries again.
+            return self._run_eagerly(args, call)
         trial = call.trial = scheduled.tuner.trial
         call.setting_up = not scheduled.settled
         if trial is EAGER:
-            call.catch_up()
-            call.plain_eager = True
-            call.eager_ops += self.traced.size
-            return self.traced.run(args)
-        seed = capture.program.inputs[len(tensors)]
-        inputs = [*tensors, torch.full(seed.sizes, call.loss_scale, dtype=seed.dtype, device="cpu"), *tail_inputs]
+            return self._run_eagerly(args, call)
         if call.interleaver and scheduled.settled and plain:
             call.shield.hold()
             if (outputs := call.interleaver.run_in_pieces(scheduled, capture, inputs)) is not None:
@@ -112,13 +111,23 @@ class WholeStep:
         call.plans, call.scheduled_ops, call.backward_done = plans, scheduled.size, True
         return outputs
 
-    def _scheduled(self, shape: Shape, capture: Capture, tail: Tail, call: Call) -> Scheduled:
-        key = (tail, call.max_norm)
-        if (scheduled := shape.programs.get(key)) is None:
-            if len(shape.programs) == _MOST_TAILS:
-                del shape.programs[next(iter(shape.programs))]
-            scheduled = shape.programs[key] = Scheduled(with_tail(capture, tail, call.max_norm), self._engine)
-        return scheduled
+    def _scheduled(
+        self, shape: Shape, capture: Capture, tail: Tail, inputs: list[torch.Tensor], call: Call
+    ) -> Scheduled:
+        def prepare(operands: Sequence[torch.Tensor] | None) -> Scheduled:
+            return Scheduled(with_tail(capture, tail, call.max_norm), self._engine, operands)
+
+        def final_inputs() -> list[torch.Tensor]:
+            call.catch_up()
+            return inputs
+
+        return shape.scheduled((tail, call.max_norm), prepare, final_inputs)
+
+    def _run_eagerly(self, args: Sequence[Any], call: Call) -> Sequence[Any]:
+        call.catch_up()
+        call.plain_eager = True
+        call.eager_ops += self.traced.size
+        return self.traced.run(args)
 
 
 def are_plain_leaves(tensors: list[torch.Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """Keep the activations of 2-D convolutions in channels_last, without touching the user's tensors.
 
-Convolutions start the layout, and operators known to work on any strides pass it on. Every other operator
+Convolutions start the layout, and operators that are tested to agree across layouts pass it on. Every other operator
 reads a copy in the recorded layout, so views, random draws and outputs see exactly what eager saw. A buffer
 keeps its recorded layout if it is an output, or is written by such another operator.
 """
@@ -23,6 +23,7 @@ _PASS_IT_ON = frozenset(
     for suffix in ("", "_", "_backward")
 )
 _READ_ANY_STRIDES = frozenset({"mean", "sum", "amax"})
+_CHANNEL_BLOCK = 16
 
 
 def to_channels_last(program: Program) -> Program:
@@ -41,13 +42,40 @@ def _is_channels_last(ref: Ref) -> bool:
 
 
 def _is_convolution(instruction: Instruction) -> bool:
-    return instruction.type in _CONVOLUTIONS and all(
-        len(ref.sizes) == 4 and ref.numel for ref in instruction.args[:2] if type(ref) is Ref
-    )
+    """Of those that may run in channels_last."""
+    if instruction.type not in _CONVOLUTIONS or instruction.op.namespace != "aten":
+        return False
+    on_images = all(type(ref) is Ref and len(ref.sizes) == 4 and ref.numel for ref in instruction.args[:2])
+    return on_images and not _corrupts_memory(instruction)
+
+
+def _corrupts_memory(convolution: Instruction) -> bool:
+    """In channels_last, oneDNN's weight gradient for a strided 1 x 1 kernel writes past a partial block of channels."""
+    if convolution.type != "convolution_backward":
+        return False
+    _, _, weight, _, stride, *_, (_, wants_weight, wants_bias) = convolution.args
+    is_strided_product = weight.sizes[2:] == (1, 1) and max(stride) > 1
+    return is_strided_product and weight.sizes[1] % _CHANNEL_BLOCK != 0 and bool(wants_weight or wants_bias)
 
 
 def _passes_it_on(instruction: Instruction) -> bool:
-    return not instruction.ordered and (instruction.type in _PASS_IT_ON or schema_of(instruction.op).pointwise)
+    if instruction.ordered:
+        return False
+    if instruction.type.startswith("upsample") and not _scales_by_whole_numbers(instruction):
+        return False
+    return instruction.type in _PASS_IT_ON or schema_of(instruction.op).pointwise
+
+
+def _scales_by_whole_numbers(upsampling: Instruction) -> bool:
+    """At other scales, PyTorch's kernels for the two layouts pick different pixels."""
+    if upsampling.op._overloadname != "default":
+        return False
+    image, large = upsampling.args[:2]
+    small = upsampling.args[2][2:] if upsampling.type.endswith("_backward") else image.sizes[2:]
+    return all(
+        after % before == 0 and scale in (None, after // before)
+        for before, after, scale in zip(small, large, upsampling.args[-2:], strict=True)
+    )
 
 
 def _moved(ref: Ref, base: Ref) -> Ref | None:
@@ -69,7 +97,7 @@ class _Relayout:
         self.program = program.copy()
         self.program.instructions = []
         self.bases = program.bases()
-        self.relaid: set[int] = set()
+        self.relaid = self.program.relaid = dict(program.relaid)
         self.copies: dict[int, dict[tuple[Ref, torch.memory_format], Ref]] = {}  # Valid until the buffer is written.
         self.fixed = {ref.buffer for ref in program.outputs}
         for instruction in program.instructions:
@@ -125,8 +153,10 @@ class _Relayout:
     def _result(self, ref: Ref | None) -> Ref | None:
         if ref is None or ref.buffer in self.fixed or not self._can_move(ref):
             return ref
-        self.relaid.add(ref.buffer)
-        return _moved(ref, ref)
+        moved = _moved(ref, ref)
+        assert moved is not None
+        self.relaid[ref.buffer] = moved
+        return moved
 
     def _read(self, ref: Ref, reader: Instruction, any_strides: bool) -> Ref:
         if ref.buffer not in self.relaid:
@@ -145,5 +175,5 @@ class _Relayout:
             strides = channels_last_strides(ref.sizes) if layout is torch.channels_last else None
             copies[ref, layout] = copy = self.program.new_buffer(ref.dtype, ref.sizes, strides)
             clone = Instruction(torch.ops.aten.clone.default, (ref, layout), (copy,), (), reader.phase, reader.place)
-            self.program.instructions.append(clone)
+            self.program.instructions.append(replace(clone, origin=reader.origin))
         return copies[ref, layout]

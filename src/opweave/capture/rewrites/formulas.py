@@ -9,7 +9,7 @@ import torch
 
 from opweave.capture.program import Instruction, Ref
 
-_COPY, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _IF_AT_MOST, _EXP, _TANH, _ERF = range(9)
+_COPY, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _IF_AT_MOST, _IF_BELOW, _EXP, _TANH, _ERF = range(10)
 _OPERANDS = 4
 _CUBIC, _ROOT_TWO_OVER_PI = 0.044715, math.sqrt(2 / math.pi)  # Of GELU's approximation by tanh.
 
@@ -46,6 +46,11 @@ class Term:
 def _if_at_most(*operands: Term | float) -> Term:
     """(value, limit, then, otherwise). A NaN is not at most anything."""
     return Term(_IF_AT_MOST, operands)
+
+
+def _if_below(*operands: Term | float) -> Term:
+    """(value, limit, then, otherwise). A NaN is not below anything, nor is anything below it."""
+    return Term(_IF_BELOW, operands)
 
 
 def _sigmoid(x: Term) -> Term:
@@ -98,11 +103,12 @@ _FORMULAS: dict[str, Callable[..., Term | None]] = {
     "relu": lambda x: _if_at_most(x, 0, 0, x),
     "threshold_backward": lambda gradient, x, limit: _if_at_most(x, limit, 0, gradient),
     "leaky_relu": lambda x, slope: _if_at_most(x, 0, x * slope, x),
-    "leaky_relu_backward": lambda gradient, x, slope, _: _if_at_most(x, 0, gradient * slope, gradient),
+    "leaky_relu_backward": lambda gradient, x, slope, _: _if_below(0, x, gradient, gradient * slope),
     "hardtanh": lambda x, low, high: _if_at_most(x, low, low, _if_at_most(high, x, high, x)) if low < high else None,
-    "hardtanh_backward": lambda gradient, x, low, high: _if_at_most(x, low, 0, _if_at_most(high, x, 0, gradient)),
+    "hardtanh_backward": lambda gradient, x, low, high: _if_below(low, x, _if_below(x, high, gradient, 0), 0),
 }
 _OVERLOADS = frozenset({"", "Tensor", "Scalar", "Tensor_Scalar"})
+_VECTOR_PAIR = 32
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
@@ -114,6 +120,8 @@ def has_formula(instruction: Instruction) -> bool:
         return False
     if instruction.type.rstrip("_") == "pow" and type(args[1]) is Ref:
         return False
+    if instruction.type == "hardtanh_backward" and args[0].numel % _VECTOR_PAIR:
+        return False  # PyTorch's kernel stops a NaN's gradient in whole vectors, but passes it in what is left over.
     numbers = [_number(arg) for arg in args if isinstance(arg, int | float | torch.Tensor)]
     ordinary = all(abs(number) <= _LARGEST_FLOAT32 for number in numbers)
     return ordinary and formula(instruction, lambda ref: Term(source=ref)) is not None

@@ -53,5 +53,10 @@ class Uses:
 def with_replaced(program: Program, replacements: Mapping[int, Sequence[Instruction]]) -> Program:
     if not replacements:
         return program
-    instructions = [new for number, old in enumerate(program.instructions) for new in replacements.get(number, (old,))]
+    instructions: list[Instruction] = []
+    for number, old in enumerate(program.instructions):
+        if number in replacements:
+            instructions += [replace(new, origin=old.origin) for new in replacements[number]]
+        else:
+            instructions.append(old)
     return replace(program, instructions=instructions)

@@ -9,6 +9,7 @@ import msgspec
 
 from opweave.core.errors import OpweaveError
 from opweave.formats.torch_trace.arguments import NO_ARGUMENTS, Arguments, integer, read_arguments
+from opweave.formats.torch_trace.repair import repaired
 
 Kind = Literal["operator", "annotation", "call", "kernel", "memcpy", "memset", "sync"]
 
@@ -23,8 +24,6 @@ _KINDS: dict[str, Kind] = {
     "kernel": "kernel",
     "cuda_sync": "sync",
 }
-# Kineto prints some values as C++ does, which is not JSON.
-_BARE_WORD = re.compile(rb'(?<=": )(?:-?inf|-?nan|undefined)(?=\s*[,}])')
 _ABSENT = msgspec.Raw(b"null")
 
 
@@ -84,9 +83,7 @@ def _read_file(data: bytes) -> _File:
         try:
             file = _decode_file(data)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            if not _BARE_WORD.search(data):
-                raise
-            file = _decode_file(_BARE_WORD.sub(b"null", data))
+            file = _decode_file(repaired(data))
     except msgspec.ValidationError as error:
         raise OpweaveError(f"not a Chrome trace: {error}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

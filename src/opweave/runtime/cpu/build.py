@@ -1,5 +1,6 @@
 """Builds the C++ executor on first use, caches it, and loads it."""
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -13,13 +14,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import torch
 from filelock import FileLock
 
 from opweave.capture import operators
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
-from opweave.machine.cache import cache_folder
+from opweave.machine.cache import cache_folder, cached_files
 from opweave.machine.cores import processor
 
 SOURCES = Path(__file__).parent / "native"
@@ -44,25 +46,49 @@ def executor_problem() -> str | None:
     with _lock:
         if not _outcome:
             try:
-                operators.declare()
-                torch.ops.load_library(str(built_library()))
+                load_executor()
                 _outcome.append(None)
             except (OpweaveError, OSError) as error:
                 _outcome.append(str(error))
         return _outcome[0]
 
 
-def built_library() -> Path:
-    library = cache_folder("executor") / f"{_build_key()}.so"
-    if not _is_intact(library):
+def load_executor() -> None:
+    """From the cache, or else after building it. Without a compiler, one that any toolchain built will do."""
+    operators.declare()
+    try:
         compiler = _find_compiler()
-        with FileLock(library.with_suffix(".lock")):
-            if not _is_intact(library):
-                _build(compiler, library)
-    return library
+    except OpweaveError:
+        if _load_cached(f"{_source_key()}-*.so"):
+            return
+        raise
+    name = f"{_source_key()}-{_toolchain_key(compiler)}.so"
+    if _load_cached(name):
+        return
+    library = cache_folder("executor") / name
+    with FileLock(library.with_suffix(".lock")):
+        if not _load_cached(name):  # Another process may have built it meanwhile.
+            _build(compiler, library)
+            torch.ops.load_library(str(library))
 
 
-def _build_key() -> str:
+def _load_cached(pattern: str) -> bool:
+    for library in filter(_is_intact, cached_files("executor", pattern)):
+        with contextlib.suppress(OSError):
+            torch.ops.load_library(str(library))
+            return True
+    return False
+
+
+def _toolchain_key(compiler: list[str]) -> str:
+    """The compiler, and the C and C++ runtimes of this process, which a conda environment has its own of."""
+    version = subprocess.run([*compiler, "--version"], capture_output=True, timeout=_BUILD_TIMEOUT_S).stdout
+    mapped = {Path(region.path).name for region in psutil.Process().memory_maps()}
+    runtimes = sorted(name for name in mapped if name.startswith(("libstdc++", "libc++")))
+    return hashlib.sha256(repr((compiler, version, runtimes, platform.libc_ver())).encode()).hexdigest()[:12]
+
+
+def _source_key() -> str:
     digest = hashlib.sha256(
         repr((torch.__version__, torch.version.git_version, processor(), _FLAGS_BY_SOURCE)).encode()
     )

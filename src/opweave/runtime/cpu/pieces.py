@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opweave.capture.dependencies import graph_of
-from opweave.capture.pieces import Cut, Piece, Value
+from opweave.capture.pieces import Cut, Piece, Value, bytes_held_beside
 from opweave.capture.program import Program, Ref, flat_view, view_of
 from opweave.capture.segments import Segment
 from opweave.core.check import check_plan
@@ -18,6 +18,8 @@ from opweave.core.graph import Graph
 from opweave.core.topology import Topology
 from opweave.runtime.cpu.executor import InputsRefusedError, LoadedPlan, LoadedProgram
 from opweave.search.race import Request
+
+_NO_ROOM = 1  # As a limit in bytes: planners raise it to what eager's order needs.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Tuned:
     costs: Costs
     topology: Topology
     schedule: str
+    memory_limit_bytes: int | None
 
     @property
     def seconds(self) -> list[float]:
@@ -37,23 +40,33 @@ class Tuned:
 
 
 class LoadedPieces:
-    def __init__(self, tuned: Tuned, cut: Cut, own: Iterable[int]) -> None:
-        """`own` are the pieces that run in this process."""
+    def __init__(self, tuned: Tuned, cut: Cut, own: Iterable[int], in_order: bool) -> None:
+        """`own` are the pieces that run in this process; `in_order`, if each runs once, after those before it.
+
+        Otherwise the caller's schedule has spent the memory limit, and a piece may use no more than in eager's order.
+        """
         self.cut = cut
-        self.plans = {piece: _load(tuned, cut.pieces[piece]) for piece in own}
+        if tuned.memory_limit_bytes is None:
+            limits_bytes: Sequence[int | None] = [None] * len(cut.pieces)
+        elif in_order:
+            limits_bytes = [max(tuned.memory_limit_bytes - held, _NO_ROOM) for held in bytes_held_beside(cut)]
+        else:
+            limits_bytes = [_NO_ROOM] * len(cut.pieces)
+        self.plans = {piece: _load(tuned, cut.pieces[piece], limits_bytes[piece]) for piece in own}
         self.uses = Counter(value for piece in self.plans for value in cut.pieces[piece].inputs)
         self.size = sum(len(cut.pieces[piece].instructions) for piece in self.plans)
 
 
-def _load(tuned: Tuned, piece: Piece) -> LoadedPlan | None:
+def _load(tuned: Tuned, piece: Piece, limit_bytes: int | None) -> LoadedPlan | None:
     """Each piece is planned by itself, from the whole program's costs."""
     if not piece.instructions:
         return None
     graph = graph_of(piece.program, [1] * len(piece.instructions), gate_backward=False)
     costs = replace(tuned.costs, curves=tuple(tuned.costs.curves[number] for number in piece.instructions))
     plain = len(tuned.topology.cores) == 1 or torch.are_deterministic_algorithms_enabled()
-    plan = Request([graph], tuned.topology, "serial" if plain else tuned.schedule, None).plans(0, costs)[0]
-    check_plan(graph, plan, tuned.topology)
+    request = Request([graph], tuned.topology, "serial" if plain else tuned.schedule, limit_bytes)
+    plan = request.plans(0, costs)[0]
+    check_plan(graph, plan, tuned.topology, request.problem(0, costs).memory_limit_bytes)
     program = LoadedProgram(Segment(piece.program, 0), [[tuned.kernels[number]] for number in piece.instructions])
     return LoadedPlan(program, graph, plan, [0] * len(graph.ops), tuned.topology)
 

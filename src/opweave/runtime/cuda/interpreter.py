@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from opweave.capture.evaluation import evaluate
 from opweave.capture.places import name_place
 from opweave.capture.program import Program, Ref, flat_view, view_of
 from opweave.core.streams import Access, Command
@@ -50,21 +51,12 @@ class Interpreter:
 
     def execute(self, number: int, values: Values) -> None:
         item = self.program.instructions[number]
-        args: list[Any] = list(item.args_with(lambda ref: self._tensor(ref, values)))  # type: ignore[arg-type, return-value]
-        arguments = item.op._schema.arguments if hasattr(item.op, "_schema") else ()
-        keywords = {argument.name: args.pop() for argument in reversed(arguments) if argument.kwarg_only}
         try:
-            returned = item.op(*args, **keywords)
+            results = evaluate(item, lambda ref: self._tensor(ref, values))
         except Exception as error:
             name_place(error, item.place)
             raise
-        entries = returned if isinstance(returned, tuple | list) else (returned,)
-        tensors = [tensor for entry in entries for tensor in (entry if isinstance(entry, tuple | list) else (entry,))]
-        for ref, tensor in zip(item.results, tensors, strict=False):
-            if ref:  # Views of it count on the recorded strides.
-                if tensor.shape == ref.sizes and not ref.has_strides(tensor.stride()):
-                    tensor = tensor.new_empty_strided(ref.sizes, ref.strides).copy_(tensor)
-                values[ref.buffer] = tensor
+        values.update((ref.buffer, tensor) for ref, tensor in results.items())
 
     def _tensor(self, ref: Ref, values: Values) -> torch.Tensor:
         tensor, base = values[ref.buffer], self._bases[ref.buffer]

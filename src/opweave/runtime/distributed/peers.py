@@ -33,8 +33,8 @@ class Peers:
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         self.failure: str | None = None
         try:
-            if dist.get_backend() != "nccl":  # It fails at once if a rank is already dead; making a group would wait.
-                dist.all_reduce(torch.zeros(1))
+            if _default_group_serves_cpus():  # It fails at once if a rank is already dead; making a group would wait.
+                dist.all_reduce(torch.zeros(1, device="cpu"))
             lifeline = dist.new_group(backend="gloo", timeout=self._patience)
             dist.barrier(lifeline)
             self.control = dist.new_group(backend="gloo", timeout=timeout)  # Small messages must not queue behind...
@@ -125,6 +125,11 @@ class Peers:
                 self.start_receive(ready, source, _READY_TAG).wait(self._patience)
             dist.broadcast_object_list(box, source, self.control)
         return box[0]
+
+
+def _default_group_serves_cpus() -> bool:
+    """Its backends read like "cpu:gloo,cuda:nccl"."""
+    return any(pair.startswith("cpu:") for pair in dist.get_backend_config().split(","))
 
 
 def _join_default_group(backend: str, timeout: timedelta) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 from torch.optim import Optimizer
 
-from opweave.capture.dynamo import WATCHED, CompiledLoss, UncapturableError, is_being_watched
+from opweave.capture.dynamo import WATCHED, CompiledLoss, UncapturableError, is_backward_watched
 from opweave.capture.guards import traced_whole
 from opweave.reports.report import Report
 from opweave.runtime.cuda.device import Gpu
@@ -42,7 +42,7 @@ class GpuGradients(EagerGradients):
     def _forward(self, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
         for step in self._steps:
             step.ran = None
-        if watched := is_being_watched():
+        if watched := is_backward_watched():
             self._engine.fallbacks[WATCHED] = None
         if self._compiled is None or watched:
             return super()._forward(args, kwargs, call)
@@ -62,7 +62,7 @@ class GpuGradients(EagerGradients):
         return result if is_users else super()._forward(args, kwargs, call)
 
     def _compile(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
-        traced, position = traced_whole(module, self._gpu.device)
+        traced, position = traced_whole(module, self._optimizers, self._gpu.device)
         if position is None:
             return module.forward
         step = GpuStep(traced, position, self._engine, self._gpu, self._optimizers)

@@ -94,11 +94,6 @@ class GpuStep(WholeStep):
             raise MismatchError(f"in its first run, the {contest.arm} plan differed from eager in {difference}")
         contest.verified.add(contest.arm)
 
-    def _run_eagerly(self, args: Sequence[Any], call: Call) -> Sequence[Any]:
-        call.plain_eager = True
-        call.eager_ops += self.traced.size
-        return self.traced.run(args)
-
 
 def _kernel_settings() -> Hashable:
     """A CUDA graph keeps the kernels that these chose. The older flags for TF32 set the newer ones too."""

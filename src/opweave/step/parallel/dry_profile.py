@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from opweave.capture.program import Program
+from opweave.capture.rewrites.variants import WITHIN_LAYERS
 from opweave.core.costs import Costs
 from opweave.reports.run import Run
 from opweave.runtime.cpu.executor import InputsRefusedError, release_recycled_memory
@@ -26,26 +27,38 @@ class DryProfiles:
     """Every rank measures, so that the machine is as busy as in training; all then use rank 0's figures."""
 
     def __init__(self, engine: Engine, peers: Peers) -> None:
-        self._engine, self._peers = Engine(replace(engine.settings, memory_limit_bytes=None)), peers
+        self._engine, self._peers = engine, peers
+        self._unlimited = Engine(replace(engine.settings, memory_limit_bytes=None))  # No rank trains the whole.
+        self._unlimited.self_check = engine.self_check
         self._choices: dict[Hashable, _Choices] = {}
         self.run: Run | None = None
 
     def tuned(self, program: Program, scratch: Sequence[torch.Tensor] | None) -> Tuned:
         structure = tuple(instruction.type for instruction in program.instructions)
-        if scratch is not None and structure not in self._choices:
-            timed = not torch.are_deterministic_algorithms_enabled()
-            self._choices[structure] = self._peers.shared(self._measure(program, scratch) if timed else _Choices())
+        if scratch is not None and not torch.are_deterministic_algorithms_enabled():
+            seed = program.inputs[-1]
+            inputs = [*scratch, torch.ones(seed.sizes, dtype=seed.dtype, device="cpu")]
+            self._check(program, inputs)
+            if structure not in self._choices:
+                self._choices[structure] = self._peers.shared(self._measure(program, inputs))
         return tuned_as(program, *self._choices.get(structure, _Choices()), self._engine)
 
-    def _measure(self, program: Program, scratch: Sequence[torch.Tensor]) -> _Choices:
-        seed = program.inputs[-1]
+    def _check(self, program: Program, inputs: Sequence[torch.Tensor]) -> None:
+        """All ranks must run one program, so none uses what any has rejected."""
+        check = self._engine.self_check
+        check.verify(program, WITHIN_LAYERS, inputs)
+        for rejected in self._peers.gathered(check.findings.rejected):
+            check.findings.rejected = check.findings.rejected | rejected
+
+    def _measure(self, program: Program, inputs: Sequence[torch.Tensor]) -> _Choices:
         try:
             with torch.random.fork_rng(devices=[]):
-                inputs = [*scratch, torch.ones(seed.sizes, dtype=seed.dtype, device="cpu")]
-                trial, self.run = Scheduled(program, self._engine, spread=True).profile_dry(inputs)
+                trial, self.run = Scheduled(program, self._unlimited, inputs, rewrites=WITHIN_LAYERS).profile_dry(
+                    inputs
+                )
         except InputsRefusedError:
             return _Choices()
         finally:
-            self._engine.close()
+            self._unlimited.close()
             release_recycled_memory()
         return _Choices(trial.variant, trial.kernels, self.run.costs)

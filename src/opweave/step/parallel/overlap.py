@@ -46,7 +46,7 @@ class Overlap:
         """`forward` is that pass in groups of operators, each after how many arrivals it may start."""
         groups = [*(ops for _, ops in forward), *backward_groups(tuned.graph, weights, exchange)]
         self._capture, self._exchange = capture, exchange
-        self._pieces = LoadedPieces(tuned, cut(tuned.program, groups), range(len(groups)))
+        self._pieces = LoadedPieces(tuned, cut(tuned.program, groups), range(len(groups)), in_order=True)
         self._needed = [needed for needed, _ in forward]
         made = {numbers[at]: (at, parts[0]) for at, parts in capture.gradients if at in numbers}
         self._not_sent = [(at, parts[0]) for at, parts in capture.gradients if at not in numbers]

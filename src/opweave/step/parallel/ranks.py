@@ -98,6 +98,7 @@ class Ranks(ABC):
             self.abandon(error)
             raise
         finally:
+            torch.clear_autocast_cache()  # Other ranks may have sent new weights.
             if not self.is_whole:
                 self.fence.put_up()
 

@@ -224,6 +224,7 @@ class Replicas(Ranks):
             with torch.inference_mode(False):
                 self._behind.apply(len(self._all_parameters), keep_gradients=True)
             self._behind = None
+            torch.clear_autocast_cache()
 
     def release(self) -> None:
         self._overlaps.clear()

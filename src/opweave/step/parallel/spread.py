@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opweave.capture.dynamo import UncapturableError
-from opweave.capture.optimizers import has_gradient_hooks
+from opweave.capture.hooks import has_gradient_hooks
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture
 from opweave.capture.rewrites.shared_weights import with_partial_gradients
@@ -36,6 +36,7 @@ from opweave.step.parallel.stages import Stages
 from opweave.step.parallel.staging import (
     Arranger,
     Staged,
+    halves_of_custom_calls,
     require_own_memory,
     require_reorderable,
     users_of_written_inputs,
@@ -145,9 +146,8 @@ class Spread(Ranks):
         state = {position: tensor for position, tensor in enumerate(inputs) if id(tensor) in self._shards.numbers}
         require_reorderable(program, state, several=isinstance(self._strategy, Pipeline))
         tuned = self._profiles.tuned(program, scratch)
-        arrangement = self._arranger.arrange(
-            tuned, list(users_of_written_inputs(tuned.program).values()), self._microbatches
-        )
+        together = [*users_of_written_inputs(tuned.program).values(), *halves_of_custom_calls(tuned.program)]
+        arrangement = self._arranger.arrange(tuned, together, self._microbatches)
         outputs = sum(type(output) is Ref for output in capture.outputs)
         return Staged(tuned, arrangement, outputs, parts, self.peers.rank, self.peers.size)
 

@@ -34,7 +34,7 @@ class Arranger(Protocol):
     planned: Picture | None
 
     def arrange(self, tuned: Tuned, together: Sequence[Sequence[int]], microbatches: int) -> Arrangement:
-        """The operators of each entry of `together` change one tensor in place, so they need one rank."""
+        """The operators of each entry of `together` need one rank, as when they change one tensor in place."""
 
     def turns(self, staged: Sequence["Staged"]) -> tuple[list[Turn], Hashable]:
         """This rank's, given each micro-batch's program; and the whole plan, for comparing with other ranks."""
@@ -62,7 +62,8 @@ class Staged:
         program, ranks = tuned.program, arrangement.ranks
         self.tuned, self.ranks = tuned, ranks
         self.cut = whole = cut(program, arrangement.groups)
-        self.pieces = LoadedPieces(tuned, whole, [piece for piece, owner in enumerate(ranks) if owner == rank])
+        own = [piece for piece, owner in enumerate(ranks) if owner == rank]
+        self.pieces = LoadedPieces(tuned, whole, own, in_order=False)
         results = [whole.final[ref.buffer] for ref in program.outputs[:outputs]]
         self.held = Counter(results)
         self.messages = [  # All ranks', for one micro-batch.
@@ -103,6 +104,13 @@ def users_of_written_inputs(program: Program) -> dict[int, list[int]]:
     """By position, for each input that the program changes."""
     uses = Uses(program)
     return {position: uses.users[program.inputs[position].buffer] for position in program.written_inputs()}
+
+
+def halves_of_custom_calls(program: Program) -> list[list[int]]:
+    """The token that leads from a custom operator's forward call to its backward one means nothing on another rank."""
+    uses = Uses(program)
+    tokens = [item.results[0] for item in program.instructions if item.op._opname == "custom_forward"]
+    return [[uses.maker[token.buffer], *uses.users[token.buffer]] for token in tokens if token]
 
 
 def require_reorderable(program: Program, state: Mapping[int, torch.Tensor], several: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from opweave.capture.dynamo import WATCHED, CompiledLoss, UncapturableError, is_being_watched, loss_position
+from opweave.capture.dynamo import WATCHED, CompiledLoss, UncapturableError, is_backward_watched, loss_position
 from opweave.capture.guards import FROZEN_PYTHON_GENERATOR, freezes_python_generator, tighten_guards
 from opweave.capture.loss import loss_of
 from opweave.capture.program import Ref
@@ -54,7 +54,7 @@ class Tracer:
         self._latest: Traced | None = None
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-        if is_being_watched():
+        if is_backward_watched():
             raise UncapturableError(WATCHED)
         self._latest = None
         result = self._compiled(self._loss_fn, self._model, args, kwargs)
@@ -74,7 +74,7 @@ class Tracer:
     def _compile(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
         if freezes_python_generator():
             raise UncapturableError(FROZEN_PYTHON_GENERATOR)
-        tighten_guards()
+        tighten_guards(module)
         traced, position = TracedGraph(module), loss_position(module)
         if traced.problem or position is None:
             raise UncapturableError(traced.problem or "loss_fn returns no loss")

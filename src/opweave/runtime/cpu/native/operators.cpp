@@ -1,6 +1,7 @@
 // The operators that opweave adds to PyTorch's. Their schemas are in capture/operators.py.
 #include <torch/library.h>
 
+#include "operators/conditions.h"
 #include "operators/convolutions.h"
 #include "operators/normalisation.h"
 #include "operators/pointwise.h"
@@ -38,6 +39,7 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("bernoulli_", bernoulli);
   library.impl("get_random_state", get_random_state);
   library.impl("set_random_state", set_random_state);
+  library.impl("require", require);
   library.impl("gate", gate);
 }
 

@@ -1,5 +1,6 @@
 """Which server holds which part of each weight; and putting the parts together again."""
 
+import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from opweave.step.updates import parameters_of
 # These treat each element by itself, so they may be given a tensor in parts.
 _ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adamax, optim.NAdam)
 _ELEMENTWISE += (optim.RAdam, optim.Adadelta, optim.ASGD, optim.Rprop)  # type: ignore[assignment]
-_PLAIN = (bool, int, float, str, tuple, type(None), torch.Tensor)
+_NUMBERS_AND_TEXT = (bool, int, float, str, type(None))
+_MEMBERS = ("params", "param_names")  # A group's other keys are its settings.
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -41,6 +43,7 @@ class Layout:
                 servers,
                 [type(owner) in _ELEMENTWISE for owner in self.owners],
             )
+        self._first_groups = [dict(group) for group in self._groups()]
         self.parts_of: list[list[int]] = [[] for _ in self.parameters]
         self.bytes_by_server = [0] * servers
         for number, part in enumerate(self.parts):
@@ -63,11 +66,21 @@ class Layout:
         return self.slice_of(self.parameters[self.parts[number].weight], number)
 
     def settings(self) -> Settings:
-        return [
-            {key: value for key, value in group.items() if isinstance(value, _PLAIN)}
-            for optimizer in self.optimizers
-            for group in optimizer.param_groups
-        ]
+        """Of any type. One that cannot be sent is left out while it is still the one that the servers have."""
+        settings: Settings = []
+        for group, first in zip(self._groups(), self._first_groups, strict=False):
+            own = {key: value for key, value in group.items() if key not in _MEMBERS}
+            for key in [key for key, value in own.items() if not _can_be_sent(value)]:
+                if (value := own.pop(key)) is not first.get(key):
+                    raise OpweaveError(
+                        f"The optimizer's setting {key!r} has changed to a {type(value).__name__}, which cannot be "
+                        "sent to a ParameterServer. Use a value that can be pickled."
+                    )
+            settings.append(own)
+        return settings
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def stamp(self) -> list[tuple[int, int]]:
         """It changes when a weight is written or replaced, and when an optimizer is loaded or extended."""
@@ -93,6 +106,16 @@ class Layout:
         for position, buffer in enumerate(own):
             if position in buffers and buffers[position].shape == buffer.shape:  # A cache may grow with the batch.
                 buffer.detach().copy_(buffers[position])
+
+
+def _can_be_sent(value: Any) -> bool:
+    if type(value) in _NUMBERS_AND_TEXT:
+        return True
+    try:
+        pickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return False
+    return True
 
 
 def _joined(parameter: torch.Tensor, states: list[dict[str, Any]]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from opweave.capture.optimizers import OptimizerView
@@ -49,7 +50,7 @@ class Shard:
         """Only what some worker has changed is set, since an optimizer may keep running figures in its groups."""
         for number, (given, first) in enumerate(zip(settings, self._first_settings, strict=True)):
             for key, value in given.items():
-                if (number, key) in self._scheduled or key not in first or value != first[key]:
+                if (number, key) in self._scheduled or key not in first or not np.array_equal(value, first[key]):
                     self._scheduled.add((number, key))
                     self._groups[number][key] = value
 

@@ -10,6 +10,7 @@ namespace opweave {
 
 constexpr int64_t kRowsPerSum = 256;  // Summed in float32; these sums are then added in float64.
 constexpr int64_t kRowsAtOnce = 4;
+constexpr double kMostCancellation = 16;  // The variance may lose four bits.
 
 inline int parts_for(const Matrix& matrix) {
   return std::min<int64_t>(threads_for(matrix.rows * matrix.columns * 16), matrix.rows);
@@ -37,11 +38,11 @@ void latest_first(const Matrix& matrix, Body body) {
 
 struct ColumnSums;
 
-// Two sums per column. `add(rows, first, second)` adds to zeroed floats; `carry` adds those to the doubles.
-template <typename Add, typename Carry>
+// `add(rows, first, second)` adds to two zeroed rows of floats; `carry` adds those to `Totals` rows of doubles.
+template <int Totals, typename Add, typename Carry>
 std::vector<double> sum_columns(const Matrix& matrix, Add add, Carry carry) {
   const int64_t parts = parts_for(matrix), pitch = whole_vectors(matrix.columns);
-  std::vector<double> totals(parts * 2 * pitch);
+  std::vector<double> totals(parts * Totals * pitch);
   in_parts(parts, [&](int64_t part) {
     const Range own = part_of({0, matrix.rows}, part, parts);
     float* sums = scratch<ColumnSums>(2 * pitch);
@@ -49,20 +50,41 @@ std::vector<double> sum_columns(const Matrix& matrix, Add add, Carry carry) {
       const Range rows{row, std::min(row + kRowsPerSum, own.end)};
       std::fill_n(sums, 2 * pitch, 0.f);
       add(rows, sums, sums + pitch);
-      carry(rows, sums, sums + pitch, &totals[part * 2 * pitch], &totals[(part * 2 + 1) * pitch]);
+      carry(rows, sums, sums + pitch, &totals[part * Totals * pitch]);
     }
   });
   for (int64_t part = 1; part < parts; ++part) {
 #pragma omp simd
-    for (int64_t i = 0; i < 2 * pitch; ++i) totals[i] += totals[part * 2 * pitch + i];
+    for (int64_t i = 0; i < Totals * pitch; ++i) totals[i] += totals[part * Totals * pitch + i];
   }
   return totals;
 }
 
-// Moments are taken about a nearby value, the first row's, so that a large mean does not cancel the variance.
+// In float64 and two passes, for up to a vector of columns.
+inline void find_moments_exactly(const Matrix& input, Range columns, float* means, float* variances) {
+  double sums[kLanes] = {}, squares[kLanes] = {};
+  for (int64_t row = 0; row < input.rows; ++row) {
+    const float* values = input.row(row) + columns.begin;
+#pragma omp simd
+    for (int64_t i = 0; i < columns.size(); ++i) sums[i] += values[i];
+  }
+  for (double& sum : sums) sum /= input.rows;
+  for (int64_t row = 0; row < input.rows; ++row) {
+    const float* values = input.row(row) + columns.begin;
+#pragma omp simd
+    for (int64_t i = 0; i < columns.size(); ++i) squares[i] += (values[i] - sums[i]) * (values[i] - sums[i]);
+  }
+  for (int64_t i = 0; i < columns.size(); ++i) {
+    means[columns.begin + i] = sums[i];
+    variances[columns.begin + i] = squares[i] / input.rows;
+  }
+}
+
+// One pass. Each block of rows takes its moments about its first row, so that a large mean does not cancel the variance.
+// That row may be an outlier, and then the squares are far larger than the variance: such columns are done again.
 inline void find_statistics(const Matrix& input, const Normalisation& norm, double momentum, double eps) {
   const int64_t columns = input.columns, pitch = whole_vectors(columns);
-  const auto totals = sum_columns(
+  const auto totals = sum_columns<3>(
       input,
       [input](Range range, float* sums, float* squares) {
         each_vector(range, input.columns, [&](Range rows, int64_t at, First lanes) {
@@ -77,7 +99,8 @@ inline void find_statistics(const Matrix& input, const Normalisation& norm, doub
           store(squares + at, load(squares + at) + square);
         });
       },
-      [input](Range rows, const float* sums, const float* squares, double* all_sums, double* all_squares) {
+      [input, pitch](Range rows, const float* sums, const float* squares, double* all_sums) {
+        double *all_squares = all_sums + pitch, *rounded_squares = all_sums + 2 * pitch;
         const float *centre = input.row(rows.begin), *origin = input.data;
         const double count = rows.size();
 #pragma omp simd
@@ -85,6 +108,7 @@ inline void find_statistics(const Matrix& input, const Normalisation& norm, doub
           const double moved = double(centre[i]) - origin[i];
           all_sums[i] += sums[i] + count * moved;
           all_squares[i] += squares[i] + moved * (2.0 * sums[i] + count * moved);
+          rounded_squares[i] += squares[i];
         }
       });
   const double share = 1.0 / input.rows, unbiased = input.rows / (input.rows - 1.0);
@@ -93,9 +117,18 @@ inline void find_statistics(const Matrix& input, const Normalisation& norm, doub
   for (int64_t i = 0; i < columns; ++i) {
     const double moved = totals[i] * share, variance = totals[pitch + i] * share - moved * moved;
     norm.mean[i] = input.data[i] + moved;
-    variances[i] = variance < 0 ? 0 : variance;
-    norm.inverse_deviation[i] = 1 / std::sqrt(variances[i] + float(eps));
+    const bool is_accurate = totals[2 * pitch + i] * share <= kMostCancellation * variance && variance < INFINITY;
+    variances[i] = is_accurate ? variance : NAN;
   }
+  for (int64_t at = 0; at < columns; at += kLanes) {
+    const Range own{at, std::min(at + kLanes, columns)};
+    const auto is_nan = [](float variance) { return variance != variance; };
+    if (std::any_of(&variances[own.begin], variances.data() + own.end, is_nan)) {
+      find_moments_exactly(input, own, norm.mean, variances.data());
+    }
+  }
+#pragma omp simd
+  for (int64_t i = 0; i < columns; ++i) norm.inverse_deviation[i] = 1 / std::sqrt(variances[i] + float(eps));
   const float taken = momentum, kept = 1 - momentum, taken_unbiased = momentum * unbiased;
   for (int64_t at = 0; at < columns; at += kLanes) {
     const First lanes(columns - at);
@@ -140,10 +173,13 @@ struct Passed {
   OPWEAVE_INLINE void each(Range rows, int64_t at, First lanes, Body body) const {
     const Vec scale = lanes.load(affine + at), shift = lanes.load(affine + input.columns + at);
     const Ints leaks = splat(activation.slope) != 0;
+    // As in PyTorch, a NaN counts as below the limit for leaky_relu and hardtanh, but not for relu.
+    const Ints stops_nan = leaks | (splat(activation.high) == activation.high);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const Vec x = lanes.load(input.row(row) + at), after = lanes.load(gradient.row(row) + at), value = x * scale + shift;
       const Vec below = leaks ? after * activation.slope : Vec{};
-      body(row, x, value <= activation.low ? below : value >= activation.high ? Vec{} : after);
+      const Ints is_below = (value <= activation.low) | (stops_nan & (value != value));
+      body(row, x, is_below ? below : value >= activation.high ? Vec{} : after);
     }
   }
 };
@@ -153,7 +189,7 @@ void batch_norm_backward(const Matrix& gradient, const Matrix& input, const Norm
   const int64_t columns = input.columns, pitch = whole_vectors(columns);
   const Passed shared{gradient, input, norm.affine, activation};
   const float* means = norm.mean;
-  const auto totals = sum_columns(
+  const auto totals = sum_columns<2>(
       input,
       [&](Range range, float* sums, float* products) {
         const Passed passed = shared;
@@ -168,7 +204,8 @@ void batch_norm_backward(const Matrix& gradient, const Matrix& input, const Norm
           store(products + at, load(products + at) + product);
         });
       },
-      [=](Range, const float* sums, const float* products, double* all_sums, double* all_products) {
+      [=](Range, const float* sums, const float* products, double* all_sums) {
+        double* all_products = all_sums + pitch;
 #pragma omp simd
         for (int64_t i = 0; i < columns; ++i) all_sums[i] += sums[i], all_products[i] += products[i];
       });

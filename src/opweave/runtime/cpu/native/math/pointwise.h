@@ -14,7 +14,7 @@
 
 namespace opweave {
 
-enum Operation { kCopy, kAdd, kSubtract, kMultiply, kDivide, kIfAtMost, kExp, kTanh, kErf };
+enum Operation { kCopy, kAdd, kSubtract, kMultiply, kDivide, kIfAtMost, kIfBelow, kExp, kTanh, kErf };
 constexpr int64_t kStepWords = 6, kBlock = 16 * kLanes;
 
 struct Slot {
@@ -38,6 +38,7 @@ inline void run_step(const int64_t* words, const Slot* slots, float* target, int
     case kMultiply: return apply([](Vec x, Vec y, Vec, Vec) { return x * y; });
     case kDivide: return apply([](Vec x, Vec y, Vec, Vec) { return x / y; });
     case kIfAtMost: return apply([](Vec x, Vec limit, Vec then, Vec otherwise) { return x <= limit ? then : otherwise; });
+    case kIfBelow: return apply([](Vec x, Vec limit, Vec then, Vec otherwise) { return x < limit ? then : otherwise; });
     case kExp: return apply([](Vec x, Vec, Vec, Vec) { return exp(x); });
     case kTanh: return apply([](Vec x, Vec, Vec, Vec) { return tanh(x); });
     case kErf: return apply([](Vec x, Vec, Vec, Vec) { return erf(x); });

@@ -1,6 +1,10 @@
 // 2-D convolutions and average pooling on channels_last images, with the arguments of PyTorch's own.
 #pragma once
 
+#include <ATen/ops/convolution_backward_ops.h>
+
+#include <cmath>
+
 #include "tensors.h"
 
 namespace opweave {
@@ -43,7 +47,30 @@ class Convolution {
     return result;
   }
 
+  // Our kernels skip the padding. PyTorch's may multiply its zeros, and zero times NaN or infinity is NaN.
+  // A pixel that any tap reaches shows in that tap's gradient for every input channel, so the first channel tells.
+  bool may_have_skipped_a_nan(const Tensor& weight_gradient, const Pixels& narrow) const {
+    if (window_.y.padding + window_.x.padding == 0) return false;
+    if (!reaches_the_image(window_.y) || !reaches_the_image(window_.x)) return !is_finite(narrow);
+    const Filters all = filters(weight_gradient, 0);
+    return !is_finite({all.data, weight_gradient.size(0), window_.taps(), all.output_stride, all.tap_stride});
+  }
+
  private:
+  // Whether every output has a tap that is not in the padding.
+  static bool reaches_the_image(const Window::Axis& axis) {
+    return axis.padding <= axis.dilation * (axis.kernel - 1) && axis.dilation <= axis.input;
+  }
+
+  static bool is_finite(const Matrix& matrix) {
+    for (int64_t row = 0; row < matrix.rows; ++row) {
+      for (int64_t column = 0; column < matrix.columns; ++column) {
+        if (!std::isfinite(matrix.row(row)[column * matrix.column_stride])) return false;
+      }
+    }
+    return true;
+  }
+
   bool keeps_pixels() const { return window_.y.stride * window_.x.stride == 1 && window_.y.padding + window_.x.padding == 0; }
 
   Filters filters(const Tensor& weight, int64_t group) const {
@@ -74,7 +101,7 @@ inline Tensor convolution(const Tensor& input, const Tensor& weight, const Maybe
 
 inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(
     const Tensor& gradient, const Tensor& input, const Tensor& weight, at::OptionalIntArrayRef, Sizes stride,
-    Sizes padding, Sizes dilation, bool transposed, Sizes, int64_t groups, std::array<bool, 3> wanted) {
+    Sizes padding, Sizes dilation, bool transposed, Sizes output_padding, int64_t groups, std::array<bool, 3> wanted) {
   const Convolution plain((transposed ? gradient : input).sizes(), (transposed ? input : gradient).sizes(), weight, stride,
                           padding, dilation, groups);
   const Pixels after(gradient);
@@ -82,7 +109,14 @@ inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(
   if (wanted[0]) of_input = plain.apply(transposed ? Towards::kOutput : Towards::kInput, after, {}, input.sizes());
   if (wanted[1]) {
     const Pixels before(input);
-    of_weight = transposed ? plain.weight_gradient(after, before) : plain.weight_gradient(before, after);
+    const Pixels &wide = transposed ? after : before, &narrow = transposed ? before : after;
+    of_weight = plain.weight_gradient(wide, narrow);
+    if (plain.may_have_skipped_a_nan(of_weight, narrow)) {
+      of_weight = std::get<1>(at::_ops::convolution_backward::call(
+          gradient.contiguous(), input.contiguous(), weight.contiguous(), std::nullopt, c10::fromIntArrayRefSlow(stride),
+          c10::fromIntArrayRefSlow(padding), c10::fromIntArrayRefSlow(dilation), transposed,
+          c10::fromIntArrayRefSlow(output_padding), groups, {false, true, false}));
+    }
   }
   return {of_input, of_weight, wanted[2] ? after.tensor.sum(Sizes{0, 2, 3}) : Tensor()};
 }

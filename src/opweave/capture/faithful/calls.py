@@ -1,0 +1,160 @@
+"""The calls that Dynamo would trace with another meaning than eager's, and what it does with them instead.
+
+Each override takes Dynamo's own method first. It traces the call faithfully, or raises `DepartureError`, which becomes
+a graph break: then Python makes the call itself.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.variables import (
+    ConstantVariable,
+    TensorVariable,
+    UserDefinedClassVariable,
+    UserDefinedObjectVariable,
+    VariableTracker,
+)
+from torch._dynamo.variables.functions import SkipFunctionVariable, WrapperUserFunctionVariable
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+from torch._dynamo.variables.misc import NumpyVariable
+from torch._dynamo.variables.optimizer import OptimizerVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch.distributions import constraints
+from torch.distributions.utils import lazy_property
+
+from opweave.capture.faithful.caches import call_cached
+from opweave.capture.faithful.departure import DepartureError, inline, is_inside_try
+from opweave.capture.faithful.validation import is_validating, validate
+from opweave.capture.places import users_line
+from opweave.capture.schemas import changes_shape_in_place
+from opweave.core.errors import OpweaveWarning
+
+Args = list[VariableTracker]
+Kwargs = dict[str, VariableTracker]
+_NUMPY_ON_NUMBERS = (np.prod, np.sum, np.mean, np.max, np.min)  # Besides the ufuncs.
+_OPTIMIZERS_FOLDER = f"{Path(torch.optim.__file__).parent}/"
+_NUMBER_TYPES = (np.float64, np.int64, np.bool_)
+# People catch the errors of these, as when a matrix needs more jitter.
+_FAIL_ON_VALUES = frozenset({"cholesky", "inverse", "inv", "solve", "lstsq", "eig", "eigh", "svd", "multinomial"})
+
+
+def _call_torch_function(original: Any, function: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    name = getattr(function.value, "__name__", "")
+    is_check = name == "_is_all_true" and is_validating(tx)
+    if (is_check or name.removeprefix("linalg_") in _FAIL_ON_VALUES) and is_inside_try(tx):
+        raise DepartureError("an operator that may raise is inside try, whose handler a graph would skip")
+    return validate(tx, args[0]) if is_check else original(function, tx, args, kwargs)
+
+
+def _call_skipped_function(original: Any, function: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    if function.value is constraints.is_dependent:
+        return ConstantVariable.create(issubclass(args[0].python_type(), constraints._Dependent))
+    return original(function, tx, args, kwargs)
+
+
+def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    if name in ("register_hook", "register_post_accumulate_grad_hook"):
+        raise DepartureError("it registers a hook on a tensor")
+    if changes_shape_in_place(name) and _is_input(tx, tensor):
+        raise DepartureError(f"{name}() changes the shape of an input")
+    return original(tensor, tx, name, args, kwargs)
+
+
+def _is_input(tx: Any, tensor: Any) -> bool:
+    """Also when it came back from a method that had nothing to do, such as `contiguous()`."""
+    example = tensor.proxy.node.meta.get("example_value")
+    placeholders = tx.output.root_tracer.graph.find_nodes(op="placeholder")
+    return any(node.meta.get("example_value") is example for node in placeholders)
+
+
+def _call_numpy_function(original: Any, function: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    """NumPy itself works out `np.sqrt(width)` and the like, so that they break no graph."""
+    is_pure = isinstance(function.value, np.ufunc) or function.value in _NUMPY_ON_NUMBERS
+    if is_pure and not kwargs and all(arg.is_python_constant() for arg in args):
+        with np.errstate(all="raise"):
+            try:
+                result = function.value(*(arg.as_python_constant() for arg in args))
+            except (ArithmeticError, TypeError, ValueError):
+                result = None
+        if type(result) in _NUMBER_TYPES:
+            return ConstantVariable.create(result.item())
+    raise DepartureError("it calls NumPy")
+
+
+def _call_checkpoint(original: Any, operator: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A reentrant checkpoint is an autograd function, which sees only the tensors that it is given and returns."""
+    setting = kwargs.get("use_reentrant")
+    if setting is not None and setting.as_python_constant() is False:
+        return original(operator, tx, args, kwargs)
+    if not any(isinstance(arg.realize(), TensorVariable) and arg.requires_grad for arg in args[1:]):  # type: ignore[attr-defined]
+        return inline(tx, _without_gradients, *args)
+    result = original(operator, tx, args, kwargs)
+    results = result.items if result.python_type() is tuple else [result]
+    if not all(isinstance(item.realize(), TensorVariable | ConstantVariable) for item in results):
+        raise DepartureError("a reentrant checkpoint returns tensors inside a container", result)
+    return result
+
+
+def _read_from_optimizer(original: Any, optimizer: Any, tx: Any, name: str) -> Any:
+    """To trace an optimizer's own `step()`, Dynamo marks its groups as capturable. Nobody else may see them so."""
+    is_own_code = tx.f_code.co_filename.startswith(_OPTIMIZERS_FOLDER) and "lr_scheduler" not in tx.f_code.co_filename
+    if name == "param_groups" and not is_own_code:
+        return UserDefinedObjectVariable.var_getattr(optimizer, tx, name)
+    return original(optimizer, tx, name)
+
+
+def _read_from_class(original: Any, kind: Any, tx: Any, name: str) -> Any:
+    """Validation asks which parameters are lazy, and Dynamo fails to guard on the answer."""
+    if is_validating(tx) and isinstance(found := inspect.getattr_static(kind.value, name, None), lazy_property):
+        return UserDefinedObjectVariable(found)
+    return original(kind, tx, name)
+
+
+def _without_gradients(function: Callable[..., Any], *args: Any) -> Any:
+    with torch.no_grad():
+        return function(*args)
+
+
+_OVERRIDES: tuple[tuple[type, str, Callable[..., Any]], ...] = (
+    (TorchInGraphFunctionVariable, "call_function", _call_torch_function),
+    (SkipFunctionVariable, "call_function", _call_skipped_function),
+    (TensorVariable, "call_method", _call_tensor_method),
+    (NumpyVariable, "call_function", _call_numpy_function),
+    (WrapperUserFunctionVariable, "call_function", call_cached),
+    (CheckpointHigherOrderVariable, "_call_function", _call_checkpoint),
+    (OptimizerVariable, "var_getattr", _read_from_optimizer),
+    (UserDefinedClassVariable, "var_getattr", _read_from_class),
+)
+_ORIGINALS = [vars(owner)[name] for owner, name, _ in _OVERRIDES]
+
+
+@cache
+def call_overrides(may_break: bool) -> list[tuple[type, str, Callable[..., Any]]]:
+    """Each class of Dynamo's, the name of its method, and the replacement."""
+    return [
+        (owner, name, _as_method(override, original, may_break))
+        for (owner, name, override), original in zip(_OVERRIDES, _ORIGINALS, strict=True)
+    ]
+
+
+def _as_method(override: Callable[..., Any], original: Any, may_break: bool) -> Callable[..., Any]:
+    def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return override(original, self, tx, *args, **kwargs)
+        except DepartureError as error:
+            departure = error
+        if may_break:
+            unimplemented(gb_type=str(departure), context="", explanation="It must run as in eager.", hints=[])
+        line = users_line((frame.filename, frame.lineno) for frame in torch._guards.TracingContext.extract_stack())
+        message = f"With fullgraph=True, results may differ from eager's: {departure}, at {line}."
+        warnings.warn(message, OpweaveWarning, stacklevel=1)
+        return original(self, tx, *args, **kwargs) if departure.traced is None else departure.traced
+
+    return method

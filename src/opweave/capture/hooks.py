@@ -1,0 +1,48 @@
+"""Finds Python that eager would run in the backward pass or the update, and that a program would skip."""
+
+import types
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
+
+
+def is_torchs_own(function: Any) -> bool:
+    """By where its code is, through every wrapper: `functools.wraps` copies names and marks."""
+    while function is not None:
+        if type(function) is not types.FunctionType or not function.__code__.co_filename.startswith(_TORCH_FOLDER):
+            return False
+        function = function.__dict__.get("__wrapped__")
+    return True
+
+
+def has_gradient_hooks(leaf: torch.Tensor) -> bool:
+    if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+        return True
+    # The node that accumulates the gradient exists only while someone holds it, and then it holds the tensor.
+    is_held: bool = leaf._use_count() > 1  # type: ignore[attr-defined]
+    return is_held and leaf.requires_grad and _has_node_hooks(leaf)
+
+
+def _has_node_hooks(leaf: torch.Tensor) -> bool:
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    return bool(hooks_beside(node.register_hook(_nothing)) or hooks_beside(node.register_prehook(_nothing)))
+
+
+def hooks_beside(handle: Any) -> dict[int, Any]:
+    """Removes a hook of ours. Returns the table that it was in, which later hooks of that kind join too."""
+    hooks: dict[int, Any] = handle.hooks_dict_ref()
+    handle.remove()
+    return hooks
+
+
+def hooks_on_gradient(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    """For the result of an operator: the tables of the hooks that see its gradient, now and later."""
+    assert tensor.grad_fn is not None
+    return [hooks_beside(tensor.register_hook(_nothing)), hooks_beside(tensor.grad_fn.register_prehook(_nothing))]
+
+
+def _nothing(*_: Any) -> None:
+    return None

@@ -1,0 +1,282 @@
+"""PyTorch's own samples of every operator that a rewrite or kernel touches, through the executor in float32.
+
+Each sample runs with each kernel in turn, in both layouts, plain and with NaN, infinity and outliers. The self-check is
+left out of these runs, so it cannot hide a fault; it must find nothing to reject in them either.
+"""
+
+import functools
+import itertools
+import math
+import random
+import types
+from collections import Counter, defaultdict
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from opweave.capture import operators
+from opweave.capture.dependencies import graph_of
+from opweave.capture.kernels import has_onednn, kernels_for
+from opweave.capture.program import Place
+from opweave.capture.recorder import CPU
+from opweave.capture.recording import Recording
+from opweave.capture.rewrites import channels_last, formulas
+from opweave.capture.rewrites.variants import REWRITES, rewritten
+from opweave.capture.segments import Segment
+from opweave.capture.selfcheck.checker import SelfCheck
+from opweave.core.plan import Plan
+from opweave.core.topology import Topology
+from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
+
+ACTIVATION_NAMES = "relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu gelu elu mish threshold softplus"
+LAYER_NAMES = """conv2d conv_transpose2d avg_pool2d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d batch_norm linear
+    dropout prelu scaled_dot_product_attention interpolate.nearest interpolate.nearest-exact interpolate.bilinear"""
+ELEMENTWISE_NAMES = "add sub rsub mul div neg pow exp tanh sigmoid maximum"
+OTHER_NAMES = "clone cat constant_pad_nd to mean sum amax where clamp mm bmm addmm matmul softmax log_softmax"
+ELEMENTWISE = [*ELEMENTWISE_NAMES.split(), *(f"nn.functional.{name}" for name in ACTIVATION_NAMES.split())]
+OPERATORS = [*ELEMENTWISE, *OTHER_NAMES.split(), *(f"nn.functional.{name}" for name in LAYER_NAMES.split())]
+SPECIAL_VALUES = [None, math.nan, math.inf, -math.inf, 1e4]
+RESEEDING = {f"nn.functional.{name}": getattr(F, name) for name in ("dropout", "scaled_dot_product_attention")}
+MOST_SAMPLES = 60  # Max pooling has thousands.
+ran = Counter()
+
+
+@pytest.fixture(scope="module")
+def op_db():
+    # Importing them would otherwise freeze torch.backends' flags for the tests that follow.
+    with torch.backends.__allow_nonbracketed_mutation(), torch.random.fork_rng(devices=[]):
+        from torch.testing._internal.common_methods_invocations import op_db
+    return op_db
+
+
+def through_a_convolution(tensor):
+    """It changes no value, but starts channels_last."""
+    if not (torch.is_tensor(tensor) and tensor.dim() == 4 and tensor.dtype is torch.float32 and tensor.numel()):
+        return tensor
+    return F.conv2d(tensor, torch.ones(tensor.shape[1], 1, 1, 1), groups=tensor.shape[1])
+
+
+def record(function, tensors):
+    """Returns the program, its inputs, and eager's outputs and gradients."""
+
+    def run_recorded(recorder, leaves):
+        recorder.move_to(Place())
+        with recorder:
+            return [item for item in tree_flatten(function(*leaves))[0] if torch.is_tensor(item)]
+
+    traced = types.SimpleNamespace(device=CPU, names=[""] * len(tensors), run_recorded=run_recorded)
+    traced.output_nodes, traced.places = defaultdict(int), {0: Place()}
+    traced.tensors, traced.with_tensors = lambda args: args, lambda _, leaves: leaves
+    copies = [tensor.detach().clone() for tensor in tensors]
+    pairs = zip(copies, tensors, strict=True)
+    recording = Recording(traced, [nn.Parameter(copy) if tensor.requires_grad else copy for copy, tensor in pairs])
+    generator = torch.Generator().manual_seed(0)
+    seeds = {
+        position: torch.randn(output.shape, dtype=output.dtype, generator=generator)
+        for position, output in enumerate(recording.outputs)
+        if output.requires_grad
+    }
+    gradients = recording.backward(seeds) if seeds else {}
+    if recording.problem:
+        return None
+    return recording.capture().program, [*tensors, *seeds.values()], [*recording.outputs, *gradients.values()]
+
+
+def execute(program, turn, inputs):
+    kernels = [[choices[turn % len(choices)]] for choices in map(kernels_for, program.instructions)]
+    ran.update(f"{kernel.namespace}::{kernel._opname}" for (kernel,) in kernels)
+    ran.update(part for item in program.instructions if item.label for part in item.label.split("+"))
+    ran.update(
+        f"relaid {item.type}"
+        for item in program.instructions
+        if any(ref.buffer in program.relaid for ref in item.operands())
+    )
+    graph, topology = graph_of(program, [1] * len(kernels), gate_backward=False), Topology.flat(2)
+    plan = Plan(tuple(range(len(kernels))), (topology.whole,) * len(kernels), "serial")
+    loaded = LoadedPlan(LoadedProgram(Segment(program, 0), kernels), graph, plan, [0] * len(kernels), topology)
+    return loaded.run([tensor.detach().clone() for tensor in inputs], interruptible=False)
+
+
+def assert_agrees(actual, expected, context):
+    for number, (own, wanted) in enumerate(zip(actual, expected, strict=True)):
+        wanted = wanted.detach()
+        scale = float(wanted.double().nan_to_num(0, 0, 0).abs().max()) if wanted.numel() else 0
+        close = torch.isclose(own, wanted, rtol=1e-4, atol=2e-5 * max(scale, 1), equal_nan=True)
+        assert close.all(), f"{context}, result {number}: {own[~close][:4]} for {wanted[~close][:4]}"
+
+
+def check(function, tensors, context):
+    torch.manual_seed(0)
+    if not (recorded := record(function, tensors)):
+        return 0
+    program, inputs, expected = recorded
+    after = torch.get_rng_state()
+    variant = rewritten(program, REWRITES).program
+    if not variant.instructions:
+        return 0
+    for turn in range(max(map(len, map(kernels_for, variant.instructions)))):
+        torch.manual_seed(0)
+        assert_agrees(execute(variant, turn, inputs), expected, f"{context}, kernel {turn}")
+        assert torch.equal(torch.get_rng_state(), after)
+    self_check = SelfCheck()
+    self_check.verify(program, REWRITES, inputs)
+    assert not self_check.findings.rejected, context
+    return 1
+
+
+def with_special(tensor, value, generator):
+    """In the first place half of the time, since kernels treat a first row apart."""
+    changed = tensor.detach().clone()
+    if value is not None and tensor.numel() and tensor.is_floating_point():
+        is_first = generator.random() < 0.5
+        changed[tuple(0 if is_first else generator.randrange(size) for size in tensor.shape)] = value
+    return changed.requires_grad_(tensor.requires_grad)
+
+
+def as_image(tensor):
+    """Few samples of element-wise operators have four dimensions. Broadcasting stays as it was."""
+    if not 0 < tensor.dim() < 4:
+        return tensor
+    image = tensor.detach()[(None,) * (3 - tensor.dim())]
+    return torch.stack([image, -image], 1).requires_grad_(tensor.requires_grad)
+
+
+def check_sample(op, arguments, context):
+    """`arguments` are positional and by keyword. Returns how many of its forms could be recorded."""
+    flat, layout = tree_flatten(arguments)
+    places = [at for at, item in enumerate(flat) if torch.is_tensor(item)]
+    generator, checked = random.Random(context), 0
+
+    def function(around, *tensors):
+        given = dict(zip(places, map(around, tensors), strict=True))
+        args, kwargs = tree_unflatten([given.get(at, item) for at, item in enumerate(flat)], layout)
+        return list(map(around, tree_flatten(op(*args, **kwargs))[0]))
+
+    layouts = {"as given": lambda tensor: tensor}
+    if any(flat[at].dim() == 4 for at in places):
+        layouts["channels_last"] = through_a_convolution
+    for value, (name, around) in itertools.product(SPECIAL_VALUES, layouts.items()):
+        tensors = [with_special(flat[at], value if at == places[0] else None, generator) for at in places]
+        checked += check(functools.partial(function, around), tensors, f"{context} with {value}, {name}")
+    return checked
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_every_sample_with_every_kernel(name, op_db):
+    checked = 0
+    for info in [info for info in op_db if name in (info.name, info.full_name)]:
+        op = RESEEDING.get(name, info.op)
+        samples = list(enumerate(info.sample_inputs("cpu", torch.float32, requires_grad=True)))
+        for number, sample in random.Random(name).sample(samples, min(len(samples), MOST_SAMPLES)):
+            arguments, context = ((sample.input, *sample.args), sample.kwargs), f"{info.full_name} #{number}"
+            checked += check_sample(op, arguments, context)
+            if name in ELEMENTWISE:
+                checked += check_sample(op, tree_map_only(torch.Tensor, as_image, arguments), f"{context} as an image")
+    assert checked >= 5
+
+
+def leaf(*sizes):
+    return torch.randn(sizes, requires_grad=True)
+
+
+def normalised(x, weight, bias, *running):
+    return F.batch_norm(x, *running, weight, bias, training=True), *running
+
+
+ACTIVATIONS = {
+    "relu": F.relu,
+    "relu6": lambda x: F.relu6(x, inplace=True),
+    "hardtanh": F.hardtanh,
+    "leaky_relu": lambda x: F.leaky_relu(x, 0.2),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("sizes", [(64, 2), (4, 16, 4, 4)])
+def test_an_activation_over_whole_vectors_alone_and_after_batch_norm(name, sizes):
+    activation, channels = ACTIVATIONS[name], sizes[1]
+    check_sample(lambda x: activation(x * 2), ((leaf(*sizes),), {}), name)
+    operands = leaf(*sizes), leaf(channels), leaf(channels), torch.zeros(channels), torch.ones(channels)
+    check_sample(lambda *operands: activation(normalised(*operands)[0]), (operands, {}), f"batch_norm and {name}")
+
+
+@pytest.mark.parametrize("first", [2e18, 1e4, math.inf])
+@pytest.mark.parametrize("others", [torch.zeros, torch.randn])
+def test_batch_norm_does_not_depend_on_its_first_row(first, others):
+    x = others(512, 1)
+    x[0] = first
+    operands = [x, torch.ones(1), torch.zeros(1), torch.zeros(1), torch.ones(1)]
+    exact = normalised(*(tensor.double() for tensor in operands))
+    program, inputs, eagers = record(normalised, operands)
+    ours = execute(rewritten(program, REWRITES).program, 0, inputs)
+    torch.testing.assert_close(ours[1:], eagers[1:], rtol=2e-5, atol=0, equal_nan=True)
+    if first < math.inf:
+        own_error, eagers_error = ((found[0] - exact[0]).abs().max() for found in (ours, eagers))
+        assert own_error <= 2 * eagers_error + 1e-6
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.parametrize("scale", [(1.2, 1.0), (1.0, 1.004), 2, 2.1, (3, 1), 0.5, 7])
+def test_upsampling_picks_eagers_pixels(mode, scale):
+    check_sample(F.interpolate, ((leaf(1, 4, 4, 126),), {"scale_factor": scale, "mode": mode}), f"{mode} by {scale}")
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("padding", [1, 3])
+def test_a_nan_in_the_gradient_reaches_the_weights_that_eagers_does(groups, padding):
+    x, weight, corner = torch.randn(1, 4, 5, 5), leaf(4, 4 // groups, 3, 3), torch.ones(1, 4, *[3 + 2 * padding] * 2)
+    corner[0, 1, 0, 0] = math.nan
+    assert check(
+        lambda x, weight, corner: F.conv2d(x, weight, None, 1, padding, 1, groups) * corner, [x, weight, corner], ""
+    )
+
+
+def overwritten(x, y):
+    result = x * 2
+    result[:, 1:3] = y[:, :2]
+    return result
+
+
+ON_IMAGES = {
+    "powers": lambda x, y: x**2 + y**3 + x**1,
+    "cat": lambda x, y: [torch.cat([x, y], dim) for dim in range(4)],
+    "a write to some channels": overwritten,
+    "a cast": lambda x, y: (x.double() + y).float(),
+    "padding": lambda x, y: F.pad(x, (1, 0, 2, -1, 1, 1), value=3),
+    "a 1 x 1 convolution": lambda x, y: F.conv2d(x, y.flatten()[: 2 * x.shape[1]].view(2, -1, 1, 1)),
+    "pooling with ties": lambda x, y: (F.max_pool2d(x.relu(), 3, 2, 1), F.adaptive_max_pool2d(y.relu(), (2, 1))),
+    "adaptive pooling": lambda x, y: F.adaptive_avg_pool2d(x, (2, 3)),
+    "batch norm from its statistics": lambda x, y: F.batch_norm(
+        x, y[0, :, 0, 0].detach(), y[0, :, 0, 0].detach().exp()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_IMAGES)
+@pytest.mark.parametrize("sizes", [(2, 5, 4, 6), (1, 19, 1, 7), (3, 4, 2, 1)])
+def test_what_the_samples_lack(name, sizes):
+    assert check_sample(ON_IMAGES[name], ((leaf(*sizes), leaf(*sizes)), {}), name)
+
+
+def test_a_weight_that_many_steps_use():
+    def cell(state, weight, bias):
+        for _ in range(5):
+            state = F.linear(state, weight, bias).tanh()
+        return state
+
+    check_sample(cell, ((leaf(2, 24), torch.randn(24, 24).div(5).requires_grad_(), leaf(24)), {}), "cell")
+
+
+def test_the_samples_reach_every_kernel_and_rewritten_operator(request):
+    """It must come last."""
+    if request.config.option.keyword or "::" in " ".join(request.config.args):
+        pytest.skip("it needs all the tests above")
+    others = ("update", "gate", "require", "packed_floats", "get_random_state", "set_random_state")
+    kernels = {schema.partition("(")[0] for schema in operators._SCHEMAS if not schema.startswith(others)}
+    kernels = {name for name in kernels if has_onednn() or not name.startswith("onednn")}
+    wanted = {f"opweave::{name}" for name in kernels} | set(formulas._FORMULAS)
+    wanted |= {f"relaid {name}" for name in channels_last._PASS_IT_ON if not name.endswith(("_", "_backward"))}
+    assert wanted - {name.rstrip("_") for name in ran} - set(ran) == set()

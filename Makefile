@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-build test-ranks test-browser test-tensorflow test-gpu examples lint bench bench-gpu
+.PHONY: demo test test-results test-build test-ranks test-browser test-tensorflow test-gpu examples lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/opweave demo
 
 test: $(READY)
-	$(BIN)/pytest -q $(addprefix --ignore tests/,building distributed browser with_tensorflow gpu)
+	$(BIN)/pytest -q $(addprefix --ignore tests/,results building distributed browser with_tensorflow gpu)
+
+test-results: $(READY)
+	$(BIN)/pytest -q tests/results
 
 test-build: $(READY)
 	$(BIN)/pytest -q tests/building

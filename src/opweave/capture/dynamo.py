@@ -22,8 +22,8 @@ from opweave.capture.places import users_line
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 WATCHED = (
-    "calls under anomaly detection, a dispatch or function mode, saved-tensor hooks (such as an outer checkpoint), "
-    "or a replaced backward()"
+    "calls under anomaly detection, forward-mode AD, a dispatch or function mode, "
+    "saved-tensor hooks (such as an outer checkpoint), or a replaced backward()"
 )
 _MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
 
@@ -143,7 +143,9 @@ def version_of(tensor: torch.Tensor) -> int:
 def is_being_watched() -> bool:
     """Whether something expects to see each operator or saved tensor, which the executor would hide from it."""
     saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return bool(torch._C._len_torch_dispatch_stack() or saved_tensor_hooks or torch.is_anomaly_enabled())
+    carries_tangents = torch.autograd.forward_ad._current_level >= 0
+    modes = torch._C._len_torch_dispatch_stack()
+    return bool(modes or saved_tensor_hooks or carries_tangents or torch.is_anomaly_enabled())
 
 
 def is_backward_watched() -> bool:

@@ -6,6 +6,7 @@ a graph break: then Python makes the call itself.
 
 import inspect
 import warnings
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._dynamo.exc import unimplemented
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import (
     ConstantVariable,
     TensorVariable,
@@ -21,6 +23,7 @@ from torch._dynamo.variables import (
     UserDefinedObjectVariable,
     VariableTracker,
 )
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import SkipFunctionVariable, WrapperUserFunctionVariable
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import NumpyVariable
@@ -29,6 +32,7 @@ from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch.distributions import constraints
 from torch.distributions.utils import lazy_property
 
+from opweave.capture.faithful.arrays import OpaqueArray, call_numpy_function
 from opweave.capture.faithful.caches import call_cached
 from opweave.capture.faithful.departure import DepartureError, inline, is_inside_try
 from opweave.capture.faithful.validation import is_validating, validate
@@ -38,9 +42,7 @@ from opweave.core.errors import OpweaveWarning
 
 Args = list[VariableTracker]
 Kwargs = dict[str, VariableTracker]
-_NUMPY_ON_NUMBERS = (np.prod, np.sum, np.mean, np.max, np.min)  # Besides the ufuncs.
 _OPTIMIZERS_FOLDER = f"{Path(torch.optim.__file__).parent}/"
-_NUMBER_TYPES = (np.float64, np.int64, np.bool_)
 # People catch the errors of these, as when a matrix needs more jitter.
 _FAIL_ON_VALUES = frozenset({"cholesky", "inverse", "inv", "solve", "lstsq", "eig", "eigh", "svd", "multinomial"})
 
@@ -74,20 +76,6 @@ def _is_input(tx: Any, tensor: Any) -> bool:
     return any(node.meta.get("example_value") is example for node in placeholders)
 
 
-def _call_numpy_function(original: Any, function: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
-    """NumPy itself works out `np.sqrt(width)` and the like, so that they break no graph."""
-    is_pure = isinstance(function.value, np.ufunc) or function.value in _NUMPY_ON_NUMBERS
-    if is_pure and not kwargs and all(arg.is_python_constant() for arg in args):
-        with np.errstate(all="raise"):
-            try:
-                result = function.value(*(arg.as_python_constant() for arg in args))
-            except (ArithmeticError, TypeError, ValueError):
-                result = None
-        if type(result) in _NUMBER_TYPES:
-            return ConstantVariable.create(result.item())
-    raise DepartureError("it calls NumPy")
-
-
 def _call_checkpoint(original: Any, operator: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
     """A reentrant checkpoint is an autograd function, which sees only the tensors that it is given and returns."""
     setting = kwargs.get("use_reentrant")
@@ -117,6 +105,17 @@ def _read_from_class(original: Any, kind: Any, tx: Any, name: str) -> Any:
     return original(kind, tx, name)
 
 
+def _wrap_object(original: Any, builder: Any, value: Any) -> Any:
+    """For an object that the function finds, such as an argument or an attribute."""
+    if isinstance(value, np.ndarray) and not torch._dynamo.config.trace_numpy:
+        builder.install_guards(GuardBuilder.TYPE_MATCH)
+        return OpaqueArray(type(value), source=builder.source)
+    variable = original(builder, value)
+    if type(value) is deque and value.maxlen is not None:  # Dynamo would let it grow.
+        variable.maxlen = ConstantVariable.create(value.maxlen)
+    return variable
+
+
 def _without_gradients(function: Callable[..., Any], *args: Any) -> Any:
     with torch.no_grad():
         return function(*args)
@@ -126,11 +125,12 @@ _OVERRIDES: tuple[tuple[type, str, Callable[..., Any]], ...] = (
     (TorchInGraphFunctionVariable, "call_function", _call_torch_function),
     (SkipFunctionVariable, "call_function", _call_skipped_function),
     (TensorVariable, "call_method", _call_tensor_method),
-    (NumpyVariable, "call_function", _call_numpy_function),
+    (NumpyVariable, "call_function", call_numpy_function),
     (WrapperUserFunctionVariable, "call_function", call_cached),
     (CheckpointHigherOrderVariable, "_call_function", _call_checkpoint),
     (OptimizerVariable, "var_getattr", _read_from_optimizer),
     (UserDefinedClassVariable, "var_getattr", _read_from_class),
+    (VariableBuilder, "_wrap", _wrap_object),
 )
 _ORIGINALS = [vars(owner)[name] for owner, name, _ in _OVERRIDES]
 
@@ -145,9 +145,9 @@ def call_overrides(may_break: bool) -> list[tuple[type, str, Callable[..., Any]]
 
 
 def _as_method(override: Callable[..., Any], original: Any, may_break: bool) -> Callable[..., Any]:
-    def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return override(original, self, tx, *args, **kwargs)
+            return override(original, self, *args, **kwargs)
         except DepartureError as error:
             departure = error
         if may_break:
@@ -155,6 +155,6 @@ def _as_method(override: Callable[..., Any], original: Any, may_break: bool) -> 
         line = users_line((frame.filename, frame.lineno) for frame in torch._guards.TracingContext.extract_stack())
         message = f"With fullgraph=True, results may differ from eager's: {departure}, at {line}."
         warnings.warn(message, OpweaveWarning, stacklevel=1)
-        return original(self, tx, *args, **kwargs) if departure.traced is None else departure.traced
+        return original(self, *args, **kwargs) if departure.traced is None else departure.traced
 
     return method

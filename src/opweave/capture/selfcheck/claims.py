@@ -39,9 +39,8 @@ class Claim:
 
     @cached_property
     def reference_needs(self) -> list[Value]:
-        made = {value for operation in self.reference for value in operation.makes.values()}
-        looked_at = [look.value for look, _ in self.alike if look.value not in made]
-        return list(dict.fromkeys([*needs_of(self.reference), *looked_at]))
+        """With its results, which the dry run has anyway."""
+        return list(dict.fromkeys([*needs_of(self.reference), *(look.value for look, _ in self.alike)]))
 
     @cached_property
     def signature(self) -> int:
@@ -83,9 +82,9 @@ def claims_of(eager: Dataflow, rewritten: Dataflow, kernels_for: KernelsFor) -> 
         instruction = operation.instruction
         original, kernels = eager.operations[instruction.origin], kernels_for(instruction)[1:]
         results = [value for value in operation.makes.values() if value.buffer in eager.bases]
-        is_relaid = not relaid.keys().isdisjoint([*operation.reads, *operation.makes])
-        same_call = not is_relaid and _is_same_call(original.instruction, instruction)
-        is_changed = bool(results) and not (same_call and original.reads == operation.reads)
+        same_call = relaid.keys().isdisjoint(operation.makes) and _is_same_call(original.instruction, instruction)
+        same_operands = relaid.keys().isdisjoint(operation.reads) and original.reads == operation.reads
+        is_changed = bool(results) and not (same_call and same_operands)
         if not is_changed and not kernels:
             continue
         preparation = rewritten.leading_to(operation.reads.values(), lambda value: value.buffer not in eager.bases)

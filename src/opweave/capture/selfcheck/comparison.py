@@ -8,7 +8,7 @@ Weakness: an error below the tolerance passes, and so does one that these operan
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -87,10 +87,10 @@ def _measure(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> 
         gap_norm, norm = (float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) for tensor in (gap, expected))
     difference = gap_norm / norm if norm and gap_norm < torch.inf else float(gap_norm > 0)
     floor = tolerance * _typical_size(expected) + torch.finfo(expected.dtype).tiny
-    if float(gap.max()) <= floor:
+    if float(gap.amax()) <= floor:
         return _Measured(difference, None, norm > 0)
     excess = gap.sub_(expected.abs(), alpha=tolerance).sub_(floor)
-    return _Measured(difference, excess.clamp_(min=0) if float(excess.max()) > 0 else None, True)
+    return _Measured(difference, excess.clamp_(min=0) if float(excess.amax()) > 0 else None, True)
 
 
 def _gap(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -110,11 +110,15 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 def _typical_size(tensor: torch.Tensor) -> float:
     """The median of a sample, without zeros and masked scores."""
     if tensor.numel() > _SAMPLE_SIZE:
-        generator = torch.Generator().manual_seed(0)
-        tensor = tensor.take(torch.randint(tensor.numel(), (_SAMPLE_SIZE,), generator=generator, device="cpu"))
+        tensor = tensor.take(_sample_of(tensor.numel()))
     sizes = tensor.abs()
     sizes = sizes[(sizes > 0) & (sizes < _MASKED)]
     return float(sizes.median()) if sizes.numel() else 0.0
+
+
+@lru_cache(maxsize=64)
+def _sample_of(count: int) -> torch.Tensor:
+    return torch.randint(count, (_SAMPLE_SIZE,), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _disturbed(tensor: torch.Tensor, size: float, generator: torch.Generator) -> torch.Tensor:

@@ -37,8 +37,8 @@ def verdicts_on(claim: Claim, operands: Memory, eager: Dataflow) -> Iterator[tup
         return
     if claim.alike:
         given = {value: operands[value] for value in claim.reference_needs}
-        expect = partial(_outcome, claim.reference, given, [look for look, _ in claim.alike])
-        yield None, compare(actual, expect()[: len(actual)], expect, dtypes)
+        looks = [look for look, _ in claim.alike]
+        yield None, compare(actual, _seen(given, looks), partial(_outcome, claim.reference, given, looks), dtypes)
     prepared = {value: prepared[value] for value in claim.operation.reads.values()}
     for kernel in claim.kernels:
         alternative = claim.operation._replace(instruction=replace(instruction, op=kernel))

@@ -1,5 +1,6 @@
 """Code to which Dynamo would give another meaning than eager's."""
 
+import collections
 import copy
 import functools
 import math
@@ -12,6 +13,7 @@ import torch
 from programs import run
 from stories import assert_same_story, asserts, both_routes, may_fall_back, plain_loss
 from torch import distributions, nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
@@ -179,7 +181,48 @@ def copies(model, x):
     return (model.a(x) * weights.add_(1) * copy.copy([2.0])[0]).square().mean()
 
 
+def with_state(make, use, between=lambda state: None):
+    def tell(story):
+        state = make()
+        story.start(lambda model, x: plain_loss(model, x) * use(state))
+        for _ in range(6):
+            story.train(1)
+            between(state)
+
+    return tell
+
+
+def counts_in_place(array):
+    array += 1
+    return float(array[0])
+
+
+def sums_a_window(window):
+    window.append(len(window) + 1)
+    return sum(window)
+
+
+def three_ones():
+    return np.ones(3)
+
+
+ARRAY_USES = {
+    "an element": lambda array: float(array[0]),
+    "its sum": lambda array: array.sum().item(),
+    "a list": lambda array: array.tolist()[1],
+    "iteration": lambda array: sum(float(item) for item in array),
+    "a comparison": lambda array: 2 if (array > 1.5).any() else 1,
+    "a tensor": lambda array: torch.tensor(array).mean() + torch.as_tensor(array)[0] + torch.from_numpy(array)[1],
+    "its size": lambda array: len(array) + array.shape[0] + isinstance(array, np.ndarray),
+}
+
 STORIES = {
+    **{
+        f"an array: {name}": with_state(three_ones, use, lambda array: array.__iadd__(0.25))
+        for name, use in ARRAY_USES.items()
+    },
+    "an array that is written": with_state(three_ones, counts_in_place),
+    "a deque with a maxlen": with_state(lambda: collections.deque(maxlen=3), sums_a_window),
     "a cached draw": with_cache(lambda _: torch.randn(1)),
     "a cached Python draw": with_cache(lambda _: random.random()),
     "a cached number that has gone stale": with_cache(lambda story: story.factor),
@@ -217,6 +260,9 @@ def test_it_means_what_it_does_in_eager(name, route):
     assert_same_story(STORIES[name], route)
 
 
+BATCH_NOTES = {"ids": np.arange(3)}
+
+
 @functools.cache
 def head_width(width, heads):
     return width // heads
@@ -229,12 +275,23 @@ def head_width(width, heads):
         lambda m, x: plain_loss(m, x) / head_width(4, 2),
         lambda m, x: plain_loss(m, x) / np.sqrt(x.shape[1]) * np.log(2 * np.pi) / np.prod(x.shape),
         lambda m, x: m.b(reentrant(m.a, x)).square().mean(),
+        lambda m, x: plain_loss(m, x) * len(BATCH_NOTES) * (BATCH_NOTES["ids"] is not None),
     ],
-    ids=["a pure cached function", "NumPy on numbers", "a reentrant checkpoint without gradients"],
+    ids=["a pure cached function", "NumPy on numbers", "a reentrant checkpoint without gradients", "an unused array"],
 )
 def test_harmless_cases_stay_whole(loss_fn, route):
     facts = assert_same_story(told(loss_fn), route)
     assert facts["scheduled_fraction"] == 1 and not facts["ran_eagerly"]
+
+
+def test_forward_mode_tangents_pass_through_a_compiled_function():
+    compiled = torch.compile(torch.sin, backend="opweave")
+    for _ in range(4):
+        with forward_ad.dual_level():
+            x = torch.randn(3)
+            torch.testing.assert_close(
+                forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, x))).tangent, x * x.cos()
+            )
 
 
 def test_where_the_user_forbids_a_graph_break_there_is_a_warning():

@@ -8,7 +8,7 @@ from arms import scheduled, settle
 from models import Workload
 from torch.utils.flop_counter import FlopCounterMode
 
-from opweave.capture.kernels import has_onednn
+from opweave.rewrites.kernels import has_onednn
 
 _SQUARE = 1024
 

@@ -8,7 +8,7 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from opweave.capture.kernels import has_onednn
+from opweave.rewrites.kernels import has_onednn
 
 aten, ours = torch.ops.aten, torch.ops.opweave
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731

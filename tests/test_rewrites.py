@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from twins import Lambda, Twins
 
 from opweave.capture.program import Ref
-from opweave.capture.rewrites.pointwise import _same_or_apart
+from opweave.rewrites.pointwise import _same_or_apart
 from opweave.search.trial import Trial
 
 
@@ -30,7 +30,7 @@ def always_rewritten(monkeypatch):
 
     monkeypatch.setattr("opweave.search.tuner.search", search)
     monkeypatch.setattr("opweave.search.race._DEFAULT_MEMORY_FACTOR", 100)
-    monkeypatch.setattr("opweave.step.scheduled.MEMORY_FACTOR", 100)
+    monkeypatch.setattr("opweave.runtime.cpu.runner.MEMORY_FACTOR", 100)
 
 
 def compare(model, loss_fn, make_batch, route="step", tolerance=2e-4):

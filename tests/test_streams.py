@@ -3,15 +3,15 @@
 import pytest
 import torch
 from models import MODELS
+from opweave.step.gpu import contest
 from stand_in import StandIn
 from torch import nn
 from twins import Lambda, Twins, settle, small_batch, small_network
 
 import opweave
-from opweave.capture.rewrites import device_updates
+from opweave.rewrites import device_updates
 from opweave.runtime.cuda.interpreter import Interpreter
 from opweave.step import train_step
-from opweave.step.gpu import contest
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, 0.1, weight_decay=0.01),

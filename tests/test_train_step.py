@@ -51,7 +51,7 @@ def test_teams_are_pinned_apart_and_the_caller_is_left_alone(monkeypatch):
     mask, threads = os.sched_getaffinity(0), torch.get_num_threads()
     a, b = sorted(mask)[:2]
     topology = Topology((Core((a,)), Core((a,)), Core((b,), node=1), Core((b,), node=1)), pinned=True)
-    monkeypatch.setattr("opweave.step.engine.choose_topology", lambda *_: topology)
+    monkeypatch.setattr("opweave.runtime.context.choose_topology", lambda *_: topology)
     use_pools(monkeypatch, 2)
     twins = Twins(two_branches(256), lambda model, x: model(x))
     twins.train(3, lambda: [torch.randn(256, 256, dtype=torch.float64)])

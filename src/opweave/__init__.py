@@ -10,8 +10,8 @@ from opweave.core.errors import OpweaveError, OpweaveWarning
 
 if TYPE_CHECKING:
     from opweave.capture.tensorflow_profile import save_tensorflow_profile
+    from opweave.distributed.strategies import DataParallel, ModelParallel, ParameterServer, Pipeline
     from opweave.step.backend import report
-    from opweave.step.parallel.strategies import DataParallel, ModelParallel, ParameterServer, Pipeline
     from opweave.step.train_step import TrainStep
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 _HOMES = {"TrainStep": "opweave.step.train_step", "report": "opweave.step.backend"}
 _HOMES["save_tensorflow_profile"] = "opweave.capture.tensorflow_profile"
 _HOMES |= dict.fromkeys(
-    ("DataParallel", "ModelParallel", "ParameterServer", "Pipeline"), "opweave.step.parallel.strategies"
+    ("DataParallel", "ModelParallel", "ParameterServer", "Pipeline"), "opweave.distributed.strategies"
 )
 
 

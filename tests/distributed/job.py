@@ -14,7 +14,7 @@ import opweave
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["opweave.step.gradients", "opweave.step.parallel.spread", "torch._dynamo.output_graph"]
+    ["opweave.step.gradients", "opweave.distributed.split_model", "torch._dynamo.output_graph"]
 )
 
 

@@ -13,22 +13,22 @@ from collections import Counter, defaultdict
 
 import pytest
 import torch
+from opweave.capture.segments import Segment
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from opweave.capture import operators
 from opweave.capture.dependencies import graph_of
-from opweave.capture.kernels import has_onednn, kernels_for
 from opweave.capture.program import Place
 from opweave.capture.recorder import CPU
 from opweave.capture.recording import Recording
-from opweave.capture.rewrites import channels_last, formulas
-from opweave.capture.rewrites.variants import REWRITES, rewritten
-from opweave.capture.segments import Segment
-from opweave.capture.selfcheck.checker import SelfCheck
 from opweave.core.plan import Plan
 from opweave.core.topology import Topology
+from opweave.rewrites import channels_last, formulas
+from opweave.rewrites.kernels import has_onednn, kernels_for
+from opweave.rewrites.selfcheck.checker import SelfCheck
+from opweave.rewrites.variants import REWRITES, rewritten
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
 
 ACTIVATION_NAMES = "relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu gelu elu mish threshold softplus"

@@ -10,8 +10,8 @@ from torch import nn
 from twins import Twins, classify, small_batch, small_network
 
 import opweave
+from opweave.runtime.cpu.runner import Scheduled
 from opweave.search.trial import EAGER
-from opweave.step.scheduled import Scheduled
 
 
 @pytest.mark.parametrize(

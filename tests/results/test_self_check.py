@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 from twins import Lambda, Twins
 
-from opweave.capture.rewrites import channels_last, formulas, variants
-from opweave.capture.selfcheck.comparison import Outcome, compare
 from opweave.core.plan import Plan
+from opweave.rewrites import channels_last, formulas, variants
+from opweave.rewrites.selfcheck.comparison import Outcome, compare
 from opweave.search.trial import Trial
 
 FLOAT32 = {"rtol": 1e-4, "atol": 1e-5, "equal_nan": True}
@@ -30,7 +30,7 @@ def every_choice_runs(monkeypatch):
             yield Trial(plan, len(request.graphs) - 1, tuple(turn % op.kernels for op in graph.ops))
 
     monkeypatch.setattr("opweave.search.tuner.search", search)
-    monkeypatch.setattr("opweave.step.scheduled.MEMORY_FACTOR", 100)
+    monkeypatch.setattr("opweave.runtime.cpu.runner.MEMORY_FACTOR", 100)
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_faulty_kernel_is_dropped_and_training_stays_right(fault, route, plant
 
 
 def test_a_kernel_that_leaves_the_generator_elsewhere(plant):
-    from opweave.capture.kernels import _draws_alike
+    from opweave.rewrites.kernels import _draws_alike
 
     def one_draw_too_many(mask, probability, generator):
         mask.bernoulli_(probability)

@@ -1,1 +1,1 @@
-"""Internal. Turns a model into a program. The only home of private torch APIs."""
+"""Turns a model into a program. The only home of private torch APIs. Internal."""

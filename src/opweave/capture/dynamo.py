@@ -1,7 +1,6 @@
 """Drives Dynamo, which turns Python into graphs and guards them against changes."""
 
 import inspect
-import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable
@@ -15,7 +14,8 @@ from torch.fx import GraphModule
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from opweave.capture.faithful.session import install
+from opweave.capture.errors import UncapturableError
+from opweave.capture.faithful.session import MOST_GRAPHS, install
 from opweave.capture.hooks import is_torchs_own
 from opweave.capture.loss import loss_of
 from opweave.capture.places import users_line
@@ -25,15 +25,6 @@ WATCHED = (
     "calls under anomaly detection, forward-mode AD, a dispatch or function mode, "
     "saved-tensor hooks (such as an outer checkpoint), or a replaced backward()"
 )
-_MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
-
-
-class UncapturableError(Exception):
-    """The step is not one graph. Nothing of it has run."""
-
-    def __init__(self, reason: str, *, worth_pieces: bool = True, maybe_users_error: bool = False) -> None:
-        super().__init__(reason)
-        self.worth_pieces, self.maybe_users_error = worth_pieces, maybe_users_error
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -70,24 +61,14 @@ class CompiledLoss:
         install()
         self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
         self._code, self._whole = function.__code__, whole
-        config = torch._dynamo.config
-        self._configure = config._make_closure_patcher(
-            allow_rnn=True,
-            suppress_errors=not whole,  # Earlier pieces have run by then, so the step cannot start again.
-            recompile_limit=_MOST_GRAPHS,
-            ignore_logging_functions={*config.ignore_logging_functions, *_library_logging()},
-        )
 
     def __call__(self, loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        restore = self._configure()
         try:
             return self._compiled(loss_fn, model, args, kwargs)[0]
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             if not self._whole:
                 raise
             raise _explained(error) from error
-        finally:
-            restore()
 
     def close(self) -> None:
         torch._dynamo.eval_frame.remove_from_cache(self._code)
@@ -95,7 +76,7 @@ class CompiledLoss:
 
 def _explained(error: Exception) -> UncapturableError:
     if isinstance(error, FailOnRecompileLimitHit):
-        return UncapturableError(f"it keeps changing, and has been captured {_MOST_GRAPHS} times", worth_pieces=False)
+        return UncapturableError(f"it keeps changing, and has been captured {MOST_GRAPHS} times", worth_pieces=False)
     if isinstance(error, BackendCompilerFailed):
         if isinstance(inner := error.inner_exception, UncapturableError):
             return inner
@@ -109,12 +90,6 @@ def _summary(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
     line = users_line((frame.filename, frame.lineno) for frame in stack)
     first_line = message.strip().partition("\n")[0][:160]
     return f"{first_line}, at {line}" if line else first_line
-
-
-def _library_logging() -> list[Any]:
-    """transformers warns once from inside its forward passes, which would otherwise break the graph."""
-    logging = sys.modules.get("transformers.utils.logging")
-    return [getattr(logging, name) for name in ("warning_once", "info_once") if hasattr(logging, name)]
 
 
 def graph_break_of(module: GraphModule) -> str | None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from types import CodeType, FunctionType
+from typing import NoReturn
 
 import torch._dynamo
 from torch._dynamo.exc import SkipFrame
@@ -15,16 +16,22 @@ from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule
 from torch.optim import Optimizer
 
-from opweave.capture.dynamo import UncapturableError, loss_position
+from opweave.capture.errors import UncapturableError
 from opweave.capture.obstacles import tensor_method_of
 from opweave.capture.recorder import CPU
 from opweave.capture.substitutes import graphs_in
 from opweave.capture.traced import TracedGraph
 
-FROZEN_PYTHON_GENERATOR = "it advances a generator of Python's random module, whose state Dynamo would freeze"
+
+def guarded_graph(module: GraphModule, device: torch.device = CPU) -> TracedGraph:
+    """Every front end takes Dynamo's graph through this. Raises `UncapturableError` if no guard could keep it right."""
+    if _freezes_python_generator():
+        raise UncapturableError("it advances a generator of Python's random module, whose state Dynamo would freeze")
+    _tighten_guards(module)
+    return TracedGraph(module, device)
 
 
-def tighten_guards(module: GraphModule) -> None:
+def _tighten_guards(module: GraphModule) -> None:
     """Otherwise a hook that is added later goes unnoticed, and so does a method that is replaced on its class."""
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in list(guards):
@@ -65,22 +72,7 @@ def _code_of(member: object) -> CodeType | None:
     return function.__code__ if type(function) is FunctionType else None
 
 
-def traced_whole(
-    module: GraphModule, optimizers: Sequence[Optimizer], device: torch.device = CPU
-) -> tuple[TracedGraph, int | None]:
-    """A whole step's graph, with its guards tightened; and which output is the loss, if a tensor is there."""
-    if freezes_python_generator():
-        raise UncapturableError(FROZEN_PYTHON_GENERATOR)
-    if problem := _effect_on_update(optimizers):
-        raise UncapturableError(problem)
-    tighten_guards(module)
-    traced = TracedGraph(module, device)
-    if traced.reads_data:
-        raise UncapturableError(traced.reads_data)
-    return traced, loss_position(module)
-
-
-def _effect_on_update(optimizers: Sequence[Optimizer]) -> str | None:
+def effect_on_update(optimizers: Sequence[Optimizer]) -> str | None:
     """Dynamo makes a function's changes to Python objects after its graph, and so after a whole step's update."""
     output = InstructionTranslator.current_tx().output
     effects = output.side_effects
@@ -97,7 +89,7 @@ def _effect_on_update(optimizers: Sequence[Optimizer]) -> str | None:
     return None
 
 
-def freezes_python_generator() -> bool:
+def _freezes_python_generator() -> bool:
     """Such a graph would repeat, on every call, the draws that were made while it was traced."""
     effects = InstructionTranslator.current_tx().output.side_effects
     return any(
@@ -106,6 +98,6 @@ def freezes_python_generator() -> bool:
     )
 
 
-def skip_function(reason: str) -> None:
+def skip_function(reason: str) -> NoReturn:
     """Have Dynamo run the function it is compiling as plain Python, and look at the functions it calls instead."""
     raise SkipFrame(reason)

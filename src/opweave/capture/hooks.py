@@ -1,6 +1,7 @@
 """Finds Python that eager would run in the backward pass or the update, and that a program would skip."""
 
 import types
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,21 @@ def is_torchs_own(function: Any) -> bool:
             return False
         function = function.__dict__.get("__wrapped__")
     return True
+
+
+def wrapped_functions(function: Any) -> list[types.FunctionType]:
+    """Those whose code `is_torchs_own` looks at."""
+    if type(function) is not types.FunctionType:
+        return []
+    return [function, *wrapped_functions(function.__dict__.get("__wrapped__"))]
+
+
+def are_plain_leaves(tensors: Sequence[torch.Tensor]) -> bool:
+    """Dynamo's guards miss hooks on tensors, and weights that were tied after it looked."""
+    for tensor in tensors:
+        if not tensor.is_leaf or has_gradient_hooks(tensor):
+            return False
+    return len(set(map(id, tensors))) == len(tensors)
 
 
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:

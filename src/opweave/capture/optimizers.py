@@ -6,23 +6,23 @@ Everything is read again on each step: schedulers change any setting, and `load_
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
-from types import ModuleType
+from itertools import chain, count
+from operator import attrgetter
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 
 from opweave.capture.hooks import is_torchs_own
-from opweave.capture.selfcheck.updates import State, UpdateCheck
-from opweave.reports.self_check import Findings
 
 SETTINGS_PER_GROUP = 7  # The fields of `Settings` in update.h.
 _OPTIMIZER_MODULE = sys.modules[Optimizer.__module__]
 _FLOATS = (torch.float32, torch.float64)
 Group = dict[str, Any]
+State = dict[str, Any]
+Rows = list[list[float]]  # The settings of each group.
 
 
 class _Rule(NamedTuple):
@@ -30,11 +30,12 @@ class _Rule(NamedTuple):
     counts_steps: bool
     settings: Callable[[Group], tuple[Any, ...]]  # Three.
     state_keys: Callable[[Group], tuple[str | None, str | None, str | None]]
-    functions: tuple[ModuleType, tuple[str, ...]]  # That do the arithmetic of its `step()`.
+    functions: Callable[[], tuple[Any, ...]]  # That do the arithmetic of its `step()`.
 
 
-def _functions_of(name: str) -> tuple[ModuleType, tuple[str, ...]]:
-    return sys.modules[f"torch.optim.{name}"], (name, f"_single_tensor_{name}", f"_multi_tensor_{name}")
+def _functions_of(name: str) -> Callable[[], tuple[Any, ...]]:
+    functions = attrgetter(name, f"_single_tensor_{name}", f"_multi_tensor_{name}")
+    return partial(functions, sys.modules[f"torch.optim.{name}"])
 
 
 _ADAM = _Rule(
@@ -69,7 +70,8 @@ _RULES: dict[type, _Rule] = {
         3, True, lambda group: (group["lr_decay"], 0, 0), lambda group: ("sum", None, None), _functions_of("adagrad")
     ),
 }
-_checks: "WeakKeyDictionary[Optimizer, UpdateCheck]" = WeakKeyDictionary()
+_serial_numbers = count()
+_distrusted: "WeakSet[Optimizer]" = WeakSet()  # Those whose kernel has failed the self-check.
 
 
 class UpdateKind(NamedTuple):
@@ -87,98 +89,144 @@ class Update(NamedTuple):
 
 
 def why_not_native(optimizer: Optimizer) -> str | None:
+    """Whatever this looks at must be in `arrangement_of` too."""
     name = type(optimizer).__name__
     if type(optimizer) not in _RULES:
         return f"{name} is not one of SGD, Adam, AdamW, RMSprop and Adagrad"
-    if not _has_own_step(optimizer):
+    if not all(map(is_torchs_own, functions_behind_step(optimizer))):
         return f"{name}.step has been replaced"
-    if (check := _checks.get(optimizer)) and check.findings.rejected:
+    if optimizer in _distrusted:
         return f"the kernel for {name} failed the self-check"
-    if (
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
-        or _OPTIMIZER_MODULE._global_optimizer_post_hooks
-    ):
+    if _has_step_hooks(optimizer):
         return f"{name} has step hooks, which must see the gradients and the old weights"
     if any(group.get("differentiable") or group.get("capturable") for group in optimizer.param_groups):
         return f"{name} is differentiable or capturable"
     return None
 
 
-def _has_own_step(optimizer: Optimizer) -> bool:
-    """On the instance, as an LR scheduler wraps it; on the class; and in the functions that it calls."""
-    kind = type(optimizer)
-    step = vars(optimizer).get("step", kind.step)
-    methods = [step, kind.step, vars(optimizer).get("_init_group", kind._init_group)]  # type: ignore[attr-defined]
-    module, names = _RULES[kind].functions
-    return all(map(is_torchs_own, [*methods, *(getattr(module, name) for name in names)]))
+def distrust_kernel_for(optimizer: Optimizer) -> None:
+    _distrusted.add(optimizer)
+
+
+def arrangement_of(optimizer: Optimizer) -> list[Any]:
+    """All that an `OptimizerView` depends on but the settings, in a form that is quick to make and to compare."""
+    rule = _RULES.get(type(optimizer))
+    found: list[Any] = [rule]
+    if rule:
+        found += (functions_behind_step(optimizer), _has_step_hooks(optimizer), optimizer in _distrusted)
+    for group in optimizer.param_groups:
+        found += (id(group), list(map(id, group["params"])))
+        if rule:
+            found += (group.get("differentiable"), group.get("capturable"), rule.state_keys(group))
+    return found
+
+
+def functions_behind_step(optimizer: Optimizer) -> list[Any]:
+    """On the instance, as an LR scheduler wraps it; on the class; and those that it calls."""
+    kind: Any = type(optimizer)
+    if (rule := _RULES.get(kind)) is None:
+        return []
+    own = vars(optimizer)
+    return [own.get("step", kind.step), kind.step, own.get("_init_group", kind._init_group), *rule.functions()]
+
+
+def _has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
+        or _OPTIMIZER_MODULE._global_optimizer_post_hooks
+    )
 
 
 def _settings_of(group: Group, rule: _Rule) -> list[float]:
     """Raises TypeError, ValueError or RuntimeError if one is not a single number."""
     common = (group["lr"], group["weight_decay"], bool(group["maximize"]), group.get("eps", 0))
-    return [float(value) for value in (*common, *rule.settings(group))]
+    return list(map(float, common + rule.settings(group)))
 
 
-def _rows_for(optimizer: Optimizer) -> list[list[float]] | None:
-    """Each group's settings, or None if the optimizer must make its updates itself."""
-    if why_not_native(optimizer):
+def settings_rows(optimizer: Optimizer) -> Rows | None:
+    """None if the kernel has no rule for this optimizer, or cannot take its settings."""
+    if (rule := _RULES.get(type(optimizer))) is None:
         return None
     try:
-        return [_settings_of(group, _RULES[type(optimizer)]) for group in optimizer.param_groups]
+        return [_settings_of(group, rule) for group in optimizer.param_groups]
     except (TypeError, ValueError, RuntimeError):
         return None
 
 
-def _update_kernel(rule: _Rule, parameter: torch.Tensor, gradient: torch.Tensor, state: State, group: Group) -> None:
+def update_by_kernel(
+    kind: type[Optimizer], parameter: torch.Tensor, gradient: torch.Tensor, state: State, group: Group
+) -> None:
+    rule = _RULES[kind]
     settings = torch.tensor(_settings_of(group, rule), dtype=torch.float64, device="cpu")
     step = state["step"] if rule.counts_steps else None
     tensors = [state[key] if key else None for key in rule.state_keys(group)]
     torch.ops.opweave.update.default(parameter, gradient, step, *tensors, settings, rule.number)
 
 
-def update_findings(optimizers: Sequence[Optimizer]) -> Findings:
-    return Findings.joined(_checks[item].findings for item in optimizers if type(item) in _RULES and item in _checks)
+class _Member(NamedTuple):
+    optimizer: Optimizer
+    group: Group
+    rule: _Rule
+    row: int  # Of the settings.
+    state_keys: tuple[str | None, ...]
 
 
 class OptimizerView:
     """The optimizers as they are at this step."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.serial_number = next(_serial_numbers)  # To know it again without keeping it alive.
         self.members: set[int] = set()  # The id of every parameter.
-        self._groups: dict[int, tuple[Optimizer, Group, _Rule, int, tuple[str | None, ...]]] = {}
         self._native: list[Optimizer] = []
-        self._arrangement: list[Any] = []
-        rows: list[list[float]] = []
-        for optimizer in optimizers:
-            own_rows = _rows_for(optimizer)
-            rule = None if own_rows is None else _RULES[type(optimizer)]
-            self._native += [optimizer] if rule else []
+        self._updatable: dict[int, _Member] = {}
+        self._row_sources: list[tuple[int, int]] = []  # The optimizer and the group.
+        all_rows = list(map(settings_rows, optimizers))
+        for position, (optimizer, rows) in enumerate(zip(optimizers, all_rows, strict=True)):
+            rule = None if rows is None or why_not_native(optimizer) else _RULES[type(optimizer)]
+            if rule:
+                self._native.append(optimizer)
             for number, group in enumerate(optimizer.param_groups):
                 keys = list(map(id, group["params"]))
                 expected = len(self.members) + len(keys)
                 self.members.update(keys)
-                self._arrangement.append((keys, rule and (rule.number, rule.state_keys(group))))
-                if rule and own_rows and len(self.members) == expected:  # A parameter listed twice is updated twice.
-                    known = (optimizer, group, rule, len(rows), rule.state_keys(group))
-                    self._groups.update(dict.fromkeys(keys, known))
-                    rows.append(own_rows[number])
-        self.settings = torch.from_numpy(np.array(rows))
+                if rule and len(self.members) == expected:  # A parameter listed twice is updated twice.
+                    member = _Member(optimizer, group, rule, len(self._row_sources), rule.state_keys(group))
+                    self._updatable.update(dict.fromkeys(keys, member))
+                    self._row_sources.append((position, number))
+        self.are_all_native = len(self._native) == len(optimizers)
+        self.use_settings(all_rows)
+
+    def use_settings(self, all_rows: Sequence[Any]) -> None:
+        """Takes `settings_rows` of each optimizer."""
+        self.settings = torch.from_numpy(np.array([all_rows[position][group] for position, group in self._row_sources]))
 
     def state_values(self) -> tuple[list[Any], Any]:
         """Every value in the state; and a stamp that changes whenever `update_of` would find other ones."""
-        states = [state for optimizer in self._native for state in optimizer.state.values() if isinstance(state, dict)]
-        values = list(chain.from_iterable(map(dict.values, states)))
-        owners = [list(map(id, optimizer.state)) for optimizer in self._native]
+        owners: list[Any] = []
+        states: list[Any] = []
+        for optimizer in self._native:
+            owners += optimizer.state
+            states += optimizer.state.values()
+        try:
+            values = list(chain.from_iterable(map(dict.values, states)))
+        except TypeError:  # Some libraries keep numbers of their own there.
+            states = [state for state in states if isinstance(state, dict)]
+            values = list(chain.from_iterable(map(dict.values, states)))
         keys = list(map(tuple, states))
-        return values, (self._arrangement, owners, keys, list(map(id, values)), list(map(type, values)))
+        return values, (list(map(id, owners)), keys, list(map(id, values)), list(map(type, values)))
+
+    def home_of(self, parameter: torch.Tensor) -> tuple[Optimizer, Group]:
+        """Of a parameter that has an `update_of`."""
+        member = self._updatable[id(parameter)]
+        return member.optimizer, member.group
 
     def update_of(self, parameter: torch.Tensor) -> Update | None:
         """None if the optimizer has to do it, as on the first step, when it creates its state."""
-        if (known := self._groups.get(id(parameter))) is None or parameter.dtype not in _FLOATS:
+        if (member := self._updatable.get(id(parameter))) is None or parameter.dtype not in _FLOATS:
             return None
-        optimizer, _, rule, row, keys = known
+        optimizer, _, rule, row, keys = member
         state = optimizer.state.get(parameter, {})
         step = state.get("step") if rule.counts_steps else None
         if rule.counts_steps and not (isinstance(step, torch.Tensor) and step.dtype in _FLOATS and step.dim() == 0):
@@ -191,26 +239,16 @@ class OptimizerView:
             UpdateKind(rule.number, row, None if step is None else step.dtype, has_state), [step, first, second, third]
         )
 
-    def checked_update_of(self, parameter: torch.Tensor, gradient: torch.Tensor | None) -> Update | None:
-        """For the executor's kernel, which must first agree with the optimizer on such a parameter."""
-        if (update := self.update_of(parameter)) is None:
-            return None
-        optimizer, group, rule, _, _ = self._groups[id(parameter)]
-        check = _checks.get(optimizer) or _checks.setdefault(optimizer, UpdateCheck())
-        case = (update.kind, parameter.dtype, parameter.numel())
-        if case not in check.tested and not check.findings.rejected:
-            check.test(optimizer, group, parameter, gradient, partial(_update_kernel, rule))
-            check.tested.add(case)
-        return None if check.findings.rejected else update
 
-
-def zero_gradients(optimizer: Optimizer) -> None:
+def zero_gradients(optimizer: Optimizer) -> bool:
+    """Returns whether every gradient is now None, which another `zero_grad` need not see to."""
     if type(optimizer) not in _RULES or not is_torchs_own(vars(optimizer).get("zero_grad", type(optimizer).zero_grad)):
         optimizer.zero_grad()
-        return
+        return all(parameter.grad is None for group in optimizer.param_groups for parameter in group["params"])
     for group in optimizer.param_groups:  # The same, without the profiler's annotation.
         for parameter in group["params"]:
             parameter.grad = None
+    return True
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

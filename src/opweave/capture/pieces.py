@@ -77,6 +77,25 @@ def cut(program: Program, groups: Sequence[Sequence[int]]) -> Cut:
     return Cut(pieces, bases, final, maker, readers)
 
 
+def cut_at_gate(program: Program, graph_inputs: int, graph_outputs: int) -> tuple[Program, Program]:
+    """For callers that run the backward pass later, and pass tensors on by position.
+
+    The forward part also returns the buffers that the backward part needs, which takes them before its seeds.
+    """
+    gate = sum(instruction.phase == "forward" for instruction in program.instructions)
+    whole = cut(program, [range(gate), range(gate, len(program.instructions))])
+    forward, backward = whole.pieces
+    inputs, seeds = program.inputs[:graph_inputs], program.inputs[graph_inputs:]
+    outputs, gradients = program.outputs[:graph_outputs], program.outputs[graph_outputs:]
+    needed = {*backward.inputs, *(whole.final[ref.buffer] for ref in gradients)}
+    earlier = {value.buffer for value in needed if value.writer < gate} - {ref.buffer for ref in seeds}
+    saved = [whole.bases[buffer] for buffer in sorted(earlier)]
+    return (
+        replace(forward.program, inputs=inputs, outputs=[*outputs, *saved]),
+        replace(backward.program, inputs=[*saved, *seeds], outputs=gradients),
+    )
+
+
 def bytes_held_beside(cut: Cut) -> list[int]:
     """When the pieces run in order: for each, the memory of the buffers that are alive and that it does not touch."""
     last = len(cut.pieces) - 1

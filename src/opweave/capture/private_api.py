@@ -23,7 +23,6 @@ _NEEDED = (
     "torch:Tensor._post_accumulate_grad_hooks",
     "torch:Tensor._use_count",
     "torch:UntypedStorage._cdata",
-    "torch._dynamo:config._make_closure_patcher",
     "torch._dynamo:config.allow_rnn",
     "torch._dynamo:config.ignore_logging_functions",
     "torch._dynamo:config.recompile_limit",
@@ -91,3 +90,8 @@ def moved_api() -> str | None:
                 "Upgrade opweave, or install a torch release that its README lists"
             )
     return None
+
+
+def is_compiled_in_place(model: object) -> bool:
+    """By `model.compile()`."""
+    return getattr(model, "_compiled_call_impl", None) is not None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,9 +12,9 @@ import torch
 from opweave.capture.lineage import Descent, ancestors_of, autograd_nodes, runs_untraced_python
 from opweave.capture.places import name_place
 from opweave.capture.program import Program, Ref, row_major
+from opweave.capture.prune import prune
 from opweave.capture.recorder import Recorder
-from opweave.capture.rewrites.gradients import separate_gradients
-from opweave.capture.rewrites.prune import prune
+from opweave.capture.separate_gradients import separate_gradients
 from opweave.capture.traced import TracedGraph
 
 
@@ -30,18 +32,29 @@ class Capture:
     gradients: tuple[tuple[int, tuple[Ref, ...]], ...]  # (input, its gradient); unused inputs are absent.
     lineage: tuple[Descent, ...]  # Oldest first. Empty unless one output was computed from another.
 
+    @cached_property
+    def gradient_positions(self) -> list[int]:
+        return [position for position, _ in self.gradients]
+
+    @cached_property
+    def has_sparse_gradients(self) -> bool:
+        return any(len(parts) > 1 for _, parts in self.gradients)
+
     def unpack_outputs(self, tensors: Iterator[torch.Tensor]) -> list[Any]:
         return [next(tensors) if type(output) is Ref else output for output in self.outputs]
 
-    def unpack_gradients(self, tensors: Iterator[torch.Tensor]) -> dict[int, torch.Tensor]:
-        return {
-            position: next(tensors)
-            if len(parts) == 1
-            else torch.sparse_coo_tensor(
-                next(tensors), next(tensors), self.program.inputs[position].sizes, check_invariants=False
-            )
-            for position, parts in self.gradients
-        }
+    def unpack_gradients(self, tensors: Iterator[torch.Tensor]) -> list[torch.Tensor]:
+        """In the order of `gradient_positions`."""
+        if not self.has_sparse_gradients:
+            return list(islice(tensors, len(self.gradients)))
+        gradients = []
+        for position, parts in self.gradients:
+            gradient = next(tensors)
+            if len(parts) > 1:
+                sizes = self.program.inputs[position].sizes
+                gradient = torch.sparse_coo_tensor(gradient, next(tensors), sizes, check_invariants=False)
+            gradients.append(gradient)
+        return gradients
 
 
 class Recording:

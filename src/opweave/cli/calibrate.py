@@ -36,7 +36,7 @@ def calibrate(
             fit = fit_calibration(past)
         report: CalibrationReport = FitReport(fit, notes)
     else:
-        from opweave.runtime.distributed.calibration import measure_calibration
+        from opweave.runtime.comm.calibration import measure_calibration
 
         if (calibration := measure_calibration()) is None:
             return

@@ -51,7 +51,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Exchange:
+class BucketPlan:
     buckets: tuple[tuple[int, ...], ...]  # Weights by their number, in the order of sending.
     computed: tuple[int, ...]  # The order in which the buckets' gradients are computed.
     reordered: int = 0  # How many weights go out of order.
@@ -70,22 +70,22 @@ class ExchangeProblem:
     overheads: Overheads = field(default_factory=Overheads)
 
 
-def first_exchange(weights: Sequence[Weight]) -> Exchange:
+def first_exchange(weights: Sequence[Weight]) -> BucketPlan:
     """Before anything is measured: the reverse of the model's own order."""
     count = min(sum(weight.size_bytes for weight in weights) // _FIRST_BUCKET_BYTES + 1, _MOST_FIRST_BUCKETS)
     order = range(len(weights) - 1, -1, -1)
     buckets = _buckets(weights, order, [weights[number].size_bytes for number in order], count)
-    return Exchange(buckets, tuple(range(len(buckets))))
+    return BucketPlan(buckets, tuple(range(len(buckets))))
 
 
-def ranked_exchanges(problem: ExchangeProblem, schedule: str) -> list[Exchange]:
+def ranked_exchanges(problem: ExchangeProblem, schedule: str) -> list[BucketPlan]:
     """The best for each bucket size, best first. With `auto`, the best in-order one is always among the first three."""
     found = [_best_for(problem, buckets, schedule) for buckets in _cuts(problem)]
     best, plain = (sorted(column, key=_step_s) for column in zip(*found, strict=True))
     return list(dict.fromkeys([*best[:2], *plain[: schedule == "auto"], *best[2:]]))
 
 
-def forward_groups(graph: Graph, weights: Sequence[Weight], exchange: Exchange) -> list[tuple[int, range]]:
+def forward_groups(graph: Graph, weights: Sequence[Weight], exchange: BucketPlan) -> list[tuple[int, range]]:
     """Stretches of the forward pass, each with how many buckets must have been applied before it."""
     end = sum(op.phase == "forward" for op in graph.ops)
     uses = sorted(
@@ -103,7 +103,7 @@ def forward_groups(graph: Graph, weights: Sequence[Weight], exchange: Exchange) 
     ]
 
 
-def backward_groups(graph: Graph, weights: Sequence[Weight], exchange: Exchange) -> list[list[int]]:
+def backward_groups(graph: Graph, weights: Sequence[Weight], exchange: BucketPlan) -> list[list[int]]:
     """For each bucket in `exchange.computed`, what it needs that has not run; then whatever is left."""
     done = [op.phase == "forward" for op in graph.ops]
     groups = []
@@ -121,7 +121,7 @@ def backward_groups(graph: Graph, weights: Sequence[Weight], exchange: Exchange)
     return [*groups, [op for op, ran in enumerate(done) if not ran]]
 
 
-def _step_s(exchange: Exchange) -> float:
+def _step_s(exchange: BucketPlan) -> float:
     return float("inf") if exchange.step_s is None else exchange.step_s
 
 
@@ -158,7 +158,7 @@ def _buckets(
 
 def _best_for(
     problem: ExchangeProblem, buckets: tuple[tuple[int, ...], ...], schedule: str
-) -> tuple[Exchange, Exchange]:
+) -> tuple[BucketPlan, BucketPlan]:
     """The best exchange of these buckets, and the one in order."""
     count, best_late = len(buckets), frozenset[int]()
     best = plain = _evaluated(problem, buckets, best_late)
@@ -171,14 +171,14 @@ def _best_for(
     return best, plain
 
 
-def _evaluated(problem: ExchangeProblem, buckets: tuple[tuple[int, ...], ...], late: frozenset[int]) -> Exchange:
+def _evaluated(problem: ExchangeProblem, buckets: tuple[tuple[int, ...], ...], late: frozenset[int]) -> BucketPlan:
     def first_use(position: int) -> float:
         uses = (problem.weights[number].first_use for number in buckets[position])
         return min((use for use in uses if use is not None), default=float("inf"))
 
     early = [position for position in range(len(buckets)) if position not in late]
     order = early + sorted(late, key=first_use)
-    exchange = Exchange(tuple(buckets[position] for position in order), (), sum(len(buckets[one]) for one in late))
+    exchange = BucketPlan(tuple(buckets[position] for position in order), (), sum(len(buckets[one]) for one in late))
     # Short of memory, a bucket that only waits for the link is still computed in its usual turn.
     usual = sorted(range(len(order)), key=lambda sent: min(order[sent], early[-1] + 1 if early else 0))
     for computed in dict.fromkeys([tuple(range(len(order))), tuple(usual)]):
@@ -202,7 +202,7 @@ def _peak_bytes(graph: Graph, groups: list[list[int]]) -> int:
 
 
 def rows_of_steps(
-    problem: ExchangeProblem, exchange: Exchange, groups: list[list[int]], steps: int
+    problem: ExchangeProblem, exchange: BucketPlan, groups: list[list[int]], steps: int
 ) -> tuple[list[Row], list[int]]:
     """Also returns each step's last all-reduce. A step begins with a row named "call"."""
     sizes = [sum(problem.weights[number].size_bytes for number in bucket) for bucket in exchange.buckets]
@@ -239,13 +239,13 @@ def rows_of_steps(
     return rows, ends
 
 
-def _period_s(problem: ExchangeProblem, exchange: Exchange, groups: list[list[int]]) -> float:
+def _period_s(problem: ExchangeProblem, exchange: BucketPlan, groups: list[list[int]]) -> float:
     rows, ends = rows_of_steps(problem, exchange, groups, _STEPS)
     end_s = _simulated(problem, rows).timeline.end_s
     return end_s[ends[-1]] - end_s[ends[-2]]
 
 
-def exchange_picture(problem: ExchangeProblem, exchange: Exchange) -> Picture:
+def exchange_picture(problem: ExchangeProblem, exchange: BucketPlan) -> Picture:
     """Two steps, since deferred updates reach into the next."""
     groups = backward_groups(problem.graph, problem.weights, exchange)
     return _simulated(problem, rows_of_steps(problem, exchange, groups, 2)[0])

@@ -11,7 +11,7 @@ import numpy as np
 from opweave.core.arrays import Floats, Ints
 from opweave.core.cluster import Link
 from opweave.core.picture import Picture
-from opweave.planners.data_parallel import Exchange, ExchangeProblem, backward_groups, ranked_exchanges, rows_of_steps
+from opweave.planners.data_parallel import BucketPlan, ExchangeProblem, backward_groups, ranked_exchanges, rows_of_steps
 from opweave.predict import point
 from opweave.predict.point import ALL_LINKS, Job, Point, picture, summarised
 from opweave.predict.site import Site, slowest_link
@@ -37,7 +37,7 @@ class AllReduceModel:
     def __init__(self, step: Step, site: Site, job: Job) -> None:
         step.require_weights()
         self._step, self._site, self._job = step, site, job
-        self._exchanges: dict[object, Exchange] = {}
+        self._exchanges: dict[object, BucketPlan] = {}
 
     def predict(self, workers: int) -> Point:
         step, job, cluster = self._step, self._job, self._site.for_job(workers)
@@ -71,7 +71,7 @@ class AllReduceModel:
 class _Ring:
     """Tasks are by worker and row. The first worker's all-reduces stand for all."""
 
-    def __init__(self, step: Step, job: Job, problem: ExchangeProblem, exchange: Exchange, slowdown: Floats) -> None:
+    def __init__(self, step: Step, job: Job, problem: ExchangeProblem, exchange: BucketPlan, slowdown: Floats) -> None:
         self._step, self._job = step, job
         alike = len(step.samples_s) == 1
         self._slowdown = slowdown[-1:, None] if alike else slowdown[:, None]

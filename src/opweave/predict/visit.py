@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from opweave.core.cluster import Link
-from opweave.planners.data_parallel import Exchange, backward_groups, gradient_buckets
+from opweave.planners.data_parallel import BucketPlan, backward_groups, gradient_buckets
 from opweave.planners.parameter_server import forward_pieces, spread_weights
 from opweave.predict.point import Job
 from opweave.predict.step import Step
@@ -96,7 +96,7 @@ class Visit:
     def _backward(self, pieces: int) -> list[tuple[int, int]]:
         step, latest, awaited = self._step, self.further_calls, []
         buckets = gradient_buckets(step.graph, step.seconds, step.weights, pieces)
-        groups = backward_groups(step.graph, step.weights, Exchange(buckets, tuple(range(len(buckets)))))
+        groups = backward_groups(step.graph, step.weights, BucketPlan(buckets, tuple(range(len(buckets)))))
         for bucket, group in zip([*buckets, ()], groups, strict=True):
             latest = self._add("backward", WORKER, step.overheads.piece_s, [(latest, -1)], ops=group)
             for server in range(self._job.servers):

@@ -1,1 +1,1 @@
-"""Internal. Runs plans."""
+"""Runs plans. Internal."""

@@ -1,1 +1,1 @@
-"""Internal. Profiles real steps, plans, and races the plans."""
+"""Profiles real steps, plans, and races the plans. Internal."""

@@ -42,10 +42,12 @@ def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[S
     cores = len(topology.cores)
     samples = min(variants, key=lambda samples: sum(samples.costs().at(cores)))
     ops = samples.graph.ops
-    rungs = ladder(topology)[:-1] if climb else []
-    lanes = rungs[:1] * len(ops)
+    rungs = ladder(topology)[:-1]
+    if not (climb and rungs):
+        return samples
+    lanes = [rungs[0]] * len(ops)
     finalists = [[kernel for _, kernel in samples.ranked(op.signature, cores)[:_KERNELS_CLIMBING]] for op in ops]
-    for kernels in _in_turns(samples.graph, finalists) * _REPEATS if rungs else ():
+    for kernels in _in_turns(samples.graph, finalists) * _REPEATS:
         yield from _measure(samples, lanes, kernels)
     for rung in rungs[1:]:
         lanes = [
@@ -79,5 +81,4 @@ def _measure(samples: Samples, lanes: list[Lane], kernels: list[int] | None) -> 
     plan = Plan(tuple(range(len(lanes))), tuple(lanes), "profile")
     trial = samples.trial(plan) if kernels is None else Trial(plan, samples.variant, tuple(kernels))
     observation = yield trial
-    assert observation.timeline is not None
-    samples.add(trial, observation.timeline)
+    samples.add(trial, observation.timeline())

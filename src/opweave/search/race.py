@@ -1,121 +1,119 @@
-"""From the profile to the winner: plan, race the best plans on real steps, plan again, and race eager."""
+"""Finds the fastest of a few ways to do the same work, from real calls: kernels, plans, bucket plans, or eager.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import median
+The arms take turns in rounds, and are compared only within a round, so that a change in load falls on all alike.
+An arm drops out when it is behind the leader by more than the noise, or differs from it by too little to matter.
+Ties go to the first arm. A race also ends when it has lost too much time, so long steps get fewer rounds.
+Load that comes and goes in time with the rounds would fool it; `watch.py` is there to notice.
+"""
 
-from opweave.core.costs import Costs
-from opweave.core.graph import Graph
-from opweave.core.plan import Plan
-from opweave.core.topology import Topology
-from opweave.planners.auto import NAMED_PLANNERS, ranked_plans
-from opweave.planners.problem import Problem
-from opweave.search.profile import ladder, profile
-from opweave.search.samples import Samples
-from opweave.search.trial import EAGER, Observation, Steps, Trial
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
+from statistics import fmean, median
+from typing import Generic, NamedTuple, TypeVar
 
-_PLANS_PER_HEAT = 4
-_WORTH_RACING = 1.15  # A plan simulated to take longer than this times the best is left out.
-_EAGER_STEPS = 3
-# Plans aim below the default limit of 1.25 times the ordinary peak, because real lanes drift from the plan.
-_DEFAULT_MEMORY_FACTOR = 1.15
+Arm = TypeVar("Arm", bound=Hashable)
 
-
-@dataclass(frozen=True)
-class Request:
-    graphs: Sequence[Graph]  # Equivalent variants, eager's own first.
-    topology: Topology
-    schedule: str
-    memory_limit_bytes: int | None
-
-    def problem(self, variant: int, costs: Costs) -> Problem:
-        graph = self.graphs[variant]
-        limit_bytes = self.memory_limit_bytes or int(_DEFAULT_MEMORY_FACTOR * self.graphs[0].ordinary_peak_bytes)
-        return Problem(graph, costs, self.topology, max(limit_bytes, graph.ordinary_peak_bytes))
-
-    def plans(self, variant: int, costs: Costs) -> list[Plan]:
-        """The plans worth racing, best first."""
-        problem = self.problem(variant, costs)
-        if self.schedule != "auto":
-            return [NAMED_PLANNERS[self.schedule](problem)]
-        ranked = ranked_plans(problem)
-        close = [plan for seconds, plan in ranked if seconds <= _WORTH_RACING * ranked[0][0]]
-        return _unlike_each_other(close, costs)
+FEWEST_ROUNDS = 2
+# As logarithms of the ratio of two arms' times.
+_MUST_GAIN, _NEGLIGIBLE, _PLAINLY_BEHIND = 0.01, 0.02, 0.25
+_MOST_LOST_CALLS, _ALWAYS_AFFORDABLE_S = 12, 0.1
+_VISIT_S, _MOST_TIMED = 0.02, 16
+_CLOCK_TICK_S = 1e-9
 
 
-@dataclass(frozen=True)
-class Verdict:
-    trial: Trial  # The best plan, even if eager was faster.
-    costs: Costs
-    step_s: float | None = None  # The two are None when nothing was timed.
-    eager_s: float | None = None
+class Pace(NamedTuple):
+    """In each round, an arm makes this many calls in a row."""
+
+    warm_ups: int = 1  # Another arm has had the caches, and perhaps the memory.
+    timed: int = 2
+    most_rounds: int = 12
+
+    @classmethod
+    def for_calls_of(cls, seconds: float) -> "Pace":
+        """A visit lasts several of the system's time slices, so that a short call shows what load costs it."""
+        timed = min(max(round(_VISIT_S / seconds), 2), _MOST_TIMED)
+        return cls(1 + timed // 4, timed)
+
+    @property
+    def calls(self) -> int:
+        return self.warm_ups + self.timed
 
 
-def search(request: Request) -> Steps[Verdict]:
-    samples = yield from profile(request.graphs, request.topology, climb=request.schedule != "serial")
-    first = [samples.trial(plan) for plan in request.plans(samples.variant, samples.costs())]
-    heat = yield from _heat(first, rounds=2)
-    samples.measure_crowding([(trial.plan, seen[-1].timeline) for trial, seen in heat.items()])  # type: ignore[misc]
-    _learn(samples, heat)
-    second = [samples.trial(plan) for plan in request.plans(samples.variant, samples.costs())]
-    finalists = second if request.schedule != "auto" else _distinct([_ranked(heat)[0], *second])[:_PLANS_PER_HEAT]
-    heat = yield from _heat(finalists, rounds=2)
-    # Wide machines spend more steps on the profile, so they have fewer for the final.
-    final = yield from _heat(_ranked(heat)[:2], rounds=3 if len(ladder(request.topology)) <= 2 else 1)
-    _learn(samples, final)
-    winner = _ranked({trial: heat[trial] + seen for trial, seen in final.items()})[0]
-    eager = yield from _heat([EAGER], _EAGER_STEPS)
-    # The first eager step faults its memory in, and the first run of a plan loads it.
-    eager_s = median(observation.step_s for observation in eager[EAGER][1:])
-    step_s = median(observation.step_s for observation in (heat[winner] + final[winner])[1:])
-    return Verdict(winner, samples.costs(), step_s, eager_s)
+def typical_s(calls_s: Sequence[float]) -> float:
+    """The mean without the slowest call. Stalls count if they keep happening, which a median would hide."""
+    return max(fmean(sorted(calls_s)[:-1] or calls_s), _CLOCK_TICK_S)
 
 
-def decide_without_timing(request: Request) -> Verdict:
-    """For deterministic mode: eager's variant, kernels and thread count, which give eager's bits.
+class Race(Generic[Arm]):
+    """Run `arm`, and `observe` how long it took, until `is_over`."""
 
-    A step that is being recorded, or has a rare shape, runs eagerly; so results cannot depend on which ones did.
-    """
-    graph = request.graphs[0]
-    costs = Costs(tuple({1: op.estimate_s} for op in graph.ops))
-    return Verdict(Trial(NAMED_PLANNERS["serial"](request.problem(0, costs)), 0, (0,) * len(graph.ops)), costs)
+    def __init__(
+        self,
+        arms: Sequence[Arm],
+        pace: Pace,
+        yardsticks: Collection[Arm] = (),
+        pool: Callable[[list[float]], Sequence[float]] = list,
+    ) -> None:
+        """`yardsticks` are timed but cannot win. Ranks that must agree sum each round's times in `pool`."""
+        self.arms, self._pace, self._yardsticks, self._pool = list(arms), pace, yardsticks, pool
+        self.running = list(arms)
+        self.arm = self.leader = arms[0]
+        self.is_over = len(arms) == 1
+        self.lost_s = 0.0  # Against running each round's fastest arm throughout.
+        self._rounds: list[dict[Arm, float]] = []
+        self._calls_s: dict[Arm, list[float]] = {}  # Of this round.
 
+    @property
+    def has_leader(self) -> bool:
+        return self.is_over or len(self._rounds) >= FEWEST_ROUNDS
 
-def _heat(trials: list[Trial], rounds: int) -> Steps[dict[Trial, list[Observation]]]:
-    """Interleaved, so that a slow spell of the machine falls on all alike."""
-    seen: dict[Trial, list[Observation]] = {trial: [] for trial in trials}
-    for trial in trials * rounds:
-        seen[trial].append((yield trial))
-    return seen
+    def observe(self, seconds: float) -> None:
+        calls_s = self._calls_s.setdefault(self.arm, [])
+        calls_s.append(seconds)
+        if len(calls_s) < self._pace.calls:
+            return
+        if len(self._calls_s) < len(self.running):
+            self.arm = self.running[len(self._calls_s)]
+            return
+        self._end_round()
+        self.arm = self.leader if self.is_over else self.running[0]
 
+    def seconds(self) -> dict[Arm, float]:
+        """Each arm's time for a call, all as if under the leader's load. Empty before the first round has ended."""
+        if not self._rounds:
+            return {}
+        leader_s = median(times_s[self.leader] for times_s in self._rounds)
+        return {arm: leader_s * math.exp(median(self._lags(arm, self.leader))) for arm in self.arms}
 
-def _ranked(heat: dict[Trial, list[Observation]]) -> list[Trial]:
-    """Disturbances only ever add time, so a plan is judged by the faster half of its steps."""
+    def _end_round(self) -> None:
+        visits, self._calls_s = list(self._calls_s.values()), {}
+        own_s = [typical_s(calls_s[self._pace.warm_ups :]) for calls_s in visits]
+        *times_s, spent_s = self._pool([*own_s, sum(map(sum, visits))])
+        self._rounds.append(dict(zip(self.running, times_s, strict=True)))
+        self.lost_s += spent_s - min(times_s) * self._pace.calls * len(visits)
 
-    def score_s(trial: Trial) -> float:
-        times = sorted(seen.timeline.makespan_s for seen in heat[trial] if seen.timeline)
-        return median(times[: (len(times) + 1) // 2])
+        contenders = [arm for arm in self.running if arm not in self._yardsticks]
+        favourite = contenders[0]
+        fastest = min(contenders, key=lambda arm: median(self._lags(arm, favourite)))
+        self.leader = fastest if median(self._lags(favourite, fastest)) > _MUST_GAIN else favourite
+        if len(self._rounds) >= FEWEST_ROUNDS:
+            self.running = [arm for arm in contenders if arm == self.leader or self._may_catch_up(arm)]
+            self.is_over = len(self.running) == 1
+            self.is_over |= self.lost_s > max(_MOST_LOST_CALLS * min(times_s), _ALWAYS_AFFORDABLE_S)
+        self.is_over |= len(self._rounds) == self._pace.most_rounds
 
-    return sorted(heat, key=score_s)
+    def _lags(self, arm: Arm, other: Arm) -> list[float]:
+        """For each round that both ran in: the logarithm of how many times longer `arm` took."""
+        shared = [times_s for times_s in self._rounds if arm in times_s and other in times_s]
+        return [math.log(times_s[arm] / times_s[other]) for times_s in shared]
 
-
-def _learn(samples: Samples, heat: dict[Trial, list[Observation]]) -> None:
-    for trial, observations in heat.items():
-        for observation in observations:
-            if observation.timeline:
-                samples.add(trial, observation.timeline)
-
-
-def _distinct(trials: list[Trial]) -> list[Trial]:
-    return list({(trial.plan, trial.kernels): trial for trial in trials}.values())
-
-
-def _unlike_each_other(plans: list[Plan], costs: Costs) -> list[Plan]:
-    """The simulator errs most on how much to run side by side, so the race should span that choice."""
-    weights = costs.at(1)
-    total = sum(weights) or 1.0
-    chosen: dict[tuple[str, int], Plan] = {}
-    for plan in plans:
-        mean_inverse_width = sum(weight / len(lane) for weight, lane in zip(weights, plan.lanes, strict=True)) / total
-        chosen.setdefault((plan.made_by, round(mean_inverse_width * 20)), plan)
-    return list(chosen.values())[:_PLANS_PER_HEAT]
+    def _may_catch_up(self, arm: Arm) -> bool:
+        lags = self._lags(arm, self.leader)
+        if min(lags) > _PLAINLY_BEHIND:
+            return False
+        lag, rounds = median(lags), len(lags)
+        spread = 1.5 * fmean(abs(one - lag) for one in lags)  # Stands in for the standard deviation, despite outliers.
+        students_t = 2 + 4 / (rounds - 1) ** 2  # Near its 95th percentile.
+        noise = students_t * spread / math.sqrt(rounds)
+        is_behind, is_alike = lag > noise, abs(lag) + noise < _NEGLIGIBLE
+        return not (is_behind or is_alike)

@@ -11,6 +11,7 @@ from opweave.core.topology import Topology
 from opweave.search.trial import Trial
 
 _OTHER_KERNEL_MUST_GAIN = 1.02
+_CLOSE = 1.4  # Two samples of a kernel can be this far off.
 
 
 class Samples:
@@ -55,11 +56,15 @@ class Samples:
         return Costs(by_op, self.interference, self.switch_s / 2, self.switch_s)
 
     def trial(self, plan: Plan) -> Trial:
-        kernels = tuple(
-            self.best(op.signature, len(lane))[1] if op.kernels > 1 else 0
+        choices = [
+            self._best_and_runner_up(op.signature, len(lane)) if op.kernels > 1 else (0, 0)
             for op, lane in zip(self.graph.ops, plan.lanes, strict=True)
-        )
-        return Trial(plan, self.variant, kernels)
+        ]
+        return Trial(plan, self.variant, tuple(best for best, _ in choices), tuple(other for _, other in choices))
+
+    def _best_and_runner_up(self, signature: str, threads: int) -> tuple[int, int]:
+        (best_s, best), *others = self.ranked(signature, threads)
+        return best, next((kernel for seconds, kernel in others if seconds < _CLOSE * best_s), best)
 
     def measure_crowding(self, runs: list[tuple[Plan, Timeline]]) -> None:
         """From steps that ran operators side by side: how much they slowed each other, and the cost of a switch."""

@@ -1,4 +1,4 @@
-"""Keeps verdicts between runs, by graph, shapes, torch version and machine. Losing one only costs a search."""
+"""Keeps verdicts between runs, by graph, shapes, software and machine. Losing one only costs a search."""
 
 import contextlib
 import hashlib
@@ -10,29 +10,26 @@ from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
-from opweave.core.plan import Plan
 from opweave.machine.cache import cache_folder, cached_files
 from opweave.machine.cores import processor
-from opweave.search.race import Request, Verdict
+from opweave.search.request import Request, Verdict
 from opweave.search.trial import Trial
 
-_VERSION = 2
+_VERSION = 3
 
 
 class _Stored(msgspec.Struct, kw_only=True):
     format: str = "opweave-verdict"
     version: int = _VERSION
-    plan: Plan
-    variant: int
-    kernels: tuple[int, ...]
+    finalists: tuple[Trial, ...]
     curves: tuple[dict[int, float], ...]
     overheads: tuple[float, float, float]
-    step_s: float | None
-    eager_s: float | None
+    times_s: tuple[float, float, float]
+    is_refined: bool
 
 
-def verdict_path(request: Request, torch_version: str) -> Path:
-    context = (_VERSION, torch_version, processor(), request.topology, request.schedule, request.memory_limit_bytes)
+def verdict_path(request: Request, build: str) -> Path:
+    context = (_VERSION, build, processor(), request.topology, request.schedule, request.memory_limit_bytes)
     digest = hashlib.sha256(repr(context).encode())
     for graph in request.graphs:
         digest.update(repr([(op.signature, op.inputs, op.after, op.kernels) for op in graph.ops]).encode())
@@ -40,16 +37,13 @@ def verdict_path(request: Request, torch_version: str) -> Path:
 
 
 def save_verdict(path: Path, verdict: Verdict) -> None:
-    trial, costs = verdict.trial, verdict.costs
-    assert trial.plan is not None
+    costs = verdict.costs
     stored = _Stored(
-        plan=trial.plan,
-        variant=trial.variant,
-        kernels=trial.kernels,
+        finalists=verdict.finalists,
         curves=tuple(map(dict, costs.curves)),
         overheads=(costs.interference, costs.handoff_s, costs.switch_s),
-        step_s=verdict.step_s,
-        eager_s=verdict.eager_s,
+        times_s=(verdict.step_s, verdict.eager_s, verdict.profiled_s),
+        is_refined=verdict.is_refined,
     )
     with contextlib.suppress(OpweaveError):  # A full disk must not stop training.
         write_atomically(path, msgspec.json.encode(stored))
@@ -60,15 +54,22 @@ def load_verdict(path: Path, request: Request) -> Verdict | None:
     try:
         stored = msgspec.json.decode(cached_files("plans", path.name)[0].read_bytes(), type=_Stored)
         costs = Costs(stored.curves, *stored.overheads)
-        problem = request.problem(stored.variant, costs)
-        check_plan(problem.graph, stored.plan, request.topology, problem.memory_limit_bytes)
-        sound = all(
-            0 <= kernel < op.kernels and curve and min(curve) > 0
-            for op, kernel, curve in zip(problem.graph.ops, stored.kernels, stored.curves, strict=True)
-        )
+        (variant,) = {trial.variant for trial in stored.finalists}
+        is_sound = variant >= 0 and all(_is_sound(trial, costs, request) for trial in stored.finalists)
     except (OSError, ValueError, IndexError, msgspec.MsgspecError, OpweaveError):
         return None
-    timed = min(stored.step_s or 0, stored.eager_s or 0) > 0
-    if not sound or not timed or stored.variant < 0:
+    if not is_sound or min(stored.times_s) <= 0:
         return None
-    return Verdict(Trial(stored.plan, stored.variant, stored.kernels), costs, stored.step_s, stored.eager_s)
+    return Verdict(stored.finalists, costs, *stored.times_s, stored.is_refined)
+
+
+def _is_sound(trial: Trial, costs: Costs, request: Request) -> bool:
+    if trial.plan is None:
+        return False
+    problem = request.problem(trial.variant, costs)
+    check_plan(problem.graph, trial.plan, request.topology, problem.memory_limit_bytes)
+    by_op = zip(problem.graph.ops, trial.kernels, trial.runners_up, costs.curves, strict=True)
+    return all(
+        0 <= kernel < op.kernels and 0 <= runner_up < op.kernels and curve and min(curve) > 0
+        for op, kernel, runner_up, curve in by_op
+    )

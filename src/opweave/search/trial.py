@@ -1,8 +1,8 @@
 """A search is a generator: it yields how to run the next real step, and is sent what was measured."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
@@ -13,12 +13,24 @@ class Trial:
     plan: Plan | None  # None: plain eager.
     variant: int = 0  # Which of the equivalent graphs.
     kernels: tuple[int, ...] = ()  # Per operator.
+    runners_up: tuple[int, ...] = ()  # Per operator: a kernel that was about as fast, or else the same one.
 
 
-@dataclass(frozen=True)
-class Observation:
+class Observation(NamedTuple):
     step_s: float  # The whole call, as the user sees it.
-    timeline: Timeline | None  # None for an eager step.
+    timeline: Callable[[], Timeline]  # Reading it takes time, and is only possible after a scheduled step.
+
+
+class Standing(NamedTuple):
+    """How long a call takes in plain eager, and as it now runs."""
+
+    eager_s: float
+    step_s: float
+    eager_won: bool
+
+    @classmethod
+    def of(cls, seconds: Mapping[Trial, float], winner: Trial) -> "Standing":
+        return cls(seconds[EAGER], seconds[winner], winner is EAGER)
 
 
 EAGER = Trial(None)

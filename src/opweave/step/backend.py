@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opweave.capture.private_api import moved_api
+from opweave.capture.private_api import is_compiled_in_place, moved_api
 from opweave.core.errors import OpweaveError
 from opweave.reports.report import Report
+from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.build import executor_problem
-from opweave.step.engine import Engine, Settings
 from opweave.step.reporting import regions_report
 from opweave.step.train_step import TrainStep
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from opweave.step.region import Region
 
 _SKIPPED_CONTAINER = 'torch skips its own classes in model.compile(); use torch.compile(model, backend="opweave")'
-_unavailable = Engine(Settings())  # Remembers what it has warned of, for all regions.
+_unavailable = StepContext(Settings())  # Remembers what it has warned of, for all regions.
 # Dynamo's cache owns the regions. Each maps to the functions that were running when it was captured.
 _regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str]]]" = weakref.WeakKeyDictionary()
 
@@ -40,7 +40,7 @@ def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -
     from opweave.capture.dynamo import code_being_compiled
     from opweave.step.region import region_of
 
-    region = region_of(module, Engine(Settings(), warned=_unavailable.warned))
+    region = region_of(module, StepContext(Settings(), warned=_unavailable.warned))
     _regions[region] = code_being_compiled()
     return region.__call__
 
@@ -65,5 +65,7 @@ def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
     found = regions_report([region for region in regions if region.called_at > since])
     if regions:
         return found
-    skipped = getattr(model, "_compiled_call_impl", None) and type(model).__module__.startswith("torch.nn")
-    return replace(found, ran_eagerly=(*_unavailable.fallbacks, *[_SKIPPED_CONTAINER] * bool(skipped)))
+    reasons = list(_unavailable.fallbacks)
+    if is_compiled_in_place(model) and type(model).__module__.startswith("torch.nn"):
+        reasons.append(_SKIPPED_CONTAINER)
+    return replace(found, ran_eagerly=tuple(reasons))

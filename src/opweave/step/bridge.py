@@ -22,19 +22,19 @@ import torch
 from opweave.capture.dynamo import backward_is_partial, backward_keeps_graph, backward_number
 from opweave.capture.hooks import hooks_on_gradient
 from opweave.capture.lineage import Descent
-from opweave.runtime.cpu.executor import InputsRefusedError
-from opweave.step.passes import Pass, Replay, Tensors
+from opweave.runtime.errors import InputsRefusedError
+from opweave.step.passes import EagerRerun, Pass, Tensors
 
-OnReplay = Callable[[tuple[int, ...], str | None], None]  # Told the seeded outputs, and any other cause.
+OnRerun = Callable[[tuple[int, ...], str | None], None]  # Told the seeded outputs, and any other cause.
 _DIFFERENTIATED_AGAIN = "its backward pass is differentiated again (create_graph=True)"
 _LOOKED_INTO = "the gradient of one of its outputs is wanted, and another output was computed from that one"
 
 
 def attach(
     forward: Pass,
-    replay: Replay | None,
+    rerun: EagerRerun | None,
     inputs: list[torch.Tensor],
-    on_replay: OnReplay,
+    on_rerun: OnRerun,
     lock: AbstractContextManager[Any],
 ) -> Sequence[Any]:
     """The pass's outputs, as results of its inputs."""
@@ -42,7 +42,7 @@ def attach(
     positions = [position for position, flag in enumerate(forward.differentiable) if flag]
     if not positions:
         return outputs
-    backward = _Backward(on_replay, lock, forward, replay, positions, {each.output: each for each in forward.lineage})
+    backward = _Backward(on_rerun, lock, forward, rerun, positions, {each.output: each for each in forward.lineage})
     attached = _Bridge.apply(backward, *inputs)
     if not backward.lineage:
         for position, tensor in zip(positions, attached, strict=True):
@@ -69,10 +69,10 @@ class _Collected:
 
 @dataclass
 class _Backward:
-    on_replay: OnReplay
+    on_rerun: OnRerun
     lock: AbstractContextManager[Any]
     forward: Pass | None
-    replay: Replay | None
+    rerun: EagerRerun | None
     positions: list[int]  # Of the differentiable outputs.
     lineage: dict[int, Descent]  # By position.
     watched: list[tuple["weakref.ref[torch.Tensor]", list[dict[int, Any]]]] = field(default_factory=list)
@@ -91,14 +91,14 @@ class _Backward:
         if not seeds:
             return {}
         seeds = {position: _row_major(seeds[position]) for position in sorted(seeds)}
-        replay, create_graph = self._replay_for(seeds), torch.is_grad_enabled()
+        rerun, create_graph = self._rerun_for(seeds), torch.is_grad_enabled()
         gradients = None
         if self.forward is not None and not create_graph:
             with contextlib.suppress(InputsRefusedError):
                 gradients = self.forward.backward(seeds, saved())
         if gradients is None:
-            self.on_replay(tuple(seeds), _DIFFERENTIATED_AGAIN if create_graph else None)
-            gradients = replay.backward(seeds, create_graph)
+            self.on_rerun(tuple(seeds), _DIFFERENTIATED_AGAIN if create_graph else None)
+            gradients = rerun.backward(seeds, create_graph)
         if not backward_keeps_graph():
             self.forward = None
             self._spend(seeds)
@@ -107,10 +107,10 @@ class _Backward:
     def share_of(self, descent: Descent, seed: torch.Tensor, stand_ins: Sequence[torch.Tensor]) -> list[Any]:
         """Returns what the seed gives to each ancestor directly, and keeps what it gives to the inputs."""
         seeds, create_graph = {descent.output: seed}, torch.is_grad_enabled()
-        replay = self._replay_for(seeds)
-        self.on_replay(tuple(seeds), _DIFFERENTIATED_AGAIN if create_graph else _LOOKED_INTO)
+        rerun = self._rerun_for(seeds)
+        self.on_rerun(tuple(seeds), _DIFFERENTIATED_AGAIN if create_graph else _LOOKED_INTO)
         cuts = [(self.lineage[ancestor], item) for ancestor, item in zip(descent.ancestors, stand_ins, strict=True)]
-        of_inputs, of_ancestors = replay.backward_as_far_as(cuts, seeds, create_graph)
+        of_inputs, of_ancestors = rerun.backward_as_far_as(cuts, seeds, create_graph)
         _accumulate(self.collecting().gradients, of_inputs)
         if not backward_keeps_graph():
             self.spent.add(descent.output)
@@ -119,12 +119,12 @@ class _Backward:
     def collecting(self) -> _Collected:
         return self.collected.setdefault(backward_number(), _Collected())
 
-    def _replay_for(self, seeds: Tensors) -> Replay:
-        if self.replay is None or not self.spent.isdisjoint(seeds):
+    def _rerun_for(self, seeds: Tensors) -> EagerRerun:
+        if self.rerun is None or not self.spent.isdisjoint(seeds):
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
             )
-        return self.replay
+        return self.rerun
 
     def _spend(self, seeds: Tensors) -> None:
         """An output with a history of its own can still be differentiated later, as in eager."""
@@ -133,7 +133,7 @@ class _Backward:
             if descent.output in self.spent:
                 self.spent.update(descent.ancestors)
         if self.spent.issuperset(self.positions):
-            self.replay = None
+            self.rerun = None
 
 
 def _accumulate(totals: Tensors, gradients: Tensors) -> Tensors:

@@ -11,9 +11,9 @@ from opweave.capture.lineage import Descent
 from opweave.capture.program import Place, Ref
 from opweave.capture.recording import Capture, Recording
 from opweave.capture.traced import TracedGraph
-from opweave.search.trial import EAGER, Trial
-from opweave.step.interrupts import ctrl_c_raises
-from opweave.step.scheduled import Scheduled
+from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.interrupts import ctrl_c_raises
+from opweave.search.trial import Trial
 
 Tensors = dict[int, torch.Tensor]  # Seeds by output position, or gradients by input position.
 
@@ -60,10 +60,12 @@ class RecordedPass:
 class YardstickPass:
     """Eager, with its backward pass where it can be timed."""
 
-    def __init__(self, traced: TracedGraph, args: Sequence[Any], capture: Capture, scheduled: Scheduled) -> None:
+    def __init__(
+        self, traced: TracedGraph, args: Sequence[Any], capture: Capture, on_timed: Callable[[float], None]
+    ) -> None:
         began = time.perf_counter()
         self.lineage: Sequence[Descent] = capture.lineage
-        self._scheduled = scheduled
+        self._on_timed = on_timed
         self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in traced.tensors(args)]
         self._attached = traced.run(traced.with_tensors(args, self._leaves))
         self.outputs: Sequence[Any] = _detached(self._attached)
@@ -71,19 +73,19 @@ class YardstickPass:
         self.saved: Sequence[torch.Tensor] = ()
         self._forward_s = time.perf_counter() - began
         if not any(self.differentiable):
-            scheduled.finished(EAGER, [], self._forward_s)
+            on_timed(self._forward_s)
 
     def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
         began = time.perf_counter()
         gradients = _gradients(self._attached, self._leaves, seeds, retain_graph=backward_keeps_graph())
-        self._scheduled.finished(EAGER, [], self._forward_s + time.perf_counter() - began)
+        self._on_timed(self._forward_s + time.perf_counter() - began)
         return gradients
 
 
 class ScheduledPass:
-    def __init__(self, capture: Capture, scheduled: Scheduled, trial: Trial, tensors: list[torch.Tensor]) -> None:
-        self._capture, self._scheduled, self._trial = capture, scheduled, trial
-        self._plans = scheduled.load(trial)
+    def __init__(self, capture: Capture, runner: CpuRunner, trial: Trial, tensors: list[torch.Tensor]) -> None:
+        self._capture, self._runner, self._trial = capture, runner, trial
+        self._plans = runner.load(trial)
         began = time.perf_counter()
         results = iter(self._plans[0].run(tensors, ctrl_c_raises()))
         self.outputs: Sequence[Any] = capture.unpack_outputs(results)
@@ -94,11 +96,11 @@ class ScheduledPass:
             self._save(list(results), tensors)
         self._forward_s = time.perf_counter() - began
         if not capture.seeded:
-            scheduled.finished(trial, self._plans, self._forward_s)
+            runner.finished(trial, self._forward_s)
 
     def _save(self, buffers: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         """The user's own tensors are saved too, so that changing one in place raises as it does in eager."""
-        bases = self._scheduled.segments(self._trial)[1].program.inputs
+        bases = self._runner.parts(self._trial)[1].inputs
         needed = {base.buffer for base in bases}
         visible = [
             *zip(self._capture.program.inputs, inputs, strict=False),
@@ -113,11 +115,12 @@ class ScheduledPass:
         began = time.perf_counter()
         results = self._plans[1].run([*saved[: self._buffer_count], *seeds.values()], ctrl_c_raises())
         gradients = self._capture.unpack_gradients(iter(results))
-        self._scheduled.finished(self._trial, self._plans, self._forward_s + time.perf_counter() - began)
-        return gradients
+        by_position = dict(zip(self._capture.gradient_positions, gradients, strict=True))
+        self._runner.finished(self._trial, self._forward_s + time.perf_counter() - began)
+        return by_position
 
 
-class Replay:
+class EagerRerun:
     """Enough to run the forward pass again eagerly, for a backward pass that was not recorded. Make it first."""
 
     def __init__(self, traced: TracedGraph, args: Sequence[Any], tensors: list[torch.Tensor]) -> None:

@@ -10,28 +10,32 @@ from typing import Any
 import torch
 
 from opweave.capture.dynamo import WATCHED, graph_break_of, is_being_watched
-from opweave.capture.guards import FROZEN_PYTHON_GENERATOR, freezes_python_generator, skip_function, tighten_guards
+from opweave.capture.errors import UncapturableError
+from opweave.capture.guards import guarded_graph, skip_function
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture, Recording
-from opweave.capture.selfcheck.dry_run import DryRunError
 from opweave.capture.traced import Signature, TracedGraph
-from opweave.runtime.cpu.executor import InputsRefusedError
+from opweave.rewrites.selfcheck.dry_run import DryRunError
+from opweave.runtime.context import StepContext
+from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.errors import InputsRefusedError, UnschedulableError
 from opweave.search.trial import EAGER
 from opweave.step.bridge import attach
-from opweave.step.catalogue import OVERLAPPING_INPUTS, Catalogue, Shape
-from opweave.step.engine import Engine
-from opweave.step.passes import Pass, RecordedPass, Replay, ScheduledPass, YardstickPass
-from opweave.step.scheduled import Scheduled, UnschedulableError
+from opweave.step.passes import EagerRerun, Pass, RecordedPass, ScheduledPass, YardstickPass
+from opweave.step.program_cache import OVERLAPPING_INPUTS, CacheEntry, ProgramCache
+
+_TIME_EAGER_EVERY = 16  # Timing its backward pass costs time, which a region that eager has won cannot afford often.
 
 
 class Region:
-    def __init__(self, traced: TracedGraph, engine: Engine, graph_break: str | None) -> None:
-        self.traced, self.engine = traced, engine
-        self.shapes = Catalogue(traced)
+    def __init__(self, traced: TracedGraph, context: StepContext, graph_break: str | None) -> None:
+        self.traced, self.context = traced, context
+        self.cache = ProgramCache(traced)
         self.fallbacks: dict[str, None] = {f"graph break: {graph_break}": None} if graph_break else {}
-        self.breaks = graph_break is not None
-        self.scheduled: Scheduled | None = None  # The latest one used.
-        self.ran_scheduled = False  # In the latest call.
+        self._breaks = 0 if graph_break is None else 1
+        self.runner: CpuRunner | None = None  # The latest one used.
+        self.scheduled_ops = 0  # In the latest call that was not made only for comparison.
+        self._eager_s = 0.0  # When it was last timed.
         self.called_at = self.called_before = 0.0
         self.setup_s = 0.0
         self._lock = threading.RLock()  # Threads take turns, in both passes.
@@ -40,16 +44,26 @@ class Region:
 
     @property
     def settled(self) -> bool:
-        if self.scheduled:
-            return self.scheduled.settled
-        return any(shape.capture is None for shape in self.shapes.table.entries.values())
+        if self.runner:
+            return self.runner.winner is not None
+        return any(entry.capture is None for entry in self.cache.table.entries.values())
+
+    @property
+    def is_searching(self) -> bool:
+        return self.runner.tuner.is_searching if self.runner else not self.settled
+
+    @property
+    def eager_ops(self) -> int:
+        """A graph break counts as one."""
+        return self._breaks + (0 if self.scheduled_ops else self.traced.size)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         with self._lock:
             return self.traced.with_identities(self._run(args), args)
 
     def _run(self, args: Sequence[Any]) -> Sequence[Any]:
-        self.called_before, self.called_at, self.ran_scheduled = self.called_at, time.perf_counter(), False
+        self.called_before, self.called_at = self.called_at, time.perf_counter()
+        self.scheduled_ops = 0
         tensors = self.traced.tensors(args)
         for tensor in tensors:
             if type(tensor) is torch.nn.Parameter:
@@ -59,15 +73,15 @@ class Region:
             self.fallbacks[WATCHED] = None
             return self.traced.run(args)
         signature = self.traced.signature(args)
-        shape = self.shapes.find(signature, args)
-        if shape is None:
-            if self.shapes.should_record(signature):
+        entry = self.cache.find(signature, args)
+        if entry is None:
+            if self.cache.should_record(signature):
                 return self._record(signature, args, tensors)
-        elif shape.capture is None:
-            self._fall_back(shape.problem)
+        elif entry.capture is None:
+            self._fall_back(entry.problem)
         else:
             try:
-                return self._run_scheduled(signature, shape, shape.capture, args, tensors)
+                return self._run_scheduled(signature, entry, entry.capture, args, tensors)
             except InputsRefusedError:
                 self._fall_back(OVERLAPPING_INPUTS)
             except UnschedulableError as error:
@@ -76,72 +90,89 @@ class Region:
 
     def retire(self, signature: Signature, problem: str) -> None:
         self._fall_back(problem)
-        self.shapes.retire(signature, problem)
-        self.scheduled = None
+        self.cache.retire(signature, problem)
+        self.runner = None
 
     def _fall_back(self, problem: str) -> None:
         self.fallbacks[problem] = None
-        self.engine.fall_back(problem, "part of the model")
+        self.context.fall_back(problem, "part of the model")
 
     def _record(self, signature: Signature, args: Sequence[Any], tensors: list[torch.Tensor]) -> Sequence[Any]:
         if self.traced.returns_aliases:
             self.retire(signature, "it returns tensors that need gradients and share memory")
             return self.traced.run(args)
-        replay = Replay(self.traced, args, tensors)
+        rerun = EagerRerun(self.traced, args, tensors)
         recording = Recording(self.traced, args)
         recorded = RecordedPass(recording, partial(self._keep, signature))
         self.setup_s += time.perf_counter() - self.called_at
         if not any(recording.differentiable):
             self._keep(signature, recording)
-        return self._attach(signature, recorded, replay, tensors)
+        return self._attach(signature, recorded, rerun, tensors)
 
     def _keep(self, signature: Signature, recording: Recording) -> None:
         if recording.problem:
             self.retire(signature, recording.problem)
-        elif signature not in self.shapes.table.entries:
-            self.shapes.keep(signature, recording.capture())
+        elif signature not in self.cache.table.entries:
+            self.cache.keep(signature, recording.capture())
 
     def _run_scheduled(
-        self, signature: Signature, shape: Shape, capture: Capture, args: Sequence[Any], tensors: list[torch.Tensor]
+        self,
+        signature: Signature,
+        entry: CacheEntry,
+        capture: Capture,
+        args: Sequence[Any],
+        tensors: list[torch.Tensor],
     ) -> Sequence[Any]:
         try:
-            scheduled = self.scheduled = shape.scheduled(None, partial(self._prepare, capture), lambda: tensors)
+            runner = entry.ready_runner(None) or entry.checked_runner(None, tensors, partial(self._prepare, capture))
         except DryRunError:  # Eager raises the real error, and the next call tries again.
             return self.traced.run(args)
-        trial = scheduled.tuner.trial
-        if trial is EAGER and scheduled.settled:
+        self.runner, trial = runner, runner.trial
+        if runner.winner is EAGER and self._can_skip_timing(runner):
+            runner.finished(EAGER, self._eager_s)
             return self.traced.run(args)
-        replay = Replay(self.traced, args, tensors) if capture.seeded else None
+        rerun = EagerRerun(self.traced, args, tensors) if capture.seeded else None
+        forward: Pass
         if trial is EAGER:
-            return self._attach(signature, YardstickPass(self.traced, args, capture, scheduled), replay, tensors)
-        forward = ScheduledPass(capture, scheduled, trial, tensors)
-        self.ran_scheduled = True
-        return self._attach(signature, forward, replay, tensors)
+            forward = YardstickPass(self.traced, args, capture, partial(self._timed_eager, runner))
+        else:
+            forward = ScheduledPass(capture, runner, trial, tensors)
+        self.scheduled_ops = 0 if runner.winner is EAGER else runner.size
+        return self._attach(signature, forward, rerun, tensors)
 
-    def _prepare(self, capture: Capture, operands: Sequence[torch.Tensor] | None) -> Scheduled:
+    def _can_skip_timing(self, runner: CpuRunner) -> bool:
+        is_due = not self._eager_s or self.cache.table.calls % _TIME_EAGER_EVERY == 0
+        return not (is_due or runner.tuner.is_racing)
+
+    def _timed_eager(self, runner: CpuRunner, seconds: float) -> None:
+        self._eager_s = seconds
+        runner.finished(EAGER, seconds)
+
+    def _prepare(self, capture: Capture, operands: Sequence[torch.Tensor] | None) -> CpuRunner:
         counts = len(self.traced.tensor_positions), sum(type(output) is Ref for output in capture.outputs)
-        scheduled = Scheduled(capture.program, self.engine, operands, counts if capture.seeded else None)
+        runner = CpuRunner(capture.program, self.context, operands, counts if capture.seeded else None)
         self.setup_s += time.perf_counter() - self.called_at
-        return scheduled
+        return runner
 
     def _attach(
-        self, signature: Signature, forward: Pass, replay: Replay | None, tensors: list[torch.Tensor]
+        self, signature: Signature, forward: Pass, rerun: EagerRerun | None, tensors: list[torch.Tensor]
     ) -> Sequence[Any]:
-        return attach(forward, replay, tensors, partial(self._replaying, signature), self._lock)
+        return attach(forward, rerun, tensors, partial(self._on_rerun, signature), self._lock)
 
-    def _replaying(self, signature: Signature, seeded: tuple[int, ...], cause: str | None) -> None:
-        """A replay costs a second forward pass, so a shape that would need it regularly runs eagerly instead."""
-        shape = self.shapes.table.entries.get(signature)
+    def _on_rerun(self, signature: Signature, seeded: tuple[int, ...], cause: str | None) -> None:
+        """A rerun costs a second forward pass, so a shape that would need it regularly runs eagerly instead."""
+        entry = self.cache.table.entries.get(signature)
         if cause:
             self.retire(signature, cause)
-        elif shape and shape.capture and shape.capture.seeded != seeded:
+        elif entry and entry.capture and entry.capture.seeded != seeded:
             self.retire(signature, "its backward passes start from different outputs")
 
 
-def region_of(module: torch.fx.GraphModule, engine: Engine) -> Region:
+def region_of(module: torch.fx.GraphModule, context: StepContext) -> Region:
     """Call this from a Dynamo backend."""
-    if freezes_python_generator():
-        engine.fall_back(FROZEN_PYTHON_GENERATOR, "part of the model")
-        skip_function(FROZEN_PYTHON_GENERATOR)
-    tighten_guards(module)
-    return Region(TracedGraph(module), engine, graph_break_of(module))
+    try:
+        traced = guarded_graph(module)
+    except UncapturableError as error:
+        context.fall_back(str(error), "part of the model")
+        skip_function(str(error))
+    return Region(traced, context, graph_break_of(module))

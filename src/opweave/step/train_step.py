@@ -10,27 +10,28 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from opweave.capture.optimizers import OptimizerView, mark_stepped, update_findings, why_not_native, zero_gradients
-from opweave.capture.private_api import moved_api
+from opweave.capture.optimizer_reader import OptimizerReader
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
 from opweave.core.units import parse_bytes
 from opweave.reports.report import Report
+from opweave.reports.self_check import Findings
+from opweave.rewrites.selfcheck.updates import update_findings
+from opweave.runtime.batches import batch_size
+from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.executor import release_recycled_memory
-from opweave.runtime.cuda.device import gpu_of
-from opweave.step.arguments import check_options, check_schedule, checked_model, checked_optimizers
-from opweave.step.batches import batch_size
-from opweave.step.call import Call
-from opweave.step.eager import EagerGradients
-from opweave.step.engine import Engine, Settings
-from opweave.step.interrupts import InterruptShield
-from opweave.step.reporting import History, step_report
-from opweave.step.results import detached
-from opweave.step.updates import parameters_of, update_remaining
+from opweave.runtime.interrupts import InterruptShield
+from opweave.runtime.results import detached
+from opweave.runtime.runner import Mode, StepOutcome, StepRequest
+from opweave.step.arguments import check_options, checked_model, checked_optimizers
+from opweave.step.ledger import Ledger
+from opweave.step.local_step import LocalStep
+from opweave.step.reporting import step_report
+from opweave.step.updater import Updater
 
 if TYPE_CHECKING:
-    from opweave.step.parallel.ranks import Ranks
-    from opweave.step.parallel.strategies import Strategy
+    from opweave.distributed.ranks import Ranks
+    from opweave.distributed.strategies import Strategy
 
 
 class TrainStep:
@@ -70,43 +71,48 @@ class TrainStep:
     ) -> None:
         check_options(loss_fn, clip_grad_norm, accumulate, grad_scaler, threads, timeout_s)
         limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
-        self._optimizers = checked_optimizers(optimizer)
-        self._max_norm, self._accumulate = clip_grad_norm, accumulate
-        self._scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
-        self._engine = Engine(Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None))
-        self._gradients = _gradients_for(checked_model(model), loss_fn, self._engine, self._optimizers)
-        self._history = History(accumulate)
+        optimizers = checked_optimizers(optimizer)
+        self._accumulate = accumulate
+        self._updater = updater = Updater(optimizers, clip_grad_norm, grad_scaler)
+        may_update_in_program = accumulate == 1 and updater.scaler is None and parallel is None
+        self._reader = OptimizerReader(optimizers) if may_update_in_program else None
+        self._context = StepContext(Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None))
+        self._local = LocalStep(checked_model(model), loss_fn, self._context, optimizers)
+        self._ledger = Ledger(accumulate)
         self._lock = threading.RLock()  # Threads take turns.
         self._pending = 0  # Calls since the last update.
-        self._updated = False
-        self._grad_norm: torch.Tensor | None = None
         self._final_report: Report | None = None
-        self._release = weakref.finalize(self, self._gradients.close)  # Dynamo's caches would keep it all alive.
+        self._release = weakref.finalize(self, self._local.close)  # Dynamo's caches would keep it all alive.
         self._release.atexit = False
         self._ranks: Ranks | None = None
         if parallel is not None:
-            from opweave.step.parallel.joining import join_ranks
-            from opweave.step.parallel.ranks import Setup
+            from opweave.distributed.joining import join_ranks
+            from opweave.distributed.ranks import Setup
 
-            options = {"clip_grad_norm": clip_grad_norm and float(clip_grad_norm), "accumulate": accumulate}
-            options |= {"grad_scaler": self._scaler is not None, "memory_limit": limit_bytes, "strict": bool(strict)}
-            parts = self._gradients.model, self._optimizers, loss_fn, self._gradients, self._engine
-            self._ranks = join_ranks(parallel, Setup(*parts, timeout_s, options))
+            options = {
+                "clip_grad_norm": clip_grad_norm and float(clip_grad_norm),
+                "accumulate": accumulate,
+                "grad_scaler": updater.scaler is not None,
+                "memory_limit": limit_bytes,
+                "strict": bool(strict),
+            }
+            setup = Setup(self._local.model, optimizers, loss_fn, self._local, self._context, timeout_s, options)
+            self._ranks = join_ranks(parallel, setup)
 
     @property
     def settled(self) -> bool:
-        """True once profiling and racing are over."""
-        return (self._ranks or self._gradients).settled
+        """True once a winner stands. It may still be raced again, if times change."""
+        return (self._ranks or self._local).settled
 
     @property
     def updated(self) -> bool:
         """Whether the last call, or `flush()`, changed the parameters."""
-        return self._updated
+        return self._updater.updated
 
     @property
     def grad_norm(self) -> torch.Tensor | None:
         """The gradients' norm before clipping at the last update; None without `clip_grad_norm`."""
-        return self._grad_norm
+        return self._updater.grad_norm
 
     @property
     def is_server(self) -> bool:
@@ -124,138 +130,85 @@ class TrainStep:
         with self._lock:
             if self._final_report is not None:
                 raise OpweaveError("This TrainStep is closed. Make a new one to go on training.")
+            began, was_settled = time.perf_counter(), self.settled
             train = self._train_with_ranks if self._ranks else self._train
-            if not torch.are_deterministic_algorithms_enabled():
-                return train(args, kwargs)
-            with self._engine.deterministic_threads():
-                return train(args, kwargs)
+            if torch.are_deterministic_algorithms_enabled():
+                with self._context.deterministic_threads():
+                    result, outcome = train(args, kwargs, began)
+            else:
+                result, outcome = train(args, kwargs, began)
+            if not was_settled:
+                self._ledger.batch_size = batch_size(args, kwargs)
+            is_setup = not (was_settled and self.settled) or outcome.mode is Mode.RECORDED
+            self._ledger.add(outcome, began, time.perf_counter(), is_setup)
+            return detached(result)
 
-    def _start_call(self) -> None:
-        self._updated = False
-        if self._pending == 0:
-            for optimizer in self._optimizers:
-                zero_gradients(optimizer)
+    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any], began: float) -> tuple[Any, StepOutcome]:
+        with InterruptShield() as shield:
+            result, outcome = self._local.compute(args, kwargs, self._begin_call(shield), None)
+            computed = time.perf_counter()
+            outcome = self._end_call(outcome, shield)
+        ended = time.perf_counter() if self._accumulate == 1 else computed  # Calls must compare, and not all update.
+        self._local.finished(args, kwargs, outcome, ended - began)
+        return result, outcome
 
-    def _train_with_ranks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        began, ranks, was_settled = time.perf_counter(), self._ranks, self.settled
+    def _train_with_ranks(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: float) -> tuple[Any, StepOutcome]:
+        ranks = self._ranks
         assert ranks is not None
         with InterruptShield() as shield, ranks.working():
-            self._start_call()
             ranks.begin_call()
-            call = Call(self._loss_scale(), None, self._max_norm, shield)
-            result = ranks.compute(args, kwargs, call, updating=self._pending + 1 == self._accumulate)
-            shield.hold()
-            self._pending += 1
-            if self._pending == self._accumulate:
-                self._update(call)
-        return self._end_call(args, kwargs, call, began, was_settled, result)
+            is_updating = self._pending + 1 == self._accumulate
+            result, outcome = ranks.compute(args, kwargs, self._begin_call(shield), is_updating)
+            return result, self._end_call(outcome, shield)
 
-    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        began = time.perf_counter()
-        self._start_call()
-        in_graph = self._gradients.updates_in_graph and self._accumulate == 1 and self._scaler is None
-        with InterruptShield() as shield:
-            call = Call(
-                self._loss_scale(), OptimizerView(self._optimizers) if in_graph else None, self._max_norm, shield
-            )
-            result = self._gradients.compute(args, kwargs, call)
-            step_s = time.perf_counter() - began
-            shield.hold()
-            self._pending += 1
-            if self._pending == self._accumulate:
-                self._update(call)
-        if self._accumulate == 1:  # Otherwise only some calls update, and they would not compare.
-            step_s = time.perf_counter() - began
-        was_settled = self.settled
-        self._gradients.finished(args, kwargs, call, step_s)
-        return self._end_call(args, kwargs, call, began, was_settled, result)
+    def _begin_call(self, shield: InterruptShield) -> StepRequest:
+        updater = self._updater
+        updater.updated = False
+        has_no_gradients = self._pending == 0 and updater.zero_gradients()
+        reader = self._reader if has_no_gradients else None
+        return StepRequest(updater.loss_scale() / self._accumulate, updater.max_norm, reader, shield)
 
-    def _end_call(self, args: Any, kwargs: Any, call: Call, began: float, was_settled: bool, result: Any) -> Any:
-        if not was_settled:
-            self._history.batch_size = batch_size(args, kwargs)
-        self._history.add(call, began, time.perf_counter(), call.setting_up or not was_settled)
-        return detached(result)
+    def _end_call(self, outcome: StepOutcome, shield: InterruptShield) -> StepOutcome:
+        shield.hold()
+        self._pending += 1
+        return self._update(outcome) if self._pending == self._accumulate else outcome
+
+    def _update(self, outcome: StepOutcome) -> StepOutcome:
+        self._pending = 0
+        updater = self._updater
+        if self._ranks:
+            is_plain_update = updater.max_norm is None and updater.scaler is None
+            outcome = outcome._replace(applied=self._ranks.combine(updater.max_norm, is_plain_update))
+        return updater.finish(outcome, self._local.has_executor)
 
     def flush(self) -> None:
         """Update with the mean of what has accumulated so far, if anything has."""
         with self._lock:
-            self._flush()
-
-    def _flush(self) -> None:
-        self._updated = False
-        if not self._pending:
-            return
-        with InterruptShield() as shield, torch.no_grad(), self._ranks.working() if self._ranks else nullcontext():
-            shield.hold()
-            if self._ranks:
-                self._ranks.begin_flush()
-            for parameter in parameters_of(self._optimizers):
-                if parameter.grad is not None:
-                    parameter.grad.mul_(self._accumulate / self._pending)
-            self._update(Call(1.0, None, self._max_norm, shield))
-
-    def _loss_scale(self) -> float:
-        if self._scaler is None:
-            return 1 / self._accumulate
-        return (
-            float(self._scaler.scale(torch.ones((), device=parameters_of(self._optimizers)[0].device)))
-            / self._accumulate
-        )
-
-    def _update(self, call: Call) -> None:
-        self._pending = 0
-        torch.clear_autocast_cache()  # Around a whole loop, autocast would go on using casts of the old weights.
-        if self._ranks:
-            self._ranks.combine(call, plain_update=self._max_norm is None and self._scaler is None)
-        if call.updated_elsewhere or (call.all_updated and not any(map(why_not_native, self._optimizers))):
-            for optimizer in self._optimizers:
-                mark_stepped(optimizer)
-            self._grad_norm, self._updated = call.grad_norm, True
-            return
-        with torch.autocast("cpu", enabled=False):
-            for optimizer in self._optimizers if self._scaler else ():
-                self._scaler.unscale_(optimizer)  # type: ignore[union-attr]
-            self._grad_norm = call.grad_norm
-            if self._max_norm is not None and call.grad_norm is None:
-                self._grad_norm = torch.nn.utils.clip_grad_norm_(parameters_of(self._optimizers), self._max_norm)
-            try:
-                self._updated = self._step_with_scaler(self._scaler, call) if self._scaler else self._step(call)
-            except Exception as error:
-                error.add_note("opweave: raised while updating, so the step may be partly applied.")
-                raise
-
-    def _step(self, call: Call) -> bool:
-        native = self._gradients.native and not call.plain_eager
-        by_kernel, by_optimizer = update_remaining(self._optimizers, call.updated, native)
-        call.scheduled_ops += by_kernel if call.scheduled_ops else 0
-        call.eager_ops += by_optimizer
-        return True
-
-    def _step_with_scaler(self, scaler: torch.amp.GradScaler, call: Call) -> bool:
-        scale = scaler.get_scale()
-        for optimizer in self._optimizers:
-            scaler.step(optimizer)
-        scaler.update()
-        call.eager_ops += len(parameters_of(self._optimizers))
-        return bool(scaler.get_scale() >= scale)  # It shrinks exactly when a step was skipped.
+            self._updater.updated = False
+            if not self._pending:
+                return
+            with InterruptShield() as shield, torch.no_grad(), self._ranks.working() if self._ranks else nullcontext():
+                shield.hold()
+                if self._ranks:
+                    self._ranks.begin_flush()
+                self._updater.scale_gradients(self._accumulate / self._pending)
+                self._update(StepOutcome(Mode.TRACED))
 
     def report(self) -> Report:
         """What scheduling has gained so far, and what ran eagerly. Print it, or use `save` or `to_dict`."""
         with self._lock:
-            return self._report()
+            return self._final_report or self._report()
 
     def _report(self) -> Report:
-        if self._final_report is not None:
-            return self._final_report
-        reasons = [
-            f"optimizer: {reason}"
-            for reason in map(why_not_native, self._optimizers if self._gradients.native else ())
-            if reason
-        ]
-        if self._scaler:
-            reasons.append("optimizer: the gradient scaler calls its step()")
-        updates = update_findings(self._optimizers)
-        report = self._gradients.described(step_report(self._gradients, self._engine, self._history, reasons, updates))
+        local, context = self._local, self._context
+        summary = local.route.summary()
+        reasons = [*context.fallbacks, *summary.reasons, *self._updater.reasons_for_eager(local.has_executor)]
+        findings = Findings.joined([context.self_check.findings, update_findings(self._updater.optimizers)])
+        schedule = context.settings.schedule
+        report = step_report(
+            summary._replace(reasons=reasons), self._ledger, local.model, schedule, local.settled, findings
+        )
+        report = local.route.described(report)
         return self._ranks.described(report) if self._ranks else report
 
     def save_profile(self, path: FilePath) -> None:
@@ -280,7 +233,7 @@ class TrainStep:
     def _close(self, error: BaseException | None) -> None:
         if self._final_report is not None:
             return
-        self._final_report, used_executor = self.report(), self._gradients.native
+        self._final_report, used_executor = self.report(), self._local.has_executor
         try:
             if self._ranks:
                 self._ranks.close(error)
@@ -297,22 +250,3 @@ class TrainStep:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._lock:
             self._close(error)
-
-
-def _gradients_for(
-    model: torch.nn.Module, loss_fn: Callable[..., Any], engine: Engine, optimizers: Sequence[Optimizer]
-) -> EagerGradients:
-    gpu = gpu_of(model)
-    check_schedule(engine.settings.schedule, on_gpu=gpu is not None)
-    if problem := moved_api():
-        engine.fall_back(problem)
-        return EagerGradients(model, loss_fn)
-
-    if gpu and not engine.settings.parallel:
-        from opweave.step.gpu.gradients import GpuGradients
-
-        return GpuGradients(model, loss_fn, engine, gpu, optimizers)
-
-    from opweave.step.gradients import Gradients
-
-    return Gradients(model, loss_fn, engine, optimizers)

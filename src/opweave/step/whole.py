@@ -1,144 +1,150 @@
 """A step that Dynamo captured as one graph: forward, backward and updates run as one program."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from opweave.capture.hooks import has_gradient_hooks
+from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.recording import Capture, Recording
-from opweave.capture.selfcheck.dry_run import DryRunError
 from opweave.capture.traced import Signature, TracedGraph
-from opweave.runtime.cpu.executor import InputsRefusedError
+from opweave.distributed.local import Interleaver
+from opweave.rewrites.epilogue import NO_EPILOGUE, BoundEpilogue, Lowering
+from opweave.rewrites.epilogue_cpu import CpuLowering
+from opweave.rewrites.selfcheck.dry_run import DryRunError
+from opweave.runtime.context import StepContext
+from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.errors import InputsRefusedError, UnschedulableError
+from opweave.runtime.results import check_loss
+from opweave.runtime.runner import Applied, Mode, Runner, StepOutcome, StepRequest
+from opweave.runtime.updates import accumulate_gradients, deliver_gradients
 from opweave.search.trial import EAGER
-from opweave.step.call import Call
-from opweave.step.catalogue import OVERLAPPING_INPUTS, Catalogue, Shape
-from opweave.step.engine import Engine
-from opweave.step.results import check_loss
-from opweave.step.scheduled import Scheduled, UnschedulableError
-from opweave.step.tail import NO_TAIL, Tail, with_tail
-from opweave.step.updates import accumulate_gradients
+from opweave.step.program_cache import OVERLAPPING_INPUTS, CacheEntry, ProgramCache
+
+Ran = tuple[Sequence[Any], StepOutcome]  # With the graph's outputs.
 
 
-class WholeStep:
-    def __init__(self, traced: TracedGraph, loss_position: int, engine: Engine) -> None:
-        self.traced, self._loss_position, self._engine = traced, loss_position, engine
-        self.shapes = Catalogue(traced)
+class StepOrder(NamedTuple):
+    request: StepRequest
+    interleaver: Interleaver | None
 
-    def run(self, args: Sequence[Any], call: Call) -> Sequence[Any]:
-        """Return the graph's outputs. Unless `call.backward_done`, they are attached to an autograd graph."""
+    def catch_up(self) -> None:
+        if self.interleaver:
+            self.interleaver.catch_up()
+
+
+class WholeGraph(ABC):
+    lowering_class: type[Lowering]
+
+    def __init__(self, traced: TracedGraph, loss_position: int, context: StepContext) -> None:
+        self.traced, self._loss_position, self._context = traced, loss_position, context
+        self.cache = ProgramCache(traced)
+
+    def run(self, args: Sequence[Any], order: StepOrder) -> Ran:
+        """Unless the outcome includes the backward pass, the outputs are attached to an autograd graph."""
         signature = self.traced.signature(args)
-        shape = self.shapes.find(signature, args)
-        if shape is None:
-            if self.shapes.should_record(signature):
-                return self._record(signature, args, call)
-        else:
-            problem = shape.problem
-            try:
-                if shape.capture is not None:
-                    return self._run_scheduled(shape, shape.capture, args, call)
-            except InputsRefusedError:
-                problem = OVERLAPPING_INPUTS
-            except UnschedulableError as error:
-                problem = self.shapes.retire(signature, str(error)).problem
-            call.shield.release()
-            call.scheduled, call.fell_back = None, True
-            self._engine.fall_back(problem)
-        call.catch_up()
-        call.eager_ops += self.traced.size
-        return self.traced.run(args)
-
-    def _record(self, signature: Signature, args: Sequence[Any], call: Call) -> Sequence[Any]:
-        call.catch_up()
-        call.setting_up = True
-        call.eager_ops += self.traced.size
-        recording = Recording(self.traced, args)
-        loss = recording.outputs[self._loss_position]
-        check_loss(loss)
-        gradients = recording.backward({self._loss_position: torch.full_like(loss, call.loss_scale)})
-        if recording.problem:
-            self.shapes.retire(signature, recording.problem)
-            self._engine.fall_back(recording.problem)
-            call.fell_back = True
-        else:
-            self.shapes.keep(signature, recording.capture())
-        tensors = self.traced.tensors(args)
-        deliver([tensors[position] for position in gradients], list(gradients.values()))
-        call.backward_done = True
-        return [output.detach() if isinstance(output, torch.Tensor) else output for output in recording.outputs]
-
-    def _run_scheduled(self, shape: Shape, capture: Capture, args: Sequence[Any], call: Call) -> Sequence[Any]:
-        tensors = self.traced.tensors(args)
-        targets = [tensors[position] for position, _ in capture.gradients]
-        plain, view = are_plain_leaves(targets), None if shape.tail_refused else call.optimizers
-        tail, tail_inputs = (
-            shape.tails.find(capture, targets, view, call.max_norm is not None) if view and plain else (NO_TAIL, [])
-        )
-        seed = capture.program.inputs[len(tensors)]
-        inputs = [*tensors, torch.full(seed.sizes, call.loss_scale, dtype=seed.dtype, device="cpu"), *tail_inputs]
+        entry = self.cache.find(signature, args)
+        if entry is None:
+            if self.cache.should_record(signature):
+                return self._record(signature, args, order)
+            return self._run_traced(args, order, Mode.TRACED)
+        problem = entry.problem
         try:
-            scheduled = call.scheduled = self._scheduled(shape, capture, tail, inputs, call)
-        except DryRunError:  # Eager raises the real error, and the next call tries again.
-            return self._run_eagerly(args, call)
-        trial = call.trial = scheduled.tuner.trial
-        call.setting_up = not scheduled.settled
-        if trial is EAGER:
-            return self._run_eagerly(args, call)
-        if call.interleaver and scheduled.settled and plain:
-            call.shield.hold()
-            if (outputs := call.interleaver.run_in_pieces(scheduled, capture, inputs)) is not None:
-                call.scheduled_ops, call.backward_done = scheduled.size, True
-                return outputs
-        call.catch_up()
-        plans = scheduled.load(trial)
-        call.shield.hold()
-        try:
-            results = iter(plans[0].run(inputs, call.shield.would_raise))
+            if entry.capture is not None:
+                return self._run_program(entry, entry.capture, args, order)
         except InputsRefusedError:
-            if tail == NO_TAIL:
+            problem = OVERLAPPING_INPUTS
+        except UnschedulableError as error:
+            problem = self.cache.retire(signature, str(error)).problem
+        order.request.shield.release()
+        self._context.fall_back(problem)
+        return self._run_traced(args, order, Mode.FELL_BACK)
+
+    @abstractmethod
+    def _runner_for(
+        self, entry: CacheEntry, bound: BoundEpilogue, inputs: list[torch.Tensor], args: Sequence[Any], order: StepOrder
+    ) -> Runner | None:
+        """One whose next trial is safe to run; None if this call has to run eagerly."""
+
+    def _lowering_of(self, entry: CacheEntry) -> Lowering:
+        if entry.lowering is None:
+            assert entry.capture is not None
+            entry.lowering = self.lowering_class(entry.capture)
+        return entry.lowering
+
+    def _run_program(self, entry: CacheEntry, capture: Capture, args: Sequence[Any], order: StepOrder) -> Ran:
+        (loss_scale, max_norm, optimizers, shield), interleaver = order
+        tensors = self.traced.tensors(args)
+        targets = [tensors[position] for position in capture.gradient_positions]
+        are_plain = are_plain_leaves(targets)
+        view = optimizers.view() if optimizers and are_plain and not entry.refuses_epilogue else None
+        bound = self._lowering_of(entry).bind(targets, view, max_norm) if view else NO_EPILOGUE
+        seed = capture.program.inputs[len(tensors)]
+        seed_gradient = torch.full(seed.sizes, loss_scale, dtype=seed.dtype, device=self.traced.device)
+        inputs = [*tensors, seed_gradient, *bound.inputs]
+        try:
+            if (runner := self._runner_for(entry, bound, inputs, args, order)) is None:
+                return self._run_traced(args, order, Mode.PLAIN)
+            if (trial := runner.trial) is EAGER:
+                order.catch_up()
+                return self.traced.run(args), StepOutcome.of_eager_trial(runner)
+            shield.hold()
+            if interleaver:
+                assert isinstance(runner, CpuRunner)
+                if runner.winner and are_plain and (outputs := interleaver.run_in_pieces(runner, capture, inputs)):
+                    return outputs, StepOutcome(Mode.SCHEDULED, runner.size, runner=runner)
+                interleaver.catch_up()
+            results = iter(runner.run(trial, inputs, shield.would_raise))
+        except InputsRefusedError:
+            if not bound.epilogue.batches:
                 raise
-            shape.tail_refused = True  # Parameters share memory, or their state is laid out differently.
-            return self._run_scheduled(shape, capture, args, call)
+            entry.refuses_epilogue = True  # Parameters share memory, or their state is laid out differently.
+            entry.runners.clear()
+            return self._run_program(entry, capture, args, order)
+
         outputs = capture.unpack_outputs(results)
-        gradients = list(capture.unpack_gradients(results).values())
-        if tail == NO_TAIL:
-            deliver(targets, gradients)
+        (accumulate_gradients if are_plain else deliver_gradients)(targets, capture.unpack_gradients(results))
+        if bound.host_steps:
+            torch._foreach_add_(list(bound.host_steps), 1)
+        updated = bound.epilogue.updated
+        if view and view.are_all_native and len(updated) == len(targets):
+            applied = Applied(next(results, None), is_complete=True)
         else:
-            accumulate_gradients(targets, gradients)
-        call.grad_norm = next(results, None)
-        call.updated = [tensors[position] for position, _ in tail.updates]
-        call.all_updated = len(tail.updates) == len(targets)
-        call.plans, call.scheduled_ops, call.backward_done = plans, scheduled.size, True
-        return outputs
+            applied = Applied(next(results, None), [tensors[position] for position in updated])
+        return outputs, StepOutcome(Mode.SCHEDULED, runner.size, 0, applied, runner, trial, runner.winner is EAGER)
 
-    def _scheduled(
-        self, shape: Shape, capture: Capture, tail: Tail, inputs: list[torch.Tensor], call: Call
-    ) -> Scheduled:
-        def prepare(operands: Sequence[torch.Tensor] | None) -> Scheduled:
-            return Scheduled(with_tail(capture, tail, call.max_norm), self._engine, operands)
+    def _run_traced(self, args: Sequence[Any], order: StepOrder, mode: Mode) -> Ran:
+        order.catch_up()
+        return self.traced.run(args), StepOutcome(mode, eager_ops=self.traced.size)
 
-        def final_inputs() -> list[torch.Tensor]:
-            call.catch_up()
-            return inputs
-
-        return shape.scheduled((tail, call.max_norm), prepare, final_inputs)
-
-    def _run_eagerly(self, args: Sequence[Any], call: Call) -> Sequence[Any]:
-        call.catch_up()
-        call.plain_eager = True
-        call.eager_ops += self.traced.size
-        return self.traced.run(args)
+    def _record(self, signature: Signature, args: Sequence[Any], order: StepOrder) -> Ran:
+        order.catch_up()
+        recording = Recording(self.traced, args)
+        check_loss(loss := recording.outputs[self._loss_position])
+        gradients = recording.backward({self._loss_position: torch.full_like(loss, order.request.loss_scale)})
+        if recording.problem:
+            self.cache.retire(signature, recording.problem)
+            self._context.fall_back(recording.problem)
+        else:
+            self.cache.keep(signature, recording.capture())
+        tensors = self.traced.tensors(args)
+        deliver_gradients([tensors[position] for position in gradients], list(gradients.values()))
+        outputs = [output.detach() if isinstance(output, torch.Tensor) else output for output in recording.outputs]
+        return outputs, StepOutcome(Mode.REFUSED if recording.problem else Mode.RECORDED, eager_ops=self.traced.size)
 
 
-def are_plain_leaves(tensors: list[torch.Tensor]) -> bool:
-    """Dynamo's guards miss hooks on tensors, and weights that were tied after it looked."""
-    distinct = len(set(map(id, tensors))) == len(tensors)
-    return distinct and all(tensor.is_leaf and not has_gradient_hooks(tensor) for tensor in tensors)
+class CpuWholeGraph(WholeGraph):
+    lowering_class = CpuLowering
 
-
-def deliver(targets: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
-    if are_plain_leaves(targets):
-        accumulate_gradients(targets, gradients)
-        return
-    with torch.autocast(targets[0].device.type, enabled=False):  # Autograd runs hooks, and an input's history.
-        torch.autograd.backward(targets, gradients)
+    def _runner_for(
+        self, entry: CacheEntry, bound: BoundEpilogue, inputs: list[torch.Tensor], args: Sequence[Any], order: StepOrder
+    ) -> Runner | None:
+        if runner := entry.ready_runner(bound.epilogue):
+            return runner
+        order.catch_up()  # The self-check reads the weights.
+        program = self._lowering_of(entry).program_with(bound.epilogue)
+        try:
+            return entry.checked_runner(bound.epilogue, inputs, lambda given: CpuRunner(program, self._context, given))
+        except DryRunError:  # Eager raises the real error, and the next call tries again.
+            return None

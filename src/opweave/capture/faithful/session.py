@@ -7,6 +7,7 @@ under Dynamo's own lock.
 import contextlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from functools import cache, wraps
@@ -20,7 +21,8 @@ from torch.distributions import Distribution
 
 from opweave.capture.faithful.calls import call_overrides
 
-_SETTINGS = {
+MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
+_SETTINGS: dict[str, Any] = {
     "enable_dynamo_decompositions": False,  # They round otherwise, through operators that only Inductor has.
     "use_recursive_dict_tags_for_guards": False,
 }
@@ -66,15 +68,30 @@ class _FaithfulCallback(CatchErrorsWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The user's `fullgraph=True` turns a graph break into an error, so there we can only warn.
         is_users = _backend_of(self) == "opweave.step.backend"
-        may_break = not (is_users and isinstance(self._torchdynamo_orig_backend, ConvertFrameAssert))
+        is_whole = isinstance(self._torchdynamo_orig_backend, ConvertFrameAssert)
+        may_break = not (is_users and is_whole)
         config = torch._dynamo.config
         settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+        if not is_users:
+            settings |= _settings_for_a_step(is_whole)
         if may_break:
             settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
         with compile_lock, config.patch(settings), _quietly(), contextlib.ExitStack() as stack:
             for owner, name, override in call_overrides(may_break):
                 stack.enter_context(_replaced(owner, name, override))
             return super().__call__(*args, **kwargs)
+
+
+def _settings_for_a_step(is_whole: bool) -> dict[str, Any]:
+    # transformers warns once from inside its forward passes, which would otherwise break the graph.
+    library = sys.modules.get("transformers.utils.logging")
+    loggers = [getattr(library, name) for name in ("warning_once", "info_once") if hasattr(library, name)]
+    return {
+        "allow_rnn": True,
+        "suppress_errors": not is_whole,  # Earlier pieces have run by then, so the step cannot start again.
+        "recompile_limit": MOST_GRAPHS,
+        "ignore_logging_functions": {*torch._dynamo.config.ignore_logging_functions, *loggers},
+    }
 
 
 @contextlib.contextmanager

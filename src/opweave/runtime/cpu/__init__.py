@@ -1,1 +1,1 @@
-"""Internal. The native CPU executor."""
+"""The native CPU executor. Internal."""

@@ -21,6 +21,7 @@ from filelock import FileLock
 from opweave.capture import operators
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
+from opweave.core.version import VERSION
 from opweave.machine.cache import cache_folder, cached_files
 from opweave.machine.cores import processor
 
@@ -51,6 +52,12 @@ def executor_problem() -> str | None:
             except (OpweaveError, OSError) as error:
                 _outcome.append(str(error))
         return _outcome[0]
+
+
+def build_name() -> str:
+    """Changes with opweave's version, torch's, the executor's source, and the toolchain that built the loaded one."""
+    libraries = sorted(Path(path).name for path in torch.ops.loaded_libraries if Path(path).parent.name == "executor")
+    return " ".join([VERSION, torch.__version__, *libraries])
 
 
 def load_executor() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opweave.capture.places import name_place
-from opweave.capture.segments import Segment
+from opweave.capture.program import Program
 from opweave.core.arrays import Floats
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
@@ -15,13 +15,10 @@ from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
 from opweave.runtime.cpu.encode import ProgramEncoder, as_tensor
 from opweave.runtime.cpu.stages import encode_stages
+from opweave.runtime.errors import InputsRefusedError
 
 native = torch.ops.opweave
 _DONE, _REFUSED, _INTERRUPTED = range(3)
-
-
-class InputsRefusedError(Exception):
-    """Nothing ran: an input is not laid out as captured, or one that is written overlaps another."""
 
 
 _runs: list[None] = []  # One item for each run in progress.
@@ -42,10 +39,11 @@ class _Handle:
 
 
 class LoadedProgram:
-    def __init__(self, segment: Segment, kernels: list[list[Any]]) -> None:
-        self.instructions = segment.program.instructions
-        self.ops = range(segment.first, segment.first + len(self.instructions))
-        encoded = ProgramEncoder(segment.program, kernels[self.ops.start : self.ops.stop])
+    def __init__(self, program: Program, kernels: list[list[Any]], first: int = 0) -> None:
+        """If it is a stretch of a longer program, `first` is where it starts, and `kernels` are the longer one's."""
+        self.instructions = program.instructions
+        self.ops = range(first, first + len(self.instructions))
+        encoded = ProgramEncoder(program, kernels[self.ops.start : self.ops.stop])
         self.handle = _Handle(native.load_program(as_tensor(encoded.words), encoded.strings, encoded.constants))
 
 

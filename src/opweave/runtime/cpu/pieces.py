@@ -10,20 +10,20 @@ import torch
 from opweave.capture.dependencies import graph_of
 from opweave.capture.pieces import Cut, Piece, Value, bytes_held_beside
 from opweave.capture.program import Program, Ref, flat_view, view_of
-from opweave.capture.segments import Segment
 from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph
 from opweave.core.topology import Topology
-from opweave.runtime.cpu.executor import InputsRefusedError, LoadedPlan, LoadedProgram
-from opweave.search.race import Request
+from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
+from opweave.runtime.errors import InputsRefusedError
+from opweave.search.request import Request
 
 _NO_ROOM = 1  # As a limit in bytes: planners raise it to what eager's order needs.
 
 
 @dataclass(frozen=True)
-class Tuned:
+class ProfiledProgram:
     """A program in the variant and with the kernels that profiling chose."""
 
     program: Program
@@ -40,7 +40,7 @@ class Tuned:
 
 
 class LoadedPieces:
-    def __init__(self, tuned: Tuned, cut: Cut, own: Iterable[int], in_order: bool) -> None:
+    def __init__(self, tuned: ProfiledProgram, cut: Cut, own: Iterable[int], in_order: bool) -> None:
         """`own` are the pieces that run in this process; `in_order`, if each runs once, after those before it.
 
         Otherwise the caller's schedule has spent the memory limit, and a piece may use no more than in eager's order.
@@ -57,7 +57,7 @@ class LoadedPieces:
         self.size = sum(len(cut.pieces[piece].instructions) for piece in self.plans)
 
 
-def _load(tuned: Tuned, piece: Piece, limit_bytes: int | None) -> LoadedPlan | None:
+def _load(tuned: ProfiledProgram, piece: Piece, limit_bytes: int | None) -> LoadedPlan | None:
     """Each piece is planned by itself, from the whole program's costs."""
     if not piece.instructions:
         return None
@@ -67,11 +67,11 @@ def _load(tuned: Tuned, piece: Piece, limit_bytes: int | None) -> LoadedPlan | N
     request = Request([graph], tuned.topology, "serial" if plain else tuned.schedule, limit_bytes)
     plan = request.plans(0, costs)[0]
     check_plan(graph, plan, tuned.topology, request.problem(0, costs).memory_limit_bytes)
-    program = LoadedProgram(Segment(piece.program, 0), [[tuned.kernels[number]] for number in piece.instructions])
+    program = LoadedProgram(piece.program, [[tuned.kernels[number]] for number in piece.instructions])
     return LoadedPlan(program, graph, plan, [0] * len(graph.ops), tuned.topology)
 
 
-class Frame:
+class PieceValues:
     """One run of the pieces. A value is dropped once it has had its last use."""
 
     def __init__(self, pieces: LoadedPieces, inputs: Iterable[tuple[Ref, torch.Tensor]], held: Counter[Value]) -> None:
@@ -86,9 +86,10 @@ class Frame:
         if plan is None:
             return
         inputs = [self.take(value) for value in piece.inputs]
-        for value in piece.overwritten if copy_before_writing else ():
-            position, base = piece.inputs.index(value), self._pieces.cut.bases[value.buffer]
-            inputs[position] = view_of(flat_view(inputs[position], base).clone(), base)
+        if copy_before_writing:
+            for value in piece.overwritten:
+                position, base = piece.inputs.index(value), self._pieces.cut.bases[value.buffer]
+                inputs[position] = view_of(flat_view(inputs[position], base).clone(), base)
         try:
             self.values.update(zip(piece.outputs, plan.run(inputs, interruptible=False), strict=True))
         except InputsRefusedError:

@@ -1,1 +1,1 @@
-"""Internal. Runs stream programs on a GPU. Only `device.py` calls CUDA."""
+"""Runs stream programs on a GPU. Only `device.py` calls CUDA. Internal."""

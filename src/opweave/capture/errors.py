@@ -1,0 +1,9 @@
+"""What capture raises. Unlike the rest of this package, it imports with any release of torch."""
+
+
+class UncapturableError(Exception):
+    """The step is not one graph. Nothing of it has run."""
+
+    def __init__(self, reason: str, *, worth_pieces: bool = True, maybe_users_error: bool = False) -> None:
+        super().__init__(reason)
+        self.worth_pieces, self.maybe_users_error = worth_pieces, maybe_users_error

@@ -1,1 +1,0 @@
-"""Internal. Functions from program to program that keep the results."""

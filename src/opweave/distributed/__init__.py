@@ -1,0 +1,1 @@
+"""The strategies that spread a TrainStep over ranks. Internal."""

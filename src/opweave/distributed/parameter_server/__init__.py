@@ -1,0 +1,1 @@
+"""`ParameterServer`: its workers, its servers, and what they say to each other. Internal."""

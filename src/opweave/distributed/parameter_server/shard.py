@@ -1,0 +1,125 @@
+"""A server's parts of the weights, updated by the user's own optimizers."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from opweave.capture.optimizers import OptimizerView
+from opweave.distributed.parameter_server.layout import Layout
+from opweave.distributed.parameter_server.messages import Push, Settings
+from opweave.runtime.updates import native_update, parameters_of
+
+
+class Shard:
+    """Until `give_back`, the optimizers hold these parts instead of their parameters. The caller does the locking."""
+
+    def __init__(self, layout: Layout, server: int, native: bool) -> None:
+        self.layout, self.native = layout, native
+        self.tensors: dict[int, torch.Tensor] = {}  # By part, as are the next two.
+        self.weights = {n: layout.weights_of(n) for n, part in enumerate(layout.parts) if part.server == server}
+        self.versions = dict.fromkeys(self.weights, 0)
+        self._groups = [group for optimizer in layout.optimizers for group in optimizer.param_groups]
+        self._members = [group["params"] for group in self._groups]
+        self._first_settings = copy.deepcopy(layout.settings())
+        self._scheduled: set[tuple[int, str]] = set()
+        own: dict[int, torch.Tensor] = {}
+        states: dict[int, Any] = {id(optimizer): defaultdict(dict) for optimizer in layout.optimizers}
+        for number, weights in self.weights.items():
+            weight = layout.parts[number].weight
+            parameter, optimizer = layout.parameters[weight], layout.owners[weight]
+            parameter.grad, whole = None, len(layout.parts_of[weight]) == 1
+            tensor = own[id(parameter)] = self.tensors[number] = parameter if whole else torch.nn.Parameter(weights)
+            if state := optimizer.state.get(parameter):
+                states[id(optimizer)][tensor] = state if whole else self._cut(state, number)
+        for group in self._groups:
+            group["params"] = [own[id(parameter)] for parameter in group["params"] if id(parameter) in own]
+        for optimizer in layout.optimizers:
+            optimizer.state = states[id(optimizer)]
+
+    def _cut(self, state: Mapping[str, Any], number: int) -> dict[str, Any]:
+        return {
+            key: self.layout.slice_of(value, number).clone() if torch.is_tensor(value) and value.dim() else value
+            for key, value in state.items()
+        }
+
+    def use(self, settings: Settings) -> None:
+        """Only what some worker has changed is set, since an optimizer may keep running figures in its groups."""
+        for number, (given, first) in enumerate(zip(settings, self._first_settings, strict=True)):
+            for key, value in given.items():
+                if (number, key) in self._scheduled or key not in first or not np.array_equal(value, first[key]):
+                    self._scheduled.add((number, key))
+                    self._groups[number][key] = value
+
+    def export(self) -> dict[int, tuple[torch.Tensor, dict[str, Any]]]:
+        owners = {number: self.layout.owners[self.layout.parts[number].weight] for number in self.tensors}
+        return {
+            number: (self.weights[number].clone(), copy.deepcopy(owners[number].state.get(tensor, {})))
+            for number, tensor in self.tensors.items()
+        }
+
+    def give_back(self) -> None:
+        for group, members in zip(self._groups, self._members, strict=True):
+            group["params"] = members
+        for optimizer in self.layout.optimizers:
+            optimizer.state.clear()
+
+
+class Round:
+    """One update: of one worker's push, or of the mean of all. A part is applied as soon as it is complete."""
+
+    def __init__(self, shard: Shard, workers: int) -> None:
+        self.pushes: dict[int, Push] = {}
+        self.done = False
+        self._shard, self._workers = shard, workers
+        self._expected: Counter[int] = Counter()
+        self._arrived: dict[int, dict[int, torch.Tensor]] = {}
+        self._left_to_step: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._view: OptimizerView | None = None
+
+    def join(self, worker: int, push: Push) -> None:
+        self.pushes[worker] = push
+        self._expected.update(push.parts)
+        if len(self.pushes) == self._workers:
+            self._shard.use(self.pushes[min(self.pushes)].settings)
+            self._view = OptimizerView(self._shard.layout.optimizers) if self._shard.native else None
+            self._apply(list(self._arrived))
+
+    def add(self, worker: int, number: int, gradient: torch.Tensor) -> None:
+        self._arrived.setdefault(number, {})[worker] = gradient
+        if len(self.pushes) == self._workers:
+            self._apply([number])
+
+    def _apply(self, numbers: list[int]) -> None:
+        for number in numbers:
+            if len(self._arrived[number]) < self._expected[number]:
+                continue
+            del self._expected[number]
+            total, *others = (gradient for _, gradient in sorted(self._arrived.pop(number).items()))
+            for other in others:
+                total.add_(other)
+            tensor = self._shard.tensors[number]
+            mean = (total.div_(self._workers) if self._workers > 1 else total).as_strided(tensor.shape, tensor.stride())
+            if self._view and (update := native_update(tensor, mean, self._view)):
+                update()
+            else:
+                self._left_to_step.append((tensor, mean))
+            self._shard.versions[number] += 1
+        if not self._expected:
+            self._step()
+            self.done = True
+
+    def _step(self) -> None:
+        if not self._left_to_step:
+            return
+        self._shard.use(self.pushes[min(self.pushes)].settings)
+        for tensor, mean in self._left_to_step:
+            tensor.grad = mean.clone()  # An optimizer may keep it, and the worker's next pull overwrites `mean`.
+        for optimizer in self._shard.layout.optimizers:
+            if any(tensor.grad is not None for tensor in parameters_of([optimizer])):
+                optimizer.step()
+        for tensor, _ in self._left_to_step:
+            tensor.grad = None

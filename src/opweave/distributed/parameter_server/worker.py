@@ -1,0 +1,243 @@
+"""A worker: pulls weights while its forward pass runs, and pushes gradients while its backward pass does."""
+
+import time
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from opweave.capture.recording import Capture
+from opweave.core.errors import OpweaveError
+from opweave.core.graph import Weight
+from opweave.distributed.buffers import buffers_affecting_results
+from opweave.distributed.overlap import Overlap, weights_in
+from opweave.distributed.parameter_server.member import Member
+from opweave.distributed.parameter_server.messages import Buffers, Close, Fetch, Pull, Push, Stop, Updated
+from opweave.distributed.parameter_server.server import CHANGED_ON_WORKER, silence
+from opweave.distributed.parameter_server.turns import PullTimer
+from opweave.distributed.ranks import Setup
+from opweave.distributed.strategies import ParameterServer
+from opweave.planners.data_parallel import BucketPlan, gradient_buckets
+from opweave.planners.parameter_server import MOST_PIECES, forward_pieces, pull_order
+from opweave.runtime.comm.bucket import SPARSE_REFUSED
+from opweave.runtime.comm.channel import Channel, ChannelDownError
+from opweave.runtime.comm.peers import Peers, Work
+from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.errors import preparing
+from opweave.runtime.runner import Applied, StepOutcome, StepRequest
+
+
+class Worker(Member):
+    def __init__(self, setup: Setup, strategy: ParameterServer, peers: Peers) -> None:
+        super().__init__(setup, strategy, peers)
+        self._parameters = self.layout.parameters
+        self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
+        self._order = list(range(len(self._parameters)))[:: -1 if strategy.order == "reverse" else 1]
+        self._trained: set[int] = set()  # At any time so far.
+        self._targets: list[torch.Tensor] = []  # By part.
+        self._arriving: dict[int, list[tuple[Channel, Work]]] = {}  # By weight.
+        self._overlaps: weakref.WeakKeyDictionary[CpuRunner, tuple[Hashable, Overlap, BucketPlan]]
+        self._overlaps = weakref.WeakKeyDictionary()
+        self._has_pulled = self._has_pushed = self._pushes_early = self._is_planned = self._settled = False
+        self._is_whole, self._calls_settled, self._waited = True, 0, 0
+        self._took_s: list[float | None] = [None] * len(self.channels)
+        self._asked_at = self._pulled_at = self._bytes_per_s = 0.0
+
+    @property
+    def settled(self) -> bool:
+        return self._settled
+
+    @property
+    def is_whole(self) -> bool:
+        return self._is_whole or self.peers.failure is not None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with super().working():
+            try:
+                yield
+            except ChannelDownError as error:
+                raise self.stop(self._last_words(error)) from error
+
+    def _last_words(self, error: ChannelDownError) -> str:
+        try:
+            while not isinstance(message := self.channels[error.rank].receive(), Stop):
+                pass
+        except ChannelDownError:
+            return silence(error, self.setup.timeout_s, "server")
+        return message.reason
+
+    def _answer_of(self, channel: Channel) -> Any:
+        while (message := channel.receive()) is None:
+            pass
+        if isinstance(message, Stop):
+            raise self.stop(message.reason)
+        return message
+
+    def compute(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
+    ) -> tuple[Any, StepOutcome]:
+        local = self.setup.local
+        if not self._has_pulled:
+            self._pull()
+        self._calls_settled += local.settled
+        self._pushes_early = updating and request.max_norm is None
+        began = time.perf_counter()
+        result, outcome = local.compute(args, kwargs, request, self)
+        self.catch_up()
+        local.finished(args, kwargs, outcome, time.perf_counter() - max(began, self._pulled_at))
+        return result, outcome
+
+    def _pull(self) -> None:
+        layout, changed = self.layout, not self._targets and self.layout.stamp() != self.stamp
+        if self._targets:
+            self._require_unchanged()
+        else:
+            self._targets = [layout.weights_of(number) for number in range(len(layout.parts))]
+        for optimizer in self.setup.optimizers:
+            optimizer.state.clear()
+        self._trained.update(number for number, parameter in enumerate(self._parameters) if parameter.requires_grad)
+        wanted, buffers = [number for number in self._order if number in self._trained], self._buffers_to_share()
+        self._has_pulled, self._is_whole, self._waited, self._asked_at = True, False, 0, time.perf_counter()
+        for server, (channel, parts) in enumerate(zip(self.channels, self._by_server(wanted), strict=True)):
+            channel.send(Pull(parts, changed, None if server else buffers, self._took_s[server]))
+        for number in wanted:
+            channels = [(self.channels[layout.parts[part].server], part) for part in layout.parts_of[number]]
+            self._arriving[number] = [
+                (channel, channel.start_receive(self._targets[part], part)) for channel, part in channels
+            ]
+        self._took_s = PullTimer(self.channels, len(layout.parts), self._asked_at).took_s
+        torch.autograd.graph.increment_version([self._parameters[number] for number in wanted])
+        self.stamp = layout.stamp()
+        if buffers == {}:
+            layout.load_buffers(self._answer_of(self.channels[0]))
+
+    def _buffers_to_share(self) -> Buffers | None:
+        """As under DDP, a synchronous step starts from the first worker's buffers."""
+        if self.strategy.asynchronous or not (buffers := buffers_affecting_results(self.setup.model)):
+            return None
+        return buffers if self.peers.rank == self.strategy.servers else {}
+
+    def _require_unchanged(self) -> None:
+        if (stamp := self.layout.stamp()) != self.stamp:
+            pairs = zip(self._parameters, stamp, self.stamp, strict=False)
+            names = (self.layout.name(parameter) for parameter, now, before in pairs if now != before)
+            raise OpweaveError(f"{next(names, 'The optimizer')} {CHANGED_ON_WORKER}.")
+
+    def _by_server(self, weights: Iterable[int]) -> list[list[int]]:
+        parts: list[list[int]] = [[] for _ in self.channels]
+        for number in weights:
+            for part in self.layout.parts_of[number]:
+                parts[self.layout.parts[part].server].append(part)
+        return parts
+
+    def catch_up(self) -> None:
+        if self._arriving:
+            size_bytes = sum(self._parameters[number].nbytes for number in self._arriving)
+            self._wait_for(len(self._order))
+            self._pulled_at = time.perf_counter()
+            self._bytes_per_s = max(self._bytes_per_s, size_bytes / (self._pulled_at - self._asked_at))
+
+    def _wait_for(self, count: int) -> None:
+        for number in self._order[self._waited : count]:
+            for channel, arrival in self._arriving.pop(number, ()):
+                channel.wait(arrival)
+        self._waited = max(self._waited, count)
+
+    def run_in_pieces(
+        self, runner: CpuRunner, capture: Capture, inputs: Sequence[torch.Tensor]
+    ) -> Sequence[Any] | None:
+        if capture.has_sparse_gradients:
+            return None
+        numbers = {at: self._numbers[id(item)] for at, item in enumerate(inputs) if id(item) in self._numbers}
+        overlap, exchange = self._overlap(runner, capture, numbers)
+        if not self._pushes_early:
+            return overlap.run(inputs, self.span, self._wait_for, self.catch_up, lambda _: None)
+        made = {numbers.get(at) for at, _ in capture.gradients}
+        buckets = [
+            [number for number in bucket if number in made or self._parameters[number].grad is not None]
+            for bucket in exchange.buckets
+        ]
+        self._announce([number for bucket in buckets for number in bucket])
+        return overlap.run(inputs, self.span, self._wait_for, self.catch_up, lambda at: self._push(buckets[at]))
+
+    @preparing()
+    def _overlap(self, runner: CpuRunner, capture: Capture, numbers: dict[int, int]) -> tuple[Overlap, BucketPlan]:
+        key = tuple(numbers.items())
+        if runner not in self._overlaps or self._overlaps[runner][0] != key:
+            profiled = runner.profiled()
+            sizes = [Weight(item.nbytes * (number in self._trained)) for number, item in enumerate(self._parameters)]
+            graph, seconds, weights = profiled.graph, profiled.seconds, weights_in(profiled, capture, numbers, sizes)
+            if not self._is_planned:
+                self._order = pull_order(self.strategy.order, graph, seconds, weights, self._bytes_per_s or 1e9)
+                self._is_planned, self._waited = True, 0
+            buckets = gradient_buckets(graph, seconds, weights, MOST_PIECES)
+            exchange = BucketPlan(buckets, tuple(range(len(buckets))))
+            forward = forward_pieces(graph, seconds, weights, self._order)
+            self._overlaps[runner] = key, Overlap(profiled, capture, numbers, weights, forward, exchange), exchange
+        return self._overlaps[runner][1:]
+
+    def _announce(self, weights: list[int]) -> None:
+        settings = self.layout.settings()
+        for channel, parts in zip(self.channels, self._by_server(weights), strict=True):
+            channel.send(Push(parts, settings, self._is_planned or self._calls_settled > 1))
+        self._has_pushed = True
+
+    def _push(self, weights: list[int]) -> None:
+        for number in weights:
+            gradient = self._parameters[number].grad
+            assert gradient is not None
+            if gradient.layout is not torch.strided:
+                raise OpweaveError(f"{self.layout.name(self._parameters[number])} {SPARSE_REFUSED}.")
+            for part in self.layout.parts_of[number]:
+                self.channels[self.layout.parts[part].server].send_tensor(self.layout.slice_of(gradient, part), part)
+
+    def combine(self, max_norm: float | None, plain_update: bool) -> Applied:
+        self._require_unchanged()
+        grad_norm = None
+        if not self._has_pushed:
+            if max_norm is not None:
+                grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, max_norm)
+            weights = [number for number, parameter in enumerate(self._parameters) if parameter.grad is not None]
+            self._announce(weights)
+            self._push(weights)
+        with self.span("pushes and updates", "update"):
+            answers: list[Updated] = [self._answer_of(channel) for channel in self.channels]
+        for channel in self.channels:
+            channel.finish_sending()
+        self.staleness.add(sum(answer.staleness for answer in answers) / len(answers))
+        self._settled = answers[0].settled
+        self._has_pulled = self._has_pushed = self._is_whole = False
+        return Applied(grad_norm, is_complete=True)
+
+    def synchronize(self, closing: bool = False) -> None:
+        with self.working():
+            if not self.peers.connected and not self._is_whole:
+                raise OpweaveError("The process group is gone. Call synchronize() or close() before destroying it.")
+            if closing and self.peers.connected:
+                self._load(Close({at: buffer.detach() for at, buffer in enumerate(self.setup.model.buffers())}))
+                for channel in self.channels:
+                    channel.say_last_words(None)
+            else:
+                self.make_whole()
+
+    def make_whole(self) -> None:
+        if not self._is_whole:
+            self._load(Fetch())
+
+    def _load(self, request: Fetch | Close) -> None:
+        if self._targets:
+            self._require_unchanged()
+        for channel in self.channels:
+            channel.send(request)
+        with torch.inference_mode(False):
+            self.layout.load([self._answer_of(channel) for channel in self.channels])
+        self.stamp, self._is_whole = self.layout.stamp(), True
+
+    def on_use_between_calls(self) -> None:
+        self.synchronize()
+
+    def release(self) -> None:
+        self._overlaps.clear()

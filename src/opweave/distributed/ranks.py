@@ -1,0 +1,161 @@
+"""What all parallel strategies share: joining, keeping in step, and stopping together."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from opweave.core.errors import OpweaveError
+from opweave.core.graph import Graph, Op, Phase
+from opweave.core.plan import Plan
+from opweave.core.timeline import Timeline
+from opweave.distributed.agreement import require_agreement
+from opweave.distributed.local import LocalWork
+from opweave.distributed.stale_weights import StaleWeightsGuard
+from opweave.reports.report import Report
+from opweave.reports.run import Run
+from opweave.runtime.comm.broadcast import broadcast
+from opweave.runtime.comm.bucket import SPARSE_REFUSED
+from opweave.runtime.comm.peers import Peers
+from opweave.runtime.comm.roll_call import CLOSING, FLUSHING, SYNCHRONIZING, RollCall
+from opweave.runtime.context import StepContext
+from opweave.runtime.runner import Applied, StepOutcome, StepRequest
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: torch.nn.Module
+    optimizers: Sequence[Optimizer]
+    loss_fn: Callable[..., Any]
+    local: LocalWork
+    context: StepContext
+    timeout_s: float
+    options: Mapping[str, object]  # Those that all ranks must share.
+
+
+class Ranks(ABC):
+    pairwise: bool  # How roll is called.
+    is_server = False
+
+    def __init__(self, setup: Setup, shared_tensors: Sequence[torch.Tensor], peers: Peers | None = None) -> None:
+        """`shared_tensors` start from rank 0's values."""
+        self.setup, self.calls = setup, 0
+        self.peers = peers or Peers(setup.timeout_s, on_cuda=any(tensor.is_cuda for tensor in shared_tensors))
+        self.stale_weights = StaleWeightsGuard(setup.model, setup.optimizers, self.on_use_between_calls)
+        self._spans: list[tuple[str, Phase, float, float]] = []  # Of the latest call.
+        try:
+            require_agreement(self.peers, setup.model, setup.optimizers, setup.options)
+            for name, module in setup.model.named_modules():
+                sparse = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+                if sparse and any(parameter.requires_grad for parameter in module.parameters()):
+                    raise OpweaveError(f"The module {name} {SPARSE_REFUSED}.")
+        except OpweaveError:
+            self.peers.close()
+            raise
+        broadcast(self.peers, shared_tensors)
+
+    @property
+    @abstractmethod
+    def settled(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def is_whole(self) -> bool:
+        """Whether this rank has the final weights and optimizer state, all of them."""
+
+    @abstractmethod
+    def compute(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
+    ) -> tuple[Any, StepOutcome]:
+        """Run `loss_fn` and the backward pass, and return the call's result."""
+
+    @abstractmethod
+    def combine(self, max_norm: float | None, plain_update: bool) -> Applied:
+        """Make the gradients final. It may also clip them, or see to a `plain_update`."""
+
+    @abstractmethod
+    def make_whole(self) -> None: ...
+
+    @abstractmethod
+    def on_use_between_calls(self) -> None: ...
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """For the report."""
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Round anything that the other ranks take part in."""
+        if self.peers.failure:
+            raise OpweaveError(self.peers.failure)
+        self.stale_weights.disarm()
+        try:
+            yield
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        finally:
+            torch.clear_autocast_cache()  # Other ranks may have sent new weights.
+            if not self.is_whole:
+                self.stale_weights.arm()
+
+    def abandon(self, error: BaseException) -> None:
+        self.peers.abandon(error)
+
+    def begin_call(self) -> None:
+        self.calls, self._spans = self.calls + 1, []
+
+    def call_roll(self, doing: int, content: tuple[int, str] = (0, ""), vote: bool = False) -> RollCall:
+        return RollCall(self.peers, doing, self.calls, content, self.pairwise, vote)
+
+    def begin_flush(self) -> None:
+        self.call_roll(FLUSHING).confirm()
+
+    def synchronize(self, closing: bool = False) -> None:
+        with self.working():
+            if self.peers.connected:
+                self.call_roll(CLOSING if closing else SYNCHRONIZING).confirm()
+            elif not self.is_whole and self.pairwise:
+                raise OpweaveError("The process group is gone. Call synchronize() or close() before destroying it.")
+            self.make_whole()
+
+    def close(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.peers.abandon(error)
+        elif not self.peers.failure:
+            self.synchronize(closing=True)
+        self.peers.close()
+        self.release()
+
+    @abstractmethod
+    def release(self) -> None:
+        """Drop the programs."""
+
+    @contextmanager
+    def span(self, name: str, phase: Phase) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._spans.append((name, phase, began, time.perf_counter()))
+
+    def described(self, report: Report) -> Report:
+        """The timeline is this rank's latest call, piece by piece."""
+        facts = {"rank": self.peers.rank, "ranks": self.peers.size, **self.facts()}
+        report = replace(report, settled=self.settled, parallel=facts, covers="this rank's computation")
+        if not self._spans:
+            return report
+        names, phases, start_s, end_s = zip(*self._spans, strict=True)
+        topology, count = self.setup.context.topology, len(names)
+        lanes = (topology.whole,) * count
+        graph = Graph(
+            tuple(
+                Op(name, "piece", phase, after=(number - 1,) if number else (), layer=name)
+                for number, (name, phase) in enumerate(zip(names, phases, strict=True))
+            )
+        )
+        timeline = Timeline([at - start_s[0] for at in start_s], [at - start_s[0] for at in end_s], lanes)
+        return replace(report, call=Run(graph, Plan(tuple(range(count)), lanes, "pieces"), timeline, topology, None))

@@ -1,0 +1,149 @@
+"""Turns a capture into this rank's pieces, and the messages between them and other ranks' pieces."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from opweave.capture.dynamo import UncapturableError
+from opweave.capture.pieces import Value, cut
+from opweave.capture.program import Program, Ref
+from opweave.core.graph import Phase
+from opweave.core.picture import Picture
+from opweave.rewrites.uses import Uses
+from opweave.runtime.comm.roll_call import fingerprint
+from opweave.runtime.cpu.pieces import LoadedPieces, ProfiledProgram
+
+
+class Turn(NamedTuple):
+    """Pieces that run back to back for one micro-batch; then their results are sent."""
+
+    pieces: tuple[int, ...]
+    microbatch: int
+    name: str
+    phase: Phase
+
+
+class Arrangement(NamedTuple):
+    groups: list[list[int]]  # The instructions of each piece.
+    ranks: list[int]  # By piece.
+
+
+class Arranger(Protocol):
+    planned: Picture | None
+
+    def arrange(self, profiled: ProfiledProgram, together: Sequence[Sequence[int]], microbatches: int) -> Arrangement:
+        """The operators of each entry of `together` need one rank, as when they change one tensor in place."""
+
+    def turns(self, staged: Sequence["Staged"]) -> tuple[list[Turn], Hashable]:
+        """This rank's, given each micro-batch's program; and the whole plan, for comparing with other ranks."""
+
+    def facts(self) -> dict[str, object]: ...
+
+
+class Message(NamedTuple):
+    value: Value
+    sender: int
+    receiver: int
+
+
+class Staged:
+    def __init__(
+        self,
+        profiled: ProfiledProgram,
+        arrangement: Arrangement,
+        outputs: int,
+        parts: Sequence[tuple[int, Ref]],
+        rank: int,
+        size: int,
+    ) -> None:
+        """The program's first `outputs` go to every rank; the rest are the gradients' `parts`, as (input, part)."""
+        program, ranks = profiled.program, arrangement.ranks
+        self.profiled, self.ranks = profiled, ranks
+        self.cut = whole = cut(program, arrangement.groups)
+        own = [piece for piece, owner in enumerate(ranks) if owner == rank]
+        self.pieces = LoadedPieces(profiled, whole, own, in_order=False)
+        results = [whole.final[ref.buffer] for ref in program.outputs[:outputs]]
+        self.held = Counter(results)
+        self.messages = [  # All ranks', for one micro-batch.
+            Message(value, ranks[piece], receiver)
+            for value, piece in whole.maker.items()
+            for receiver in (
+                range(size) if value in self.held else sorted({ranks[one] for one in whole.readers[value]})
+            )
+            if receiver != ranks[piece]
+        ]
+        self.users = {  # By input.
+            position: {ranks[piece] for piece in whole.readers.get(Value(ref.buffer), ())}
+            for position, ref in enumerate(program.inputs)
+        }
+        self.written = users_of_written_inputs(program)
+        self.contributors: dict[int, set[int]] = {}
+        self.gradients: dict[int, list[tuple[int, Ref]]] = {}  # By piece.
+        for position, ref in parts:
+            piece = whole.maker.get(whole.final[ref.buffer], len(ranks) - 1)
+            self.contributors.setdefault(position, set()).add(ranks[piece])
+            if ranks[piece] == rank:
+                self.gradients.setdefault(piece, []).append((position, ref))
+                self.held[whole.final[ref.buffer]] += 1
+        self.in_parts = {
+            position for position, count in Counter(position for position, _ in parts).items() if count > 1
+        }
+        self.draws = any(instruction.ordered for instruction in program.instructions)
+        constants = [
+            arg if isinstance(arg, float) else arg.flatten()[:8].tolist()
+            for instruction in program.instructions
+            for arg in instruction.args
+            if isinstance(arg, float | torch.Tensor)
+        ]
+        self.fingerprint = fingerprint([op.signature for op in profiled.graph.ops], constants, arrangement)
+
+
+def users_of_written_inputs(program: Program) -> dict[int, list[int]]:
+    """By position, for each input that the program changes."""
+    uses = Uses(program)
+    return {position: uses.users[program.inputs[position].buffer] for position in program.written_inputs()}
+
+
+def halves_of_custom_calls(program: Program) -> list[list[int]]:
+    """The token that leads from a custom operator's forward call to its backward one means nothing on another rank."""
+    uses = Uses(program)
+    tokens = [item.results[0] for item in program.instructions if item.op._opname == "custom_forward"]
+    return [[uses.maker[token.buffer], *uses.users[token.buffer]] for token in tokens if token]
+
+
+def require_reorderable(program: Program, state: Mapping[int, torch.Tensor], several: bool) -> None:
+    """Refuse what would go wrong on several ranks, or with `several` micro-batches in flight. `state` is by input."""
+    written = users_of_written_inputs(program)
+    returned = {ref.buffer for ref in program.outputs}
+    for position, tensor in state.items():
+        if program.inputs[position].buffer in returned and (
+            position in written or isinstance(tensor, torch.nn.Parameter)
+        ):
+            raise UncapturableError("loss_fn returns one of the model's own tensors")
+        for number in written.get(position, ()) if several else ():
+            instruction = program.instructions[number]
+            if instruction.phase != "forward" and not _ignores_statistics(instruction.type, instruction.args):
+                raise UncapturableError(
+                    f"its backward pass uses a tensor that the next micro-batch changes, at {instruction.place}"
+                )
+
+
+def require_own_memory(inputs: Sequence[torch.Tensor]) -> None:
+    """Freeing a weight and gathering it again would part it from whatever shares its memory."""
+    spans = sorted(
+        (tensor.data_ptr(), Ref.like(tensor, 0).extent_bytes, isinstance(tensor, torch.nn.Parameter))
+        for tensor in inputs
+        if tensor.numel()
+    )
+    any_end = weight_end = 0
+    for start, size_bytes, is_weight in spans:
+        if start < (any_end if is_weight else weight_end):
+            raise UncapturableError("a parameter shares its memory with another tensor")
+        any_end = max(any_end, start + size_bytes)
+        weight_end = max(weight_end, start + size_bytes) if is_weight else weight_end
+
+
+def _ignores_statistics(kind: str, args: Sequence[object]) -> bool:
+    return kind == "native_batch_norm_backward" and args[7] is True

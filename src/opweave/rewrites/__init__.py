@@ -1,0 +1,1 @@
+"""Functions from program to program that keep the results. Internal."""

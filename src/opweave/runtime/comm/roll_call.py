@@ -1,0 +1,72 @@
+"""Before ranks exchange anything, each says what it is about to do. A difference is then an error and not a hang."""
+
+import zlib
+
+import torch
+import torch.distributed as dist
+
+from opweave.core.errors import OpweaveError
+from opweave.runtime.comm.peers import Peers, Work
+
+TRAINING, CAPTURING, FLUSHING, SYNCHRONIZING, CLOSING = range(5)
+_DOINGS = (
+    "is in call {}",
+    "is in call {} with a new shape",
+    "called flush() after call {}",
+    "called synchronize() after call {}",
+    "called close() after call {}",
+)
+_TAG = 0
+
+
+def fingerprint(*parts: object) -> int:
+    """Alike in every process, unlike `hash`."""
+    return zlib.crc32(repr(parts).encode(errors="replace"))
+
+
+class RollCall:
+    def __init__(
+        self, peers: Peers, doing: int, calls: int, content: tuple[int, str], pairwise: bool, vote: bool = False
+    ) -> None:
+        """`content` is a fingerprint that must agree, and what it means if it does not.
+
+        With `pairwise`, one rank's answer can be had without waiting for all.
+        """
+        self._peers, self._complaint = peers, content[1]
+        self._own = [doing, calls, content[0], vote]
+        own = torch.tensor(self._own, dtype=torch.int64, device="cpu")
+        self._answers = own.repeat(peers.size, 1)
+        self._awaited: dict[int, Work] = {}
+        self._sends: list[Work] = []
+        if pairwise:
+            self._awaited = {rank: peers.start_receive(self._answers[rank], rank, _TAG) for rank in peers.others}
+            self._sends = [peers.start_send(own, rank, _TAG) for rank in peers.others]
+        elif peers.others:
+            with peers.communicating():
+                work = dist.all_gather(list(self._answers), own, peers.control, async_op=True)
+            self._awaited = dict.fromkeys(peers.others, work)
+
+    def confirm(self, rank: int | None = None) -> None:
+        """Wait for that rank's answer, or for all."""
+        for other in list(self._awaited) if rank is None else (rank,):
+            if (work := self._awaited.pop(other, None)) is not None:
+                self._peers.wait(work)
+                self._compare(other, self._answers[other].tolist())
+        while rank is None and self._sends:
+            self._peers.wait(self._sends.pop())
+
+    def all_voted(self) -> bool:
+        self.confirm()
+        return bool(self._answers[:, 3].all())
+
+    def _compare(self, other: int, answer: list[int]) -> None:
+        if answer[:3] == self._own[:3]:
+            return
+        (first, first_answer), (second, second_answer) = sorted([(self._peers.rank, self._own), (other, answer)])
+        if answer[1] == self._own[1] and {answer[0], self._own[0]} <= {TRAINING, CAPTURING}:
+            raise OpweaveError(f"In call {answer[1]}, rank {first} and rank {second} {self._complaint}.")
+        one, another = (_DOINGS[doing].format(calls) for doing, calls, *_ in (first_answer, second_answer))
+        raise OpweaveError(
+            f"The ranks are out of step: rank {first} {one}, but rank {second} {another}. "
+            "Did one run out of data? Every rank must make the same calls."
+        )

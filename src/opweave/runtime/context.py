@@ -1,0 +1,110 @@
+"""What the programs of one step share: settings, searches, the self-check, and the record of what ran eagerly."""
+
+import os
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from opweave.core.errors import OpweaveError, OpweaveWarning
+from opweave.core.topology import Topology
+from opweave.core.units import format_bytes
+from opweave.machine.cores import choose_topology
+from opweave.rewrites.selfcheck.checker import SelfCheck
+from opweave.runtime.cpu.build import build_name
+from opweave.search.request import Request
+from opweave.search.tuner import Tuner
+
+_NEARBY_FACTOR = 4.0  # Shapes whose work differs by less than this share one search.
+
+
+@dataclass(frozen=True)
+class Settings:
+    schedule: str = "auto"
+    threads: int | None = None
+    memory_limit_bytes: int | None = None
+    strict: bool = False
+    parallel: bool = False  # Then eager cannot win, and verdicts are final: calls also wait for other ranks.
+
+
+class StepContext:
+    def __init__(self, settings: Settings, warned: set[str] | None = None) -> None:
+        self.warned = set() if warned is None else warned
+        self.settings = settings
+        self.quiet = False  # One warning has already said that the step runs partly eagerly.
+        self.fallbacks: dict[str, None] = {}
+        self.self_check = SelfCheck()
+        self._tuners: dict[Hashable, list[Tuner]] = {}
+        self._topologies: dict[tuple[int, int], Topology] = {}  # By process and torch's thread count.
+
+    @property
+    def topology(self) -> Topology:
+        process, allowed = key = os.getpid(), torch.get_num_threads()
+        if key not in self._topologies:
+            threads = self.settings.threads
+            if threads and any(other != process for other, _ in self._topologies):
+                threads = min(threads, allowed)  # OpenMP hangs in a forked child that uses its parent's team.
+            self._topologies[key] = choose_topology(threads, allowed)
+        return self._topologies[key]
+
+    def fall_back(self, reason: str, what: str = "this step") -> None:
+        if self.settings.strict:
+            raise OpweaveError(f"Cannot schedule {what}: {reason}. Without strict=True it would run eagerly.")
+        self.fallbacks[reason] = None
+        if not self.quiet:
+            self._warn_once(reason, f"opweave runs {what} eagerly: {reason}.")
+
+    @contextmanager
+    def deterministic_threads(self) -> Iterator[None]:
+        """In deterministic mode the parts of a step that run eagerly must use the plan's thread count too."""
+        before, wanted = torch.get_num_threads(), len(self.topology.cores)
+        if wanted != before:
+            torch.set_num_threads(wanted)
+        try:
+            yield
+        finally:
+            if wanted != before:
+                torch.set_num_threads(before)
+
+    def check_memory_limit(self, needed_bytes: int) -> None:
+        """Tell the user if even eager's order needs more."""
+        limit_bytes = self.settings.memory_limit_bytes
+        if limit_bytes is not None and needed_bytes > limit_bytes:
+            self.exceed_memory(
+                f"memory_limit is {format_bytes(limit_bytes)}, "
+                f"but even in eager's order the step needs {format_bytes(needed_bytes)}"
+            )
+
+    def exceed_memory(self, excess: str) -> None:
+        if self.settings.strict:
+            raise OpweaveError(f"{excess}. Raise memory_limit or use a smaller batch.")
+        self._warn_once("memory", f"{excess}. opweave will use no more than that.")
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self.warned:
+            self.warned.add(subject)
+            warnings.warn(message, OpweaveWarning, stacklevel=3)
+
+    def tuner_for(self, request: Request) -> Tuner:
+        """Graphs with the same operators and edges, and nearby shapes, are tuned as one."""
+        if torch.are_deterministic_algorithms_enabled():
+            return self._new_tuner(request, is_timed=False)
+        structure = tuple(
+            tuple((op.type, op.inputs, op.after, op.kernels) for op in graph.ops) for graph in request.graphs
+        )
+        family = self._tuners.setdefault((structure, request.topology), [])
+        for tuner in family:
+            if 1 / _NEARBY_FACTOR < request.estimate_s / tuner.request.estimate_s < _NEARBY_FACTOR:
+                return tuner
+        family.append(self._new_tuner(request, is_timed=True))
+        return family[-1]
+
+    def _new_tuner(self, request: Request, is_timed: bool) -> Tuner:
+        eager_may_win = not (self.settings.strict or self.settings.parallel)
+        is_final = self.settings.parallel
+        return Tuner(request, build_name(), eager_may_win=eager_may_win, is_timed=is_timed, is_final=is_final)
+
+    def close(self) -> None:
+        self._tuners.clear()

@@ -1,0 +1,200 @@
+"""Runs a program on the native executor, under whichever plan its search asks for."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from opweave.capture.pieces import cut_at_gate
+from opweave.capture.program import Program
+from opweave.core.check import check_plan
+from opweave.core.costs import Costs
+from opweave.core.errors import InvalidPlanError
+from opweave.core.plan import Plan
+from opweave.core.timeline import Sample, Timeline
+from opweave.machine.heap import release_malloc_memory
+from opweave.reports.run import Run
+from opweave.rewrites.variants import REWRITES
+from opweave.runtime.context import StepContext
+from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram, release_recycled_memory
+from opweave.runtime.cpu.pieces import ProfiledProgram
+from opweave.runtime.cpu.variants import TrustedVariants
+from opweave.runtime.errors import preparing
+from opweave.runtime.runner import Runner
+from opweave.search.request import Request
+from opweave.search.trial import EAGER, Observation, Standing, Trial
+
+_MOST_LOADED_PLANS = 5
+_MOST_SAMPLES, _SAMPLE_EVERY = 32, 17  # A prime, so that it falls in step with no period of the loop.
+_SMALL_POOL_BYTES = 16 * 2**20  # Beside torch itself, a second one of this size goes unnoticed.
+
+
+class CpuRunner(Runner):
+    @preparing()
+    def __init__(
+        self,
+        program: Program,
+        context: StepContext,
+        operands: Sequence[torch.Tensor] | None,
+        gate: tuple[int, int] | None = None,
+        rewrites: Collection[str] = REWRITES,
+    ) -> None:
+        """`operands` are the inputs for the self-check, which may raise `DryRunError`; None puts the check off.
+
+        With `gate`, the counts of the graph's inputs and outputs, forward and backward are separate parts.
+        """
+        self.variants = TrustedVariants(program, context, operands, rewrites, gate_backward=gate is not None)
+        graphs, settings = self.variants.graphs, context.settings
+        self.request = Request(graphs, context.topology, settings.schedule, settings.memory_limit_bytes)
+        self.tuner = context.tuner_for(self.request)
+        self.size = len(graphs[0].ops)
+        self._gate = gate
+        self._is_tuned_shape = self.tuner.request is self.request  # Otherwise it shares a nearby shape's search.
+        self._work_ratio = 1.0 if self._is_tuned_shape else self.tuner.request.estimate_s / self.request.estimate_s
+        peak_bytes = graphs[0].ordinary_peak_bytes
+        self._pools_fit_together = peak_bytes <= min(_SMALL_POOL_BYTES, (settings.memory_limit_bytes or np.inf) / 2)
+        self._parts: dict[int, Sequence[Program]] = {}
+        self._loaded_programs: dict[int, list[LoadedProgram]] = {}
+        self._loaded_plans: dict[Trial, list[LoadedPlan]] = {}
+        self._finished: tuple[Trial, list[LoadedPlan]] | None = None  # The latest scheduled call.
+        self._reported: tuple[Trial, list[LoadedPlan]] | None = None  # The same, but only the winner's once it has run.
+        self._samples: deque[Sample] = deque(maxlen=_MOST_SAMPLES)
+        self._winners_calls = 0
+        if self._is_tuned_shape:
+            release_malloc_memory()
+
+    @property
+    def trial(self) -> Trial:
+        return self.tuner.trial
+
+    @property
+    def winner(self) -> Trial | None:
+        return self.tuner.winner
+
+    def standing(self) -> Standing | None:
+        return self.tuner.standing()
+
+    def run(self, trial: Trial, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
+        return self.load(trial)[0].run(inputs, interruptible)
+
+    def parts(self, trial: Trial) -> Sequence[Program]:
+        if trial.variant not in self._parts:
+            program = self.variants.programs[trial.variant]
+            self._parts[trial.variant] = cut_at_gate(program, *self._gate) if self._gate else [program]
+        return self._parts[trial.variant]
+
+    def load(self, trial: Trial) -> list[LoadedPlan]:
+        """One for each part."""
+        if (plans := self._loaded_plans.get(trial)) is None:
+            if not self.tuner.is_racing:
+                self._loaded_plans.clear()
+            elif len(self._loaded_plans) == _MOST_LOADED_PLANS:
+                del self._loaded_plans[next(other for other in self._loaded_plans if other is not self.winner)]
+            plans = self._loaded_plans[trial] = self._load(trial)
+        return plans
+
+    def finished(self, trial: Trial, step_s: float) -> None:
+        tuner = self.tuner
+        if plans := self._loaded_plans.get(trial):
+            self._note_for_the_report(trial, plans, step_s)
+        elif trial is not EAGER:  # A later plan has displaced it between a region's two passes.
+            return
+        tuner.observe(trial, Observation(step_s * self._work_ratio, self._timeline_as_tuned))
+        # Eager steps and the executor keep separate pools of memory.
+        if (tuner.trial is EAGER) != (trial is EAGER) and not self._pools_fit_together:
+            (release_malloc_memory if trial is EAGER else release_recycled_memory)()
+
+    def profiled(self) -> ProfiledProgram:
+        """Once settled."""
+        verdict, request, variants = self.tuner.verdict, self.request, self.variants
+        assert verdict is not None
+        variant, chosen = verdict.trial.variant, verdict.trial.kernels
+        kernels = [choices[number] for choices, number in zip(variants.kernels[variant], chosen, strict=True)]
+        settings = request.topology, request.schedule, request.memory_limit_bytes
+        return ProfiledProgram(variants.programs[variant], request.graphs[variant], kernels, verdict.costs, *settings)
+
+    def latest_run(self) -> Run | None:
+        if self._reported is None:
+            return None
+        (trial, plans), verdict = self._reported, self.tuner.verdict
+        assert trial.plan is not None
+        return Run(
+            graph=self.request.graphs[trial.variant],
+            plan=trial.plan,
+            timeline=_joined_timeline(plans),
+            topology=self.request.topology,
+            costs=verdict.costs if verdict and self._is_tuned_shape and trial in verdict.finalists else None,
+            rewrites=self.variants.rewrites[trial.variant],
+            samples=tuple(self._samples),
+        )
+
+    @preparing()
+    def _load(self, trial: Trial) -> list[LoadedPlan]:
+        if trial.variant not in self._loaded_programs:
+            parts, kernels = self.parts(trial), self.variants.kernels[trial.variant]
+            firsts = accumulate((len(part.instructions) for part in parts), initial=0)
+            loaded = [LoadedProgram(part, kernels, first) for part, first in zip(parts, firsts, strict=False)]
+            self._loaded_programs[trial.variant] = loaded
+        graph, plan = self.request.graphs[trial.variant], self._checked_plan(trial)
+        programs = self._loaded_programs[trial.variant]
+        return [LoadedPlan(program, graph, plan, trial.kernels, self.request.topology) for program in programs]
+
+    def _checked_plan(self, trial: Trial) -> Plan:
+        assert trial.plan is not None
+        problem, plan = self.request.problem(trial.variant, Costs(())), trial.plan
+        try:
+            check_plan(problem.graph, plan, problem.topology, problem.memory_limit_bytes)
+        except InvalidPlanError:
+            if self._is_tuned_shape:
+                raise
+            # The plan was made for a nearby shape, and this one needs more memory under it.
+            plan = Plan(tuple(range(len(plan.order))), (problem.topology.whole,) * len(plan.order), "serial")
+            check_plan(problem.graph, plan, problem.topology, problem.memory_limit_bytes)
+        return plan
+
+    def _note_for_the_report(self, trial: Trial, plans: list[LoadedPlan], step_s: float) -> None:
+        self._finished = latest = (trial, plans)
+        winner, reported = self.tuner.winner, self._reported and self._reported[0]
+        if trial is not reported:
+            if reported is winner and winner is not None:
+                return
+            self._samples.clear()
+            self._winners_calls = 0
+        self._reported = latest
+        if trial is winner:
+            self._winners_calls += 1
+            is_due = len(self._samples) < _MOST_SAMPLES or self._winners_calls % _SAMPLE_EVERY == 0
+            if is_due and self._winners_calls > 1:  # The first may load the plan.
+                self._samples.append(Sample(step_s, np.concatenate([plan.durations_s() for plan in plans])))
+
+    def _timeline_as_tuned(self) -> Timeline:
+        """Of the latest scheduled call, scaled to the shape that the search was started on."""
+        assert self._finished is not None
+        trial, plans = self._finished
+        timeline = _joined_timeline(plans)
+        if self._is_tuned_shape:
+            return timeline
+        pairs = zip(self.tuner.request.graphs[trial.variant].ops, self.request.graphs[trial.variant].ops, strict=True)
+        start_s = [start * self._work_ratio for start in timeline.start_s]
+        end_s = [
+            start + seconds * tuned.estimate_s / own.estimate_s
+            for start, seconds, (tuned, own) in zip(start_s, timeline.durations_s, pairs, strict=True)
+        ]
+        return replace(timeline, start_s=start_s, end_s=end_s)
+
+
+def _joined_timeline(plans: Sequence[LoadedPlan]) -> Timeline:
+    """The parts' latest runs, one after the other."""
+    timelines = [plan.timeline() for plan in plans]
+    if len(timelines) == 1:
+        return timelines[0]
+    offsets_s = accumulate((timeline.makespan_s for timeline in timelines), initial=0.0)
+    shifted = list(zip(timelines, offsets_s, strict=False))
+    return Timeline(
+        [start + offset for timeline, offset in shifted for start in timeline.start_s],
+        [end + offset for timeline, offset in shifted for end in timeline.end_s],
+        [lane for timeline in timelines for lane in timeline.lanes],
+    )

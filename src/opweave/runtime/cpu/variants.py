@@ -1,0 +1,80 @@
+"""The variants of a program and the kernels of their operators, as far as the self-check trusts them."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+
+import torch
+
+from opweave.capture.dependencies import graph_of, with_gate
+from opweave.capture.program import Program
+from opweave.machine.heap import release_malloc_memory
+from opweave.rewrites.selfcheck.dry_run import DryRunError
+from opweave.rewrites.variants import Variant
+from opweave.runtime.context import StepContext
+from opweave.runtime.errors import preparing
+
+MEMORY_FACTOR = 1.25
+_CALLS_BEFORE_LATE_CHECK = 16
+
+
+class TrustedVariants:
+    """Its lists are by variant: eager's own program first, and then the rewritten one, if there is any."""
+
+    def __init__(
+        self,
+        program: Program,
+        context: StepContext,
+        operands: Sequence[torch.Tensor] | None,
+        rewrites: Collection[str],
+        gate_backward: bool,
+    ) -> None:
+        """`operands` are the inputs for the self-check, which may raise `DryRunError`; None puts the check off."""
+        self._program, self._check, self._gate_backward = program, context.self_check, gate_backward
+        self._allowed = () if torch.are_deterministic_algorithms_enabled() else rewrites
+        self._calls, self._is_checked = 0, False
+        self._prepare(operands)
+        needed_bytes = self.graphs[0].ordinary_peak_bytes
+        context.check_memory_limit(needed_bytes)
+        room_bytes = context.settings.memory_limit_bytes or MEMORY_FACTOR * needed_bytes
+        if any(graph.ordinary_peak_bytes > room_bytes for graph in self.graphs[1:]):
+            self._allowed = ()
+            self._prepare(operands)
+
+    def need_no_check(self) -> bool:
+        """Ask once for each call. A check that was put off, or met only zeros or NaN, is made if the program recurs."""
+        self._calls += 1
+        return self._are_trusted() and not self._check_is_due()
+
+    @preparing()
+    def still_hold_on(self, operands: Sequence[torch.Tensor]) -> bool:
+        if self._check_is_due():
+            with contextlib.suppress(DryRunError):  # The step itself is about to raise that error.
+                self._rewritten(operands)
+        return self._are_trusted()
+
+    def _are_trusted(self) -> bool:
+        """False once the self-check has rejected something more, which these may be using."""
+        return self._rejections == len(self._check.findings.rejected)
+
+    def _check_is_due(self) -> bool:
+        return self._calls == _CALLS_BEFORE_LATE_CHECK and not self._is_checked
+
+    def _prepare(self, operands: Sequence[torch.Tensor] | None) -> None:
+        variants = [Variant(self._program, (), {})]
+        if (rewritten := self._rewritten(operands)).rewrites:
+            variants.append(rewritten)
+        self._rejections = len(self._check.findings.rejected)
+        self.rewrites = [variant.rewrites for variant in variants]
+        self.programs = [with_gate(variant.program) for variant in variants]
+        self.kernels = [list(map(self._check.kernels_for, program.instructions)) for program in self.programs]
+        self.graphs = [
+            graph_of(program, list(map(len, kernels)), self._gate_backward)
+            for program, kernels in zip(self.programs, self.kernels, strict=True)
+        ]
+
+    def _rewritten(self, operands: Sequence[torch.Tensor] | None) -> Variant:
+        if operands is None or torch.are_deterministic_algorithms_enabled():  # That mode runs eager's own kernels.
+            return self._check.variant_of(self._program, self._allowed)
+        variant, self._is_checked = self._check.verify(self._program, self._allowed, operands)
+        release_malloc_memory()
+        return variant

@@ -1,0 +1,82 @@
+"""A stream program as a CUDA graph, which reads and writes fixed addresses."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+
+import torch
+
+from opweave.capture.program import flat_view, view_of
+from opweave.core.streams import Command
+from opweave.runtime.cuda.device import CaptureError, Gpu
+from opweave.runtime.cuda.interpreter import Interpreter
+from opweave.runtime.errors import InputsRefusedError
+
+_MOST_CAPTURES = 4
+
+
+@contextmanager
+def undone(gpu: Gpu, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Afterwards the tensors and the random generator are as they were."""
+    saved, random_state = [tensor.detach().clone() for tensor in tensors], gpu.random_state()
+    try:
+        yield
+    finally:
+        for tensor, values in zip(tensors, saved, strict=True):
+            tensor.detach().copy_(values)
+        gpu.set_random_state(random_state)
+
+
+class CudaGraphProgram:
+    """Weights and whatever is written are used where they lie. Other inputs are copied in, and all results out."""
+
+    def __init__(self, gpu: Gpu, interpreter: Interpreter, commands: Sequence[Command]) -> None:
+        self.without_graph: str | None = None  # Why it runs on streams alone.
+        self._gpu, self._interpreter, self._commands = gpu, interpreter, commands
+        program = interpreter.program
+        self._written, self._refs = program.written_inputs(), program.inputs
+        fixed = {*self._written, *(at for at, ref in enumerate(self._refs) if ref.buffer in program.parameter_names)}
+        self._fixed, self._copied = sorted(fixed), [at for at in range(len(self._refs)) if at not in fixed]
+        self._addresses: list[int] | None = None
+        self._captures = 0
+        self._spaces: list[torch.Tensor] = []
+        self._results: list[torch.Tensor] = []
+        self._replay: Callable[[], None] | None = None
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.no_grad(), torch.autocast(self._gpu.device.type, enabled=False):
+            if (addresses := [inputs[at].data_ptr() for at in self._fixed]) != self._addresses:
+                self._prepare(inputs)
+                self._addresses = addresses
+            if self._replay is None:
+                results = self._interpreter.run(self._gpu, self._commands, inputs)
+            else:
+                torch._foreach_copy_(self._spaces, [flat_view(inputs[at], self._refs[at]) for at in self._copied])
+                self._replay()
+                results = self._results
+            copies = [torch.empty_like(result) for result in results]
+            torch._foreach_copy_(copies, results)
+        torch.autograd.graph.increment_version([inputs[at] for at in self._written])
+        return copies
+
+    def _prepare(self, inputs: Sequence[torch.Tensor]) -> None:
+        spans = sorted((inputs[at].data_ptr(), self._refs[at].extent_bytes, at) for at in self._fixed)
+        for (start, size_bytes, one), (next_start, next_bytes, other) in pairwise(spans):
+            if next_bytes and next_start < start + size_bytes and {one, other}.intersection(self._written):
+                raise InputsRefusedError
+        self._replay, self._results = None, []
+        self._captures += 1
+        if self._captures > _MOST_CAPTURES:
+            self.without_graph = "a weight, or a tensor that it writes, keeps moving in memory"
+        if self.without_graph:
+            return
+        self._spaces, static = [flat_view(inputs[at], self._refs[at]).clone() for at in self._copied], list(inputs)
+        for at, space in zip(self._copied, self._spaces, strict=True):
+            static[at] = view_of(space, self._refs[at])
+        try:
+            with undone(self._gpu, [inputs[at] for at in self._written]):
+                self._results, self._replay = self._gpu.capture(
+                    lambda: self._interpreter.run(self._gpu, self._commands, static)
+                )
+        except CaptureError as error:
+            self.without_graph = str(error)

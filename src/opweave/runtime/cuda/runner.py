@@ -1,0 +1,152 @@
+"""Runs a program on a GPU's streams, and races its plans against each other and eager on real steps.
+
+The race's verdict is final: timing a call means waiting for the GPU, and each plan's CUDA graph has memory of its own.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from opweave.capture import operators
+from opweave.capture.dependencies import graph_of
+from opweave.capture.errors import UncapturableError
+from opweave.capture.program import Program
+from opweave.core.picture import Picture
+from opweave.core.plan import Plan
+from opweave.core.stream_check import check_streams
+from opweave.core.streams import SIDE
+from opweave.core.timeline import Timeline
+from opweave.core.topology import Topology
+from opweave.planners.streams.lowering import lower, peak_bytes
+from opweave.planners.streams.regions import MEMORY_FACTOR, StreamProblem, plan_multi_stream, plan_one_stream
+from opweave.reports.run import Run
+from opweave.runtime.context import StepContext
+from opweave.runtime.cuda.device import Gpu
+from opweave.runtime.cuda.first_run import FirstRun
+from opweave.runtime.cuda.graph import CudaGraphProgram, undone
+from opweave.runtime.cuda.interpreter import Interpreter
+from opweave.runtime.cuda.measure import Measurements
+from opweave.runtime.errors import UnschedulableError, preparing
+from opweave.runtime.runner import Runner
+from opweave.search.race import Pace, Race
+from opweave.search.trial import EAGER, Standing, Trial
+from opweave.simulator.streams import run_on_streams
+
+_PACE = Pace(most_rounds=4)
+_HIDDEN_STATE = {"_cudnn_rnn": "cuDNN's RNN", "miopen_rnn": "MIOpen's RNN", "get_random_state": "checkpointing"}
+
+
+class CudaRunner(Runner):
+    def __init__(self, gpu: Gpu, program: Program, inputs: Sequence[torch.Tensor], context: StepContext) -> None:
+        for item in program.instructions:
+            if item.type in _HIDDEN_STATE:
+                raise UnschedulableError(f"{_HIDDEN_STATE[item.type]} keeps random state that streams cannot follow")
+        self.size, self.written = len(program.instructions), program.written_inputs()
+        self._gpu, self._interpreter = gpu, Interpreter(program)
+        self._seconds: Sequence[float] | None = None
+        self._loaded: dict[Trial, CudaGraphProgram] = {}  # Only the latest, since each has memory of its own.
+        self._without_graph: dict[Trial, str | None] = {}  # For each plan that has been compared with eager.
+        trials = [Trial(plan) for plan in self._planned(program, inputs, context)]
+        arms = trials[-1:] if torch.are_deterministic_algorithms_enabled() else [*trials, EAGER]
+        self._race = Race(arms, _PACE, yardsticks=[EAGER] if context.settings.strict else [])
+
+    @preparing()
+    def _planned(self, program: Program, inputs: Sequence[torch.Tensor], context: StepContext) -> list[Plan]:
+        operators.declare()
+        self._graph = graph = graph_of(program, [1] * self.size, gate_backward=False)
+        schedule, limit_bytes = context.settings.schedule, context.settings.memory_limit_bytes
+        context.check_memory_limit(graph.ordinary_peak_bytes)
+        plans = [plan_one_stream(graph)]
+        try:
+            with torch.no_grad(), torch.autocast(self._gpu.device.type, enabled=False), undone(self._gpu, []):
+                measured = Measurements(self._gpu, self._interpreter, graph, inputs)
+                self._seconds = measured.seconds
+                if schedule != "serial":
+                    room_bytes = limit_bytes or MEMORY_FACTOR * graph.ordinary_peak_bytes
+                    plan = plan_multi_stream(StreamProblem(graph, measured.seconds, measured.speedup, room_bytes))
+                    plans = [*plans, plan] if schedule == "auto" and plan.made_by != "serial" else [plan]
+        except torch.OutOfMemoryError:
+            context.fallbacks["the second stream: there was not enough memory to measure its operators"] = None
+        for plan in plans:
+            check_streams(lower(graph, plan), *self._interpreter.accesses())
+        return plans
+
+    @property
+    def trial(self) -> Trial:
+        return self._race.arm
+
+    @property
+    def winner(self) -> Trial | None:
+        return self._race.leader if self._race.has_leader else None
+
+    def is_verified(self, trial: Trial) -> bool:
+        return trial in self._without_graph
+
+    def verify(self, trial: Trial, first: FirstRun) -> None:
+        """Raises `UncapturableError` if the plan's results are not eager's. The state is then as it was before."""
+        try:
+            difference = first.difference(self._load(trial))
+        except torch.OutOfMemoryError:
+            raise UnschedulableError("there was not enough memory to compare its plan with eager") from None
+        if difference:
+            reason = f"in its first run, the {_name_of(trial)} plan differed from eager in {difference}"
+            raise UncapturableError(reason, worth_pieces=False)
+        self._without_graph[trial] = None
+
+    def run(self, trial: Trial, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
+        program = self._load(trial)
+        results = program.run(inputs)
+        self._without_graph[trial] = program.without_graph
+        return results
+
+    def _load(self, trial: Trial) -> CudaGraphProgram:
+        if trial not in self._loaded:
+            assert trial.plan is not None
+            self._loaded = {trial: CudaGraphProgram(self._gpu, self._interpreter, lower(self._graph, trial.plan))}
+        return self._loaded[trial]
+
+    def finished(self, trial: Trial, step_s: float) -> None:
+        if self._race.is_over:
+            return
+        began = time.perf_counter()
+        self._gpu.synchronize()
+        self._race.observe(step_s + time.perf_counter() - began)
+        if self._race.is_over and self.winner is EAGER:
+            self._loaded.clear()
+
+    def standing(self) -> Standing | None:
+        seconds = self._race.seconds()
+        return Standing.of(seconds, self.winner) if self.winner and seconds else None
+
+    def facts(self) -> dict[str, Any]:
+        trial = self._race.leader
+        plan, without_graph = trial.plan, self._without_graph.get(trial)
+        return {
+            "plan": _name_of(trial),
+            "ops_on_second_stream": plan.lanes.count((SIDE,)) if plan else 0,
+            "cuda_graph": self.is_verified(trial) and not without_graph,
+            "no_graph_because": without_graph,
+            "peak_bytes": peak_bytes(self._graph, lower(self._graph, plan)) if plan else None,
+            "raced_s": {_name_of(arm): seconds for arm, seconds in self._race.seconds().items()},
+        }
+
+    def profile(self) -> Run | None:
+        """Each operator's time alone, one after the other."""
+        if self._seconds is None:
+            return None
+        plan, clock_s = plan_one_stream(self._graph), np.cumsum([0.0, *self._seconds]).tolist()
+        return Run(self._graph, plan, Timeline(clock_s[:-1], clock_s[1:], plan.lanes), Topology.flat(1), None)
+
+    def picture(self) -> Picture | None:
+        """The leading plan, as if its two streams did not slow each other."""
+        if self._seconds is None or (plan := self._race.leader.plan) is None:
+            return None
+        timeline = run_on_streams(self._graph, self._seconds, np.full(self.size, 0.5), plan)
+        return Picture(self._graph, timeline, ("main stream", "second stream"))
+
+
+def _name_of(trial: Trial) -> str:
+    return trial.plan.made_by if trial.plan else "eager"

@@ -1,1 +1,0 @@
-"""Internal. Communication between ranks, on torch.distributed."""

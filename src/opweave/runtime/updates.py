@@ -1,0 +1,92 @@
+"""Accumulates gradients, and makes the updates that the scheduled program did not."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.optim import Optimizer
+
+from opweave.capture.hooks import are_plain_leaves
+from opweave.capture.optimizers import OptimizerView, mark_stepped
+from opweave.capture.program import Ref
+from opweave.rewrites.selfcheck.updates import checked_update_of
+
+
+def parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def accumulate_gradients(leaves: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        if (earlier := leaf.grad) is None:
+            leaf.grad = gradient
+        elif earlier.is_sparse or earlier.requires_grad:
+            leaf.grad = gradient + earlier
+        else:
+            earlier.add_(gradient)
+
+
+def deliver_gradients(targets: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
+    if are_plain_leaves(targets):
+        accumulate_gradients(targets, gradients)
+        return
+    with torch.autocast(targets[0].device.type, enabled=False):  # Autograd runs hooks, and an input's history.
+        torch.autograd.backward(targets, gradients)
+
+
+def update_remaining(optimizers: Sequence[Optimizer], done: Sequence[torch.Tensor], native: bool) -> tuple[int, int]:
+    """Returns how many parameters the executor's kernel updated, and how many the optimizers' own `step()`."""
+    view = OptimizerView(optimizers) if native else None
+    skip = set(map(id, done))
+    by_kernel = by_optimizer = 0
+    for optimizer in optimizers:
+        hidden, left = [], 0
+        for parameter in parameters_of([optimizer]):
+            if parameter.grad is None:
+                continue
+            if id(parameter) in skip:
+                hidden.append((parameter, parameter.grad))
+            elif view and (update := native_update(parameter, parameter.grad, view)):
+                update()
+                hidden.append((parameter, parameter.grad))
+                by_kernel += 1
+            else:
+                left += 1
+        by_optimizer += left
+        if hidden and not left:
+            mark_stepped(optimizer)
+        else:
+            _step_without(optimizer, hidden)
+    return by_kernel, by_optimizer
+
+
+def _step_without(optimizer: Optimizer, hidden: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for parameter, _ in hidden:
+        parameter.grad = None
+    try:
+        optimizer.step()
+    finally:
+        for parameter, gradient in hidden:
+            parameter.grad = gradient
+
+
+def native_update(parameter: torch.Tensor, gradient: torch.Tensor, view: OptimizerView) -> Callable[[], None] | None:
+    """The update by the executor's kernel, with the settings of `view` whenever it is made; None if it cannot."""
+    is_plain = parameter.is_cpu and type(parameter) in (torch.Tensor, torch.nn.Parameter)
+    if not is_plain or gradient.layout is not torch.strided or type(gradient) is not torch.Tensor:
+        return None
+    if (update := checked_update_of(view, parameter, gradient)) is None:
+        return None
+    layout = (parameter.dtype, parameter.shape, parameter.stride())
+    alike = all(
+        other is None or (other.dtype, other.shape, other.stride()) == layout for other in (gradient, *update.state[1:])
+    )
+    if not alike or not (parameter.is_contiguous() or Ref.like(parameter, 0).is_dense):
+        return None
+
+    def make_update() -> None:
+        torch.ops.opweave.update.default(
+            parameter.detach(), gradient, *update.state, view.settings[update.kind.group], update.kind.rule
+        )
+        torch.autograd.graph.increment_version(parameter)
+
+    return make_update

@@ -1,0 +1,66 @@
+"""From the profile to a first winner, within 40 steps: plan, race the best plans, plan again, and race eager."""
+
+from opweave.core.costs import Costs
+from opweave.core.plan import Plan
+from opweave.core.timeline import Timeline
+from opweave.planners.serial import plan_serial
+from opweave.search.profile import profile
+from opweave.search.race import Pace, Race
+from opweave.search.request import MOST_PLANS_RACED, Request, Verdict
+from opweave.search.samples import Samples
+from opweave.search.trial import EAGER, Steps, Trial
+from opweave.simulator.simulate import simulate
+
+
+def search(request: Request) -> Steps[Verdict]:
+    samples = yield from profile(request.graphs, request.topology, climb=request.schedule != "serial")
+    plans = request.plans(samples.variant, samples.costs())
+    if any(lane != request.topology.whole for plan in plans for lane in plan.lanes):
+        fastest = yield from _heat(samples, plans)
+        plans = request.plans(samples.variant, samples.costs())  # Now it is known how operators slow each other.
+        if request.schedule == "auto":
+            plans = [fastest, *plans][: MOST_PLANS_RACED - 1]
+    costs = samples.costs()
+    if request.schedule == "auto":  # It suffers least from load, and `auto` must never be behind it.
+        plans.append(plan_serial(request.problem(samples.variant, costs)))
+    finalists = tuple(map(samples.trial, _distinct(plans)))
+
+    race = Race([finalists[0], EAGER], Pace())
+    while not race.has_leader:
+        observation = yield race.arm
+        race.observe(observation.step_s)
+    step_s, eager_s = race.seconds().values()
+    simulated_s = simulate(samples.graph, costs, plans[0], request.topology).makespan_s
+    return Verdict(finalists, costs, step_s, eager_s, profiled_s=max(step_s, simulated_s))
+
+
+def decide_without_timing(request: Request) -> Verdict:
+    """For deterministic mode: eager's variant, kernels and thread count, which give eager's bits.
+
+    A step that is being recorded, or has a rare shape, runs eagerly; so results cannot depend on which ones did.
+    """
+    graph = request.graphs[0]
+    costs = Costs(tuple({1: op.estimate_s} for op in graph.ops))
+    return Verdict((Trial(plan_serial(request.problem(0, costs)), 0, (0,) * len(graph.ops)),), costs)
+
+
+def _heat(samples: Samples, plans: list[Plan]) -> Steps[Plan]:
+    """Runs each plan twice, learns from its timelines, and returns the fastest."""
+    trials = {plan: samples.trial(plan) for plan in plans}
+    race = Race(plans, Pace(warm_ups=0, timed=1))
+    runs: list[tuple[Plan, Timeline]] = []
+    for plan in plans * 2:
+        observation = yield trials[plan]
+        runs.append((plan, observation.timeline()))
+        race.observe(runs[-1][1].makespan_s)  # The call itself may have loaded the plan.
+    samples.measure_crowding(runs[len(plans) :])
+    for plan, timeline in runs:
+        samples.add(trials[plan], timeline)
+    return race.leader
+
+
+def _distinct(plans: list[Plan]) -> list[Plan]:
+    distinct: dict[object, Plan] = {}
+    for plan in plans:
+        distinct.setdefault((plan.order, plan.lanes), plan)
+    return list(distinct.values())

@@ -1,0 +1,58 @@
+"""The way through Dynamo for a function that is captured as one graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.fx import GraphModule
+
+from opweave.capture.dynamo import CompiledLoss, loss_position
+from opweave.capture.errors import UncapturableError
+from opweave.capture.guards import guarded_graph
+from opweave.capture.recorder import CPU
+from opweave.capture.traced import TracedGraph
+
+Order = TypeVar("Order")
+Answer = TypeVar("Answer")
+# Stands in for one of Dynamo's graphs: from its inputs to its outputs, with an order for it and an answer from it.
+GraphRunner = Callable[[Sequence[Any], Order], tuple[Sequence[Any], Answer]]
+
+
+class FrontEnd(Generic[Order, Answer]):
+    """Dynamo checks its guards, picks a graph and builds the function's result. This carries things past it."""
+
+    def __init__(
+        self, runner_for: Callable[[TracedGraph, int], GraphRunner[Order, Answer]], device: torch.device = CPU
+    ) -> None:
+        """`runner_for` gets each new graph, and which output is the loss. It may raise `UncapturableError`."""
+        self._runner_for, self._device = runner_for, device
+        self._compiled = CompiledLoss(self._compile, whole=True)
+        self._order: Any = None
+        self._answer: Answer | None = None
+
+    def call(
+        self, loss_fn: Callable[..., Any], model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], order: Order
+    ) -> tuple[Any, Answer | None]:
+        """The answer is None if the function computed no loss."""
+        self._order = order
+        try:
+            return self._compiled(loss_fn, model, args, kwargs), self._answer
+        finally:
+            self._order = self._answer = None
+
+    def close(self) -> None:
+        self._compiled.close()
+        del self._runner_for  # Dynamo never lets go of a backend, and so of this object.
+
+    def _compile(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
+        traced = guarded_graph(module, self._device)
+        if traced.reads_data:
+            raise UncapturableError(traced.reads_data)
+        if (position := loss_position(module)) is None:
+            return module.forward
+        return partial(self._run_graph, self._runner_for(traced, position))
+
+    def _run_graph(self, run: GraphRunner[Order, Answer], *inputs: Any) -> Sequence[Any]:
+        outputs, self._answer = run(inputs, self._order)
+        return outputs

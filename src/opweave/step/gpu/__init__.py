@@ -1,1 +1,0 @@
-"""Internal. `TrainStep` on one GPU."""

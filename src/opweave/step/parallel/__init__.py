@@ -1,1 +1,0 @@
-"""Internal. The strategies that spread a TrainStep over ranks."""

@@ -1,1 +1,0 @@
-"""Internal. `ParameterServer`: its workers, its servers, and what they say to each other."""

@@ -1,0 +1,106 @@
+"""The route of a step that is one graph."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch.optim import Optimizer
+
+from opweave.capture.dynamo import WATCHED, is_backward_watched
+from opweave.capture.errors import UncapturableError
+from opweave.capture.guards import effect_on_update
+from opweave.capture.recorder import CPU
+from opweave.capture.traced import TracedGraph
+from opweave.distributed.local import Interleaver
+from opweave.reports.report import Report
+from opweave.runtime.batches import batch_shapes
+from opweave.runtime.context import StepContext
+from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.cuda.device import Gpu
+from opweave.runtime.cuda.runner import CudaRunner
+from opweave.runtime.eager import EagerRunner
+from opweave.runtime.runner import Mode, Runner, StepOutcome, StepRequest
+from opweave.search.trial import EAGER
+from opweave.step.front_end import FrontEnd, GraphRunner
+from opweave.step.reporting import Summary
+from opweave.step.route import PLAIN, Route
+from opweave.step.whole import CpuWholeGraph, StepOrder, WholeGraph
+from opweave.step.whole_cuda import CudaWholeGraph
+
+_RECHECK_EVERY = 64  # While eager is the winner, look this often whether the graph is still the same.
+
+
+class WholeRoute(Route):
+    def __init__(
+        self, eager: EagerRunner, context: StepContext, optimizers: Sequence[Optimizer], gpu: Gpu | None
+    ) -> None:
+        super().__init__(eager)
+        self._context, self._optimizers, self._gpu = context, optimizers, gpu
+        self._front_end = FrontEnd(self._add_graph, gpu.device if gpu else CPU)
+        self._graphs: list[WholeGraph] = []
+        self._latest: Runner | None = None
+        # By the batch's shapes, to go round Dynamo. An entry goes when the cache drops its program.
+        self._wants_eager: WeakValueDictionary[Hashable, Runner] = WeakValueDictionary()
+        self._any_wants_eager = False
+        self._eager_calls = 0
+
+    def forward(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, interleaver: Interleaver | None
+    ) -> tuple[Any, StepOutcome]:
+        if is_backward_watched():
+            self._context.fallbacks[WATCHED] = None
+            return super().forward(args, kwargs, request, interleaver)
+        if self._any_wants_eager and (runner := self._runner_wanting_eager(args, kwargs)):
+            result, _ = super().forward(args, kwargs, request, interleaver)
+            return result, StepOutcome.of_eager_trial(runner)
+        eager = self._eager
+        result, outcome = self._front_end.call(
+            eager.loss_fn, eager.model, args, kwargs, StepOrder(request, interleaver)
+        )
+        return result, outcome or PLAIN
+
+    def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], outcome: StepOutcome, step_s: float) -> None:
+        if (runner := outcome.runner) is None:
+            if outcome.mode in (Mode.REFUSED, Mode.FELL_BACK):
+                self._latest, self.settled = None, True
+            return
+        if outcome.trial is not None:
+            runner.finished(outcome.trial, step_s)
+        self._latest, self.settled = runner, runner.winner is not None
+        if runner.trial is EAGER:
+            self._wants_eager[batch_shapes(args, kwargs)] = runner
+            self._any_wants_eager = True
+        elif self._any_wants_eager:
+            self._wants_eager.pop(batch_shapes(args, kwargs), None)
+            self._any_wants_eager = bool(self._wants_eager)
+
+    def summary(self) -> Summary:
+        latest, tables = self._latest, [graph.cache.table for graph in self._graphs]
+        return Summary([latest] if isinstance(latest, CpuRunner) else [], latest.standing() if latest else None, tables)
+
+    def described(self, report: Report) -> Report:
+        if not isinstance(runner := self._latest, CudaRunner):
+            return report
+        return replace(report, gpu=runner.facts(), gpu_profile=runner.profile(), planned=runner.picture())
+
+    def close(self) -> None:
+        for graph in self._graphs:
+            graph.cache.clear()
+        self._front_end.close()
+
+    def _runner_wanting_eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner | None:
+        runner = self._wants_eager.get(batch_shapes(args, kwargs))
+        if runner is None or runner.trial is not EAGER:
+            return None
+        self._eager_calls += 1
+        return None if runner.winner is EAGER and self._eager_calls % _RECHECK_EVERY == 0 else runner
+
+    def _add_graph(self, traced: TracedGraph, loss_position: int) -> GraphRunner[StepOrder, StepOutcome]:
+        if effect := effect_on_update(self._optimizers):
+            raise UncapturableError(effect)
+        if self._gpu:
+            self._graphs.append(CudaWholeGraph(traced, loss_position, self._context, self._gpu, self._optimizers))
+        else:
+            self._graphs.append(CpuWholeGraph(traced, loss_position, self._context))
+        return self._graphs[-1].run

@@ -8,10 +8,10 @@ demo: $(READY)
 	$(BIN)/opweave demo
 
 test: $(READY)
-	$(BIN)/pytest -q $(addprefix --ignore tests/,results building distributed browser with_tensorflow gpu)
+	$(BIN)/pytest -q --ignore-glob '*/results/*' $(addprefix --ignore tests/,building distributed browser with_tensorflow gpu)
 
 test-results: $(READY)
-	$(BIN)/pytest -q tests/results
+	$(BIN)/pytest -q tests/*/results
 
 test-build: $(READY)
 	$(BIN)/pytest -q tests/building

@@ -48,7 +48,7 @@ def print_table(rows: dict[str, dict[str, float]], means: Sequence[str]) -> None
     columns = list(next(iter(rows.values())))
     summary = {column: geometric_mean(row[column] for row in rows.values()) for column in means}
     print("\n| model | " + " | ".join(columns) + " |\n|---" + "|---:" * len(columns) + "|")
-    for name, row in (rows | {"geometric mean": summary}).items():
+    for name, row in (rows | {"geometric mean": summary} if summary else rows).items():
         print(f"| {name} | " + " | ".join(_cell(row.get(column)) for column in columns) + " |", flush=True)
 
 

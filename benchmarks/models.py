@@ -55,6 +55,13 @@ def mlp(small: bool = False) -> Workload:
     return Workload(model, classify, lambda: (torch.randn(batch, a), torch.randint(10, (batch,))))
 
 
+def square_mlp(width: int) -> Workload:
+    """Its batch is as large as its layers are wide."""
+    layers = [layer for _ in range(2) for layer in (nn.Linear(width, width), nn.ReLU())]
+    model = nn.Sequential(*layers, nn.Linear(width, 10))
+    return Workload(model, classify, lambda: (torch.randn(width, width), torch.randint(10, (width,))))
+
+
 class NeuralCollaborativeFiltering(nn.Module):
     def __init__(self, users: int, items: int, factors: int) -> None:
         super().__init__()

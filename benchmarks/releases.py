@@ -6,54 +6,42 @@ so every repeat settles both afresh.
 
 import contextlib
 import json
-import os
-import shutil
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
 from statistics import geometric_mean, median
-from typing import Any
 
+import torch
 from arms import interleave, scheduled
 from harness import parse_arguments, print_table
 from models import MODELS
+from versions import Child, Version, child_in, two_versions
 
 from opweave.machine.cores import processor
 from opweave.runtime.cpu.build import executor_problem
 
-ROOT = Path(__file__).resolve().parent.parent
+_DETERMINISTIC_STEPS = 6
 
 
-def serve(model: str) -> None:
-    """Make a step for each line of input, and answer with its time."""
+def serve(model: str, mode: str) -> None:
+    """Make a step for each line of input, and answer with its time. In deterministic mode, give some losses."""
     assert executor_problem() is None
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(mode == "deterministic")
     arm = scheduled(MODELS[model](), "auto")
+    if mode == "deterministic":
+        print(json.dumps([arm.step(*arm.make_batch()).item().hex() for _ in range(_DETERMINISTIC_STEPS)]))
+        return
     for line in sys.stdin:
         answer = arm.step.report().to_dict() if line.strip() else [arm.timed_step_s(), arm.step.settled]
         print(json.dumps(answer), flush=True)
 
 
 class Trainer:
-    def __init__(self, process: subprocess.Popen[str]) -> None:
-        self._process, self.settled = process, False
-
-    def ask(self, question: str = "") -> Any:
-        print(question, file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
+    def __init__(self, child: Child) -> None:
+        self.child, self.settled = child, False
 
     def timed_step_s(self) -> float:
-        seconds, self.settled = self.ask()
+        seconds, self.settled = self.child.ask()
         return seconds
-
-
-@contextlib.contextmanager
-def trainer(model: str, sources: Path, cache: Path) -> Iterator[Trainer]:
-    variables = os.environ | {"PYTHONPATH": str(sources), "OPWEAVE_CACHE": str(cache)}
-    command = [sys.executable, __file__, "--serve", model]
-    with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        yield Trainer(process)
 
 
 def settling_s(arm: Trainer) -> float:
@@ -63,37 +51,40 @@ def settling_s(arm: Trainer) -> float:
     return seconds
 
 
-def race(model: str, versions: dict[str, Path], scratch: Path, rounds: int) -> dict[str, dict[str, float]]:
+def race(model: str, versions: dict[str, Version], rounds: int) -> dict[str, dict[str, float]]:
     """By version: the seconds to settle, and those of a settled step."""
     with contextlib.ExitStack() as stack:
-        arms = {}
-        for name, sources in versions.items():
-            shutil.rmtree(scratch / name / "plans", ignore_errors=True)
-            arms[name] = stack.enter_context(trainer(model, sources, scratch / name))
+        arms = {
+            name: Trainer(stack.enter_context(child_in(version, __file__, model, "timed")))
+            for name, version in versions.items()
+        }
         for arm in arms.values():
-            arm.ask("report")  # Both have started, so neither disturbs the other.
+            arm.child.ask("report")  # Both have started, so neither disturbs the other.
         settling = {name: settling_s(arm) for name, arm in arms.items()}
         steps = interleave(arms, rounds, visit_s=0.15)
         for arm in arms.values():
-            facts = arm.ask("report")
+            facts = arm.child.ask("report")
             assert facts["scheduled_fraction"] == 1, facts
             assert not facts.get("self_check", {}).get("mismatches"), facts
     return {name: {"settling": settling[name], "step": steps[name]} for name in versions}
 
 
+def deterministic_losses(model: str, version: Version) -> list[str]:
+    with child_in(version, __file__, model, "deterministic") as child:
+        return child.answer()
+
+
 def main() -> None:
     options = parse_arguments(__doc__, commit="ebf69e9", rounds=10, repeats=3)
     rows = {}
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        archive = subprocess.run(["git", "archive", options.commit, "src"], cwd=ROOT, check=True, capture_output=True)
-        subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
-        versions = {"earlier": scratch / "src", "now": ROOT / "src"}
+    with two_versions(options.commit) as (earlier, now):
+        versions = {"earlier": earlier, "now": now}
         for model in options.models:
             runs = []
             for _ in range(options.repeats):
                 versions = dict(reversed(versions.items()))
-                runs.append(race(model, versions, scratch, options.rounds))
+                runs.append(race(model, versions, options.rounds))
+            losses = zip(deterministic_losses(model, earlier), deterministic_losses(model, now), strict=True)
             rows[model] = {
                 "settling s": median(run["now"]["settling"] for run in runs),
                 "settling / earlier": geometric_mean(
@@ -101,6 +92,7 @@ def main() -> None:
                 ),
                 "step ms": median(run["now"]["step"] for run in runs) * 1e3,
                 "step / earlier": geometric_mean(run["now"]["step"] / run["earlier"]["step"] for run in runs),
+                "deterministic losses that differ": sum(old != new for old, new in losses),
             }
             print(model, rows[model], file=sys.stderr, flush=True)
     print(f"{processor()[0]}; times against {options.commit}, so below 1 is faster.")
@@ -108,4 +100,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[2]) if sys.argv[1:2] == ["--serve"] else main()
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main()

@@ -1,9 +1,11 @@
+import importlib.util
 import shutil
 import sys
 
 import pytest
 import torch
 from hypothesis import settings
+from manual import ROOT
 
 from opweave.cli.main import main
 from opweave.runtime.cpu.build import executor_problem
@@ -28,6 +30,15 @@ def fresh_start(cache):
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture(scope="session")
+def small_workload():
+    """By name: one of the benchmark's architectures, shrunk, with its `model`, `loss_fn` and `make_batch`."""
+    spec = importlib.util.spec_from_file_location("small_workloads", ROOT / "benchmarks" / "models.py")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)  # Dynamo looks for it there.
+    spec.loader.exec_module(module)
+    return lambda name: module.MODELS[name](small=True)
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from models import MODELS
 from playwright.sync_api import expect, sync_playwright
 from twins import adam, settle
 
@@ -93,8 +92,8 @@ def cluster_file(path, name="cpu"):
     return path
 
 
-def test_a_steps_page_and_its_place_in_a_notebook(show, tmp_path):
-    workload = MODELS["inception"](small=True)
+def test_a_steps_page_and_its_place_in_a_notebook(show, tmp_path, small_workload):
+    workload = small_workload("inception")
     step = package.TrainStep(workload.model, adam(workload.model), workload.loss_fn, threads=2, strict=True)
     settle(step, workload.make_batch)
     step(*workload.make_batch())

@@ -50,7 +50,7 @@ def test_only_kernels_that_an_older_processor_can_run_are_tried(onednn, aten):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_the_kernels_are_right_with_narrower_vectors(flag):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/test_kernels.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/rewrites/test_kernels.py"]
     env = os.environ | {"CXX": f"g++ {flag}"}
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=170)
     assert result.returncode == 0, result.stdout[-3000:]

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from models import MODELS
 from twins import FLOAT64, PlainLoop, classify, small_batch, small_network
 
 import opweave
@@ -42,8 +41,8 @@ def train_both(model, loss_fn, make_batch, schedule, **options):
 
 @pytest.mark.parametrize("schedule", ["serial", "multi-stream", "auto"])
 @pytest.mark.parametrize("name", ["ncf", "lstm", "inception", "mobilenet", "resnet50", "densenet"])
-def test_a_graph_gives_eagers_results_and_draws(name, schedule):
-    workload = MODELS[name](small=True)
+def test_a_graph_gives_eagers_results_and_draws(name, schedule, small_workload):
+    workload = small_workload(name)
     facts = train_both(workload.model, workload.loss_fn, workload.make_batch, schedule)
     assert facts["cuda_graph"], facts
     assert schedule == "auto" or (facts["ops_on_second_stream"] > 0) == (schedule == "multi-stream")

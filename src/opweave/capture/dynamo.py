@@ -19,6 +19,7 @@ from opweave.capture.faithful.session import MOST_GRAPHS, install
 from opweave.capture.hooks import is_torchs_own
 from opweave.capture.loss import loss_of
 from opweave.capture.places import users_line
+from opweave.capture.shortcut import Shortcut
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 WATCHED = (
@@ -61,8 +62,12 @@ class CompiledLoss:
         install()
         self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
         self._code, self._whole = function.__code__, whole
+        self._shortcut = Shortcut(function) if whole else None
 
     def __call__(self, loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        arguments = {"loss_fn": loss_fn, "model": model, "args": args, "kwargs": kwargs}
+        if self._shortcut and (captured := self._shortcut.find(arguments)):
+            return captured(loss_fn, model, args, kwargs)[0]
         try:
             return self._compiled(loss_fn, model, args, kwargs)[0]
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
@@ -71,6 +76,7 @@ class CompiledLoss:
             raise _explained(error) from error
 
     def close(self) -> None:
+        self._shortcut = None
         torch._dynamo.eval_frame.remove_from_cache(self._code)
 
 

@@ -29,7 +29,8 @@ def wrapped_functions(function: Any) -> list[types.FunctionType]:
 def are_plain_leaves(tensors: Sequence[torch.Tensor]) -> bool:
     """Dynamo's guards miss hooks on tensors, and weights that were tied after it looked."""
     for tensor in tensors:
-        if not tensor.is_leaf or has_gradient_hooks(tensor):
+        may_have_hooks = tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor._use_count() > 1  # type: ignore[attr-defined]
+        if not tensor.is_leaf or (may_have_hooks and has_gradient_hooks(tensor)):
             return False
     return len(set(map(id, tensors))) == len(tensors)
 

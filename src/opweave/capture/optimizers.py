@@ -1,21 +1,22 @@
 """Reads torch.optim's classic optimizers, so that the executor can update their own state in place.
 
-Everything is read again on each step: schedulers change any setting, and `load_state_dict` replaces the tensors.
+Any step may find them changed: schedulers change any setting, and `load_state_dict` replaces the tensors.
 """
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain, count
 from operator import attrgetter
+from types import ModuleType
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 
 from opweave.capture.hooks import is_torchs_own
+from opweave.capture.private_api import dict_versions
 
 SETTINGS_PER_GROUP = 7  # The fields of `Settings` in update.h.
 _OPTIMIZER_MODULE = sys.modules[Optimizer.__module__]
@@ -30,12 +31,15 @@ class _Rule(NamedTuple):
     counts_steps: bool
     settings: Callable[[Group], tuple[Any, ...]]  # Three.
     state_keys: Callable[[Group], tuple[str | None, str | None, str | None]]
-    functions: Callable[[], tuple[Any, ...]]  # That do the arithmetic of its `step()`.
+    name: str  # Of its module in torch.optim.
 
+    @property
+    def module(self) -> ModuleType:
+        return sys.modules[f"torch.optim.{self.name}"]
 
-def _functions_of(name: str) -> Callable[[], tuple[Any, ...]]:
-    functions = attrgetter(name, f"_single_tensor_{name}", f"_multi_tensor_{name}")
-    return partial(functions, sys.modules[f"torch.optim.{name}"])
+    def functions(self) -> tuple[Any, ...]:
+        """Those that do the arithmetic of its `step()`."""
+        return attrgetter(self.name, f"_single_tensor_{self.name}", f"_multi_tensor_{self.name}")(self.module)
 
 
 _ADAM = _Rule(
@@ -43,7 +47,7 @@ _ADAM = _Rule(
     True,
     lambda group: (*group["betas"], bool(group["decoupled_weight_decay"])),
     lambda group: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None),
-    _functions_of("adam"),
+    "adam",
 )
 _RULES: dict[type, _Rule] = {
     SGD: _Rule(
@@ -51,7 +55,7 @@ _RULES: dict[type, _Rule] = {
         False,
         lambda group: (group["momentum"], group["dampening"], bool(group["nesterov"])),
         lambda group: ("momentum_buffer" if group["momentum"] != 0 else None, None, None),
-        _functions_of("sgd"),
+        "sgd",
     ),
     Adam: _ADAM,
     AdamW: _ADAM,
@@ -64,14 +68,13 @@ _RULES: dict[type, _Rule] = {
             "grad_avg" if group["centered"] else None,
             "momentum_buffer" if group["momentum"] > 0 else None,
         ),
-        _functions_of("rmsprop"),
+        "rmsprop",
     ),
-    Adagrad: _Rule(
-        3, True, lambda group: (group["lr_decay"], 0, 0), lambda group: ("sum", None, None), _functions_of("adagrad")
-    ),
+    Adagrad: _Rule(3, True, lambda group: (group["lr_decay"], 0, 0), lambda group: ("sum", None, None), "adagrad"),
 }
+_state_of = attrgetter("state")
 _serial_numbers = count()
-_distrusted: "WeakSet[Optimizer]" = WeakSet()  # Those whose kernel has failed the self-check.
+_distrusted: "WeakKeyDictionary[Optimizer, None]" = WeakKeyDictionary()  # Those whose kernel has failed the self-check.
 
 
 class UpdateKind(NamedTuple):
@@ -105,7 +108,17 @@ def why_not_native(optimizer: Optimizer) -> str | None:
 
 
 def distrust_kernel_for(optimizer: Optimizer) -> None:
-    _distrusted.add(optimizer)
+    _distrusted[optimizer] = None
+
+
+def dictionaries_behind(optimizer: Optimizer) -> list[dict[Any, Any]]:
+    """Those that `arrangement_of` and `settings_rows` look into."""
+    if type(optimizer) not in _RULES:
+        return []
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    global_hooks = _OPTIMIZER_MODULE._global_optimizer_pre_hooks, _OPTIMIZER_MODULE._global_optimizer_post_hooks
+    modules = _OPTIMIZER_MODULE, _RULES[type(optimizer)].module
+    return [vars(optimizer), *optimizer.param_groups, *hooks, *global_hooks, *map(vars, modules), _distrusted.data]  # type: ignore[attr-defined]
 
 
 def arrangement_of(optimizer: Optimizer) -> list[Any]:
@@ -204,18 +217,15 @@ class OptimizerView:
 
     def state_values(self) -> tuple[list[Any], Any]:
         """Every value in the state; and a stamp that changes whenever `update_of` would find other ones."""
-        owners: list[Any] = []
         states: list[Any] = []
         for optimizer in self._native:
-            owners += optimizer.state
             states += optimizer.state.values()
         try:
             values = list(chain.from_iterable(map(dict.values, states)))
         except TypeError:  # Some libraries keep numbers of their own there.
             states = [state for state in states if isinstance(state, dict)]
             values = list(chain.from_iterable(map(dict.values, states)))
-        keys = list(map(tuple, states))
-        return values, (list(map(id, owners)), keys, list(map(id, values)), list(map(type, values)))
+        return values, list(dict_versions([*map(_state_of, self._native), *states]))
 
     def home_of(self, parameter: torch.Tensor) -> tuple[Optimizer, Group]:
         """Of a parameter that has an `update_of`."""
@@ -253,4 +263,4 @@ def zero_gradients(optimizer: Optimizer) -> bool:
 
 def mark_stepped(optimizer: Optimizer) -> None:
     """LR schedulers warn unless they have seen the optimizer step."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
+    vars(optimizer)["_opt_called"] = True  # Unlike setting the attribute, this keeps the dictionary's version.

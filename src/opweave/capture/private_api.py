@@ -1,7 +1,9 @@
 """Checks that the private parts of torch which capture relies on are still where they were."""
 
 import pkgutil
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -12,6 +14,10 @@ _NEEDED = (
     "torch:_C._autograd._top_saved_tensors_default_hooks",
     "torch:_C._current_autograd_node",
     "torch:_C._current_graph_task_id",
+    "torch:_C._dynamo.eval_frame._debug_get_cache_entry_list",
+    "torch:_C._dynamo.eval_frame.get_eval_frame_callback",
+    "torch:_C._dynamo.guards.RootGuardManager.check",
+    "torch:_C._dynamo.guards.dict_version",
     "torch:_C._get_flash_sdp_enabled",
     "torch:_C._get_math_sdp_enabled",
     "torch:_C._get_mkldnn_enabled",
@@ -26,6 +32,7 @@ _NEEDED = (
     "torch._dynamo:config.allow_rnn",
     "torch._dynamo:config.ignore_logging_functions",
     "torch._dynamo:config.recompile_limit",
+    "torch._dynamo:config.record_runtime_overhead",
     "torch._dynamo:config.trace_numpy",
     "torch._dynamo:config.use_numpy_random_stream",
     "torch._dynamo.convert_frame:CatchErrorsWrapper",
@@ -33,6 +40,7 @@ _NEEDED = (
     "torch._dynamo.convert_frame:compile_lock",
     "torch._dynamo.eval_frame:OptimizeContext",
     "torch._dynamo.eval_frame:TorchPatcher.patch.cache_info",
+    "torch._dynamo.eval_frame:_stance.backend",
     "torch._dynamo.eval_frame:remove_from_cache",
     "torch._dynamo.exc:BackendCompilerFailed",
     "torch._dynamo.exc:FailOnRecompileLimitHit",
@@ -95,3 +103,8 @@ def moved_api() -> str | None:
 def is_compiled_in_place(model: object) -> bool:
     """By `model.compile()`."""
     return getattr(model, "_compiled_call_impl", None) is not None
+
+
+def dict_versions(dictionaries: Iterable[Any]) -> Iterator[int]:
+    """Numbers that change with each change to a dictionary, and that no other dictionary has had."""
+    return map(torch._C._dynamo.guards.dict_version, dictionaries)

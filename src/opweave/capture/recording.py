@@ -40,6 +40,12 @@ class Capture:
     def has_sparse_gradients(self) -> bool:
         return any(len(parts) > 1 for _, parts in self.gradients)
 
+    @cached_property
+    def only_reads_its_seed(self) -> bool:
+        program = self.program
+        is_returned = any(output.buffer == program.inputs[-1].buffer for output in program.outputs)
+        return not is_returned and len(program.inputs) - 1 not in program.written_inputs()
+
     def unpack_outputs(self, tensors: Iterator[torch.Tensor]) -> list[Any]:
         return [next(tensors) if type(output) is Ref else output for output in self.outputs]
 

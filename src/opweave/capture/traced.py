@@ -38,6 +38,8 @@ class TracedGraph:
         self._other_inputs = sorted(set(range(len(examples))) - {*self.tensor_positions, *self._lengths})
         self._varying_shapes = [i for i in self.tensor_positions if _has_symbolic_shape(examples[i])]
         self._varying_floats = [i for i in self.tensor_positions if unwrap_float(placeholders[i])]
+        self._is_static = not (self._lengths or self._other_inputs or self._varying_shapes or self._varying_floats)
+        self._takes_only_tensors = len(self.tensor_positions) == len(examples)
         self.mutated = [number for number, i in enumerate(self.tensor_positions) if examples[i]._version > 0]
         restore_eager_behaviour(module)
         self.places = {
@@ -54,6 +56,8 @@ class TracedGraph:
         self.problem = self.reads_data or next(self._problems(), None)
 
     def signature(self, args: Sequence[Any]) -> Signature:
+        if self._is_static:
+            return Signature((), (), _kernel_settings())
         floats = [repr(args[i].tolist()) for i in self._varying_floats]
         return Signature(
             tuple([args[i] for i in self._lengths]),
@@ -62,7 +66,7 @@ class TracedGraph:
         )
 
     def tensors(self, args: Sequence[Any]) -> list[torch.Tensor]:
-        return [args[i] for i in self.tensor_positions]
+        return list(args) if self._takes_only_tensors else [args[i] for i in self.tensor_positions]
 
     def with_tensors(self, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
         replaced = list(args)

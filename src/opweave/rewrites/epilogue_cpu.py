@@ -20,12 +20,14 @@ class CpuLowering(Lowering):
         super().__init__(capture)
         self._stamp: Any = None
         self._epilogue = Epilogue()
+        self._known: dict[Epilogue, Epilogue] = {}  # One object for each, which a cache then finds without comparing.
         self._places: list[int] = []  # Among the state's values. Holding the tensors would keep a replaced state alive.
 
     def bind(self, targets: Sequence[torch.Tensor], view: OptimizerView, max_norm: float | None) -> BoundEpilogue:
         values, state_stamp = view.state_values()
         if (stamp := (view.serial_number, max_norm, list(map(id, targets)), state_stamp)) != self._stamp:
-            self._epilogue, state = self._epilogue_for(targets, view, max_norm)
+            epilogue, state = self._epilogue_for(targets, view, max_norm)
+            self._epilogue = self._known.setdefault(epilogue, epilogue)
             places = {id(value): place for place, value in enumerate(values)}
             self._stamp, self._places = stamp, [places[id(tensor)] for tensor in state]
         if not self._epilogue.batches:

@@ -9,6 +9,8 @@ from opweave.search.store import load_verdict, save_verdict, verdict_path
 from opweave.search.trial import EAGER, Observation, Standing, Steps, Trial
 from opweave.search.watch import Watch
 
+_CALLS_BEFORE_REFINING = 6  # A profile that is saved soon after settling needs some samples of the winner.
+
 
 class Tuner:
     """Run `trial`, and `observe` it. From the first verdict on there is a `winner`, which stands until shown wrong."""
@@ -66,6 +68,8 @@ class Tuner:
             while self._is_final:
                 yield winner
             if not verdict.is_refined and (winner is not EAGER or verdict.step_s < CLOSE_TO_EAGER * verdict.eager_s):
+                for _ in range(_CALLS_BEFORE_REFINING):
+                    yield winner
                 verdict = yield from refine(self.request, verdict, self._eager_may_win)
                 save_verdict(self._path, verdict)
                 winner = self._adopt(verdict)

@@ -27,6 +27,7 @@ class CacheEntry:
     is_derived: bool = False  # From recordings of lengths on both sides, which have passed the self-check.
     runners: dict[Hashable, Any] = field(default_factory=dict)  # By what follows the backward pass; of one class.
     lowering: Lowering | None = None
+    seed: tuple[float, torch.Tensor] | None = None  # The latest loss scale, also as a tensor.
     refuses_epilogue: bool = False
     across_ranks: Any = None  # Its pieces, if it is spread over ranks.
 

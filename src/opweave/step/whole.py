@@ -73,6 +73,16 @@ class WholeGraph(ABC):
             entry.lowering = self.lowering_class(entry.capture)
         return entry.lowering
 
+    def _seed_for(self, entry: CacheEntry, capture: Capture, loss_scale: float) -> torch.Tensor:
+        """The gradient of the loss. It is kept, unless the program changes it or hands it out."""
+        if entry.seed is not None and entry.seed[0] == loss_scale:
+            return entry.seed[1]
+        ref = capture.program.inputs[-1]
+        seed = torch.full(ref.sizes, loss_scale, dtype=ref.dtype, device=self.traced.device)
+        if capture.only_reads_its_seed:
+            entry.seed = loss_scale, seed
+        return seed
+
     def _run_program(self, entry: CacheEntry, capture: Capture, args: Sequence[Any], order: StepOrder) -> Ran:
         (loss_scale, max_norm, optimizers, shield), interleaver = order
         tensors = self.traced.tensors(args)
@@ -80,9 +90,7 @@ class WholeGraph(ABC):
         are_plain = are_plain_leaves(targets)
         view = optimizers.view() if optimizers and are_plain and not entry.refuses_epilogue else None
         bound = self._lowering_of(entry).bind(targets, view, max_norm) if view else NO_EPILOGUE
-        seed = capture.program.inputs[len(tensors)]
-        seed_gradient = torch.full(seed.sizes, loss_scale, dtype=seed.dtype, device=self.traced.device)
-        inputs = [*tensors, seed_gradient, *bound.inputs]
+        inputs = [*tensors, self._seed_for(entry, capture, loss_scale), *bound.inputs]
         try:
             if (runner := self._runner_for(entry, bound, inputs, args, order)) is None:
                 return self._run_traced(args, order, Mode.PLAIN)

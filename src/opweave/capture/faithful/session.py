@@ -89,6 +89,7 @@ def _settings_for_a_step(is_whole: bool) -> dict[str, Any]:
     return {
         "allow_rnn": True,
         "suppress_errors": not is_whole,  # Earlier pieces have run by then, so the step cannot start again.
+        "record_runtime_overhead": False,  # Marks for the profiler, which every call pays for.
         "recompile_limit": MOST_GRAPHS,
         "ignore_logging_functions": {*torch._dynamo.config.ignore_logging_functions, *loggers},
     }

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
@@ -32,6 +32,20 @@ _MOST_SAMPLES, _SAMPLE_EVERY = 32, 17  # A prime, so that it falls in step with 
 _SMALL_POOL_BYTES = 16 * 2**20  # Beside torch itself, a second one of this size goes unnoticed.
 
 
+@dataclass
+class _LoadedTrial:
+    trial: Trial
+    plans: list[LoadedPlan]  # One for each part.
+    samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=_MOST_SAMPLES))
+    calls: int = 0
+
+    def count_call(self, step_s: float) -> None:
+        self.calls += 1
+        is_due = len(self.samples) < _MOST_SAMPLES or self.calls % _SAMPLE_EVERY == 0
+        if is_due and self.calls > 1:  # The first call loaded the plan.
+            self.samples.append(Sample(step_s, np.concatenate([plan.durations_s() for plan in self.plans])))
+
+
 class CpuRunner(Runner):
     @preparing()
     def __init__(
@@ -58,11 +72,9 @@ class CpuRunner(Runner):
         self._pools_fit_together = peak_bytes <= min(_SMALL_POOL_BYTES, (settings.memory_limit_bytes or np.inf) / 2)
         self._parts: dict[int, Sequence[Program]] = {}
         self._loaded_programs: dict[int, list[LoadedProgram]] = {}
-        self._loaded_plans: dict[Trial, list[LoadedPlan]] = {}
-        self._finished: tuple[Trial, list[LoadedPlan]] | None = None  # The latest scheduled call.
-        self._reported: tuple[Trial, list[LoadedPlan]] | None = None  # The same, but only the winner's once it has run.
-        self._samples: deque[Sample] = deque(maxlen=_MOST_SAMPLES)
-        self._winners_calls = 0
+        self._loaded: dict[Trial, _LoadedTrial] = {}
+        self._latest: _LoadedTrial | None = None  # Of the latest scheduled call.
+        self._reported: _LoadedTrial | None = None  # The same, but only the winner's once it has run.
         if self._is_tuned_shape:
             release_malloc_memory()
 
@@ -88,18 +100,22 @@ class CpuRunner(Runner):
 
     def load(self, trial: Trial) -> list[LoadedPlan]:
         """One for each part."""
-        if (plans := self._loaded_plans.get(trial)) is None:
+        if (loaded := self._loaded.get(trial)) is None:
             if not self.tuner.is_racing:
-                self._loaded_plans.clear()
-            elif len(self._loaded_plans) == _MOST_LOADED_PLANS:
-                del self._loaded_plans[next(other for other in self._loaded_plans if other is not self.winner)]
-            plans = self._loaded_plans[trial] = self._load(trial)
-        return plans
+                self._loaded.clear()
+            elif len(self._loaded) == _MOST_LOADED_PLANS:
+                del self._loaded[next(other for other in self._loaded if other is not self.winner)]
+            loaded = self._loaded[trial] = _LoadedTrial(trial, self._load(trial))
+        return loaded.plans
 
     def finished(self, trial: Trial, step_s: float) -> None:
         tuner = self.tuner
-        if plans := self._loaded_plans.get(trial):
-            self._note_for_the_report(trial, plans, step_s)
+        if loaded := self._loaded.get(trial):
+            self._latest = loaded
+            if tuner.winner is not None:
+                loaded.count_call(step_s)
+            if trial is tuner.winner or self._reported is None or self._reported.trial is not tuner.winner:
+                self._reported = loaded
         elif trial is not EAGER:  # A later plan has displaced it between a region's two passes.
             return
         tuner.observe(trial, Observation(step_s * self._work_ratio, self._timeline_as_tuned))
@@ -117,18 +133,20 @@ class CpuRunner(Runner):
         return ProfiledProgram(variants.programs[variant], request.graphs[variant], kernels, verdict.costs, *settings)
 
     def latest_run(self) -> Run | None:
-        if self._reported is None:
+        if (loaded := self._reported) is None:
             return None
-        (trial, plans), verdict = self._reported, self.tuner.verdict
+        if (winner := self.winner) in self._loaded and self._loaded[winner].calls:  # It has just won a race.
+            loaded = self._loaded[winner]
+        trial, verdict = loaded.trial, self.tuner.verdict
         assert trial.plan is not None
         return Run(
             graph=self.request.graphs[trial.variant],
             plan=trial.plan,
-            timeline=_joined_timeline(plans),
+            timeline=_joined_timeline(loaded.plans),
             topology=self.request.topology,
             costs=verdict.costs if verdict and self._is_tuned_shape and trial in verdict.finalists else None,
             rewrites=self.variants.rewrites[trial.variant],
-            samples=tuple(self._samples),
+            samples=tuple(loaded.samples),
         )
 
     @preparing()
@@ -155,26 +173,10 @@ class CpuRunner(Runner):
             check_plan(problem.graph, plan, problem.topology, problem.memory_limit_bytes)
         return plan
 
-    def _note_for_the_report(self, trial: Trial, plans: list[LoadedPlan], step_s: float) -> None:
-        self._finished = latest = (trial, plans)
-        winner, reported = self.tuner.winner, self._reported and self._reported[0]
-        if trial is not reported:
-            if reported is winner and winner is not None:
-                return
-            self._samples.clear()
-            self._winners_calls = 0
-        self._reported = latest
-        if trial is winner:
-            self._winners_calls += 1
-            is_due = len(self._samples) < _MOST_SAMPLES or self._winners_calls % _SAMPLE_EVERY == 0
-            if is_due and self._winners_calls > 1:  # The first may load the plan.
-                self._samples.append(Sample(step_s, np.concatenate([plan.durations_s() for plan in plans])))
-
     def _timeline_as_tuned(self) -> Timeline:
         """Of the latest scheduled call, scaled to the shape that the search was started on."""
-        assert self._finished is not None
-        trial, plans = self._finished
-        timeline = _joined_timeline(plans)
+        assert self._latest is not None
+        trial, timeline = self._latest.trial, _joined_timeline(self._latest.plans)
         if self._is_tuned_shape:
             return timeline
         pairs = zip(self.tuner.request.graphs[trial.variant].ops, self.request.graphs[trial.variant].ops, strict=True)

@@ -6,11 +6,12 @@ import sys
 
 import pytest
 import torch
+from backend_loops import Network, fraction, noise
 from programs import finish, start
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from twins import FLOAT64, Lambda, adam, small_batch, small_network
+from twins import FLOAT64, Lambda, adam, small_network
 
 import opweave
 
@@ -33,27 +34,6 @@ def assert_same_training(model, loop, steps=6):
         outcomes.append([results, twin.state_dict(), [p.grad for p in twin.parameters()], torch.get_rng_state()])
     torch.testing.assert_close(outcomes[1], outcomes[0], **FLOAT64)
     return model
-
-
-class Network(nn.Module):
-    def __init__(self, heads=1):
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Tanh())
-        self.heads = nn.ModuleList(nn.Linear(6, 6) for _ in range(heads))
-        self.double()
-
-    def forward(self, x):
-        hidden = self.body(x)
-        outputs = [head(hidden).sigmoid() for head in self.heads]
-        return outputs if len(outputs) > 1 else outputs[0]
-
-
-def noise():
-    return small_batch()[0]
-
-
-def fraction(model):
-    return opweave.report(model).to_dict()["scheduled_fraction"]
 
 
 def test_it_settles_and_reports(tmp_path):
@@ -184,7 +164,8 @@ def test_ddp_around_it(tmp_path):
     (tmp_path / "rank.py").write_text(
         """
 import copy, sys, torch, torch.distributed as dist, opweave
-from test_backend import Network, noise, adam, fraction
+from backend_loops import Network, noise, fraction
+from twins import adam
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=rank, world_size=2)
 torch.manual_seed(0)

@@ -1,11 +1,11 @@
 import json
 import os
-from pathlib import Path
 
 import msgspec
 import psutil
 import pytest
 import torch
+from manual import ROOT
 from torch import nn
 from twins import Lambda, Twins, adam, classify, settle, small_batch, small_network
 
@@ -118,6 +118,6 @@ def test_the_profile_is_a_whole_graph(tmp_path):
     weights = [(item["name"], ops[item["gradient"]]["phase"]) for item in profile["profile"]["weights"]]
     assert weights == [(name, "weight_grad") for name in ("0.weight", "0.bias", "3.weight", "3.bias")]
     assert {len(op["samples_s"]) for op in ops.values()} == {len(profile["profile"]["calls_s"])} != {0}
-    sample = read_graph(Path(__file__).parent / "samples/profile-with-steps-v1.json").file
+    sample = read_graph(ROOT / "tests/samples/profile-with-steps-v1.json").file
     sample = json.loads(msgspec.json.encode(sample))
     assert {key for op in sample["ops"] for key in op} == {key for op in ops.values() for key in op}

@@ -6,8 +6,7 @@ import random
 
 import pytest
 import torch
-from models import MODELS
-from test_random_programs import OPERATIONS, SHAPE, RandomProgram, random_plan
+from random_programs import OPERATIONS, SHAPE, RandomProgram, random_plan
 from torch import nn
 from torch.nn import functional as F
 from twins import Lambda, Twins
@@ -29,8 +28,8 @@ def always_rewritten(monkeypatch):
             yield Trial(random_plan(graph, request.topology, generator), variant, kernels)
 
     monkeypatch.setattr("opweave.search.tuner.search", search)
-    monkeypatch.setattr("opweave.search.race._DEFAULT_MEMORY_FACTOR", 100)
-    monkeypatch.setattr("opweave.runtime.cpu.runner.MEMORY_FACTOR", 100)
+    monkeypatch.setattr("opweave.search.request._DEFAULT_MEMORY_FACTOR", 100)
+    monkeypatch.setattr("opweave.runtime.cpu.variants.MEMORY_FACTOR", 100)
 
 
 def compare(model, loss_fn, make_batch, route="step", tolerance=2e-4):
@@ -59,8 +58,8 @@ def compare(model, loss_fn, make_batch, route="step", tolerance=2e-4):
         ("densenet", "threshold_backward+native_batch_norm_backward"),
     ],
 )
-def test_the_benchmarks_architectures(name, expected):
-    workload = MODELS[name](small=True)
+def test_the_benchmarks_architectures(name, expected, small_workload):
+    workload = small_workload(name)
     assert expected in compare(workload.model, workload.loss_fn, workload.make_batch, tolerance=1e-3)
 
 

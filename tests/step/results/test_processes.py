@@ -10,7 +10,7 @@ from torch import nn
 from twins import Twins, classify, small_batch, small_network
 
 import opweave
-from opweave.runtime.cpu.runner import Scheduled
+from opweave.runtime.cpu.runner import CpuRunner
 from opweave.search.trial import EAGER
 
 
@@ -105,7 +105,7 @@ def test_programs_that_eager_has_beaten_are_dropped_with_their_shape(monkeypatch
     monkeypatch.setattr("opweave.step.shapes.MOST_SHAPES", 5)
     monkeypatch.setattr("opweave.step.shapes._FREE_RECORDINGS", 1000)
     gc.collect()
-    programs = lambda: sum(type(item) is Scheduled for item in gc.get_objects())  # noqa: E731
+    programs = lambda: sum(type(item) is CpuRunner for item in gc.get_objects())  # noqa: E731
     before, model = programs(), nn.Linear(2, 1)
     step = opweave.TrainStep(model, torch.optim.SGD(model.parameters()), lambda m, x: m(x).mean())
     for size in range(2, 30):

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from test_random_programs import random_plan
+from random_programs import random_plan
 
 from opweave.core.graph import Graph, Op
 from opweave.core.topology import Topology

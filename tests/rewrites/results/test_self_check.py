@@ -30,7 +30,7 @@ def every_choice_runs(monkeypatch):
             yield Trial(plan, len(request.graphs) - 1, tuple(turn % op.kernels for op in graph.ops))
 
     monkeypatch.setattr("opweave.search.tuner.search", search)
-    monkeypatch.setattr("opweave.runtime.cpu.runner.MEMORY_FACTOR", 100)
+    monkeypatch.setattr("opweave.runtime.cpu.variants.MEMORY_FACTOR", 100)
 
 
 @pytest.fixture

@@ -2,16 +2,15 @@
 
 import pytest
 import torch
-from models import MODELS
-from opweave.step.gpu import contest
 from stand_in import StandIn
 from torch import nn
 from twins import Lambda, Twins, settle, small_batch, small_network
 
 import opweave
-from opweave.rewrites import device_updates
+from opweave.rewrites import epilogue_cuda
 from opweave.runtime.cuda.interpreter import Interpreter
-from opweave.step import train_step
+from opweave.search.race import Pace
+from opweave.step import local_step
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, 0.1, weight_decay=0.01),
@@ -25,8 +24,8 @@ OPTIMIZERS = {
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     stand_in = StandIn()
-    monkeypatch.setattr(train_step, "gpu_of", lambda model: stand_in)
-    monkeypatch.setattr(contest, "_CALLS_EACH", 2)
+    monkeypatch.setattr(local_step, "gpu_of", lambda model: stand_in)
+    monkeypatch.setattr("opweave.runtime.cuda.runner._PACE", Pace(warm_ups=0, timed=1, most_rounds=2))
     return stand_in
 
 
@@ -35,8 +34,8 @@ def facts_of(twins):
 
 
 @pytest.mark.parametrize("name", ["ncf", "lstm", "inception", "mobilenet", "densenet"])
-def test_models_on_two_streams_give_eagers_results(name):
-    workload = MODELS[name](small=True)
+def test_models_on_two_streams_give_eagers_results(name, small_workload):
+    workload = small_workload(name)
 
     def make_batch():
         return [part.double() if part.is_floating_point() else part for part in workload.make_batch()]
@@ -88,7 +87,7 @@ def test_weights_and_state_that_move_are_captured_anew_until_graphs_are_given_up
 
 
 def test_what_cannot_be_captured_runs_on_streams(monkeypatch):
-    monkeypatch.setattr(train_step, "gpu_of", lambda model: StandIn(can_capture=False))
+    monkeypatch.setattr(local_step, "gpu_of", lambda model: StandIn(can_capture=False))
     twins = Twins(small_network(), schedule="multi-stream").train(7)
     assert not facts_of(twins)["cuda_graph"] and "no graphs" in repr(twins.report())
 
@@ -119,7 +118,7 @@ def test_autocast_and_a_scaler_that_skips_steps():
 
 @pytest.mark.parametrize(("fault", "words"), [("kernel", "the gradient of"), ("update", "the new value of")])
 def test_a_first_run_that_differs_is_undone_and_training_stays_eager(monkeypatch, fault, words):
-    execute, coefficients = Interpreter.execute, device_updates.coefficients
+    execute, coefficients = Interpreter.execute, epilogue_cuda.coefficients
 
     def wrong_kernel(self, number, values):
         execute(self, number, values)
@@ -129,7 +128,7 @@ def test_a_first_run_that_differs_is_undone_and_training_stays_eager(monkeypatch
     if fault == "kernel":
         monkeypatch.setattr(Interpreter, "execute", wrong_kernel)
     else:
-        monkeypatch.setattr(device_updates, "coefficients", lambda rule, row, step: coefficients(rule, row, step + 1))
+        monkeypatch.setattr(epilogue_cuda, "coefficients", lambda rule, row, step: coefficients(rule, row, step + 1))
     twins = Twins(nn.Sequential(nn.BatchNorm1d(6), small_network()).double(), strict=False)
     with pytest.warns(opweave.OpweaveWarning, match=f"differed from eager in {words}"):
         twins.train(8)
@@ -147,6 +146,6 @@ def test_a_step_that_is_not_one_graph_runs_eagerly_with_the_reason():
 def test_a_schedule_for_the_other_kind_of_device_is_refused(monkeypatch):
     with pytest.raises(opweave.OpweaveError, match="On a GPU"):
         Twins(small_network(), schedule="width")
-    monkeypatch.setattr(train_step, "gpu_of", lambda model: None)
+    monkeypatch.setattr(local_step, "gpu_of", lambda model: None)
     with pytest.raises(opweave.OpweaveError, match="On a CPU"):
         Twins(small_network(), schedule="multi-stream")

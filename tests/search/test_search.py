@@ -1,6 +1,8 @@
 """The search, on made-up machines whose steps the simulator plays."""
 
 import itertools
+from functools import partial
+from statistics import median
 
 import pytest
 
@@ -9,7 +11,7 @@ from opweave.core.graph import Graph, Op
 from opweave.core.plan import Plan
 from opweave.core.topology import Topology
 from opweave.search.profile import profile
-from opweave.search.race import Request
+from opweave.search.request import Request
 from opweave.search.samples import Samples
 from opweave.search.trial import EAGER, Observation, Trial
 from opweave.search.tuner import Tuner
@@ -22,21 +24,29 @@ GRAPH, REWRITTEN = (
 )
 
 
-def play(cores, seconds, eager_s=100.0, strict=False, interference=0.0):
-    """`seconds(op, threads, variant, kernel)` is the machine. Returns the tuner and the trials it ran."""
+def new_tuner(cores, strict=False, build="test"):
     request = Request([GRAPH, REWRITTEN], Topology.flat(cores), "auto", None)
-    tuner, trials = Tuner(request, "test", eager_may_win=not strict, deterministic=False), []
-    while not tuner.verdict:
-        trials.append(trial := tuner.trial)
-        if trial is EAGER:
-            tuner.observe(trial, Observation(eager_s, None))
-            continue
-        lanes = trial.plan.lanes
-        curves = tuple(
-            {len(lanes[op]): seconds(op, len(lanes[op]), trial.variant, trial.kernels[op])} for op in range(8)
-        )
-        timeline = simulate(GRAPH, Costs(curves, interference), trial.plan, request.topology)
-        tuner.observe(trial, Observation(timeline.makespan_s, timeline))
+    return Tuner(request, build, eager_may_win=not strict, is_timed=True, is_final=False)
+
+
+def step(tuner, seconds, eager_s, interference=0.0):
+    """`seconds(op, threads, variant, kernel)` is the machine. Returns the step's time."""
+    if (trial := tuner.trial) is EAGER:
+        tuner.observe(trial, Observation(eager_s, None))
+        return eager_s
+    threads = list(map(len, trial.plan.lanes))
+    curves = tuple({threads[op]: seconds(op, threads[op], trial.variant, trial.kernels[op])} for op in range(8))
+    timeline = simulate(GRAPH, Costs(curves, interference), trial.plan, tuner.request.topology)
+    tuner.observe(trial, Observation(timeline.makespan_s, lambda: timeline))
+    return timeline.makespan_s
+
+
+def play(cores, seconds, eager_s=100.0, strict=False, interference=0.0, build="test"):
+    """Until it has settled. Returns the tuner and the trials it ran."""
+    tuner, trials = new_tuner(cores, strict, build), []
+    while not tuner.winner:
+        trials.append(tuner.trial)
+        step(tuner, seconds, eager_s, interference)
     return tuner, trials
 
 
@@ -51,7 +61,7 @@ def test_it_settles_within_forty_steps_on_any_machine(cores):
 
 def test_it_finds_the_faster_variant_and_kernels():
     tuner, _ = play(2, lambda op, threads, variant, kernel: (2 - variant) * (1 if kernel == op % 3 else 1.5) / threads)
-    assert (tuner.trial.variant, tuner.trial.kernels) == (1, (0, 1, 2, 0, 1, 2, 0, 1))
+    assert (tuner.winner.variant, tuner.winner.kernels) == (1, (0, 1, 2, 0, 1, 2, 0, 1))
 
 
 def test_climbing_stops_where_an_operator_gets_slower():
@@ -69,15 +79,43 @@ def test_it_measures_interference():
 
 @pytest.mark.parametrize(("eager_s", "strict", "wins"), [(0.1, False, True), (0.1, True, False), (100, False, False)])
 def test_eager_wins_when_it_is_faster_unless_strict(eager_s, strict, wins):
-    assert (play(2, scaling, eager_s, strict)[0].trial is EAGER) == wins
+    assert (play(2, scaling, eager_s, strict)[0].winner is EAGER) == wins
 
 
 def test_the_verdict_is_cached_by_machine():
     first, _ = play(2, scaling)
     again, trials = play(2, scaling)
     assert not trials
-    assert again.trial.plan == first.trial.plan
+    assert again.winner.plan == first.winner.plan
     assert play(4, scaling)[1]
+    assert play(2, scaling, build="another release")[1]
+
+
+@pytest.mark.parametrize("from_cache", [False, True])
+@pytest.mark.parametrize("busy_eager_s", [5.0, 100.0], ids=["eager won", "a poor plan won"])
+def test_a_search_on_a_busy_machine_is_made_again_when_it_is_quiet(busy_eager_s, from_cache):
+    def quiet(op, threads, variant, kernel):
+        return 0.4 / threads**2 * (1.5 if kernel else 1)
+
+    def busy(op, threads, variant, kernel):
+        return threads * (1.5 if kernel != 2 else 1)
+
+    tuner, _ = play(2, busy, busy_eager_s)
+    for _ in range(100):
+        step(tuner, busy, busy_eager_s)
+    if from_cache:
+        tuner = new_tuner(2)
+        assert tuner.from_cache
+    times_s = [step(tuner, quiet, 1.3) for _ in range(300)]
+    assert median(times_s[-50:]) == pytest.approx(8 * 0.1, rel=0.01)
+
+
+def test_a_kernel_that_was_unlucky_in_the_profile_wins_afterwards():
+    tuner, _ = play(2, lambda op, threads, variant, kernel: (2 - variant) * (1.0, 1.1, 3.0)[kernel] / threads)
+    assert set(tuner.winner.kernels) == {0}
+    for _ in range(100):
+        step(tuner, lambda op, threads, _, kernel: (1.0, 0.9 if op < 4 else 1.1, 3.0)[kernel] / threads, 100.0)
+    assert tuner.winner.kernels == (1, 1, 1, 1, 0, 0, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -118,5 +156,5 @@ def test_a_slow_step_does_not_condemn_the_kernel_that_it_tries():
         while True:
             factor = next(factors)
             costs = Costs(tuple({1: factor * (0.8 if kernel == 1 else 1)} for kernel in trial.kernels))
-            trial = steps.send(Observation(0.0, simulate(graph, costs, trial.plan, Topology.flat(1))))
+            trial = steps.send(Observation(0.0, partial(simulate, graph, costs, trial.plan, Topology.flat(1))))
     assert end.value.value.best("alike", 1)[1] == 1

@@ -1,15 +1,10 @@
-"""Random programs with views, in-place writes and dropout, each under random valid plans."""
+"""Random programs with views, in-place writes and dropout; and random valid plans."""
 
-import random
-
-import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from twins import Twins
 
 from opweave.core.plan import Plan
-from opweave.search.trial import Trial
 
 SHAPE = (2, 4, 4, 4)
 
@@ -92,23 +87,3 @@ def random_plan(graph, topology, generator):
                 ready.append(successor)
     lanes = generator.choice([topology.lanes, [lane for lane in topology.lanes if len(lane) == 1]])
     return Plan(tuple(order), tuple(generator.choice(lanes) for _ in order), "random")
-
-
-@pytest.mark.parametrize("route", ["step", "backend"])
-@pytest.mark.parametrize("seed", range(12))
-def test_random_plans_give_eagers_results(seed, route, monkeypatch):
-    generator = random.Random(f"{seed} {route}")
-
-    def random_search(request):
-        while True:
-            variant = generator.randrange(len(request.graphs))
-            graph = request.graphs[variant]
-            yield Trial(random_plan(graph, request.topology, generator), variant, (0,) * len(graph.ops))
-
-    monkeypatch.setattr("opweave.search.tuner.search", random_search)
-    monkeypatch.setattr("opweave.search.race._DEFAULT_MEMORY_FACTOR", 100)
-    options = {"threads": generator.choice([2, 4, 8])} if route == "step" else {}
-    twins = Twins(RandomProgram(generator).double(), lambda model, x: model(x), route=route, **options)
-    twins.train(12, lambda: [torch.randn(SHAPE, dtype=torch.float64)])
-    assert twins.report().to_dict()["planner"] == "random"
-    assert twins.scheduled_fraction == 1

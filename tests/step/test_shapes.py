@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-from models import MODELS
 from torch import nn
 from torch.nn import functional as F
 from twins import Lambda, Twins, small_batch, small_network
@@ -56,8 +55,8 @@ def test_lengths_between_the_recorded_ones(kind, route):
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
-def test_padded_text_is_scheduled_at_lengths_never_seen(name):
-    workload, generator = MODELS[name](small=True), random.Random(0)
+def test_padded_text_is_scheduled_at_lengths_never_seen(name, small_workload):
+    workload, generator = small_workload(name), random.Random(0)
     workload.model.config.n_positions = 40
     if name == "gpt2":
         workload.model.transformer.wpe = nn.Embedding(40, 16)

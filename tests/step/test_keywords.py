@@ -6,14 +6,12 @@ import weakref
 
 import pytest
 import torch
-from models import MODELS
 from programs import run
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from twins import Lambda, PlainLoop, Twins, adam, classify, small_batch, small_network
 
 import opweave
-from opweave.search.trial import Observation
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
@@ -93,10 +91,10 @@ def test_wrappers_and_shared_parameters_are_refused():
 
 @pytest.mark.parametrize("route", ["step", "backend"])
 @pytest.mark.parametrize("name", ["resnet50", "gpt2"])
-def test_deterministic_runs_agree_bit_for_bit_whatever_the_timings(name, route, monkeypatch):
+def test_deterministic_runs_agree_bit_for_bit_whatever_the_timings(name, route, monkeypatch, small_workload):
     def train():
         torch.manual_seed(0)
-        workload = MODELS[name](small=True)
+        workload = small_workload(name)
         model, optimizer = workload.model, adam(workload.model)
         if route == "step":
             step = opweave.TrainStep(model, optimizer, workload.loss_fn, strict=True)
@@ -110,7 +108,8 @@ def test_deterministic_runs_agree_bit_for_bit_whatever_the_timings(name, route, 
     def no_timing(*_):
         raise AssertionError("a timing was used")
 
-    monkeypatch.setattr(Observation, "__init__", no_timing)
+    monkeypatch.setattr("opweave.search.tuner.search", no_timing)
+    monkeypatch.setattr("opweave.search.tuner.Watch", no_timing)
     torch.use_deterministic_algorithms(True)
     try:
         torch.testing.assert_close(train(), train(), rtol=0, atol=0)

@@ -1,12 +1,12 @@
 """Checks what a reader found, and sorts it into a Graph."""
 
 from dataclasses import dataclass
-from heapq import heappop, heappush
 from itertools import islice
 
 from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph, Op
+from opweave.core.ordering import CycleError, positions_in, topological_order
 from opweave.formats.limits import MAX_OPS, MAX_QUANTITY
 from opweave.formats.problems import suggestion
 from opweave.formats.records import FileOp, GraphFile, Profile
@@ -45,9 +45,7 @@ def assemble(file: GraphFile) -> Workload:
     records = file.ops
     if any(needed and max(needed) >= number for number, needed in enumerate(needs)):
         order = _sorted(needs, records)
-        position = [0] * len(order)
-        for place, number in enumerate(order):
-            position[number] = place
+        position = positions_in(order)
         records = [records[number] for number in order]
         needs = [[position[earlier] for earlier in needs[number]] for number in order]
     seconds = tuple([op.seconds if not isinstance(op.seconds, dict) else _by_kind(op.seconds, op) for op in records])
@@ -115,30 +113,11 @@ def _needs(op: FileOp, numbers: dict[str, int]) -> list[int]:
 
 
 def _sorted(needs: list[list[int]], ops: list[FileOp]) -> list[int]:
-    followers: list[list[int]] = [[] for _ in needs]
-    for number, needed in enumerate(needs):
-        for earlier in needed:
-            followers[earlier].append(number)
-    waits = [len(needed) for needed in needs]
-    ready, order = [number for number, count in enumerate(waits) if not count], []
-    while ready:
-        order.append(heappop(ready))
-        for later in followers[order[-1]]:
-            waits[later] -= 1
-            if not waits[later]:
-                heappush(ready, later)
-    if len(order) < len(needs):
-        names = [repr(ops[number].name) for number in _cycle(needs, waits)]
-        shown = names if len(names) <= _NAMES_SHOWN else [*names[:_NAMES_SHOWN], f"{len(names) - _NAMES_SHOWN} more"]
-        raise OpweaveError(f"The operators form a cycle: {' -> '.join([*shown, names[0]])}.")
-    return order
-
-
-def _cycle(needs: list[list[int]], waits: list[int]) -> list[int]:
-    """Whatever still waits does so for another that waits, so walking back must come round."""
-    visited: dict[int, int] = {}
-    number = next(number for number, count in enumerate(waits) if count)
-    while number not in visited:
-        visited[number] = len(visited)
-        number = next(earlier for earlier in needs[number] if waits[earlier])
-    return [number, *list(visited)[: visited[number] : -1]]
+    try:
+        return topological_order(needs)
+    except CycleError as error:
+        names = [repr(ops[number].name) for number in error.cycle]
+        shown = names[:_NAMES_SHOWN]
+        if len(names) > _NAMES_SHOWN:
+            shown.append(f"{len(names) - _NAMES_SHOWN} more")
+        raise OpweaveError(f"The operators form a cycle: {' -> '.join([*shown, names[0]])}.") from None

@@ -1,16 +1,17 @@
 """Puts a file's operators in the order of one worker's step, and gives each its share of the measured time."""
 
 from dataclasses import replace
-from heapq import heapify, heappop, heappush
 
 import numpy as np
 
 from opweave.core.arrays import Floats
 from opweave.core.graph import Graph, Op, Weight
+from opweave.core.ordering import topological_order
 from opweave.formats.assemble import Workload
 from opweave.predict.weights import BACKWARD, weights_of
 
-Passes = tuple[Graph, Floats, tuple[Weight, ...], float]  # The first fields of a Step.
+Passes = tuple[Graph, Floats, tuple[Weight, ...], float]  # The first fields of a WorkerStep.
+_FORWARD, _BACKWARD, _UPDATE = range(3)
 
 
 def samples_of(workload: Workload) -> Floats:
@@ -61,22 +62,21 @@ def _ordered(graph: Graph, keep_order: bool) -> tuple[list[int], int]:
 
     Unless the order is kept, forward operators run as late as they can, and weight gradients as early.
     """
-    stage = [0] * len(graph.ops)
+    stage = [_FORWARD] * len(graph.ops)
     for number, op in enumerate(graph.ops):
-        own = 0 if op.phase == "forward" else 1 if op.phase in BACKWARD else 2
-        stage[number] = own or max([0, *(stage[earlier] for earlier in graph.predecessors[number])])
-    forward = [number for number, own in enumerate(stage) if own == 0]
-    backward = [number for number, own in enumerate(stage) if own == 1]
+        if op.phase == "forward":  # It belongs to the latest stage that it depends on.
+            stage[number] = max((stage[earlier] for earlier in graph.predecessors[number]), default=_FORWARD)
+        elif op.phase in BACKWARD:
+            stage[number] = _BACKWARD
+        else:
+            stage[number] = _UPDATE
+    forward = [number for number, own in enumerate(stage) if own == _FORWARD]
+    backward = [number for number, own in enumerate(stage) if own == _BACKWARD]
     if keep_order:
         return forward + backward, len(forward)
-    hops = graph.remaining_path_s([float(own == 0) for own in stage])
-    order = sorted(forward, key=lambda op: -hops[op])
-    waits = {op: sum(stage[earlier] == 1 for earlier in graph.predecessors[op]) for op in backward}
-    heapify(ready := [(graph.ops[op].phase != "weight_grad", op) for op, count in waits.items() if not count])
-    while ready:
-        order.append(heappop(ready)[1])
-        for later in waits.keys() & graph.successors[order[-1]]:
-            waits[later] -= 1
-            if not waits[later]:
-                heappush(ready, (graph.ops[later].phase != "weight_grad", later))
-    return order, len(forward)
+    hops = graph.remaining_path_s([1.0 if own == _FORWARD else 0.0 for own in stage])
+    forward.sort(key=lambda op: -hops[op])
+    place = {op: number for number, op in enumerate(backward)}
+    needs = [[place[earlier] for earlier in graph.predecessors[op] if earlier in place] for op in backward]
+    priorities = [0 if graph.ops[op].phase == "weight_grad" else 1 for op in backward]
+    return forward + [backward[number] for number in topological_order(needs, priorities)], len(forward)

@@ -1,7 +1,5 @@
 """The nodes of an ONNX model: their bodies, their order, their names, and the functions they call."""
 
-import graphlib
-import heapq
 import re
 from collections.abc import Iterable, Sequence
 
@@ -9,6 +7,7 @@ import onnx
 import onnx.inliner
 
 from opweave.core.errors import OpweaveError
+from opweave.core.ordering import CycleError, topological_order
 from opweave.formats.limits import MAX_NESTING, MAX_OPS
 
 
@@ -37,22 +36,13 @@ def running_order(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list
                 raise OpweaveError(
                     f"nodes {names[producers[tensor]]!r} and {names[at]!r} both write {tensor!r}: rename one output."
                 )
-    sorter = graphlib.TopologicalSorter(
-        {at: [producers[name] for name in tensors_read(node) if name in producers] for at, node in enumerate(nodes)}
-    )
+    needs = [[producers[name] for name in tensors_read(node) if name in producers] for node in nodes]
     try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        cycle = " -> ".join(repr(names[at]) for at in error.args[1][:12])
+        return topological_order(needs)
+    except CycleError as error:
+        round_trip = [*error.cycle, error.cycle[0]]
+        cycle = " -> ".join(repr(names[at]) for at in round_trip[:12])
         raise OpweaveError(f"nodes form a cycle, {cycle}: remove one of these edges.") from None
-    order: list[int] = []
-    ready: list[int] = []
-    while sorter.is_active():
-        for at in sorter.get_ready():
-            heapq.heappush(ready, at)
-        order.append(heapq.heappop(ready))
-        sorter.done(order[-1])
-    return order
 
 
 def unique_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:

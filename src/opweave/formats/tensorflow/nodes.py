@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opweave.core.errors import OpweaveError
+from opweave.core.ordering import CycleError, depth_first_order
 from opweave.formats.tensorflow.tensors import RESOURCE
 
 Output = tuple[str, int]  # A node's name, and which of its outputs.
@@ -99,25 +100,22 @@ def in_order(nodes: Iterable[Node], cut_cycles: bool = False) -> tuple[dict[str,
                 raise OpweaveError(f"node {node.name!r} has the input {name!r}, but there is no such node")
     has_loops = _open_loops(by_name)
 
+    names = list(by_name)
+    numbers = {name: number for number, name in enumerate(names)}
+    needs = [[numbers[name] for name in node.predecessors()] for node in by_name.values()]
+    try:
+        order = depth_first_order(needs, skip_cycles=cut_cycles)
+    except CycleError as error:
+        cycle = [names[number] for number in (*error.cycle, error.cycle[0])]
+        shown = " -> ".join(cycle[:12]) + (" -> ..." if len(cycle) > 12 else "")
+        raise OpweaveError(f"these nodes form a cycle that is not a TensorFlow loop: {shown}") from None
     ordered: dict[str, Node] = {}
-    for root in by_name.values():
-        path = {root.name: iter(root.predecessors())}  # A stack that also answers "is it on the path?".
-        while path:
-            name = next(reversed(path))
-            waiting = next((other for other in path[name] if other not in ordered), None)
-            if waiting is None:
-                path.popitem()
-                ordered[name] = by_name[name]
-            elif waiting in path and cut_cycles:
-                node = by_name[name]
-                node.inputs = [source for source in node.inputs if source[0] != waiting]
-                node.after = [other for other in node.after if other != waiting]
-            elif waiting in path:
-                cycle = [waiting, *reversed(list(path)[list(path).index(waiting) :])]
-                shown = " -> ".join(cycle[:12]) + (" -> ..." if len(cycle) > 12 else "")
-                raise OpweaveError(f"these nodes form a cycle that is not a TensorFlow loop: {shown}")
-            else:
-                path[waiting] = iter(by_name[waiting].predecessors())
+    for number in order:
+        node = by_name[names[number]]
+        if cut_cycles:
+            node.inputs = [source for source in node.inputs if source[0] in ordered]
+            node.after = [name for name in node.after if name in ordered]
+        ordered[node.name] = node
     return ordered, has_loops
 
 

@@ -13,11 +13,11 @@ O(R W log(R W)) for each j. Greedy, and blind to how kernels within a region dif
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from heapq import heappop, heappush
 
 import numpy as np
 
 from opweave.core.graph import Graph
+from opweave.core.ordering import topological_order
 from opweave.core.plan import Plan
 from opweave.core.streams import MAIN, SIDE
 from opweave.planners.streams.lowering import lower, peak_bytes
@@ -42,9 +42,12 @@ def plan_one_stream(graph: Graph) -> Plan:
 
 
 def plan_multi_stream(problem: StreamProblem) -> Plan:
-    graph, regions = problem.graph, cut_regions(problem.graph, problem.seconds)
+    graph = problem.graph
+    regions = cut_regions(graph, problem.seconds)
+    if not regions:
+        return plan_one_stream(graph)
     backward = [number for number, region in enumerate(regions) if graph.ops[region[0]].phase == "input_grad"]
-    for at_once in (-1, *backward) if regions else ():
+    for at_once in (-1, *backward):
         plan = _ordered(graph, regions, *_assigned(problem, regions, at_once))
         if peak_bytes(graph, lower(graph, plan)) <= problem.memory_limit_bytes:
             return plan
@@ -54,12 +57,15 @@ def plan_multi_stream(problem: StreamProblem) -> Plan:
 def cut_regions(graph: Graph, seconds: Sequence[float]) -> list[Region]:
     """Chunks of equal time, of which the neighbours most alike in their kernels' length are merged."""
     main = [number for number, op in enumerate(graph.ops) if op.phase in _ON_MAIN]
-    chunk_s, filled_s, regions = sum(seconds[op] for op in main) / _CHUNKS, math.inf, list[Region]()
+    chunk_s = sum(seconds[op] for op in main) / _CHUNKS
+    filled_s = math.inf
+    regions: list[Region] = []
     for op in main:
         if filled_s > chunk_s or graph.ops[op].phase != graph.ops[regions[-1][0]].phase:
             regions.append(())
             filled_s = 0.0
-        regions[-1], filled_s = (*regions[-1], op), filled_s + seconds[op]
+        regions[-1] += (op,)
+        filled_s += seconds[op]
     while len(regions) > _REGIONS:
         totals_s = np.array([sum(seconds[op] for op in region) for region in regions]) + 1e-12
         unlike = np.abs(np.diff(np.log(totals_s / list(map(len, regions))))) + 0.2
@@ -73,7 +79,8 @@ def _assigned(problem: StreamProblem, regions: list[Region], at_once: int) -> tu
     """Each operator's stream and region. Weight gradients that are ready by region `at_once` stay on main."""
     graph, count = problem.graph, len(problem.graph.ops)
     own = {op: number for number, region in enumerate(regions) for op in region}
-    earliest, latest = [own.get(op, 0) for op in range(count)], [own.get(op, len(regions) - 1) for op in range(count)]
+    earliest = [own.get(op, 0) for op in range(count)]
+    latest = [own.get(op, len(regions) - 1) for op in range(count)]
     side = [op for op in range(count) if op not in own]
     for op in side:
         earliest[op] = max([earliest[earlier] for earlier in graph.predecessors[op]], default=0)
@@ -93,7 +100,8 @@ def _assigned(problem: StreamProblem, regions: list[Region], at_once: int) -> tu
         for op in leaders
         for region in range(earliest[op], latest[op] + 1)
     ]
-    room_s, placed = [sum(problem.seconds[op] for op in region) for region in regions], dict[int, int]()
+    room_s = [sum(problem.seconds[op] for op in region) for region in regions]
+    placed: dict[int, int] = {}
     for loss, region, op in sorted(pairs):
         if op not in placed and loss < -1 and room_s[region] > 0:
             placed[op] = region
@@ -102,32 +110,30 @@ def _assigned(problem: StreamProblem, regions: list[Region], at_once: int) -> tu
 
 
 def _ordered(graph: Graph, regions: list[Region], streams: list[int], region_of: list[int]) -> Plan:
-    """A postponed operator is held until its region begins. Main lets the side lag by one region, to free memory."""
-    order, holds = list[int](), list[tuple[int, int]]()
-    waits, own = [len(earlier) for earlier in graph.predecessors], {op for region in regions for op in region}
-    ready = sorted((region_of[op], op) for op, count in enumerate(waits) if not count and op not in own)
-    last_on_side: list[int | None] = [None, None]
-
-    def issue(op: int) -> None:
-        order.append(op)
-        for later in graph.successors[op]:
-            waits[later] -= 1
-            if not waits[later] and later not in own:
-                heappush(ready, (region_of[later], later))
-
-    def issue_ready(number: int, after: int | None = None) -> None:
-        while ready and ready[0][0] <= number:
-            issue(op := heappop(ready)[1])
-            if streams[op] == SIDE:
-                holds.extend([(after, op)] if after is not None else [])
-                last_on_side[-1], after = op, None
-
-    for number, region in enumerate(regions):
-        if (lagging := last_on_side[-2]) is not None:
-            holds.append((lagging, region[0]))
-        last_on_side.append(None)
-        issue_ready(number, regions[number - 1][-1] if number else None)
+    """Region by region. Within one, whatever else is ready is issued before the region's own next operator."""
+    priorities = [2 * region for region in region_of]
+    for region in regions:
         for op in region:
-            issue(op)
-            issue_ready(number)
+            priorities[op] += 1
+    order = topological_order(graph.predecessors, priorities)
+    holds = _holds(order, regions, streams, region_of)
     return Plan(tuple(order), tuple((stream,) for stream in streams), "multi-stream", tuple(holds))
+
+
+def _holds(order: list[int], regions: list[Region], streams: list[int], region_of: list[int]) -> list[tuple[int, int]]:
+    """A postponed operator is held until its region begins. Main lets the side lag by one region, to free memory."""
+    holds = []
+    last_on_side: dict[int, int] = {}  # By the region in which it was issued.
+    current = 0
+    for place, op in enumerate(order):
+        if region_of[op] > current:
+            current = region_of[op]
+            if current - 2 in last_on_side:
+                holds.append((last_on_side[current - 2], regions[current][0]))
+            before_main = order[place : order.index(regions[current][0], place)]
+            postponed = [early for early in before_main if streams[early] == SIDE]
+            if postponed:
+                holds.append((regions[current - 1][-1], postponed[0]))
+        if streams[op] == SIDE:
+            last_on_side[current] = op
+    return holds

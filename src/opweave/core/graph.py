@@ -3,11 +3,14 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 
 from opweave.core.arrays import Edges
+from opweave.core.memory import peak_live_bytes
+from opweave.core.ordering import positions_in
 
 Phase = Literal["forward", "input_grad", "weight_grad", "update"]
 
@@ -95,23 +98,32 @@ class Graph:
             tensor[list(own)], sizes[list(own)] = zip(*own.values(), strict=True)
         return Edges(np.array(first, np.int64), source, np.repeat(np.arange(count), np.diff(first)), sizes, tensor)
 
+    def memory_changes(self, order: Sequence[int]) -> list[int]:
+        """By place in the order: the bytes that its operator allocates, less those freed after the one before."""
+        position = positions_in(order)
+        changes = [0] * (len(order) + 1)
+        for buffer in self.buffers:
+            last_use = position[buffer.producer]
+            changes[last_use] += buffer.size_bytes
+            if not buffer.kept:
+                for user in buffer.users:
+                    if position[user] > last_use:
+                        last_use = position[user]
+                changes[last_use + 1] -= buffer.size_bytes
+        return changes[:-1]
+
+    @cached_property
+    def _ordinary_changes(self) -> list[int]:
+        return self.memory_changes(range(len(self.ops)))
+
     @cached_property
     def ordinary_live_bytes(self) -> list[int]:
         """The memory in use during each operator when they run one by one in program order."""
-        change = [0] * (len(self.ops) + 1)
-        for buffer in self.buffers:
-            change[buffer.producer] += buffer.size_bytes
-            if not buffer.kept:
-                change[max(buffer.users, default=buffer.producer) + 1] -= buffer.size_bytes
-        live, total = [], self.resident_bytes
-        for step in change[:-1]:
-            total += step
-            live.append(total)
-        return live
+        return list(accumulate(self._ordinary_changes, initial=self.resident_bytes))[1:]
 
-    @property
+    @cached_property
     def ordinary_peak_bytes(self) -> int:
-        return max(self.ordinary_live_bytes, default=self.resident_bytes)
+        return peak_live_bytes(self._ordinary_changes, self.resident_bytes)
 
     def remaining_path_s(self, seconds: Sequence[float]) -> list[float]:
         """For each operator, the longest path that starts with it."""

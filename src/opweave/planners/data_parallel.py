@@ -21,6 +21,7 @@ from opweave.core.check import check_placement
 from opweave.core.cluster import Cluster, Link
 from opweave.core.costs import Costs
 from opweave.core.graph import Graph, Weight
+from opweave.core.memory import peak_live_bytes
 from opweave.core.picture import Picture, op_of_task
 from opweave.core.plan import Plan
 from opweave.simulator.devices import run_in_order
@@ -82,7 +83,9 @@ def ranked_exchanges(problem: ExchangeProblem, schedule: str) -> list[BucketPlan
     """The best for each bucket size, best first. With `auto`, the best in-order one is always among the first three."""
     found = [_best_for(problem, buckets, schedule) for buckets in _cuts(problem)]
     best, plain = (sorted(column, key=_step_s) for column in zip(*found, strict=True))
-    return list(dict.fromkeys([*best[:2], *plain[: schedule == "auto"], *best[2:]]))
+    if schedule == "auto":
+        best.insert(2, plain[0])
+    return list(dict.fromkeys(best))
 
 
 def forward_groups(graph: Graph, weights: Sequence[Weight], exchange: BucketPlan) -> list[tuple[int, range]]:
@@ -108,10 +111,8 @@ def backward_groups(graph: Graph, weights: Sequence[Weight], exchange: BucketPla
     done = [op.phase == "forward" for op in graph.ops]
     groups = []
     for position in exchange.computed:
-        group, wanted = (
-            [],
-            [op for number in exchange.buckets[position] if (op := weights[number].gradient) is not None],
-        )
+        group = []
+        wanted = [op for number in exchange.buckets[position] if (op := weights[number].gradient) is not None]
         while wanted:
             if not done[op := wanted.pop()]:
                 done[op] = True
@@ -131,7 +132,7 @@ def gradient_buckets(
     """Buckets are alike in a blend of bytes and computing time, since first layers often have few bytes."""
     ready = [-1 if weight.gradient is None else weight.gradient for weight in weights]
     order = sorted(range(len(weights)), key=ready.__getitem__)
-    backward_s = np.cumsum([s * (op.phase != "forward") for op, s in zip(graph.ops, seconds, strict=True)])
+    backward_s = np.cumsum([0.0 if op.phase == "forward" else s for op, s in zip(graph.ops, seconds, strict=True)])
     times = np.diff([0.0, *(backward_s[max(ready[number], 0)] for number in order)])
     sizes = np.array([weights[number].size_bytes for number in order], float)
     shares = (2 * sizes / (sizes.sum() or 1) + times / (times.sum() or 1)).tolist()
@@ -146,7 +147,8 @@ def _cuts(problem: ExchangeProblem) -> list[tuple[tuple[int, ...], ...]]:
 def _buckets(
     weights: Sequence[Weight], order: Iterable[int], shares: Sequence[float], count: int
 ) -> tuple[tuple[int, ...], ...]:
-    full, filled, run = sum(shares) / count * (1 + 1e-9), 0.0, 0
+    full = sum(shares) / count * (1 + 1e-9)
+    filled, run = 0.0, 0
     buckets: dict[Hashable, list[int]] = {}
     for number, share in zip(order, shares, strict=True):
         if filled and filled + share / 2 > full:
@@ -162,8 +164,12 @@ def _best_for(
     """The best exchange of these buckets, and the one in order."""
     count, best_late = len(buckets), frozenset[int]()
     best = plain = _evaluated(problem, buckets, best_late)
-    changes = [frozenset(range(first, count)) for first in range(count - 2, -1, -1)] * (schedule != "in-order")
-    flips = [*range(count)] * 2 * (schedule == "auto" and count > 1)
+    changes: list[frozenset[int]] = []
+    if schedule != "in-order":
+        changes = [frozenset(range(first, count)) for first in range(count - 2, -1, -1)]
+    flips: list[int] = []
+    if schedule == "auto" and count > 1:
+        flips = [*range(count)] * 2
     while changes or flips:
         late = changes.pop(0) if changes else best_late ^ {flips.pop(0)}
         if _step_s(exchange := _evaluated(problem, buckets, late)) < _step_s(best) * 0.999:
@@ -190,15 +196,10 @@ def _evaluated(problem: ExchangeProblem, buckets: tuple[tuple[int, ...], ...], l
 
 
 def _peak_bytes(graph: Graph, groups: list[list[int]]) -> int:
-    order = [number for number, op in enumerate(graph.ops) if op.phase == "forward"] + [
-        op for group in groups for op in group
-    ]
-    position, change = np.argsort(order).tolist(), [0] * (len(order) + 1)
-    for buffer in graph.buffers:
-        change[position[buffer.producer]] += buffer.size_bytes
-        if not buffer.kept:
-            change[max([position[op] for op in (buffer.producer, *buffer.users)]) + 1] -= buffer.size_bytes
-    return graph.resident_bytes + int(np.cumsum(change).max())
+    order = [number for number, op in enumerate(graph.ops) if op.phase == "forward"]
+    for group in groups:
+        order += group
+    return peak_live_bytes(graph.memory_changes(order), graph.resident_bytes)
 
 
 def rows_of_steps(
@@ -224,7 +225,8 @@ def rows_of_steps(
             rows.append(Row("forward", False, ops, overheads.piece_s))
         apply(len(sizes))
         rows.append(Row("loss", False, (), 0.0))
-        sent, applied, ready = [], 0, set()
+        sent, applied = [], 0
+        ready = set()
         for position, group in zip(exchange.computed, groups, strict=False):
             rows.append(Row("backward", False, group, overheads.piece_s))
             ready.add(position)

@@ -8,14 +8,14 @@ it never climbs out of a local optimum.
 import random
 
 from opweave.planners.pipeline.drafts import Draft, time_sequence
-from opweave.planners.pipeline.skeletons import by_device, merge
+from opweave.planners.pipeline.skeletons import merge
 
 _DISTANCES = (-3, -2, -1, -1, 1, 1, 2, 3)
 
 
 def improve_by_shifts(draft: Draft, tries: int) -> Draft:
     stages, draws = draft.stages, random.Random(0)
-    orders, limit_bytes = by_device(stages, draft.sequence), stages.problem.memory_limit_bytes
+    orders, limit_bytes = stages.by_device(draft.sequence), stages.problem.memory_limit_bytes
     least_s = max(stages.load_s) * stages.problem.microbatches * (1 + 1e-9)
     best = draft
     for _ in range(tries):
@@ -26,7 +26,7 @@ def improve_by_shifts(draft: Draft, tries: int) -> Draft:
         place = draws.randrange(len(order))
         shifted = order.copy()
         shifted.insert(max(place + draws.choice(_DISTANCES), 0), shifted.pop(place))
-        if shifted == order or stages.peak_bytes(shifted)[device] > limit_bytes:
+        if shifted == order or stages.device_peak_bytes(device, shifted) > limit_bytes:
             continue
         orders[device] = shifted
         sequence = merge(stages, orders)

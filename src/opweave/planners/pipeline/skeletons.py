@@ -29,7 +29,7 @@ def with_early_start(stages: Stages, skeleton: Sequence[int]) -> list[int]:
     The device opens with one for each move until a micro-batch comes back to it, and then runs one after every other
     move. Empty if the result would deadlock.
     """
-    orders = by_device(stages, skeleton)
+    orders = stages.by_device(skeleton)
     for order, (first, *later) in zip(orders, stages.on_device, strict=True):
         opening = (later[0] if later else stages.backward(first)) - first
         end = order.index(stages.backward(first))
@@ -43,13 +43,6 @@ def with_early_start(stages: Stages, skeleton: Sequence[int]) -> list[int]:
             start += [move, first] if number < early else [move]
         order[:end] = start + [first] * (early - len(others)) + last
     return merge(stages, orders)
-
-
-def by_device(stages: Stages, sequence: Sequence[int]) -> list[list[int]]:
-    orders: list[list[int]] = [[] for _ in stages.on_device]
-    for code in sequence:
-        orders[stages.device[code]].append(code)
-    return orders
 
 
 def merge(stages: Stages, orders: Sequence[Sequence[int]]) -> list[int]:

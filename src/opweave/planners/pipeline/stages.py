@@ -6,10 +6,12 @@ list of codes is a whole schedule: a *sequence*. One without weight gradients is
 """
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
 from opweave.core.errors import OpweaveError
+from opweave.core.memory import peak_live_bytes
 from opweave.core.schedule import Action, Allocation, Schedule
 from opweave.core.units import format_bytes
 from opweave.planners.pipeline.problem import PipelineProblem
@@ -18,7 +20,9 @@ from opweave.planners.pipeline.problem import PipelineProblem
 class Stages:
     def __init__(self, problem: PipelineProblem, allocation: Allocation, joined: Collection[int] = ()) -> None:
         """The `joined` stages run both gradients as one action, B."""
-        self.problem, self.allocation, self.joined = problem, allocation, joined
+        self.problem = problem
+        self.allocation = allocation
+        self.joined = joined
         self.count = count = len(allocation.devices)
         self.moves = 2 * count
         parts = [problem.layers[low:high] for low, high in pairwise((*allocation.first_layers, len(problem.layers)))]
@@ -89,14 +93,29 @@ class Stages:
         """By device: the need with one micro-batch at a time."""
         return [sum(sizes) for sizes in zip(self.held_bytes, self.entry_bytes, self.growth_bytes, strict=True)]
 
-    def peak_bytes(self, sequence: Sequence[int]) -> list[int]:
-        live, peak = list(self.held_bytes), list(self.held_bytes)
+    def by_device(self, sequence: Sequence[int]) -> list[list[int]]:
+        orders: list[list[int]] = [[] for _ in self.on_device]
         for code in sequence:
-            device = self.device[code]
-            if live[device] + self.taken_bytes[code] > peak[device]:
-                peak[device] = live[device] + self.taken_bytes[code]
-            live[device] += self.change_bytes[code]
-        return peak
+            orders[self.device[code]].append(code)
+        return orders
+
+    def peak_bytes(self, sequence: Sequence[int]) -> list[int]:
+        return [self.device_peak_bytes(device, order) for device, order in enumerate(self.by_device(sequence))]
+
+    def device_peak_bytes(self, device: int, order: Sequence[int]) -> int:
+        """`order` has only this device's codes."""
+        changes: list[int] = []
+        for code in order:
+            changes += self._memory_changes[code]
+        return peak_live_bytes(changes, self.held_bytes[device])
+
+    @cached_property
+    def _memory_changes(self) -> list[tuple[int, ...]]:
+        """By code. Only an action that needs more while it runs than it leaves behind makes two changes."""
+        return [
+            (taken, change - taken) if taken > max(change, 0) else (change,)
+            for taken, change in zip(self.taken_bytes, self.change_bytes, strict=True)
+        ]
 
     def schedule(self, sequence: Sequence[int], made_by: str) -> Schedule:
         kinds: list[Literal["F", "I", "W", "B"]] = ["F"] * self.count

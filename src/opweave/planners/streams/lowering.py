@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 
 from opweave.core.graph import Graph
+from opweave.core.memory import peak_live_bytes
 from opweave.core.plan import Plan
 from opweave.core.streams import MAIN, SIDE, START, Command
 
@@ -54,7 +55,9 @@ def lower(graph: Graph, plan: Plan) -> list[Command]:
 
 def _with_records(commands: list[Command]) -> list[Command]:
     events = {target for kind, _, target in commands if kind == "wait"}
-    result = [Command("record", MAIN, START)] * (START in events)
+    result = []
+    if START in events:
+        result.append(Command("record", MAIN, START))
     for command in commands:
         result.append(command)
         if command.kind == "launch" and command.target in events:
@@ -67,8 +70,10 @@ def peak_bytes(graph: Graph, commands: Sequence[Command]) -> int:
     made = [0] * len(graph.ops)
     for buffer in graph.buffers:
         made[buffer.producer] += buffer.size_bytes
-    live, peaks = [0, 0], [0, 0]
+    changes: list[list[int]] = [[], []]  # By stream.
     for kind, stream, target in commands:
-        live[stream] += made[target] if kind == "launch" else -graph.buffers[target].size_bytes if kind == "free" else 0
-        peaks[stream] = max(peaks[stream], live[stream])
-    return graph.resident_bytes + sum(peaks)
+        if kind == "launch":
+            changes[stream].append(made[target])
+        elif kind == "free":
+            changes[stream].append(-graph.buffers[target].size_bytes)
+    return graph.resident_bytes + sum(peak_live_bytes(own) for own in changes)

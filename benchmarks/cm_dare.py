@@ -18,7 +18,7 @@ from opweave.core.arrays import Floats
 from opweave.formats.past_runs import PastRun, read_past_runs
 from opweave.predict.baselines import mean_value_analysis
 from opweave.predict.fit import fit_calibration
-from opweave.predict.replay import Replay
+from opweave.predict.replay import PastRunPredictor
 
 Method = Callable[[list[PastRun], list[PastRun]], Floats]  # From the runs to fit and the runs to predict.
 
@@ -44,7 +44,7 @@ def alone(runs: list[PastRun]) -> dict[str, float]:
 def opweave(known: list[PastRun], wanted: list[PastRun]) -> Floats:
     found = fit_calibration(known).calibration
     costs = [1 / found.bandwidth_bytes_per_s, found.latency_s, found.receive_s_per_byte, found.receive_s_per_message]
-    return Replay(wanted).simulated(np.array(costs))[0]
+    return PastRunPredictor(wanted).simulated(np.array(costs))[0]
 
 
 def linear(known: list[PastRun], wanted: list[PastRun]) -> Floats:

@@ -22,7 +22,7 @@ from opweave.formats.read import read_graph
 from opweave.predict.pipeline import PipelineModel
 from opweave.predict.point import Job
 from opweave.predict.site import Site
-from opweave.predict.step import Step, step_of
+from opweave.predict.step import WorkerStep, step_of
 
 MODEL, GPU, GPUS_PER_NODE, ZONE = "OPT-350", "GH-96", "4", "us-central1-a"
 FLOAT_BYTES = 4
@@ -34,7 +34,7 @@ MOST_ACTION_S, MOST_TRANSFERS = 0.008, 4
 class Plan:
     """Holds nothing that was measured on the plan itself."""
 
-    step: Step
+    step: WorkerStep
     first_layers: tuple[int, ...]
     replicas: int
     microbatches: int

@@ -10,7 +10,7 @@ import pytest
 from opweave.machine.cores import Allowance
 from opweave.tune import search
 from opweave.tune.events import steady_step_s
-from opweave.tune.runner import Outcome
+from opweave.tune.runner import TrialResult
 from opweave.tune.settings import DEFAULT, Setting, Space
 
 MACHINE = Allowance(cores=16, cpus=32, threads=32, sockets=2)
@@ -24,7 +24,7 @@ def searched(monkeypatch, cost, noise, seed, facts=TENSORFLOW, budget_s=300):
 
     def run(variables, limit_s, task=""):
         clock.now += 5
-        return Outcome(cost(variables) * math.exp(generator.gauss(0, noise)), 5, facts=facts)
+        return TrialResult(cost(variables) * math.exp(generator.gauss(0, noise)), 5, facts=facts)
 
     runner = SimpleNamespace(run=run, interrupts=0, pattern=None, whole_process=False, has_yardstick=noise < 0.1)
     result = search.Search(runner, MACHINE, budget_s, lambda _: None).run()

@@ -18,7 +18,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
 
 if TYPE_CHECKING:
-    from opweave.predict.step import Step
+    from opweave.predict.step import WorkerStep
     from opweave.reports.advice import AdviceReport
 
 
@@ -80,7 +80,7 @@ def _ranked(
     file: Path,
     cluster: Path,
     calibration: Path | None,
-    step: "Step",
+    step: "WorkerStep",
     counts: list[int] | None,
     global_batch: int | None,
 ) -> "AdviceReport":

@@ -27,9 +27,9 @@ def demo(
     from rich.progress import Progress, TextColumn
     from rich.table import Table
 
-    from opweave.demo.training import Comparison
+    from opweave.demo.training import SideBySideTraining
 
-    comparison = Comparison()
+    comparison = SideBySideTraining()
     notes = Console(stderr=True, highlight=False)
     notes.print(f"Training {comparison.description}, eagerly and scheduled in turns.")
     with Progress(*Progress.get_default_columns(), TextColumn("{task.fields[losses]}"), console=notes) as progress:

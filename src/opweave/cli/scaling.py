@@ -15,7 +15,7 @@ from opweave.formats.limits import MAX_DEVICES, MAX_QUANTITY
 if TYPE_CHECKING:
     from opweave.formats.assemble import Workload
     from opweave.predict.site import Site
-    from opweave.predict.step import Step
+    from opweave.predict.step import WorkerStep
 
 CalibrationPath = Annotated[Path | None, typer.Option("--calibration", help="From opweave calibrate.")]
 BatchSize = Annotated[int | None, typer.Option(help="The profiled batch's size, if the file does not say.")]
@@ -42,7 +42,7 @@ def _time_s(text: str, flag: str) -> float:
     return seconds
 
 
-def checked_step(file: Path, workload: "Workload", batch_size: int | None, loading: str | None) -> "Step":
+def checked_step(file: Path, workload: "Workload", batch_size: int | None, loading: str | None) -> "WorkerStep":
     from opweave.formats.opening import blamed_on
     from opweave.predict.step import step_of
 

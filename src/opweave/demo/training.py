@@ -16,7 +16,7 @@ from opweave.step.train_step import TrainStep
 _LEARNING_RATE = 1e-3
 
 
-class Comparison:
+class SideBySideTraining:
     def __init__(self) -> None:
         torch.manual_seed(0)
         self._text, self._batches = manual_text(), torch.Generator().manual_seed(0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opweave.core.errors import OpweaveError
-from opweave.formats.spreadsheet import Header, Row, heading_words, quoted
+from opweave.formats.spreadsheet import Header, SheetRow, heading_words, quoted
 from opweave.formats.spreadsheet_numbers import Measure, NumberColumn
 
 _TIME = Measure(
@@ -49,7 +49,7 @@ def header_score(headings: Sequence[str]) -> float:
     return sum(likeness.values()) if is_table else 0
 
 
-def merge_units_row(header: Header, rows: list[Row]) -> tuple[Header, list[Row]]:
+def merge_units_row(header: Header, rows: list[SheetRow]) -> tuple[Header, list[SheetRow]]:
     """Moves a first row that holds units, such as "ms", into the headings."""
     units = ["".join(heading_words(cell)) for cell in rows[0].cells] if rows else []
     is_unit = [unit in _TIME.scales or unit in _SIZE.scales for unit in units]
@@ -62,7 +62,7 @@ def merge_units_row(header: Header, rows: list[Row]) -> tuple[Header, list[Row]]
     return replace(header, headings=tuple(headings)), rows[1:]
 
 
-def match_columns(header: Header, rows: Sequence[Row], notes: list[str]) -> tuple[int, dict[str, NumberColumn]]:
+def match_columns(header: Header, rows: Sequence[SheetRow], notes: list[str]) -> tuple[int, dict[str, NumberColumn]]:
     """The position of the names, and the columns of numbers under their documented names."""
     found: dict[str, tuple[int, str]] = {}
     others = []

@@ -8,7 +8,7 @@ from pathlib import Path
 from opweave.core.errors import OpweaveError
 from opweave.formats.limits import MAX_CLUSTER_BYTES, MAX_DEVICES
 from opweave.formats.opening import blamed_on, read_bytes
-from opweave.formats.spreadsheet import Header, Row, find_header, heading_words, quoted, read_rows
+from opweave.formats.spreadsheet import Header, SheetRow, find_header, heading_words, quoted, read_rows
 from opweave.formats.spreadsheet_numbers import Measure, NumberColumn, read_numbers
 from opweave.formats.text import decode_text
 
@@ -117,7 +117,7 @@ def _places(header: Header, notes: list[str]) -> dict[str, int]:
     return places
 
 
-def _run(row: Row, places: dict[str, int], cells: dict[str, float | None], folder: Path) -> PastRun:
+def _run(row: SheetRow, places: dict[str, int], cells: dict[str, float | None], folder: Path) -> PastRun:
     strategy, profile, model = (
         row.cells[places[column]] if column in places else "" for column in ("strategy", "profile", "model")
     )

@@ -34,7 +34,7 @@ class Header:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class SheetRow:
     line: int
     cells: tuple[str, ...]  # One per heading.
 
@@ -75,13 +75,13 @@ def find_header(text: str, score: Callable[[Sequence[str]], float]) -> Header | 
     return best if best and best.score > 0 else None
 
 
-def read_rows(text: str, header: Header, notes: list[str]) -> list[Row]:
+def read_rows(text: str, header: Header, notes: list[str]) -> list[SheetRow]:
     """The rows of data under the header. What is left out or filled in is added to `notes`."""
     width = len(header.headings)
     named_width = max(index for index, heading in enumerate(header.headings, 1) if heading)
     records = list(itertools.islice(_records(text, header), 1, None))
     last_data_line = max((line for line, cells in records if sum(map(bool, cells)) > 1), default=0)
-    rows: list[Row] = []
+    rows: list[SheetRow] = []
     skipped: list[int] = []
     short: list[int] = []
     after_gap = False
@@ -107,7 +107,7 @@ def read_rows(text: str, header: Header, notes: list[str]) -> list[Row]:
                         "complete the row."
                     )
                 short.append(line)
-            rows.append(Row(line, tuple((cells + [""] * width)[:width])))
+            rows.append(SheetRow(line, tuple((cells + [""] * width)[:width])))
     if skipped:
         notes.append(f"Comments are ignored ({_lines(skipped)}).")
     if short:

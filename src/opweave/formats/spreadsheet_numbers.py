@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opweave.core.errors import OpweaveError
-from opweave.formats.spreadsheet import Header, Row, quoted
+from opweave.formats.spreadsheet import Header, SheetRow, quoted
 
 _QUANTITY = re.compile(r"'?([+-]?)([.,]?[0-9](?:[0-9.,' _]*[0-9])?[.,]?)(e[+-]?[0-9]+)? ?([a-z]*)")
 _MAX_CELL_LENGTH = 100
@@ -44,7 +44,7 @@ class _Quantity:
     scale: float
 
 
-def read_numbers(header: Header, rows: Sequence[Row], columns: Sequence[NumberColumn]) -> list[list[float | None]]:
+def read_numbers(header: Header, rows: Sequence[SheetRow], columns: Sequence[NumberColumn]) -> list[list[float | None]]:
     """For each row, its finite, non-negative values in those columns, scaled; None for an empty cell."""
     quantities = [[_parse(header, row, column) for column in columns] for row in rows]
     column_marks = [_proven_marks([cells[at] for cells in quantities]) for at in range(len(columns))]
@@ -58,7 +58,7 @@ def read_numbers(header: Header, rows: Sequence[Row], columns: Sequence[NumberCo
     ]
 
 
-def _parse(header: Header, row: Row, column: NumberColumn) -> _Quantity | None:
+def _parse(header: Header, row: SheetRow, column: NumberColumn) -> _Quantity | None:
     cell = row.cells[column.index]
     if cell in ("", "-", "\N{EN DASH}", "\N{EM DASH}"):
         return None
@@ -88,7 +88,7 @@ def _proven_marks(cells: Sequence[_Quantity | None]) -> set[str]:
     return {mark for cell in cells if cell and len(cell.by_decimal_mark) == 1 for mark in cell.by_decimal_mark}
 
 
-def _settle(cell: _Quantity, marks: set[str], header: Header, row: Row, column: NumberColumn) -> float:
+def _settle(cell: _Quantity, marks: set[str], header: Header, row: SheetRow, column: NumberColumn) -> float:
     readings = cell.by_decimal_mark
     fraction, thousands = min(readings.values()), max(readings.values())
     if fraction == thousands:
@@ -108,6 +108,6 @@ def _settle(cell: _Quantity, marks: set[str], header: Header, row: Row, column: 
     return value * cell.scale
 
 
-def _refusal(header: Header, row: Row, column: NumberColumn, complaint: str) -> OpweaveError:
+def _refusal(header: Header, row: SheetRow, column: NumberColumn, complaint: str) -> OpweaveError:
     heading, cell = header.headings[column.index], row.cells[column.index]
     return OpweaveError(f"line {row.line}, column {quoted(heading)}: {quoted(cell)} {complaint}.")

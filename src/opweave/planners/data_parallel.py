@@ -41,7 +41,7 @@ class Overheads:
     update_s_per_byte: float = 10 / 20e9
 
 
-class Row(NamedTuple):
+class TaskRow(NamedTuple):
     """A task in a run of steps: on the rank, or an all-reduce."""
 
     name: str
@@ -204,39 +204,41 @@ def _peak_bytes(graph: Graph, groups: list[list[int]]) -> int:
 
 def rows_of_steps(
     problem: ExchangeProblem, exchange: BucketPlan, groups: list[list[int]], steps: int
-) -> tuple[list[Row], list[int]]:
+) -> tuple[list[TaskRow], list[int]]:
     """Also returns each step's last all-reduce. A step begins with a row named "call"."""
     sizes = [sum(problem.weights[number].size_bytes for number in bucket) for bucket in exchange.buckets]
     forward, overheads = forward_groups(problem.graph, problem.weights, exchange), problem.overheads
-    rows: list[Row] = []
+    rows: list[TaskRow] = []
     sent: list[int] = []
     applied, ends = 0, []
 
     def apply(count: int) -> int:
         for position in range(applied, min(count, len(sent))):
-            rows.append(Row("update", False, (), overheads.update_s_per_byte * sizes[position], (sent[position],)))
+            rows.append(TaskRow("update", False, (), overheads.update_s_per_byte * sizes[position], (sent[position],)))
         return max(applied, count)
 
     for _ in range(steps):
         applied = apply(0 if problem.deferred else len(sizes))
-        rows.append(Row("call", False, (), 0.0))
+        rows.append(TaskRow("call", False, (), 0.0))
         for needed, ops in forward if problem.deferred else [(len(sizes), range(forward[-1][1].stop))]:
             applied = apply(needed)
-            rows.append(Row("forward", False, ops, overheads.piece_s))
+            rows.append(TaskRow("forward", False, ops, overheads.piece_s))
         apply(len(sizes))
-        rows.append(Row("loss", False, (), 0.0))
+        rows.append(TaskRow("loss", False, (), 0.0))
         sent, applied = [], 0
         ready = set()
         for position, group in zip(exchange.computed, groups, strict=False):
-            rows.append(Row("backward", False, group, overheads.piece_s))
+            rows.append(TaskRow("backward", False, group, overheads.piece_s))
             ready.add(position)
             while len(sent) in ready:
                 size_bytes = sizes[len(sent)]
-                rows.append(Row("pack", False, (), overheads.pack_s_per_byte * size_bytes))
+                rows.append(TaskRow("pack", False, (), overheads.pack_s_per_byte * size_bytes))
                 sent.append(len(rows))
-                rows.append(Row("all-reduce", True, (), problem.all_reduce.transfer_s(size_bytes), (len(rows) - 1,)))
-                rows.append(Row("receive", False, (), problem.host.transfer_s(size_bytes)))
-        rows.append(Row("backward", False, groups[-1], 0.0))
+                rows.append(
+                    TaskRow("all-reduce", True, (), problem.all_reduce.transfer_s(size_bytes), (len(rows) - 1,))
+                )
+                rows.append(TaskRow("receive", False, (), problem.host.transfer_s(size_bytes)))
+        rows.append(TaskRow("backward", False, groups[-1], 0.0))
         ends.append(sent[-1])
     return rows, ends
 
@@ -253,7 +255,7 @@ def exchange_picture(problem: ExchangeProblem, exchange: BucketPlan) -> Picture:
     return _simulated(problem, rows_of_steps(problem, exchange, groups, 2)[0])
 
 
-def _simulated(problem: ExchangeProblem, rows: list[Row]) -> Picture:
+def _simulated(problem: ExchangeProblem, rows: list[TaskRow]) -> Picture:
     graph = Graph(tuple(op_of_task(row.name, row.after) for row in rows))
     costs = Costs(seconds=tuple(row.extra_s + sum([problem.seconds[op] for op in row.ops]) for row in rows))
     plan = Plan.on_devices(np.arange(len(rows)), np.array([row.on_link for row in rows], np.int64), "exchange")

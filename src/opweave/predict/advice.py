@@ -23,7 +23,7 @@ from opweave.predict.pipeline import PipelineModel
 from opweave.predict.point import COMPUTE, LOADING, Job, Point, picture
 from opweave.predict.serving import ServingModel
 from opweave.predict.site import Site
-from opweave.predict.step import Step
+from opweave.predict.step import WorkerStep
 
 SINGLE, MODEL_PARALLEL = "single", "model-parallel"
 _MOST_SPREAD = 32  # Devices for one model; planning more takes long, and seldom pays.
@@ -33,7 +33,7 @@ _MICROBATCHES_PER_STAGE, _LEAST_MICROBATCHES_PER_STAGE = 4, 2
 @dataclass(frozen=True)
 class Option:
     job: Job
-    step: Step  # With the batch of one call, or one micro-batch.
+    step: WorkerStep  # With the batch of one call, or one micro-batch.
     point: Point
     devices: tuple[Device, ...]  # Workers, then servers.
     peak_bytes: float
@@ -47,7 +47,7 @@ class Option:
 
 
 class Adviser:
-    def __init__(self, step: Step, site: Site, global_batch: int | None) -> None:
+    def __init__(self, step: WorkerStep, site: Site, global_batch: int | None) -> None:
         step.require_weights()
         if global_batch and not step.batch_size:
             raise OpweaveError("It has no batch size, which --global-batch needs. Give it with --batch-size.")
@@ -96,7 +96,7 @@ class Adviser:
         for servers in sorted({1, spare}) if spare > 0 else ():
             yield from (Job(strategy, servers) for strategy in ("sync-ps", "async-ps"))
 
-    def _batches(self, job: Job, workers: int) -> tuple[Job, Step]:
+    def _batches(self, job: Job, workers: int) -> tuple[Job, WorkerStep]:
         """Calls are of the profiled batch where the global batch allows, and else of the largest smaller one.
 
         A pipeline's micro-batches are also small enough to give every stage work.
@@ -181,7 +181,7 @@ def _largest_divisor(number: int, most: int) -> int:
     return max(divisor for divisor in (*small, *(number // each for each in small)) if divisor <= most)
 
 
-def _alone(step: Step, site: Site, job: Job) -> Point:
+def _alone(step: WorkerStep, site: Site, job: Job) -> Point:
     computing_s = (step.compute_s + step.update_s / job.accumulate) * step.slowdown_on(site.cluster.devices[0])
     rate, times_s = 1 / (computing_s + step.loading_s), np.cumsum([0.0, step.loading_s, computing_s])
     drawn = picture(["load", "step"], ["worker 0"] * 2, times_s[:2], times_s[1:], np.arange(2))

@@ -15,8 +15,8 @@ from opweave.planners.data_parallel import BucketPlan, ExchangeProblem, backward
 from opweave.predict import point
 from opweave.predict.point import ALL_LINKS, Job, Point, picture, summarised
 from opweave.predict.site import Site, slowest_link
-from opweave.predict.step import Step
-from opweave.simulator.events import Outcome, run_tasks
+from opweave.predict.step import WorkerStep
+from opweave.simulator.events import TaskTimes, run_tasks
 from opweave.simulator.tasks import Tasks
 
 _STEPS, _WARM_UP = 6, 2
@@ -34,7 +34,7 @@ def round_the_ring(link: Link, workers: int) -> Link:
 
 
 class AllReduceModel:
-    def __init__(self, step: Step, site: Site, job: Job) -> None:
+    def __init__(self, step: WorkerStep, site: Site, job: Job) -> None:
         step.require_weights()
         self._step, self._site, self._job = step, site, job
         self._exchanges: dict[object, BucketPlan] = {}
@@ -71,7 +71,9 @@ class AllReduceModel:
 class _Ring:
     """Tasks are by worker and row. The first worker's all-reduces stand for all."""
 
-    def __init__(self, step: Step, job: Job, problem: ExchangeProblem, exchange: BucketPlan, slowdown: Floats) -> None:
+    def __init__(
+        self, step: WorkerStep, job: Job, problem: ExchangeProblem, exchange: BucketPlan, slowdown: Floats
+    ) -> None:
         self._step, self._job = step, job
         alike = len(step.samples_s) == 1
         self._slowdown = slowdown[-1:, None] if alike else slowdown[:, None]
@@ -93,7 +95,7 @@ class _Ring:
         edges: list[tuple[Ints, Ints, Floats | float]] = [(earlier, later, 0.0)]
         self._tasks, self.size = Tasks.of(self._extra_s.ravel(), edges), self._extra_s.size
 
-    def _run(self, generator: np.random.Generator) -> Outcome:
+    def _run(self, generator: np.random.Generator) -> TaskTimes:
         workers, step = len(self._slowdown), self._step
         samples = generator.integers(len(step.samples_s), size=(workers, _STEPS))[:, self._step_of]
         drawn = self._op_seconds[samples, np.arange(len(self._rows))]

@@ -10,7 +10,7 @@ from opweave.predict.pipeline import PipelineModel
 from opweave.predict.point import Job, Point
 from opweave.predict.serving import ServingModel
 from opweave.predict.site import Site
-from opweave.predict.step import Step
+from opweave.predict.step import WorkerStep
 
 WORTH_ADDING = 0.25  # Of what one worker does alone.
 _MOST_SIMULATED, _ALWAYS_SIMULATED, _GROWTH = 24, 16, 1.25
@@ -24,7 +24,7 @@ Model = ServingModel | AllReduceModel | PipelineModel
 
 @dataclass(frozen=True)
 class Curve:
-    step: Step
+    step: WorkerStep
     job: Job
     points: list[Point]
     one: Point  # With one worker.
@@ -42,12 +42,12 @@ class Curve:
         return None
 
 
-def model_of(step: Step, site: Site, job: Job) -> Model:
+def model_of(step: WorkerStep, site: Site, job: Job) -> Model:
     models = {"all-reduce": AllReduceModel, "pipeline": PipelineModel}
     return models.get(job.strategy, ServingModel)(step, site, job)  # type: ignore[no-any-return]
 
 
-def predict_curve(step: Step, site: Site, job: Job, counts: Sequence[int]) -> Curve:
+def predict_curve(step: WorkerStep, site: Site, job: Job, counts: Sequence[int]) -> Curve:
     """`counts` rise. Of a long list, only some are simulated."""
     model, notes = model_of(step, site, job), list(step.notes)
     if isinstance(model, PipelineModel):

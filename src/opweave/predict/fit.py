@@ -16,7 +16,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.units import format_bytes_per_s, format_seconds
 from opweave.formats.calibration import Calibration
 from opweave.formats.past_runs import PastRun
-from opweave.predict.replay import Replay
+from opweave.predict.replay import PastRunPredictor
 
 # The search counts each cost in shares: at 1, it alone would explain the run that it bounds most tightly.
 _LEAST, _MOST = np.array([1e-3, 0, 0, 0]), 4.0
@@ -43,11 +43,11 @@ class Fit:
 
 
 def fit_calibration(runs: Sequence[PastRun]) -> Fit:
-    replay = Replay(runs)
+    replay = PastRunPredictor(runs)
     telling = ~replay.is_anchor & [run.workers > 1 or run.strategy != "all-reduce" for run in runs]
     if not telling.any():
         raise OpweaveError("no run says anything about the network: add runs with 2 or more workers.")
-    search = _Search(replay)
+    search = _CostFit(replay)
     shares = search.best()
     costs = shares * search.scale
     rates, compute_s = search.simulated(shares)
@@ -90,8 +90,8 @@ def _doubt(cost: int, low: float, high: float, scale: float) -> str:
     )
 
 
-class _Search:
-    def __init__(self, replay: Replay) -> None:
+class _CostFit:
+    def __init__(self, replay: PastRunPredictor) -> None:
         self._replay, self._known = replay, dict[tuple[float, ...], tuple[Floats, Floats]]()
         self._shrinkage = 0.0
         in_ring = np.array([run.strategy == "all-reduce" for run in replay.runs])

@@ -12,13 +12,13 @@ from opweave.planners.placement.placer import Placer, shortest
 from opweave.predict import point
 from opweave.predict.point import Job, Point
 from opweave.predict.site import Site
-from opweave.predict.step import Step
+from opweave.predict.step import WorkerStep
 from opweave.simulator.simulate import peak_bytes_by_device
 
 PARTITIONERS = ("heft", "critical-path", "dfs")
 
 
-def predict_model_parallel(step: Step, site: Site, job: Job, workers: int) -> tuple[Point, str]:
+def predict_model_parallel(step: WorkerStep, site: Site, job: Job, workers: int) -> tuple[Point, str]:
     """Also returns the partitioner. Raises `OpweaveError` if the model does not fit, or stays on one device."""
     workload, cluster = step.workload, site.for_job(workers)
     if not workload.file.source.has_data_flow:

@@ -16,13 +16,13 @@ from opweave.predict.all_reduce import round_the_ring
 from opweave.predict.layers import layers_of
 from opweave.predict.point import Job, Point, summarised
 from opweave.predict.site import Site, slowest_link
-from opweave.predict.step import Step
+from opweave.predict.step import WorkerStep
 
 _RUNS = 64
 
 
 class PipelineModel:
-    def __init__(self, step: Step, site: Site, job: Job, within_memory: bool = False) -> None:
+    def __init__(self, step: WorkerStep, site: Site, job: Job, within_memory: bool = False) -> None:
         self._step, self._site, self._job, self._within_memory = step, site, job, within_memory
         copies = 2 + step.optimizer_bytes / (step.weight_bytes or 1)
         self.layers, self.notes = layers_of(step.workload, copies)

@@ -20,7 +20,7 @@ from opweave.predict.curve import Model, model_of
 from opweave.predict.point import Job
 from opweave.predict.serving import ServingModel
 from opweave.predict.site import Site
-from opweave.predict.step import Step, step_of
+from opweave.predict.step import WorkerStep, step_of
 
 _LAYERS = 32
 _LEAST_COMPUTE = 1e-3  # Of a step, where communication alone would take all of it.
@@ -29,7 +29,7 @@ _BUCKETS = 4
 
 
 @cache
-def even_step(parameter_bytes: int, tensors: int) -> Step:
+def even_step(parameter_bytes: int, tensors: int) -> WorkerStep:
     """A second of computing in equal layers, a third of it forward, with equal tensors."""
     layers = min(tensors, _LAYERS)
     rows = "".join(f"layer{number},{1e3 / 3 / layers:.9f},0,{2e3 / 3 / layers:.9f},1\n" for number in range(layers))
@@ -42,12 +42,12 @@ def even_step(parameter_bytes: int, tensors: int) -> Step:
     return replace(step, weights=tuple(weights))
 
 
-class Replay:
+class PastRunPredictor:
     """Costs are seconds: per byte of a link, of latency, per byte received, and per message received."""
 
     def __init__(self, runs: Sequence[PastRun]) -> None:
         self.runs, read = runs, cache(_read_step)
-        self._steps, self._jobs = list[Step](), list[Job]()
+        self._steps, self._jobs = list[WorkerStep](), list[Job]()
         for run in runs:
             try:
                 step = read(run.profile) if run.profile else even_step(run.parameter_bytes, run.tensors)
@@ -134,7 +134,7 @@ class Replay:
         return rates
 
 
-def _read_step(path: Path) -> Step:
+def _read_step(path: Path) -> WorkerStep:
     workload = read_graph(path)
     with blamed_on(path):
         step = step_of(workload)

@@ -16,10 +16,10 @@ from opweave.predict import point
 from opweave.predict.baselines import mean_value_analysis
 from opweave.predict.point import Job, Point, picture, summarised
 from opweave.predict.site import Site
-from opweave.predict.step import Step
+from opweave.predict.step import WorkerStep
 from opweave.predict.visit import GATE, PULL, PUSH, SERVER, WAIT, WORKER, Visit
 from opweave.simulator.devices import transfer_tasks
-from opweave.simulator.events import Outcome, expect_tasks, run_tasks
+from opweave.simulator.events import TaskTimes, expect_tasks, run_tasks
 from opweave.simulator.tasks import NONE, Dispatch, Tasks
 
 _TASKS_FOR_A_POINT = 100_000
@@ -30,7 +30,7 @@ _PINNED = 0.99  # If even without overlap the busiest resource is this busy, a s
 
 
 class ServingModel:
-    def __init__(self, step: Step, site: Site, job: Job) -> None:
+    def __init__(self, step: WorkerStep, site: Site, job: Job) -> None:
         step.require_weights()
         is_ours = step.is_own_profile and job.window_bytes == np.inf
         self.step, self.site = step, site
@@ -116,7 +116,7 @@ class _Crowd:
             edges.append(((offsets[1:] + takes).ravel(), np.tile(updates, workers - 1), 0.0))
         self._tasks = Tasks.of(self._amount.ravel(), edges, route.ravel(), queue.ravel())
 
-    def _run(self, generator: np.random.Generator) -> Outcome:
+    def _run(self, generator: np.random.Generator) -> TaskTimes:
         visit, step, visits = self._visit, self._step, len(self._worker_of)
         drawn = visit.op_seconds[generator.integers(len(step.samples_s), size=visits)]
         drawn[:, visit.further_calls] = step.further_calls_s(self._job.accumulate, visits, generator)
@@ -126,7 +126,7 @@ class _Crowd:
             amount[self._firsts, visit.load] += generator.random(self._workers) * self._cycle_s.min()
         return run_tasks(self._tasks._replace(amount=amount.ravel()), self._routes, self._dispatch)
 
-    def _visits_per_s(self, outcome: Outcome) -> float:
+    def _visits_per_s(self, outcome: TaskTimes) -> float:
         ends_s = outcome.end_s.reshape(self._amount.shape)
         if not self._asynchronous:
             return self._workers / float(ends_s.max())
@@ -143,7 +143,7 @@ class _Crowd:
         done = sum(np.diff(np.interp(window_s, clock, np.arange(len(clock))))[0] for clock in clocks)
         return float(done / (window_s[1] - window_s[0]))
 
-    def _served(self, outcome: Outcome, since_s: float, until_s: float) -> float:
+    def _served(self, outcome: TaskTimes, since_s: float, until_s: float) -> float:
         """How many visits' work the busiest link or server did."""
         busy_s, resource = max((self._shared_s, PULL), (self._server_s, SERVER), key=lambda pair: pair[0].max())
         own = (np.array(self._visit.resources) == resource) & (np.array(self._visit.servers) == busy_s.argmax())

@@ -29,7 +29,7 @@ _HOW_TO_RECORD = {
 
 
 @dataclass(frozen=True)
-class Step:
+class WorkerStep:
     workload: Workload
     graph: Graph  # Forward operators first, and no updates.
     samples_s: Floats  # By profiled step and operator: its share of the worker's time.
@@ -98,7 +98,7 @@ class Step:
         draws = generator.multinomial(accumulate - 1, np.full(len(totals_s), 1 / len(totals_s)), count)
         return np.array(draws @ totals_s, float)
 
-    def with_batch(self, size: int) -> "Step":
+    def with_batch(self, size: int) -> "WorkerStep":
         """An extrapolation: time and activations in proportion to the batch."""
         assert self.batch_size
         ratio = size / self.batch_size
@@ -107,13 +107,13 @@ class Step:
         )
 
 
-def step_of(workload: Workload, batch_size: int | None = None, loading_s: float | None = None) -> Step:
+def step_of(workload: Workload, batch_size: int | None = None, loading_s: float | None = None) -> WorkerStep:
     file, graph = workload.file, workload.graph
     if not any(op.phase in BACKWARD for op in graph.ops):
         raise OpweaveError(f"It has no backward pass, so it is not a training step. {_remedy(workload)}")
     if not sum(workload.costs.fastest_s()):
         raise OpweaveError("No operator in it takes any time.")
-    step = Step(workload, *(passes_of_graph if file.source.has_data_flow else passes_of_trace)(workload))
+    step = WorkerStep(workload, *(passes_of_graph if file.source.has_data_flow else passes_of_trace)(workload))
     if not step.compute_s:
         raise OpweaveError("No operator of its forward or backward pass takes any time.")
     notes, update_s = list(_notes(step)), step.update_s
@@ -136,7 +136,7 @@ def step_of(workload: Workload, batch_size: int | None = None, loading_s: float 
     )
 
 
-def _notes(step: Step) -> list[str]:
+def _notes(step: WorkerStep) -> list[str]:
     notes = []
     if len(step.samples_s) == 1:
         remedy = " Take some steps after settling before save_profile." * step.is_own_profile

@@ -15,13 +15,13 @@ from opweave.core.cluster import Link
 from opweave.planners.data_parallel import BucketPlan, backward_groups, gradient_buckets
 from opweave.planners.parameter_server import forward_pieces, spread_weights
 from opweave.predict.point import Job
-from opweave.predict.step import Step
+from opweave.predict.step import WorkerStep
 
 WAIT, WORKER, PULL, PUSH, SERVER, GATE = range(6)
 
 
 class Visit:
-    def __init__(self, step: Step, job: Job, receiving: Link, order: Sequence[int], pieces: int) -> None:
+    def __init__(self, step: WorkerStep, job: Job, receiving: Link, order: Sequence[int], pieces: int) -> None:
         self._step, self._job, self._receiving = step, job, receiving
         self.names: list[str] = []
         self.resources: list[int] = []

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 
 from opweave.core.units import format_bytes
 from opweave.predict.advice import MODEL_PARALLEL, SINGLE, Option
-from opweave.predict.step import Step
+from opweave.predict.step import WorkerStep
 from opweave.reports.figures import Band, Figure, Figures, chart, timeline_figure
 from opweave.reports.origin import origin_of
 from opweave.reports.scaling import format_rate
@@ -65,7 +65,7 @@ def _title(option: dict[str, Any]) -> str:
 
 class AdviceReport:
     def __init__(
-        self, step: Step, options: list[Option], dropped: dict[tuple[str, str], list[int]], notes: list[str]
+        self, step: WorkerStep, options: list[Option], dropped: dict[tuple[str, str], list[int]], notes: list[str]
     ) -> None:
         self._step, self._options, self._dropped, self._notes = step, options, dropped, notes
         self.winner = options[0]

@@ -19,7 +19,7 @@ Heap = list[tuple[float, int]]
 _SAME_INSTANT = 1 + 1e-13  # Transfers that end together differ by rounding.
 
 
-class Outcome(NamedTuple):
+class TaskTimes(NamedTuple):
     """A task that never ran, because of a deadlock, starts and ends at infinity."""
 
     start_s: Floats
@@ -34,14 +34,14 @@ def expect_tasks(count: int) -> None:
 
 def run_tasks(
     tasks: Tasks, routes: Routes = NO_ROUTES, dispatch: Dispatch | None = None, may_compile: bool = True
-) -> Outcome:
+) -> TaskTimes:
     sending = int(np.count_nonzero(tasks.route != NONE))
     steps = len(tasks.amount) + sending * min(len(routes.ports), sending) // 8
     if dispatch and dispatch.rule == BY_SUCCESSORS:
         steps += len(tasks.amount) ** 2 // 200
     loop = _LOOP.for_size(steps) if may_compile else _LOOP.interpreted
     start_s, end_s, order = loop(tasks, routes, dispatch or Dispatch.by_arrival(), int(tasks.queue.max(initial=0)) + 1)
-    return Outcome(np.array(start_s, float), np.array(end_s, float), np.array(order, np.int64))
+    return TaskTimes(np.array(start_s, float), np.array(end_s, float), np.array(order, np.int64))
 
 
 def _run(tasks: Tasks, routes: Routes, dispatch: Dispatch, queues: int) -> tuple[list[float], list[float], list[int]]:

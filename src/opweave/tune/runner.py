@@ -16,14 +16,14 @@ from typing import Any
 import psutil
 
 from opweave.machine.quota import memory_quota_bytes
-from opweave.tune.trial import Problem, Trial
+from opweave.tune.trial import Problem, TrialProcess
 
 _LEAST_TURNS, _MOST_TURNS = 3, 6
 _ROOM_FOR_COPIES = 3
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     step_s: float | None
     duration_s: float
     problem: Problem | None = None
@@ -40,7 +40,7 @@ class Runner:
     whole_process: bool = False
     least_s: float = 1.0  # Of steps, after the warm-up.
     interrupts: int = 0  # A signal handler counts them.
-    _yardstick: tuple[Trial, float] | None = None  # With its first step time.
+    _yardstick: tuple[TrialProcess, float] | None = None  # With its first step time.
 
     def __enter__(self) -> "Runner":
         return self
@@ -57,9 +57,9 @@ class Runner:
         if yardstick:
             yardstick[0].end()
 
-    def run(self, variables: Mapping[str, str], limit_s: float, task: str = "") -> Outcome:
+    def run(self, variables: Mapping[str, str], limit_s: float, task: str = "") -> TrialResult:
         began, stays = time.monotonic(), False
-        trial = Trial(self.command, variables, task, self.pattern, self.folder, lambda: self.interrupts)
+        trial = TrialProcess(self.command, variables, task, self.pattern, self.folder, lambda: self.interrupts)
         try:
             least_s = None if self.whole_process else self.least_s / (3 if self._yardstick else 1)
             step_s, problem = trial.watch(least_s, began + limit_s)
@@ -81,15 +81,17 @@ class Runner:
         elif status == 0 and self.whole_process:
             step_s, problem = run_s, None
         output = trial.events.tail.decode(errors="replace")
-        return Outcome(step_s, time.monotonic() - began, problem, status, output, facts)
+        return TrialResult(step_s, time.monotonic() - began, problem, status, output, facts)
 
-    def _may_stay(self, trial: Trial, facts: dict[str, Any], step_s: float) -> bool:
+    def _may_stay(self, trial: TrialProcess, facts: dict[str, Any], step_s: float) -> bool:
         fits = _ROOM_FOR_COPIES * trial.family.resident_bytes() < min(
             psutil.virtual_memory().available, memory_quota_bytes()
         )
         return fits and facts.get("ranks", 1) == 1 and step_s < self.least_s and not trial.events.prints_figures
 
-    def _relative_s(self, trial: Trial, yardstick: Trial, first_s: float, deadline: float) -> float | None:
+    def _relative_s(
+        self, trial: TrialProcess, yardstick: TrialProcess, first_s: float, deadline: float
+    ) -> float | None:
         ratios, began = list[float](), time.monotonic()
         while len(ratios) < _LEAST_TURNS or (len(ratios) < _MOST_TURNS and time.monotonic() < began + 3 * self.least_s):
             usual_s, own_s = (one.turn_s(self.least_s / _MOST_TURNS, deadline) for one in (yardstick, trial))

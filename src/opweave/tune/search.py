@@ -13,7 +13,7 @@ from statistics import median
 from opweave.core.errors import OpweaveError
 from opweave.core.units import format_seconds
 from opweave.machine.cores import Allowance
-from opweave.tune.runner import Outcome, Runner
+from opweave.tune.runner import Runner, TrialResult
 from opweave.tune.scores import Scores
 from opweave.tune.settings import DEFAULT, Setting, Space
 
@@ -38,13 +38,13 @@ class Result:
     scores: Scores
     names: dict[str, Setting]  # The published settings.
     best: Setting = DEFAULT
-    log: list[tuple[Setting, Outcome]] = field(default_factory=list)
+    log: list[tuple[Setting, TrialResult]] = field(default_factory=list)
     backend_step_s: float | None = None
     interrupted: bool = False
     notes: list[str] = field(default_factory=list)
 
 
-def ending_of(outcome: Outcome) -> str:
+def ending_of(outcome: TrialResult) -> str:
     if outcome.problem == "failed":
         assert outcome.status
         return (
@@ -62,7 +62,7 @@ class Search:
         self._result = Result(space, first.facts, self._scores, space.starts(), notes=notes)
         self._record(DEFAULT, first)
 
-    def _first_trial(self) -> tuple[Outcome, list[str]]:
+    def _first_trial(self) -> tuple[TrialResult, list[str]]:
         runner, left_s = self._runner, self._left_s
         first = runner.run({}, left_s, "inspect")
         if first.problem == "failed":
@@ -72,7 +72,7 @@ class Search:
         if first.problem == "no steps" and first.status == 0 and not runner.pattern:
             runner.whole_process = True
             note = "The script never steps, as far as can be seen, so its whole run is timed, start-up included."
-            return Outcome(first.facts["run_s"], first.duration_s, None, 0, facts=first.facts), [note]
+            return TrialResult(first.facts["run_s"], first.duration_s, None, 0, facts=first.facts), [note]
         if first.problem:
             waited = f"the budget of {left_s:.0f} s"
             if first.problem == "hung":
@@ -114,7 +114,7 @@ class Search:
         if outcome.step_s or outcome.problem == "failed" or (self._left_s > 0 and not self._runner.interrupts):
             self._record(setting, outcome)
 
-    def _record(self, setting: Setting, outcome: Outcome) -> None:
+    def _record(self, setting: Setting, outcome: TrialResult) -> None:
         self._result.log.append((setting, outcome))
         self._scores.paired = self._runner.has_yardstick
         if outcome.step_s:

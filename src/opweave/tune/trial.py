@@ -22,7 +22,7 @@ _IDLE_SHARE = 0.05
 Problem = Literal["failed", "hung", "no steps", "interrupted"]
 
 
-class Trial:
+class TrialProcess:
     def __init__(
         self,
         command: Sequence[str],

@@ -7,7 +7,7 @@ import onnx
 
 from opweave.core.estimates import estimate_s
 from opweave.formats.onnx.shapes import STAND_INS
-from opweave.formats.onnx.tensors import Inputs, Tensor, attributes
+from opweave.formats.onnx.tensors import Inputs, OnnxTensor, attributes
 
 _MOVE_NO_DATA = {"Constant", "Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"}
 _READ_WHAT_THEY_WRITE = {
@@ -20,7 +20,7 @@ _READ_WHAT_THEY_WRITE = {
 }
 
 
-def node_s(node: onnx.NodeProto, inputs: Inputs, outputs: Sequence[Tensor]) -> float:
+def node_s(node: onnx.NodeProto, inputs: Inputs, outputs: Sequence[OnnxTensor]) -> float:
     if node.op_type in _MOVE_NO_DATA:
         return estimate_s()
     written_bytes = sum(tensor.size_bytes for name, tensor in zip(node.output, outputs, strict=True) if name)

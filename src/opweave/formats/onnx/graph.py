@@ -20,20 +20,20 @@ from opweave.formats.onnx.structure import (
     unique_names,
     with_functions_inlined,
 )
-from opweave.formats.onnx.tensors import Inputs, Tensor, attributes, stored_tensor, typed_tensor
+from opweave.formats.onnx.tensors import Inputs, OnnxTensor, attributes, stored_tensor, typed_tensor
 from opweave.formats.records import FileInput, FileOp, GraphFile, Source
 
 _SMALL_ELEMENTS = 16  # Up to this, a Constant or an integer tensor is a setting (a shape, pads, scales), not a weight.
 _INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 
-_Scope = ChainMap[str, Tensor]
+_Scope = ChainMap[str, OnnxTensor]
 
 
 @dataclass(frozen=True, slots=True)
 class _Step:
     op: FileOp  # Without its edges.
-    reads: list[Tensor]
-    writes: list[Tensor]
+    reads: list[OnnxTensor]
+    writes: list[OnnxTensor]
 
 
 def read_model(data: bytes) -> GraphFile:
@@ -59,7 +59,7 @@ class _Walk:
 
     def __init__(self, opsets: dict[str, int]) -> None:
         self._opsets = opsets
-        self._makers: dict[Tensor, FileOp] = {}  # Of weights that a node makes.
+        self._makers: dict[OnnxTensor, FileOp] = {}  # Of weights that a node makes.
         self._symbolic_inputs: list[str] = []
         self._guessed: Counter[str] = Counter()
         self._with_bodies = 0
@@ -78,7 +78,7 @@ class _Walk:
             )
         return notes
 
-    def graph(self, graph: onnx.GraphProto, outer: _Scope, arguments: Inputs) -> tuple[list[_Step], list[Tensor]]:
+    def graph(self, graph: onnx.GraphProto, outer: _Scope, arguments: Inputs) -> tuple[list[_Step], list[OnnxTensor]]:
         """Its steps and its outputs."""
         scope = outer.new_child(_initializers(graph))
         for at, value in enumerate(graph.input):
@@ -118,14 +118,14 @@ class _Walk:
         scope.update(written)
         return _Step(op, list(reads.values()), list(written.values()))
 
-    def _claim_weight(self, op: FileOp, tensor: Tensor) -> None:
+    def _claim_weight(self, op: FileOp, tensor: OnnxTensor) -> None:
         if tensor.weight_bytes and (maker := self._makers.get(tensor)):
             maker.colocate = op.colocate = op.name
             maker.layer = op.layer
         op.parameter_bytes += tensor.weight_bytes
         tensor.weight_bytes = 0
 
-    def _mark_constants(self, node: onnx.NodeProto, op: FileOp, inputs: Inputs, outputs: list[Tensor]) -> None:
+    def _mark_constants(self, node: onnx.NodeProto, op: FileOp, inputs: Inputs, outputs: list[OnnxTensor]) -> None:
         if not (inputs or node.op_type == "Constant") or not all(tensor.is_constant for tensor in inputs if tensor):
             return
         for tensor in outputs:
@@ -137,7 +137,7 @@ class _Walk:
                 op.seconds = estimate_s()
 
     def _bodies_s(
-        self, node: onnx.NodeProto, op: FileOp, scope: _Scope, inputs: Inputs, outputs: list[Tensor]
+        self, node: onnx.NodeProto, op: FileOp, scope: _Scope, inputs: Inputs, outputs: list[OnnxTensor]
     ) -> float:
         """The time of the node's bodies. They also give it parameters, and the shapes that ONNX leaves open."""
         self._with_bodies += 1
@@ -156,11 +156,11 @@ class _Walk:
             if output.is_guess and is_carried:
                 outputs[at] = replace(result, value=result.value if is_taken else None, is_constant=False)
             elif output.is_guess and node.op_type == "Loop":
-                outputs[at] = Tensor(result.element_type, (1, *result.shape), is_guess=True)
+                outputs[at] = OnnxTensor(result.element_type, (1, *result.shape), is_guess=True)
         return estimate_s() + seconds
 
 
-def _initializers(graph: onnx.GraphProto) -> dict[str, Tensor]:
+def _initializers(graph: onnx.GraphProto) -> dict[str, OnnxTensor]:
     tensors = {stored.name: stored_tensor(stored) for stored in graph.initializer}
     for tensor in tensors.values():
         tensor.weight_bytes = 0 if _is_setting(tensor) else tensor.size_bytes
@@ -170,7 +170,7 @@ def _initializers(graph: onnx.GraphProto) -> dict[str, Tensor]:
     return tensors
 
 
-def _is_setting(tensor: Tensor) -> bool:
+def _is_setting(tensor: OnnxTensor) -> bool:
     return tensor.element_type in _INDEX_TYPES and tensor.elements <= _SMALL_ELEMENTS
 
 
@@ -183,7 +183,8 @@ def _is_taken(node: onnx.NodeProto, body: onnx.GraphProto, inputs: Inputs) -> bo
 def _body_arguments(node: onnx.NodeProto, inputs: Inputs) -> Inputs:
     """What a body gets in its first iteration, without values, which differ from one iteration to the next."""
     arguments = [
-        Tensor(tensor.element_type, tensor.shape, container=tensor.container) if tensor else None for tensor in inputs
+        OnnxTensor(tensor.element_type, tensor.shape, container=tensor.container) if tensor else None
+        for tensor in inputs
     ]
     if node.op_type == "Loop":
         return [None, None, *arguments[2:]]
@@ -200,7 +201,7 @@ def _body_arguments(node: onnx.NodeProto, inputs: Inputs) -> Inputs:
 def _connect(steps: Sequence[_Step]) -> None:
     """Adds the edges. An operator has one output, so a node's most read tensor is that, and the others travel apart."""
     readers = Counter(tensor for step in steps for tensor in step.reads)
-    edges: dict[Tensor, str | FileInput] = {}
+    edges: dict[OnnxTensor, str | FileInput] = {}
     for step in steps:
         step.op.inputs = [edges[tensor] for tensor in step.reads if tensor in edges]
         if step.writes:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import TensorProto, helper, numpy_helper, shape_inference
 
-from opweave.formats.onnx.tensors import Inputs, Tensor, attributes, constant_tensor, dimensions, typed_tensor
+from opweave.formats.onnx.tensors import Inputs, OnnxTensor, attributes, constant_tensor, dimensions, typed_tensor
 from opweave.formats.onnx.values import fill_values
 
 # ONNX Runtime's fused and quantised operators: the standard one with the same output shape, and the inputs it takes.
@@ -34,8 +34,8 @@ def infer_outputs(
     inputs: Inputs,
     opsets: Mapping[str, int],
     declared: Mapping[str, onnx.TypeProto],
-    captured: Mapping[str, Tensor],
-) -> list[Tensor]:
+    captured: Mapping[str, OnnxTensor],
+) -> list[OnnxTensor]:
     """A tensor for each output. `captured` holds the outer tensors that the node's bodies read."""
     if node.op_type == "Constant":
         return [constant_tensor(node) for _ in node.output]
@@ -46,7 +46,7 @@ def infer_outputs(
 
 
 def _infer(
-    node: onnx.NodeProto, inputs: Inputs, opsets: Mapping[str, int], captured: Mapping[str, Tensor]
+    node: onnx.NodeProto, inputs: Inputs, opsets: Mapping[str, int], captured: Mapping[str, OnnxTensor]
 ) -> dict[str, onnx.TypeProto]:
     known = {name: tensor for name, tensor in zip(node.input, inputs, strict=True) if tensor}
     domain = "" if node.domain == "ai.onnx" else node.domain
@@ -73,7 +73,7 @@ def _infer_extension(node: onnx.NodeProto, inputs: Inputs) -> dict[str, onnx.Typ
         stand_in = helper.make_node(op_type, [str(at) for at in range(len(operands))], node.output)
         allowed = onnx.defs.get_schema(op_type, _STAND_IN_OPSET).attributes
         stand_in.attribute.extend(attribute for attribute in node.attribute if attribute.name in allowed)
-        floats = [Tensor(TensorProto.FLOAT, tensor.shape) if tensor else None for tensor in operands]
+        floats = [OnnxTensor(TensorProto.FLOAT, tensor.shape) if tensor else None for tensor in operands]
         types = _infer(stand_in, floats, {"": _STAND_IN_OPSET}, {})
         for type_proto in types.values() if node.op_type != "MatMulIntegerToFloat" else ():
             type_proto.tensor_type.elem_type = first.element_type
@@ -85,7 +85,7 @@ def _infer_extension(node: onnx.NodeProto, inputs: Inputs) -> dict[str, onnx.Typ
     return {}
 
 
-def _best(inferred: onnx.TypeProto | None, declared: onnx.TypeProto | None, inputs: Inputs) -> Tensor:
+def _best(inferred: onnx.TypeProto | None, declared: onnx.TypeProto | None, inputs: Inputs) -> OnnxTensor:
     inferred_sizes, declared_sizes = dimensions(inferred), dimensions(declared)
     if inferred and inferred_sizes is not None:
         tensor = typed_tensor(inferred)
@@ -99,6 +99,6 @@ def _best(inferred: onnx.TypeProto | None, declared: onnx.TypeProto | None, inpu
         return typed_tensor(declared)
     present = [tensor for tensor in inputs if tensor]
     activations = [tensor for tensor in present if not tensor.is_constant] or present
-    like = max(activations, key=lambda tensor: tensor.elements, default=Tensor(TensorProto.FLOAT, ()))
+    like = max(activations, key=lambda tensor: tensor.elements, default=OnnxTensor(TensorProto.FLOAT, ()))
     typed = typed_tensor(inferred) if inferred and inferred.WhichOneof("value") else like
-    return Tensor(typed.element_type, like.shape, is_guess=True, container=typed.container)
+    return OnnxTensor(typed.element_type, like.shape, is_guess=True, container=typed.container)

@@ -25,7 +25,7 @@ Array = NDArray[Any]
 
 
 @dataclass(eq=False, slots=True)
-class Tensor:
+class OnnxTensor:
     element_type: int
     shape: tuple[int, ...]
     value: Array | None = None
@@ -50,13 +50,13 @@ class Tensor:
         return self.container or helper.make_tensor_type_proto(self.element_type, self.shape)
 
 
-Inputs = Sequence[Tensor | None]  # None is an optional input that is left out.
+Inputs = Sequence[OnnxTensor | None]  # None is an optional input that is left out.
 
 
-def stored_tensor(stored: TensorProto | onnx.SparseTensorProto) -> Tensor:
+def stored_tensor(stored: TensorProto | onnx.SparseTensorProto) -> OnnxTensor:
     if isinstance(stored, onnx.SparseTensorProto):
-        return Tensor(stored.values.data_type, tuple(stored.dims), is_constant=True)
-    tensor = Tensor(stored.data_type, tuple(stored.dims), is_constant=True)
+        return OnnxTensor(stored.values.data_type, tuple(stored.dims), is_constant=True)
+    tensor = OnnxTensor(stored.data_type, tuple(stored.dims), is_constant=True)
     # For external data, `to_array` would open whichever file the model names.
     if tensor.elements <= MAX_VALUE_ELEMENTS and stored.data_location != TensorProto.EXTERNAL:
         with contextlib.suppress(Exception):  # Stripped models keep their weights' shapes only.
@@ -72,11 +72,11 @@ def dimensions(type_proto: onnx.TypeProto | None) -> list[int | None] | None:
     return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor_type.shape.dim]
 
 
-def typed_tensor(type_proto: onnx.TypeProto) -> Tensor:
+def typed_tensor(type_proto: onnx.TypeProto) -> OnnxTensor:
     """A tensor of that type, with 1 for each dimension without a number."""
     sizes = dimensions(type_proto)
     is_container = type_proto.WhichOneof("value") in ("sequence_type", "optional_type")
-    return Tensor(
+    return OnnxTensor(
         _tensor_type(type_proto).elem_type or TensorProto.FLOAT,
         tuple(1 if size is None else size for size in sizes or ()),
         is_guess=sizes is None or None in sizes,
@@ -88,14 +88,14 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute if attribute.type}
 
 
-def constant_tensor(node: onnx.NodeProto) -> Tensor:
+def constant_tensor(node: onnx.NodeProto) -> OnnxTensor:
     """The output of a Constant node."""
     value = next(iter(attributes(node).values()), 0)
     if isinstance(value, TensorProto | onnx.SparseTensorProto):
         return stored_tensor(value)
     array = np.asarray(value)
     if array.dtype.kind not in "if":
-        return Tensor(TensorProto.STRING, array.shape, is_constant=True)
+        return OnnxTensor(TensorProto.STRING, array.shape, is_constant=True)
     return stored_tensor(numpy_helper.from_array(array.astype(np.float32 if array.dtype.kind == "f" else np.int64)))
 
 

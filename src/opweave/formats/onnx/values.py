@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from opweave.formats.onnx.tensors import MAX_VALUE_ELEMENTS, Array, Inputs, Tensor, attributes, stored_tensor
+from opweave.formats.onnx.tensors import MAX_VALUE_ELEMENTS, Array, Inputs, OnnxTensor, attributes, stored_tensor
 
 _SAME_ELEMENTS = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -42,7 +42,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
-def fill_values(node: onnx.NodeProto, inputs: Inputs, outputs: list[Tensor]) -> None:
+def fill_values(node: onnx.NodeProto, inputs: Inputs, outputs: list[OnnxTensor]) -> None:
     """Gives small outputs their values, where those follow from what is known."""
     if not outputs or any(output.is_guess or output.elements > MAX_VALUE_ELEMENTS for output in outputs):
         return
@@ -57,7 +57,7 @@ def fill_values(node: onnx.NodeProto, inputs: Inputs, outputs: list[Tensor]) -> 
         return  # The node makes no sense for these inputs, so its value stays unknown.
 
 
-def _values(node: onnx.NodeProto, inputs: Inputs, outputs: list[Tensor]) -> list[Any]:
+def _values(node: onnx.NodeProto, inputs: Inputs, outputs: list[OnnxTensor]) -> list[Any]:
     values: list[Any] = [tensor.value if tensor else None for tensor in inputs]
     options, shape = attributes(node), outputs[0].shape
     axis = options.get("axis", 0)

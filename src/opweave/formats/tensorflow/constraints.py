@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from opweave.core.groups import Groups
-from opweave.formats.tensorflow.nodes import Node
+from opweave.formats.tensorflow.nodes import TfNode
 from opweave.formats.tensorflow.weights import Weights
 
 _KIND = re.compile(r"(?:^|/)(?:device:(?:xla_)?([a-z_]+)|(cpu|gpu|tpu)(?=:|/|$))")
@@ -24,7 +24,7 @@ def device_kind(device: str) -> str:
     return (match[1] or match[2]) if match else ""
 
 
-def find_constraints(nodes: dict[str, Node], weights: Weights, idle: set[str]) -> Constraints:
+def find_constraints(nodes: dict[str, TfNode], weights: Weights, idle: set[str]) -> Constraints:
     groups: Groups[str] = Groups()
     for name, node in nodes.items():
         for other in _located_with(node) + weights.touched.get(name, []):
@@ -49,6 +49,6 @@ def find_constraints(nodes: dict[str, Node], weights: Weights, idle: set[str]) -
     return constraints
 
 
-def _located_with(node: Node) -> list[str]:
+def _located_with(node: TfNode) -> list[str]:
     classes = node.attrs["_class"].list.s if "_class" in node.attrs else []
     return [node.prefix + text[5:].decode(errors="replace") for text in classes if text.startswith(b"loc:@")]

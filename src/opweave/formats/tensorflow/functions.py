@@ -10,7 +10,7 @@ from typing import Any
 
 from opweave.core.errors import OpweaveError
 from opweave.formats.limits import MAX_NESTING, MAX_OPS
-from opweave.formats.tensorflow.nodes import Node, Output, node_from, words
+from opweave.formats.tensorflow.nodes import Output, TfNode, node_from, words
 
 CALLS = words("PartitionedCall StatefulPartitionedCall TPUPartitionedCall")
 _LOOPS = words("While StatelessWhile")
@@ -35,7 +35,7 @@ _OUTPUT_NAMES = {
 
 @dataclass(slots=True)
 class Inlined:
-    nodes: list[Node]
+    nodes: list[TfNode]
     counts: Counter[str] = field(default_factory=Counter)  # Of "calls", "loops" and "branches".
 
 
@@ -115,7 +115,7 @@ class _Inliner:
     taken: set[str]
     aliases: dict[Output, Output] = field(default_factory=dict)
 
-    def expand(self, call: Node) -> None:
+    def expand(self, call: TfNode) -> None:
         functions = [self.library[name] for name in _callees(call.op, call.attrs, self.library)]
         ends: list[str] = []
         if call.op in _BRANCHES:
@@ -128,7 +128,7 @@ class _Inliner:
             ]
             results = []
             for index, choices in enumerate(zip(*branches, strict=False)):
-                merge = Node(self._free(f"{call.name}/output_{index}"), "Merge", {}, call.device, f"{call.name}/")
+                merge = TfNode(self._free(f"{call.name}/output_{index}"), "Merge", {}, call.device, f"{call.name}/")
                 merge.inputs, merge.after = list(choices), list(gate)
                 self.result.nodes.append(merge)
                 results.append((merge.name, 0))
@@ -144,7 +144,7 @@ class _Inliner:
         call.op, call.attrs, call.inputs, call.after = "NoOp", {}, [], call.after + ends
 
     def _copy(
-        self, function: Any, call: Node, prefix: str, arguments: list[Output], gate: list[str], ends: list[str]
+        self, function: Any, call: TfNode, prefix: str, arguments: list[Output], gate: list[str], ends: list[str]
     ) -> list[Output]:
         """Add one copy of a body, which starts after `gate`. Returns its results, and adds its last nodes to `ends`."""
         title = f"the function {function.signature.name!r}"
@@ -155,7 +155,7 @@ class _Inliner:
             )
         bound = dict(zip(parameters, arguments, strict=True))
         body = {
-            node.name: Node(self._free(prefix + node.name), node.op, node.attr, node.device or call.device, prefix)
+            node.name: TfNode(self._free(prefix + node.name), node.op, node.attr, node.device or call.device, prefix)
             for node in function.node_def
         }
         if len(body) < len(function.node_def):

@@ -8,7 +8,7 @@ from opweave.formats.records import FileInput, FileOp, GraphFile, Source
 from opweave.formats.tensorflow.constraints import find_constraints
 from opweave.formats.tensorflow.functions import inline_functions
 from opweave.formats.tensorflow.layout_rules import GATHERS
-from opweave.formats.tensorflow.nodes import SWITCHES, Node, Output, in_order
+from opweave.formats.tensorflow.nodes import SWITCHES, Output, TfNode, in_order
 from opweave.formats.tensorflow.roles import find_phases, layer_of, outside_the_step
 from opweave.formats.tensorflow.shapes import Shapes, infer_shapes
 from opweave.formats.tensorflow.weights import Weights, find_weights
@@ -59,13 +59,13 @@ def read_graph(
     return GraphFile(source=Source(kind=f"TensorFlow {kind}", times="estimated", counts=counts, notes=notes), ops=ops)
 
 
-def _idle_op(node: Node) -> FileOp:
+def _idle_op(node: TfNode) -> FileOp:
     """It keeps its edges, but in a step it neither works nor receives anything."""
     inputs: list[str | FileInput] = [FileInput(name, 0) for name in dict.fromkeys(name for name, _ in node.inputs)]
     return FileOp(name=node.name, seconds=0.0, type=node.op, inputs=inputs, after=list(dict.fromkeys(node.after)))
 
 
-def _working_op(node: Node, nodes: dict[str, Node], shapes: Shapes, weights: Weights) -> FileOp:
+def _working_op(node: TfNode, nodes: dict[str, TfNode], shapes: Shapes, weights: Weights) -> FileOp:
     def sent_bytes(source: Output) -> int:
         return 0 if shapes.is_handle(source) else shapes.of(source).size_bytes
 

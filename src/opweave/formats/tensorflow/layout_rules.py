@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 from itertools import accumulate
 
-from opweave.formats.tensorflow.nodes import Node, words
-from opweave.formats.tensorflow.tensors import Shape, Tensor, vector
+from opweave.formats.tensorflow.nodes import TfNode, words
+from opweave.formats.tensorflow.tensors import Shape, TfTensor, vector
 
 GATHERS = words("Gather GatherV2 ResourceGather")
 _MAX_OUTPUTS = 4096
@@ -24,63 +24,63 @@ def _with_axis(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis:])
 
 
-def _joined(tensors: list[Tensor]) -> tuple[int, ...] | None:
+def _joined(tensors: list[TfTensor]) -> tuple[int, ...] | None:
     if any(tensor.values is None or len(tensor.dims) > 1 for tensor in tensors):
         return None
     return tuple(value for tensor in tensors for value in tensor.ints)
 
 
-def _reshape(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _reshape(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     shape = inputs[1].ints
     if -1 in shape and inputs[0].shape is not None:
         rest = math.prod(size for size in shape if size != -1)
         shape = _resized(shape, shape.index(-1), max(inputs[0].elements // rest, 1))
-    return [Tensor(shape, values=inputs[0].values)]
+    return [TfTensor(shape, values=inputs[0].values)]
 
 
-def _squeeze(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _squeeze(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     shape = inputs[0].dims
     axes = {axis % len(shape) for axis in node.numbers("squeeze_dims")}
     kept = tuple(size for axis, size in enumerate(shape) if (axis not in axes if axes else size != 1))
-    return [Tensor(kept, values=inputs[0].values)]
+    return [TfTensor(kept, values=inputs[0].values)]
 
 
-def _concat(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _concat(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     (axis,), parts = (inputs[0].ints, inputs[1:]) if node.op == "Concat" else (inputs[-1].ints, inputs[:-1])
-    return [Tensor(_resized(parts[0].dims, axis, sum(part.dims[axis] for part in parts)), values=_joined(parts))]
+    return [TfTensor(_resized(parts[0].dims, axis, sum(part.dims[axis] for part in parts)), values=_joined(parts))]
 
 
-def _concat_offsets(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _concat_offsets(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     (axis,), shapes = inputs[0].ints, [tensor.ints for tensor in inputs[1:]]
     offsets = accumulate((shape[axis] for shape in shapes[:-1]), initial=0)
     return [vector(_resized((0,) * len(shapes[0]), axis, offset)) for offset in offsets]
 
 
-def _split(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _split(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     if node.op == "Split":
         (axis,), shape, count = inputs[0].ints, inputs[1].dims, node.number("num_split")
-        return [Tensor(_resized(shape, axis, shape[axis] // count))] * min(count, _MAX_OUTPUTS)
+        return [TfTensor(_resized(shape, axis, shape[axis] // count))] * min(count, _MAX_OUTPUTS)
     shape, sizes, (axis,) = inputs[0].dims, inputs[1].ints, inputs[2].ints
-    return [Tensor(_resized(shape, axis, shape[axis] - sum(sizes) - 1 if size < 0 else size)) for size in sizes]
+    return [TfTensor(_resized(shape, axis, shape[axis] - sum(sizes) - 1 if size < 0 else size)) for size in sizes]
 
 
-def _unpack(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _unpack(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     if inputs[0].values and len(inputs[0].dims) == 1:
-        return [Tensor((), values=(value,)) for value in inputs[0].ints]
-    return [Tensor(_resized(inputs[0].dims, node.number("axis")))] * min(node.number("num"), _MAX_OUTPUTS)
+        return [TfTensor((), values=(value,)) for value in inputs[0].ints]
+    return [TfTensor(_resized(inputs[0].dims, node.number("axis")))] * min(node.number("num"), _MAX_OUTPUTS)
 
 
-def _slice(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _slice(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     whole, starts, sizes = inputs[0], inputs[1].values, inputs[2].ints
     if -1 in sizes:
         columns = zip(whole.dims, inputs[1].ints, sizes, strict=True)
         sizes = tuple(full - start if size == -1 else size for full, start, size in columns)
     if whole.values and starts and len(sizes) == 1:
         return [vector(whole.ints[starts[0] : starts[0] + sizes[0]])]
-    return [Tensor(sizes)]
+    return [TfTensor(sizes)]
 
 
-def _strided_slice(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _strided_slice(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     left, strides = list(inputs[0].dims), inputs[3].ints
     values = inputs[0].values if len(left) == 1 else None
     shape: list[int] = []
@@ -102,18 +102,18 @@ def _strided_slice(node: Node, inputs: list[Tensor]) -> list[Tensor]:
             )
             shape.append(len(range(left.pop(0))[part]))
             values = values and values[part]
-    return [Tensor(tuple(shape + left), values=values)]
+    return [TfTensor(tuple(shape + left), values=values)]
 
 
-def _gather(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _gather(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     table, indices, batch_dims = inputs[0], inputs[1], node.number("batch_dims")
     axis = inputs[2].ints[0] if node.op == "GatherV2" else batch_dims
     is_known = table.values and indices.values is not None and len(table.dims) == 1
     values = tuple(table.ints[index] for index in indices.ints) if is_known else None
-    return [Tensor(_resized(table.dims, axis, *indices.dims[batch_dims:]), values=values)]
+    return [TfTensor(_resized(table.dims, axis, *indices.dims[batch_dims:]), values=values)]
 
 
-def _stitch(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _stitch(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     half = len(inputs) // 2
     pairs = zip(inputs[:half], inputs[half:], strict=True)
     merged = {index: value for indices, part in pairs for index, value in zip(indices.ints, part.ints, strict=True)}
@@ -124,24 +124,24 @@ def _padded(shape: Shape, margins: tuple[int, ...], sign: int = 1) -> Shape:
     return tuple(size + sign * sum(margins[2 * axis : 2 * axis + 2]) for axis, size in enumerate(shape))
 
 
-def _space_and_batch(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _space_and_batch(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     """The two halves of a dilated convolution."""
     (batch, *rest), block, margins = inputs[0].dims, inputs[1].ints, inputs[2].ints
     if node.op == "SpaceToBatchND":
         space = tuple(size // step for size, step in zip(_padded(tuple(rest), margins), block, strict=False))
-        return [Tensor((batch * math.prod(block), *space, *rest[len(block) :]))]
+        return [TfTensor((batch * math.prod(block), *space, *rest[len(block) :]))]
     space = _padded(tuple(size * step for size, step in zip(rest, block, strict=False)), margins, -1)
-    return [Tensor((batch // math.prod(block), *space, *rest[len(block) :]))]
+    return [TfTensor((batch // math.prod(block), *space, *rest[len(block) :]))]
 
 
-RULES_BY_OPS: dict[frozenset[str], Callable[[Node, list[Tensor]], list[Tensor]]] = {
+RULES_BY_OPS: dict[frozenset[str], Callable[[TfNode, list[TfTensor]], list[TfTensor]]] = {
     words("Reshape"): _reshape,
     words("Squeeze"): _squeeze,
     words("ExpandDims"): lambda node, inputs: [
-        Tensor(_with_axis(inputs[0].dims, inputs[1].ints[0], 1), values=inputs[0].values)
+        TfTensor(_with_axis(inputs[0].dims, inputs[1].ints[0], 1), values=inputs[0].values)
     ],
     words("Pack"): lambda node, inputs: [
-        Tensor(_with_axis(inputs[0].dims, node.number("axis"), len(inputs)), values=_joined(inputs))
+        TfTensor(_with_axis(inputs[0].dims, node.number("axis"), len(inputs)), values=_joined(inputs))
     ],
     words("Unpack"): _unpack,
     words("Concat ConcatV2"): _concat,
@@ -150,19 +150,19 @@ RULES_BY_OPS: dict[frozenset[str], Callable[[Node, list[Tensor]], list[Tensor]]]
     words("Slice"): _slice,
     words("StridedSlice"): _strided_slice,
     GATHERS: _gather,
-    words("GatherNd"): lambda node, inputs: [Tensor(inputs[1].dims[:-1] + inputs[0].dims[inputs[1].dims[-1] :])],
+    words("GatherNd"): lambda node, inputs: [TfTensor(inputs[1].dims[:-1] + inputs[0].dims[inputs[1].dims[-1] :])],
     words("DynamicStitch"): _stitch,
-    words("Transpose"): lambda node, inputs: [Tensor(tuple(inputs[0].dims[axis] for axis in inputs[1].ints))],
+    words("Transpose"): lambda node, inputs: [TfTensor(tuple(inputs[0].dims[axis] for axis in inputs[1].ints))],
     words("InvertPermutation"): lambda node, inputs: [vector(map(inputs[0].ints.index, range(len(inputs[0].ints))))],
     words("Tile"): lambda node, inputs: [
-        Tensor(tuple(size * times for size, times in zip(inputs[0].dims, inputs[1].ints, strict=True)))
+        TfTensor(tuple(size * times for size, times in zip(inputs[0].dims, inputs[1].ints, strict=True)))
     ],
-    words("Pad PadV2 MirrorPad"): lambda node, inputs: [Tensor(_padded(inputs[0].dims, inputs[1].ints))],
+    words("Pad PadV2 MirrorPad"): lambda node, inputs: [TfTensor(_padded(inputs[0].dims, inputs[1].ints))],
     words("SpaceToBatchND BatchToSpaceND"): _space_and_batch,
     # A tensor list has the shape of one item.
-    words("TensorListFromTensor"): lambda node, inputs: [Tensor(inputs[0].dims[1:])],
-    words("TensorListGetItem"): lambda node, inputs: [Tensor(inputs[0].shape)],
-    words("TensorListSetItem TensorListPushBack"): lambda node, inputs: [Tensor(inputs[-1].shape)],
-    words("TensorListPopBack"): lambda node, inputs: [Tensor(inputs[0].shape)] * 2,
-    words("TensorListStack"): lambda node, inputs: [Tensor((node.number("num_elements", -1), *inputs[0].dims))],
+    words("TensorListFromTensor"): lambda node, inputs: [TfTensor(inputs[0].dims[1:])],
+    words("TensorListGetItem"): lambda node, inputs: [TfTensor(inputs[0].shape)],
+    words("TensorListSetItem TensorListPushBack"): lambda node, inputs: [TfTensor(inputs[-1].shape)],
+    words("TensorListPopBack"): lambda node, inputs: [TfTensor(inputs[0].shape)] * 2,
+    words("TensorListStack"): lambda node, inputs: [TfTensor((node.number("num_elements", -1), *inputs[0].dims))],
 }

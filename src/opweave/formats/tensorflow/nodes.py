@@ -29,7 +29,7 @@ def words(text: str) -> frozenset[str]:
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class TfNode:
     name: str
     op: str
     attrs: Any  # A map from name to AttrValue.
@@ -73,8 +73,8 @@ def parse_output(text: str) -> Output:
     return (match[1], int(match[2])) if match else (text, 0)
 
 
-def node_from(definition: Any) -> Node:
-    node = Node(definition.name, definition.op, definition.attr, definition.device)
+def node_from(definition: Any) -> TfNode:
+    node = TfNode(definition.name, definition.op, definition.attr, definition.device)
     for text in definition.input:
         if text.startswith("^"):
             node.after.append(text[1:])
@@ -83,12 +83,12 @@ def node_from(definition: Any) -> Node:
     return node
 
 
-def in_order(nodes: Iterable[Node], cut_cycles: bool = False) -> tuple[dict[str, Node], bool]:
+def in_order(nodes: Iterable[TfNode], cut_cycles: bool = False) -> tuple[dict[str, TfNode], bool]:
     """The nodes by name, each after its inputs, and whether loops had to be opened to get there.
 
     Any other cycle is an error, unless `cut_cycles` allows dropping the edge that closes it.
     """
-    by_name: dict[str, Node] = {}
+    by_name: dict[str, TfNode] = {}
     for node in nodes:
         if not node.name or not node.op:
             raise OpweaveError(f"node number {len(by_name) + 1} has no {'op' if node.name else 'name'}")
@@ -109,7 +109,7 @@ def in_order(nodes: Iterable[Node], cut_cycles: bool = False) -> tuple[dict[str,
         cycle = [names[number] for number in (*error.cycle, error.cycle[0])]
         shown = " -> ".join(cycle[:12]) + (" -> ..." if len(cycle) > 12 else "")
         raise OpweaveError(f"these nodes form a cycle that is not a TensorFlow loop: {shown}") from None
-    ordered: dict[str, Node] = {}
+    ordered: dict[str, TfNode] = {}
     for number in order:
         node = by_name[names[number]]
         if cut_cycles:
@@ -119,7 +119,7 @@ def in_order(nodes: Iterable[Node], cut_cycles: bool = False) -> tuple[dict[str,
     return ordered, has_loops
 
 
-def _open_loops(nodes: dict[str, Node]) -> bool:
+def _open_loops(nodes: dict[str, TfNode]) -> bool:
     """Drop each edge from NextIteration to Merge. Its Exit waits for it instead, or nothing would wait for the body.
 
     Enter -> Merge -> Switch -> body -> NextIteration
@@ -137,8 +137,8 @@ def _open_loops(nodes: dict[str, Node]) -> bool:
     return any(dropped.values())
 
 
-def consumers_of(nodes: dict[str, Node], control: bool) -> dict[str, list[Node]]:
-    consumers: dict[str, list[Node]] = {name: [] for name in nodes}
+def consumers_of(nodes: dict[str, TfNode], control: bool) -> dict[str, list[TfNode]]:
+    consumers: dict[str, list[TfNode]] = {name: [] for name in nodes}
     for node in nodes.values():
         for name in node.predecessors() if control else (name for name, _ in node.inputs):
             consumers[name].append(node)

@@ -4,7 +4,7 @@ import re
 
 from opweave.core.graph import Phase
 from opweave.formats.tensorflow.functions import CALLS
-from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, Node, consumers_of, words
+from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, TfNode, consumers_of, words
 from opweave.formats.tensorflow.shape_rules import FILTER_GRADIENTS, MATRIX_PRODUCTS
 from opweave.formats.tensorflow.weights import APPLY, OPTIMIZERS, Weights
 
@@ -20,7 +20,7 @@ _ASSIGNMENTS = words("Assign AssignVariableOp")
 _HANDS_ON_GRADIENT = FORWARDERS | words("Reshape AddN Cast")
 
 
-def outside_the_step(nodes: dict[str, Node], unused_calls: frozenset[str]) -> set[str]:
+def outside_the_step(nodes: dict[str, TfNode], unused_calls: frozenset[str]) -> set[str]:
     """Initialisers, savers and restorers, and whatever serves only them."""
     consumers = consumers_of(nodes, control=True)
     fixed: set[str] = set()  # Computed from constants and random numbers alone.
@@ -49,7 +49,7 @@ def outside_the_step(nodes: dict[str, Node], unused_calls: frozenset[str]) -> se
     return idle
 
 
-def find_phases(nodes: dict[str, Node], idle: set[str], weights: Weights) -> dict[str, Phase]:
+def find_phases(nodes: dict[str, TfNode], idle: set[str], weights: Weights) -> dict[str, Phase]:
     """Nodes outside the step, and summaries, have no phase."""
     phases: dict[str, Phase] = {}
     past_gradient: set[str] = set()
@@ -85,13 +85,13 @@ def find_phases(nodes: dict[str, Node], idle: set[str], weights: Weights) -> dic
     return phases
 
 
-def _follows(node: Node, gradients: set[str]) -> bool:
+def _follows(node: TfNode, gradients: set[str]) -> bool:
     """A loop's forward pass waits for pushes in the gradient scope, so a control edge alone proves little."""
     ends_step = node.op in ("NoOp", "Assign", "AssignAdd", "AssignVariableOp", "AssignAddVariableOp")
     return any(name in gradients for name in (node.predecessors() if ends_step else dict(node.inputs)))
 
 
-def _is_weight_gradient(node: Node, nodes: dict[str, Node], weights: Weights) -> bool:
+def _is_weight_gradient(node: TfNode, nodes: dict[str, TfNode], weights: Weights) -> bool:
     if node.op not in MATRIX_PRODUCTS:
         return node.op in FILTER_GRADIENTS or node.op == "BiasAddGrad"
     # Of the two gradients of a product with a weight, the weight's is the one that does not read it.
@@ -101,12 +101,12 @@ def _is_weight_gradient(node: Node, nodes: dict[str, Node], weights: Weights) ->
     return not any(weights.is_weight(source) for source, _ in node.inputs)
 
 
-def _forward_name(node: Node) -> str:
+def _forward_name(node: TfNode) -> str:
     """`train/gradients/dense/MatMul_grad/MatMul_1` gives `dense/MatMul`; a forward node gives its own name."""
     *scopes, name = _GRADIENT_SCOPE.split(node.local_name)
     match = _GRADIENT_OF.match(name) if scopes else None
     return match[1] if match else name
 
 
-def layer_of(node: Node) -> str:
+def layer_of(node: TfNode) -> str:
     return _forward_name(node).rpartition("/")[0]

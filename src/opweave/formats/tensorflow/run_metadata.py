@@ -3,14 +3,14 @@
 import re
 from typing import Any
 
-from opweave.formats.tensorflow.runs import Execution, Step, name_in_graph
-from opweave.formats.tensorflow.tensors import Tensor, shape_from
+from opweave.formats.tensorflow.runs import Execution, TfStep, name_in_graph
+from opweave.formats.tensorflow.tensors import TfTensor, shape_from
 
 _CALL = re.compile(r"(\w++)\((.*)\)")
 
 
-def step_from(run_metadata: Any) -> Step:
-    step = Step()
+def step_from(run_metadata: Any) -> TfStep:
+    step = TfStep()
     for device in run_metadata.step_stats.dev_stats:
         for stats in device.node_stats:
             name, _, op = name_in_graph(stats.node_name).partition(":")  # A kernel is named `node:Op`.
@@ -21,7 +21,7 @@ def step_from(run_metadata: Any) -> Step:
             step.executions.append(Execution(device.device, name, op, stats.all_start_micros, duration_us, inputs))
             for output in stats.output:
                 tensor = output.tensor_description
-                from_shape = Tensor(shape_from(tensor.shape), tensor.dtype % 100).size_bytes
+                from_shape = TfTensor(shape_from(tensor.shape), tensor.dtype % 100).size_bytes
                 step.output_bytes[name, output.slot] = from_shape or tensor.allocation_description.requested_bytes
     return step
 

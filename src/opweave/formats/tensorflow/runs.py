@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from opweave.core.errors import OpweaveError
 from opweave.formats.limits import MAX_OPS
 from opweave.formats.records import FileInput, FileOp, GraphFile, Profile, Source
-from opweave.formats.tensorflow.nodes import SWITCHES, Node, Output, in_order, parse_output
+from opweave.formats.tensorflow.nodes import SWITCHES, Output, TfNode, in_order, parse_output
 from opweave.formats.tensorflow.roles import find_phases, layer_of
 from opweave.formats.tensorflow.weights import Weights
 
@@ -39,13 +39,13 @@ class Execution:
 
 
 @dataclass(slots=True)
-class Step:
+class TfStep:
     executions: list[Execution] = field(default_factory=list)
     output_bytes: dict[Output, int] = field(default_factory=dict)
 
 
-def read_steps(steps: list[Step], kind: str) -> GraphFile:
-    nodes: dict[str, Node] = {}
+def read_steps(steps: list[TfStep], kind: str) -> GraphFile:
+    nodes: dict[str, TfNode] = {}
     durations_us: list[Counter[str]] = []
     spans_us, kernel_count, copy_count = [], 0, 0
     for step in steps:
@@ -131,14 +131,14 @@ def _totals_us(executions: list[Execution]) -> dict[str, float]:
     return totals
 
 
-def _node_of(run: Execution) -> Node:
-    node = Node(run.name, run.op or "unknown", {}, run.track.partition("/stream:")[0])
+def _node_of(run: Execution) -> TfNode:
+    node = TfNode(run.name, run.op or "unknown", {}, run.track.partition("/stream:")[0])
     node.inputs = [parse_output(text) for text in run.inputs if not text.startswith("^")]
     node.after = [text[1:] for text in run.inputs if text.startswith("^")]
     return node
 
 
-def _connected(nodes: dict[str, Node]) -> dict[str, Node]:
+def _connected(nodes: dict[str, TfNode]) -> dict[str, TfNode]:
     """In order, with only the edges between recorded nodes, and none that closes a cycle."""
 
     def origin(name: str) -> str:

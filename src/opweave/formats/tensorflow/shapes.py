@@ -5,7 +5,7 @@ A size that nothing fixes, usually the batch, is 1 from where it enters, so that
 
 from dataclasses import dataclass, field
 
-from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, VARIABLES, Node, Output, words
+from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, VARIABLES, Output, TfNode, words
 from opweave.formats.tensorflow.shape_rules import RULES
 from opweave.formats.tensorflow.tensors import (
     BOOL,
@@ -17,7 +17,7 @@ from opweave.formats.tensorflow.tensors import (
     RESOURCE,
     VARIANT,
     Shape,
-    Tensor,
+    TfTensor,
     constant_from,
     is_plausible,
     shape_from,
@@ -33,16 +33,16 @@ _DEFAULT_TYPES = {  # Exports strip attributes that have their default value.
 _HANDLES = words("""Stack StackV2 TensorArrayV3 TensorArrayGradV3 Iterator IteratorV2 OneShotIterator
     FIFOQueueV2 PaddingFIFOQueueV2 RandomShuffleQueueV2 HashTableV2""")
 _LIST_WRITES = words("TensorListFromTensor TensorListSetItem TensorListPushBack TensorListReserve EmptyTensorList")
-_UNKNOWN = Tensor()
+_UNKNOWN = TfTensor()
 
 
 @dataclass(slots=True)
 class Shapes:
-    outputs: dict[str, list[Tensor]] = field(default_factory=dict)
+    outputs: dict[str, list[TfTensor]] = field(default_factory=dict)
     handles: set[str] = field(default_factory=set)  # Nodes that give a resource's handle, and not its contents.
     assumed_sizes: bool = False  # Whether some size was taken to be 1.
 
-    def of(self, source: Output) -> Tensor:
+    def of(self, source: Output) -> TfTensor:
         outputs = self.outputs[source[0]]
         return outputs[source[1]] if source[1] < len(outputs) else _UNKNOWN
 
@@ -50,7 +50,7 @@ class Shapes:
         return source[0] in self.handles
 
 
-def infer_shapes(nodes: dict[str, Node]) -> Shapes:
+def infer_shapes(nodes: dict[str, TfNode]) -> Shapes:
     shapes = Shapes()
     for node in nodes.values():
         _assume_one_row(node, shapes)
@@ -71,35 +71,35 @@ def infer_shapes(nodes: dict[str, Node]) -> Shapes:
             if values and (len(values) > MAX_VALUES or max(map(abs, values)) > MAX_ELEMENTS):
                 values = None
             shape = shape if shape is not None and is_plausible(shape) else None
-            outputs.append(Tensor(shape, _dtype(node, port, inputs), values))
+            outputs.append(TfTensor(shape, _dtype(node, port, inputs), values))
         shapes.outputs[node.name] = outputs
         _learn_contents(node, inputs, nodes, shapes)
     return shapes
 
 
-def _assume_one_row(node: Node, shapes: Shapes) -> None:
+def _assume_one_row(node: TfNode, shapes: Shapes) -> None:
     """Old graphs give placeholders no shape at all, but the matrix that one is multiplied by tells its width."""
     if node.op == "MatMul" and len(node.inputs) == 2 and not node.flag("transpose_a", "transpose_b"):
         (name, port), matrix = node.inputs[0], shapes.of(node.inputs[1])
         if port == 0 and matrix.shape and not shapes.of((name, 0)).shape:
-            shapes.outputs[name][:1] = [Tensor((1, matrix.shape[0]), matrix.dtype)]
+            shapes.outputs[name][:1] = [TfTensor((1, matrix.shape[0]), matrix.dtype)]
             shapes.assumed_sizes = True
 
 
-def _derived(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+def _derived(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     if node.op in CONSTANTS:
         return [constant_from(node.attrs["value"].tensor)] if "value" in node.attrs else []
     if node.is_variable_handle and node.op not in VARIABLES:
         held = node.attrs["_handle_shapes"].list.shape if "_handle_shapes" in node.attrs else []
-        return [Tensor(shape_from(held[0]) if held else None)]
+        return [TfTensor(shape_from(held[0]) if held else None)]
     if node.op in VARIABLES or node.op in ("Placeholder", "PlaceholderV2", "TemporaryVariable"):
-        return [Tensor(shape_from(node.attrs["shape"].shape))] if "shape" in node.attrs else []
+        return [TfTensor(shape_from(node.attrs["shape"].shape))] if "shape" in node.attrs else []
     if node.op.startswith(("Apply", "SparseApply")):
         return inputs[:1]
     if node.op not in RULES:
         for key in ("output_shapes", "shapes"):  # Iterators and queues.
             if key in node.attrs:
-                return [Tensor(shape_from(shape)) for shape in node.attrs[key].list.shape]
+                return [TfTensor(shape_from(shape)) for shape in node.attrs[key].list.shape]
         return []
     try:
         return RULES[node.op](node, inputs)
@@ -107,13 +107,13 @@ def _derived(node: Node, inputs: list[Tensor]) -> list[Tensor]:
         return []
 
 
-def _recorded(node: Node) -> list[Shape | None]:
+def _recorded(node: TfNode) -> list[Shape | None]:
     if "_output_shapes" not in node.attrs or node.op in _LIST_WRITES or _forwards_handle(node):
         return []
     return [shape_from(shape) for shape in node.attrs["_output_shapes"].list.shape]
 
 
-def _forwards_handle(node: Node) -> bool:
+def _forwards_handle(node: TfNode) -> bool:
     return "T" in node.attrs and node.attrs["T"].type in (RESOURCE, VARIANT)
 
 
@@ -125,7 +125,7 @@ def _combined(recorded: Shape | None, derived: Shape | None) -> Shape | None:
     return tuple(other if size < 0 else size for size, other in zip(recorded, derived, strict=True))
 
 
-def _dtype(node: Node, port: int, inputs: list[Tensor]) -> int:
+def _dtype(node: TfNode, port: int, inputs: list[TfTensor]) -> int:
     if node.is_variable_handle and node.op not in VARIABLES:
         return FLOAT
     for key in ("output_types", "component_types", "dtypes", "Tout", "T"):
@@ -141,7 +141,7 @@ def _dtype(node: Node, port: int, inputs: list[Tensor]) -> int:
     return inputs[0].dtype if inputs else FLOAT
 
 
-def _learn_contents(node: Node, inputs: list[Tensor], nodes: dict[str, Node], shapes: Shapes) -> None:
+def _learn_contents(node: TfNode, inputs: list[TfTensor], nodes: dict[str, TfNode], shapes: Shapes) -> None:
     """A handle holds what is pushed on it, which the gradient's loop will pop, or what is read from it."""
     if node.op == "ReadVariableOp" and inputs and inputs[0].shape is None and shapes.is_handle(node.inputs[0]):
         shapes.outputs[node.inputs[0][0]] = shapes.outputs[node.name]

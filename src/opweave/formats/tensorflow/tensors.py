@@ -22,7 +22,7 @@ _TYPES_BY_BYTES = {
 _BYTES_BY_TYPE = {dtype: size for size, dtypes in _TYPES_BY_BYTES.items() for dtype in dtypes}
 
 
-class Tensor(NamedTuple):
+class TfTensor(NamedTuple):
     """A handle (of a variable, stack or tensor list) has the shape and type of what it holds."""
 
     shape: Shape | None = None
@@ -50,9 +50,9 @@ class Tensor(NamedTuple):
         return self.values
 
 
-def vector(values: Iterable[int]) -> Tensor:
+def vector(values: Iterable[int]) -> TfTensor:
     known = tuple(values)
-    return Tensor((len(known),), INT32, known)
+    return TfTensor((len(known),), INT32, known)
 
 
 def is_plausible(shape: Shape) -> bool:
@@ -65,9 +65,9 @@ def shape_from(message: Any) -> Shape | None:
     return shape if is_plausible(shape) and not message.unknown_rank else None
 
 
-def constant_from(message: Any) -> Tensor:
+def constant_from(message: Any) -> TfTensor:
     """Of a TensorProto."""
-    tensor = Tensor(shape_from(message.tensor_shape), message.dtype)
+    tensor = TfTensor(shape_from(message.tensor_shape), message.dtype)
     if tensor.dtype not in (INT32, INT64) or tensor.shape is None or not 0 <= tensor.elements <= MAX_VALUES:
         return tensor
     count, content = tensor.elements, message.tensor_content

@@ -8,7 +8,7 @@ import msgspec
 from opweave.core.errors import OpweaveError
 from opweave.formats.records import GraphFile
 from opweave.formats.tensorflow.nodes import parse_output
-from opweave.formats.tensorflow.runs import Execution, Step, name_in_graph, read_steps
+from opweave.formats.tensorflow.runs import Execution, TfStep, name_in_graph, read_steps
 
 _HEAD_BYTES = 2**16  # A timeline names its processes first.
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
@@ -37,7 +37,7 @@ def is_tensorflow_timeline(data: bytes) -> bool:
 def read_tensorflow_timeline(data: bytes) -> GraphFile:
     events = _decode(data)
     processes = {event.pid: str(event.args.get("name")) for event in events if event.name == "process_name"}
-    step = Step()
+    step = TfStep()
     for event in events:
         if event.ph == "X":
             track = processes.get(event.pid, str(event.pid)).removesuffix(" Compute")

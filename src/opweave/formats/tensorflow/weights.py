@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, Node
+from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, TfNode
 from opweave.formats.tensorflow.shapes import Shapes
 from opweave.formats.tensorflow.tensors import FLOAT_TYPES
 
@@ -30,7 +30,7 @@ class Weights:
         return name in self.holder
 
 
-def find_weights(nodes: dict[str, Node], shapes: Shapes, trainable: frozenset[str] | None) -> Weights:
+def find_weights(nodes: dict[str, TfNode], shapes: Shapes, trainable: frozenset[str] | None) -> Weights:
     """`trainable` is the file's own list, if it has one."""
     variables = {name for name, node in nodes.items() if node.is_variable}
     floats = {name for name in nodes if shapes.of((name, 0)).dtype in FLOAT_TYPES}

@@ -4,7 +4,7 @@ import math
 
 from opweave.core.estimates import estimate_s
 from opweave.formats.tensorflow.layout_rules import GATHERS
-from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, VARIABLES, Node, words
+from opweave.formats.tensorflow.nodes import CONSTANTS, FORWARDERS, VARIABLES, TfNode, words
 from opweave.formats.tensorflow.shape_rules import (
     CONVOLUTIONS,
     FILTER_GRADIENTS,
@@ -12,7 +12,7 @@ from opweave.formats.tensorflow.shape_rules import (
     MATRIX_PRODUCTS,
     einsum_sizes,
 )
-from opweave.formats.tensorflow.tensors import MAX_ELEMENTS, Tensor
+from opweave.formats.tensorflow.tensors import MAX_ELEMENTS, TfTensor
 
 _NO_WORK = (VARIABLES | CONSTANTS | FORWARDERS) | words("""NoOp Placeholder PlaceholderV2 PlaceholderWithDefault
     IdentityN ReadVariableOp Merge RefMerge LoopCond ControlTrigger _Arg _Retval""")
@@ -21,7 +21,7 @@ _NO_COPY = words("""Shape ShapeN Size Rank VariableShape Reshape Squeeze ExpandD
 _READS_A_PART = GATHERS | words("GatherNd ResourceGatherNd Slice StridedSlice")
 
 
-def estimate_node_s(node: Node, inputs: list[Tensor], outputs: list[Tensor], variables: int) -> float:
+def estimate_node_s(node: TfNode, inputs: list[TfTensor], outputs: list[TfTensor], variables: int) -> float:
     """The first `variables` inputs are taken by reference or handle."""
     if node.op in _NO_WORK:
         return 0.0
@@ -41,7 +41,7 @@ def estimate_node_s(node: Node, inputs: list[Tensor], outputs: list[Tensor], var
     return estimate_s(multiplications, written + sum(tensor.size_bytes for tensor in inputs))
 
 
-def _multiplications(node: Node, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+def _multiplications(node: TfNode, inputs: list[TfTensor], outputs: list[TfTensor]) -> int:
     if node.op in MATRIX_PRODUCTS:
         return outputs[0].elements * inputs[0].dims[-2 if node.flag("transpose_a", "adj_x") else -1]
     if node.op == "Einsum":

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from opweave.formats.torch_trace.events import Event
 from opweave.formats.torch_trace.host import ACCUMULATE_GRAD, BACKWARD
-from opweave.formats.torch_trace.step_graph import Node, StepGraph
+from opweave.formats.torch_trace.step_graph import StepGraph, TraceOp
 
 _MOST_DISTINCT_PASSES = 64  # Compared with one another; bounds the cost.
 _LARGEST_METRIC_BYTES = 64
@@ -29,7 +29,7 @@ def add_gradient_sizes(graph: StepGraph) -> list[str]:
     if not gradients:
         return ["The trace has no gradient sizes: record it with record_shapes=True."]
 
-    kernels: defaultdict[str, list[Node]] = defaultdict(list)  # By launching thread.
+    kernels: defaultdict[str, list[TraceOp]] = defaultdict(list)  # By launching thread.
     for node in backward:
         if node.work and node.work.call and node.frame.type != "collective":
             kernels[node.work.call.lane].append(node)

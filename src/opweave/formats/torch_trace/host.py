@@ -25,7 +25,7 @@ _BACKWARD_NODE = re.compile(r"(?:torch::autograd::)?(?:[A-Z_]\w*Backwards?\d*|Gr
 _start = attrgetter("start")
 
 
-class Frame(msgspec.Struct, gc=False, eq=False):
+class HostActivity(msgspec.Struct, gc=False, eq=False):
     """What a stretch of a thread's time is spent on."""
 
     label: str = "host"
@@ -36,10 +36,10 @@ class Frame(msgspec.Struct, gc=False, eq=False):
     size_bytes: int = 0  # Of a collective's message.
 
 
-class Segment(msgspec.Struct, gc=False, eq=False):
+class HostSegment(msgspec.Struct, gc=False, eq=False):
     start: int
     end: int
-    frame: Frame
+    frame: HostActivity
     phase: Phase | None = None  # The frame's, or else what its place in the step implies.
 
     @property
@@ -47,7 +47,9 @@ class Segment(msgspec.Struct, gc=False, eq=False):
         return self.frame.type == "host"
 
 
-def flatten(events: list[Event], start: int, end: int, main: str, calls: Container[Event]) -> dict[str, list[Segment]]:
+def flatten(
+    events: list[Event], start: int, end: int, main: str, calls: Container[Event]
+) -> dict[str, list[HostSegment]]:
     """Segments that cover `start` to `end` on each thread. Of the runtime's calls, only `calls` are kept."""
     events = _without_closures([event for event in events if event.kind != "call" or event in calls])
     labeller = _Labeller(events)
@@ -81,8 +83,8 @@ def _without_closures(events: list[Event]) -> list[Event]:
 class _Thread:
     def __init__(self, start: int, end: int) -> None:
         self.now, self.end = start, end
-        self.stack = [(end, Frame())]
-        self.segments: list[Segment] = []
+        self.stack = [(end, HostActivity())]
+        self.segments: list[HostSegment] = []
 
     def close_before(self, event: Event) -> None:
         self.run_until(event.start)
@@ -95,7 +97,7 @@ class _Thread:
             self._spend(*self.stack.pop())
         self._spend(time, self.stack[-1][1])
 
-    def _spend(self, until: int, frame: Frame) -> None:
+    def _spend(self, until: int, frame: HostActivity) -> None:
         until = min(until, self.end)
         if until <= self.now:
             return
@@ -103,7 +105,7 @@ class _Thread:
         if last and (last.frame is frame or (last.is_untraced and frame.type == "host" and last.phase == frame.phase)):
             last.end = until
         else:
-            self.segments.append(Segment(self.now, until, frame, frame.phase))
+            self.segments.append(HostSegment(self.now, until, frame, frame.phase))
         self.now = until
 
 
@@ -127,7 +129,7 @@ class _Labeller:
         self.layer_counts: Counter[str] = Counter()
         self.backward_layer: dict[str, str] = {}  # Of each thread's latest node, whose gradients accumulate next.
 
-    def frame(self, event: Event, outer: Frame) -> Frame:
+    def frame(self, event: Event, outer: HostActivity) -> HostActivity:
         frame = outer if outer.is_operator and not self._interrupts(event, outer) else self._open(event, outer)
         if frame.type == "collective" and event.kind != "call":
             frame.size_bytes = frame.size_bytes or event.arguments.size_bytes
@@ -139,7 +141,7 @@ class _Labeller:
         return frame
 
     @staticmethod
-    def _interrupts(event: Event, outer: Frame) -> bool:
+    def _interrupts(event: Event, outer: HostActivity) -> bool:
         """Whether `event` matters too much to vanish in an operator, as under a namespaced annotation."""
         if outer.type == "collective":
             return False
@@ -147,40 +149,40 @@ class _Labeller:
             return True
         return event.name.startswith(_COLLECTIVES)
 
-    def _open(self, event: Event, outer: Frame) -> Frame:
+    def _open(self, event: Event, outer: HostActivity) -> HostActivity:
         name, phase, layer = event.name, outer.phase, outer.layer
         if name.startswith(_COLLECTIVES):
-            return Frame(name, "collective", phase, layer, is_operator=True)
+            return HostActivity(name, "collective", phase, layer, is_operator=True)
         if name.startswith(("enumerate(DataLoader)#", "enumerate(DataPipe)#")):
-            return Frame("data_loading", "data_loading", is_operator=True)
+            return HostActivity("data_loading", "data_loading", is_operator=True)
         if name.startswith(_MODULE):
-            return Frame(phase=phase, layer=name.removeprefix(_MODULE))
+            return HostActivity(phase=phase, layer=name.removeprefix(_MODULE))
         if name.startswith((OPTIMIZER_STEP, "Optimizer.zero_grad#")):
-            return Frame(phase="update")
+            return HostActivity(phase="update")
         if name.endswith(ACCUMULATE_GRAD):
             layer = self.backward_layer.get(event.lane, "")
             if name == ACCUMULATE_GRAD:
-                return Frame("AccumulateGrad", "AccumulateGrad", "weight_grad", layer, is_operator=True)
-            return Frame(phase="weight_grad", layer=layer)
+                return HostActivity("AccumulateGrad", "AccumulateGrad", "weight_grad", layer, is_operator=True)
+            return HostActivity(phase="weight_grad", layer=layer)
         if event.kind == "operator" and is_backward_node(name):
             phase, layer = "input_grad", self.layers.get(event.arguments.sequence, layer)
             self.backward_layer[event.lane] = layer
             if event in self.parents or name.startswith(_ENGINE):
-                return Frame(phase=phase, layer=layer)
+                return HostActivity(phase=phase, layer=layer)
         elif "reducer::" in name:  # DistributedDataParallel copies gradients to and from its buckets.
             phase = "weight_grad"
         label = name.removeprefix("aten::") or "unnamed"
         if event.kind == "annotation":
-            return Frame(phase=phase, layer=layer)
+            return HostActivity(phase=phase, layer=layer)
         # Before 2022 annotations were operators too, and before that operators had no namespace.
         if event not in self.parents or "::" in name or (not self.has_namespaces and name.islower()):
-            return Frame(label, label, phase, layer, is_operator=True)
+            return HostActivity(label, label, phase, layer, is_operator=True)
         if name.startswith(("Compiled", "triton_")):  # Generated code runs between the operators inside.
-            return Frame(label, label, phase, layer)
-        return Frame(phase=phase, layer=layer)
+            return HostActivity(label, label, phase, layer)
+        return HostActivity(phase=phase, layer=layer)
 
 
-def _complete_phases(lanes: dict[str, list[Segment]]) -> None:
+def _complete_phases(lanes: dict[str, list[HostSegment]]) -> None:
     """Outside any scope: forward until a backward pass, then update until the optimizer (clipping, say)."""
     everything = [segment for segments in lanes.values() for segment in segments]
     landmarks = sorted((segment for segment in everything if segment.phase), key=_start)

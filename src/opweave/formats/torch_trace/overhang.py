@@ -7,19 +7,19 @@ In a loop, that work overlaps the start of the next step and does not lengthen t
 of its stream, where it stands for the previous step's. Every kernel still appears once, and as few move as possible.
 """
 
-from opweave.formats.torch_trace.step_graph import Node, StepGraph
+from opweave.formats.torch_trace.step_graph import StepGraph, TraceOp
 
 _NEGLIGIBLE = 0.01  # Of the step.
 
 
-def finish_times(nodes: list[Node]) -> dict[Node, int]:
-    finish: dict[Node, int] = {}
+def finish_times(nodes: list[TraceOp]) -> dict[TraceOp, int]:
+    finish: dict[TraceOp, int] = {}
     for node in nodes:
         finish[node] = node.length + max((finish[other] for other in node.after), default=0)
     return finish
 
 
-def fold_overhang(graph: StepGraph) -> list[Node]:
+def fold_overhang(graph: StepGraph) -> list[TraceOp]:
     """Returns the nodes that moved."""
     step, finish = graph.step, finish_times(graph.nodes)
     if max(finish.values(), default=0) <= (1 + _NEGLIGIBLE) * step.length:

@@ -8,8 +8,8 @@ from opweave.formats.records import FileOp, GraphFile, Profile, Source
 from opweave.formats.torch_trace.events import read_events
 from opweave.formats.torch_trace.gradients import add_gradient_sizes
 from opweave.formats.torch_trace.overhang import finish_times, fold_overhang
-from opweave.formats.torch_trace.step_graph import Node, StepGraph, name_nodes
-from opweave.formats.torch_trace.steps import Step, find_steps
+from opweave.formats.torch_trace.step_graph import StepGraph, TraceOp, name_nodes
+from opweave.formats.torch_trace.steps import TraceStep, find_steps
 from opweave.formats.torch_trace.streams import Streams
 
 _SECOND = 1e9
@@ -58,7 +58,7 @@ def read_torch_trace(data: bytes) -> GraphFile:
     )
 
 
-def _samples(graph: StepGraph, steps: list[Step], streams: Streams) -> dict[str, list[float]]:
+def _samples(graph: StepGraph, steps: list[TraceStep], streams: Streams) -> dict[str, list[float]]:
     """Names `graph`'s nodes, and returns the time in each step of those that every step has."""
     shapes = name_nodes(graph.nodes)
     samples: dict[str, list[float]] = {name: [] for name in shapes}
@@ -72,7 +72,7 @@ def _samples(graph: StepGraph, steps: list[Step], streams: Streams) -> dict[str,
     return samples
 
 
-def _record(node: Node, samples_s: list[float]) -> FileOp:
+def _record(node: TraceOp, samples_s: list[float]) -> FileOp:
     return FileOp(
         name=node.name,
         seconds=node.length / _SECOND,

@@ -16,8 +16,8 @@ import msgspec
 
 from opweave.core.graph import Phase
 from opweave.formats.torch_trace.events import MICROSECOND
-from opweave.formats.torch_trace.host import BACKWARD, HOST_COLLECTIVES, Frame, Segment, flatten
-from opweave.formats.torch_trace.steps import Step
+from opweave.formats.torch_trace.host import BACKWARD, HOST_COLLECTIVES, HostActivity, HostSegment, flatten
+from opweave.formats.torch_trace.steps import TraceStep
 from opweave.formats.torch_trace.streams import Streams, Work
 from opweave.formats.torch_trace.waits import Moment, Wait, add_hand_offs, is_synchronisation, waits_for_devices
 
@@ -28,26 +28,26 @@ _WEIGHT_GRADIENT = re.compile(r"wgrad|_wrw|bwd_?weight|bwd_?filter|grad_?weight|
 _issued = attrgetter("issued")
 
 
-class Node(msgspec.Struct, gc=False, eq=False):
+class TraceOp(msgspec.Struct, gc=False, eq=False):
     lane: str
     issued: int  # On the host's clock: when it started, or was launched.
     end: int
     length: int
-    frame: Frame
+    frame: HostActivity
     phase: Phase | None
     work: Work | None = None  # None on the host.
-    after: list["Node"] = []
+    after: list["TraceOp"] = []
     name: str = ""
     output_bytes: int = 0
     parameter_bytes: int = 0
 
 
 class StepGraph:
-    def __init__(self, step: Step, streams: Streams) -> None:
+    def __init__(self, step: TraceStep, streams: Streams) -> None:
         self.step = step
-        self.threads: dict[str, list[Node]] = {}
-        self.queues: defaultdict[str, list[Node]] = defaultdict(list)
-        self.backlog_waits: list[tuple[Node, str]] = []  # Who waited for an earlier step's work, on which stream.
+        self.threads: dict[str, list[TraceOp]] = {}
+        self.queues: defaultdict[str, list[TraceOp]] = defaultdict(list)
+        self.backlog_waits: list[tuple[TraceOp, str]] = []  # Who waited for an earlier step's work, on which stream.
         works = streams.launched_between(step.start - (not step.main), step.end)
         calls = [e for e in step.events if e.kind == "call" and (e in streams.work_of or is_synchronisation(e))]
         lanes = flatten(step.events, step.start, step.host_end or step.end, step.main, set(calls))
@@ -73,12 +73,12 @@ class StepGraph:
         self._end_forward_phase()
         self._link_updates_to_collectives()
         self._size_collectives()
-        seen: set[Node] = set()
+        seen: set[TraceOp] = set()
         for node in self.nodes:
             node.after = [other for other in dict.fromkeys(node.after) if other in seen]
             seen.add(node)
 
-    def host_node(self, lane: str, time: int) -> Node | None:
+    def host_node(self, lane: str, time: int) -> TraceOp | None:
         """The last node that a thread began before `time`."""
         nodes = self.threads.get(lane, [])
         count = bisect_left(nodes, time, key=_issued)
@@ -87,8 +87,8 @@ class StepGraph:
     def _launcher(self, work: Work) -> str:
         return work.call.lane if work.call else self.step.main
 
-    def _add_device_work(self, works: list[Work]) -> dict[Work, Node]:
-        node_of: dict[Work, Node] = {}
+    def _add_device_work(self, works: list[Work]) -> dict[Work, TraceOp]:
+        node_of: dict[Work, TraceOp] = {}
         dispatch, queued = _dispatch_delay(works, self.step.length)
         for work in works:
             event, queue = work.event, self.queues[work.event.lane]
@@ -97,14 +97,14 @@ class StepGraph:
             if phase == "input_grad" and _WEIGHT_GRADIENT.search(event.name):
                 phase = "weight_grad"
             label = _KERNEL_NOISE.sub("", event.name)[:100].strip() or event.kind
-            frame = Frame(label, "collective" if work.is_collective else event.kind, layer=layer)
+            frame = HostActivity(label, "collective" if work.is_collective else event.kind, layer=layer)
             if work.is_collective:
                 frame.size_bytes = event.arguments.size_bytes or (launcher.frame.size_bytes if launcher else 0)
             if work in queued:
-                delay = Frame("dispatch", "dispatch", layer=layer)
-                queue.append(Node(event.lane, work.launched, event.start, dispatch, delay, phase, work, queue[-1:]))
+                delay = HostActivity("dispatch", "dispatch", layer=layer)
+                queue.append(TraceOp(event.lane, work.launched, event.start, dispatch, delay, phase, work, queue[-1:]))
             after = queue[-1:] + ([launcher] if launcher else [])
-            node_of[work] = Node(
+            node_of[work] = TraceOp(
                 event.lane, work.launched, event.end, event.end - event.start, frame, phase, work, after
             )
             queue.append(node_of[work])
@@ -112,7 +112,7 @@ class StepGraph:
             node.after += [node_of[other] for other in work.awaited if other in node_of]
         return node_of
 
-    def _link_wait(self, nodes: list[Node], wait: Wait, node_of: dict[Work, Node]) -> None:
+    def _link_wait(self, nodes: list[TraceOp], wait: Wait, node_of: dict[Work, TraceOp]) -> None:
         position = bisect_left(nodes, wait.end, key=_issued)
         if position == len(nodes):
             return
@@ -133,7 +133,7 @@ class StepGraph:
 
     def _link_updates_to_collectives(self) -> None:
         """An update needs the reduced gradients, even where they came early enough for no wait to show."""
-        unclaimed: dict[bool, dict[str, Node]] = {False: {}, True: {}}  # On the host, and on devices.
+        unclaimed: dict[bool, dict[str, TraceOp]] = {False: {}, True: {}}  # On the host, and on devices.
         for node in self.nodes:
             collectives = unclaimed[node.work is not None]
             if _communicates(node):
@@ -150,14 +150,14 @@ class StepGraph:
             node.output_bytes = frame.size_bytes
 
 
-def name_nodes(nodes: list[Node]) -> dict[str, tuple[int, int]]:
+def name_nodes(nodes: list[TraceOp]) -> dict[str, tuple[int, int]]:
     """Name nodes alike in every step, as `conv2d#3` and its later part `conv2d#3/2`.
 
     Returns for each name the size of its family and its number of parts: where those agree, steps can be matched.
     """
     counts: Counter[str] = Counter()
     parts: Counter[str] = Counter()
-    stems: dict[Frame, tuple[str, str]] = {}
+    stems: dict[HostActivity, tuple[str, str]] = {}
     latest: dict[str, tuple[str, str]] = {}
     origins = []
     for node in nodes:
@@ -176,14 +176,16 @@ def name_nodes(nodes: list[Node]) -> dict[str, tuple[int, int]]:
     return {name: (counts[family], parts[stem]) for name, family, stem in origins}
 
 
-def _communicates(node: Node) -> bool:
+def _communicates(node: TraceOp) -> bool:
     return node.frame.type == "collective" and (bool(node.work) or node.frame.label.startswith(HOST_COLLECTIVES))
 
 
-def _cut(lane: str, segments: list[Segment], launches: list[int], cuts: list[int], waits: list[Wait]) -> list[Node]:
+def _cut(
+    lane: str, segments: list[HostSegment], launches: list[int], cuts: list[int], waits: list[Wait]
+) -> list[TraceOp]:
     cuts = sorted(cuts + [time for wait in waits for time in (wait.start, wait.end)])
     wait_starts, wait_ends = sorted(wait.start for wait in waits), sorted(wait.end for wait in waits)
-    nodes: list[Node] = []
+    nodes: list[TraceOp] = []
     for segment in segments:
         start, end = segment.start, segment.end
         inner = launches[bisect_right(launches, start) : bisect_right(launches, end)]
@@ -192,9 +194,9 @@ def _cut(lane: str, segments: list[Segment], launches: list[int], cuts: list[int
         times = {start, end, *inner, *cuts[bisect_right(cuts, start) : bisect_left(cuts, end)]}
         for begin, until in pairwise(sorted(times)):
             if bisect_right(wait_starts, begin) == bisect_right(wait_ends, begin):
-                nodes.append(Node(lane, begin, until, until - begin, segment.frame, segment.phase, None, nodes[-1:]))
+                nodes.append(TraceOp(lane, begin, until, until - begin, segment.frame, segment.phase, None, nodes[-1:]))
     if segments and wait_ends and (not nodes or nodes[-1].issued < wait_ends[-1]):  # The thread ends in a wait.
-        nodes.append(Node(lane, wait_ends[-1], wait_ends[-1], 0, Frame(), None, None, nodes[-1:]))
+        nodes.append(TraceOp(lane, wait_ends[-1], wait_ends[-1], 0, HostActivity(), None, None, nodes[-1:]))
     return nodes
 
 

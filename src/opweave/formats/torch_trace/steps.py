@@ -15,7 +15,7 @@ from opweave.formats.torch_trace.streams import Streams
 _ADVICE = "Pass a schedule to the profiler and call its step() to mark them."
 
 
-class Step(msgspec.Struct, eq=False):
+class TraceStep(msgspec.Struct, eq=False):
     start: int
     end: int
     main: str  # The thread that runs the training loop.
@@ -27,13 +27,13 @@ class Step(msgspec.Struct, eq=False):
         return self.end - self.start
 
 
-def find_steps(trace: Trace, streams: Streams) -> tuple[list[Step], list[str]]:
+def find_steps(trace: Trace, streams: Streams) -> tuple[list[TraceStep], list[str]]:
     """The complete steps, at least one, and notes on how they were found."""
     events = [event for event in trace.host if not event.name.startswith(MARKER)]
 
-    def step(start: int, end: int, main: str) -> Step:
+    def step(start: int, end: int, main: str) -> TraceStep:
         low, high = (bisect_left(events, time, key=attrgetter("start")) for time in (start, end))
-        return Step(start, end, main, events[low:high])
+        return TraceStep(start, end, main, events[low:high])
 
     if markers := _outermost([e for e in trace.host if e.name.startswith(MARKER) and e.end > e.start]):
         steps = [step(marker.start, marker.end, marker.lane) for marker in markers]
@@ -51,7 +51,7 @@ def find_steps(trace: Trace, streams: Streams) -> tuple[list[Step], list[str]]:
 
     everything = (events + [work.event for work in streams.by_launch]) or trace.host
     start = min(event.start for event in everything)
-    whole = Step(start, max(event.end for event in everything), _longest_lived_thread(events), events)
+    whole = TraceStep(start, max(event.end for event in everything), _longest_lived_thread(events), events)
     whole.host_end = max((event.end for event in events), default=None)
     return [whole], [f"The trace has no step markers, so all of it counts as one step. {_ADVICE}"]
 
@@ -64,8 +64,8 @@ def _outermost(spans: list[Event]) -> list[Event]:
     return kept
 
 
-def _was_cut_short(last: Step, others: list[Step]) -> bool:
-    def updates(step: Step) -> bool:
+def _was_cut_short(last: TraceStep, others: list[TraceStep]) -> bool:
+    def updates(step: TraceStep) -> bool:
         return any(event.name.startswith(OPTIMIZER_STEP) for event in step.events)
 
     if updates(last):

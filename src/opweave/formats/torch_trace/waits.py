@@ -8,7 +8,7 @@ from statistics import median
 import msgspec
 
 from opweave.formats.torch_trace.events import MICROSECOND, Event
-from opweave.formats.torch_trace.host import BACKWARD, HOST_COLLECTIVES, Segment
+from opweave.formats.torch_trace.host import BACKWARD, HOST_COLLECTIVES, HostSegment
 from opweave.formats.torch_trace.streams import CLOCK_SLACK, Streams, Work
 
 _FULL_QUEUE = 500  # A launch blocks once about a thousand are pending.
@@ -86,11 +86,11 @@ def _synchronised_work(call: Event, current_stream: str, streams: Streams) -> li
     return [work for work in candidates if work and work.event.end <= call.end + slack]
 
 
-def add_hand_offs(lanes: dict[str, list[Segment]], main: str, launchers: set[str], waits: Waits) -> None:
+def add_hand_offs(lanes: dict[str, list[HostSegment]], main: str, launchers: set[str], waits: Waits) -> None:
     """Add the waits between threads, and remove the idle time of all but the main one from `lanes`."""
     main_segments = lanes.get(main, [])
     main_starts = [segment.start for segment in main_segments if not segment.is_untraced]
-    collectives: list[tuple[str, Segment]] = []
+    collectives: list[tuple[str, HostSegment]] = []
     computing = [main] if main in lanes else []
     for lane, segments in lanes.items():
         if lane == main:
@@ -111,15 +111,15 @@ def add_hand_offs(lanes: dict[str, list[Segment]], main: str, launchers: set[str
     _add_collectives(sorted(collectives, key=lambda pair: pair[1].start), lanes, computing, waits)
 
 
-def _stands_still(caller: Segment, burst: list[Segment]) -> bool:
+def _stands_still(caller: HostSegment, burst: list[HostSegment]) -> bool:
     # In old traces an annotation around backward() looks like one long operator.
     return caller.is_untraced or (burst[0].phase in BACKWARD and caller.phase not in BACKWARD)
 
 
-def _bursts(segments: list[Segment], main_starts: list[int] | None) -> list[list[Segment]]:
+def _bursts(segments: list[HostSegment], main_starts: list[int] | None) -> list[list[HostSegment]]:
     """Runs of work. A gap belongs to a run only on a thread that computes while the main thread stands still."""
-    bursts: list[list[Segment]] = []
-    gap: list[Segment] = []
+    bursts: list[list[HostSegment]] = []
+    gap: list[HostSegment] = []
     for segment in segments:
         if segment.is_untraced:
             gap.append(segment)
@@ -133,7 +133,7 @@ def _bursts(segments: list[Segment], main_starts: list[int] | None) -> list[list
 
 
 def _add_collectives(
-    collectives: list[tuple[str, Segment]], lanes: dict[str, list[Segment]], computing: list[str], waits: Waits
+    collectives: list[tuple[str, HostSegment]], lanes: dict[str, list[HostSegment]], computing: list[str], waits: Waits
 ) -> None:
     requests = sorted(
         (segment.end, lane) for lane in computing for segment in lanes[lane] if segment.frame.label.startswith("c10d::")
@@ -164,7 +164,7 @@ def _add_collectives(
                     waits[caller].append(Wait(since, done, [Moment(lane, done)]))
 
 
-def _segment_at(segments: list[Segment], time: int) -> Segment | None:
+def _segment_at(segments: list[HostSegment], time: int) -> HostSegment | None:
     """The segment that runs at `time`; on a boundary, the untraced one."""
     count = bisect_right(segments, time, key=_start)
     around = [segment for segment in segments[max(0, count - 2) : count] if segment.end >= time]

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from opweave.core.schedule import Allocation
 from opweave.planners.pipeline.classic import gpipe, one_f_one_b
 from opweave.planners.pipeline.cuts import balance, folded, looped, most_stages, moved_boundaries
-from opweave.planners.pipeline.drafts import Draft, is_better, time_sequence
+from opweave.planners.pipeline.drafts import TimedSequence, is_better, time_sequence
 from opweave.planners.pipeline.evaluation import Evaluation, evaluate
 from opweave.planners.pipeline.fill import fillings
 from opweave.planners.pipeline.out_of_order import fast_forward, modulo
@@ -39,11 +39,11 @@ _MOST_ACTIONS_COMPARED = 20_000  # Simulating the runners-up is worth this much.
 class _Entry:
     """The best so far for one shape of allocation."""
 
-    draft: Draft
+    draft: TimedSequence
     recipe: Recipe
 
 
-class _Search:
+class _ScheduleSearch:
     def __init__(self, problem: PipelineProblem) -> None:
         self.problem, self.best_s = problem, math.inf
         moves = 2 * min(len(problem.layers), 2 * problem.devices) * problem.microbatches
@@ -78,7 +78,7 @@ class _Search:
         for stages in candidates:
             if max(stages.load_s) * self.problem.microbatches <= self.best_s and (self.within(0.4) or not entries):
                 recipes = recipes_for(stages)
-                entries.append(entry := _Entry(Draft.unfit(stages), recipes[0]))
+                entries.append(entry := _Entry(TimedSequence.unfit(stages), recipes[0]))
                 for recipe in recipes[:_FIRST_RECIPES]:  # The second is a list schedule, which always fits.
                     self.attempt(entry, stages, recipe)
         for entry in sorted(entries, key=lambda entry: entry.draft.span_s):
@@ -115,7 +115,7 @@ def auto(problem: PipelineProblem, allocation: Allocation | None) -> Evaluation:
     if not fitting and not named:
         require_room_for_one(min(candidates, key=lambda stages: max(stages.least_bytes())))
 
-    search = _Search(problem)
+    search = _ScheduleSearch(problem)
     leaders = search.explore(fitting)[:_LEADERS]
     for entry in leaders:
         search.refine(entry, may_move=allocation is None)
@@ -138,8 +138,8 @@ def _allocations(problem: PipelineProblem) -> Iterator[Allocation]:
         yield balance(problem, looped(devices, count))
 
 
-def _simulated_best(drafts: list[Draft], named: list[list[int]]) -> Evaluation:
-    def simulated(draft: Draft) -> Evaluation:
+def _simulated_best(drafts: list[TimedSequence], named: list[list[int]]) -> Evaluation:
+    def simulated(draft: TimedSequence) -> Evaluation:
         return evaluate(draft.stages.problem, draft.stages.schedule(draft.sequence, "auto"))
 
     best, actions = simulated(drafts[0]), 0

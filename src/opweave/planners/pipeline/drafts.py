@@ -13,7 +13,7 @@ from opweave.planners.pipeline.stages import Stages
 _ROUNDING = 1 + 1e-9
 
 
-class Draft(NamedTuple):
+class TimedSequence(NamedTuple):
     span_s: float  # The longest of any device; infinite if it does not fit in memory.
     first_span_s: float  # Of the first stage's device. The period lies between the two.
     makespan_s: float
@@ -21,10 +21,10 @@ class Draft(NamedTuple):
     sequence: Sequence[int]
 
     @classmethod
-    def unfit(cls, stages: Stages) -> "Draft":
+    def unfit(cls, stages: Stages) -> "TimedSequence":
         return cls(math.inf, math.inf, math.inf, stages, ())
 
-    def beats(self, other: "Draft") -> bool:
+    def beats(self, other: "TimedSequence") -> bool:
         return is_better(self[:3], other[:3])
 
 
@@ -36,7 +36,7 @@ def is_better(times_s: Sequence[float], others_s: Sequence[float]) -> bool:
     return False
 
 
-def time_sequence(stages: Stages, sequence: Sequence[int], queued: bool = True) -> Draft:
+def time_sequence(stages: Stages, sequence: Sequence[int], queued: bool = True) -> TimedSequence:
     """The spans of a finished sequence. Unless transfers are `queued`, the first span is a lower bound."""
     device_of, seconds, moves, sending_s = stages.device, stages.seconds, stages.moves, stages.sending_s
     devices, latency_s = stages.problem.devices, stages.latency_s
@@ -58,7 +58,7 @@ def time_sequence(stages: Stages, sequence: Sequence[int], queued: bool = True) 
             port_s[device] = now = (max(now, port_s[device]) if queued else now) + sending_s[code]
         arrivals[code + 1].append(now + latency_s[code])
     spans_s = [end - start for start, end in zip(first_s, free_s, strict=True)]
-    return Draft(max(spans_s), spans_s[device_of[0]], max(free_s), stages, sequence)
+    return TimedSequence(max(spans_s), spans_s[device_of[0]], max(free_s), stages, sequence)
 
 
 def paths_to_end_s(stages: Stages, sequence: Sequence[int]) -> list[float]:

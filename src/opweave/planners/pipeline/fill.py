@@ -12,7 +12,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from opweave.planners.pipeline.drafts import Draft, paths_to_end_s
+from opweave.planners.pipeline.drafts import TimedSequence, paths_to_end_s
 from opweave.planners.pipeline.stages import Stages
 
 _ROUNDING = 1 + 1e-9
@@ -20,7 +20,7 @@ _HOPELESS = 1.02  # Overruns can spare a W that memory would force later, so the
 _SLACK_SHARES = (0.0, 0.5, 0.25, 0.125)  # Of what the first passes leave to gain, by which deadlines are put off.
 
 
-def fillings(stages: Stages, skeleton: Sequence[int], to_beat_s: float) -> Iterator[Draft]:
+def fillings(stages: Stages, skeleton: Sequence[int], to_beat_s: float) -> Iterator[TimedSequence]:
     """Ends early once nothing better can come, or nothing that beats the given span."""
     work_s = max(stages.load_s) * stages.problem.microbatches
     for eager in (False, True):
@@ -49,7 +49,7 @@ def _fill(
     target_s: float,
     latest_s: Sequence[float] = (),
     slack_s: float = 0.0,
-) -> tuple[Draft, float]:
+) -> tuple[TimedSequence, float]:
     """Also returns when the last move ends."""
     device_of, seconds, weight_code = stages.device, stages.seconds, stages.weight_code
     taken, change, sending_s, latency_s = stages.taken_bytes, stages.change_bytes, stages.sending_s, stages.latency_s
@@ -79,7 +79,7 @@ def _fill(
             now += seconds[weight]
             room[device] -= change[weight]
         if taken[move] > room[device]:
-            return Draft.unfit(stages), math.inf
+            return TimedSequence.unfit(stages), math.inf
         if ready_s > now:
             span_s[device] += ready_s - now
             now = ready_s
@@ -99,4 +99,4 @@ def _fill(
     for end_s, waiting in zip(free_s, weights, strict=True):
         sequence += waiting
         makespan_s = max(makespan_s, end_s + sum([seconds[weight] for weight in waiting]))
-    return Draft(max(span_s), span_s[device_of[0]], makespan_s, stages, sequence), free_s[device_of[0]]
+    return TimedSequence(max(span_s), span_s[device_of[0]], makespan_s, stages, sequence), free_s[device_of[0]]

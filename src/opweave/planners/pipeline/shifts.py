@@ -7,13 +7,13 @@ it never climbs out of a local optimum.
 
 import random
 
-from opweave.planners.pipeline.drafts import Draft, time_sequence
+from opweave.planners.pipeline.drafts import TimedSequence, time_sequence
 from opweave.planners.pipeline.skeletons import merge
 
 _DISTANCES = (-3, -2, -1, -1, 1, 1, 2, 3)
 
 
-def improve_by_shifts(draft: Draft, tries: int) -> Draft:
+def improve_by_shifts(draft: TimedSequence, tries: int) -> TimedSequence:
     stages, draws = draft.stages, random.Random(0)
     orders, limit_bytes = stages.by_device(draft.sequence), stages.problem.memory_limit_bytes
     least_s = max(stages.load_s) * stages.problem.microbatches * (1 + 1e-9)

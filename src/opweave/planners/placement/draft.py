@@ -26,7 +26,7 @@ class Times(NamedTuple):
         return cls(np.zeros(count), np.zeros(count), np.zeros(count, np.int64))
 
 
-class Draft(NamedTuple):
+class PlacementDraft(NamedTuple):
     device: Ints  # By operator, as are the next two.
     seconds: Floats
     position: Ints
@@ -40,7 +40,7 @@ class Draft(NamedTuple):
     last_op: Ints
 
     @classmethod
-    def of(cls, instance: Instance, tables: Tables, device: Ints, order: Ints) -> "Draft":
+    def of(cls, instance: Instance, tables: Tables, device: Ints, order: Ints) -> "PlacementDraft":
         edges, devices = tables.inward, instance.devices
         pairs = device[edges.source], device[edges.target]
         unit_device = device[tables.members[tables.first_member[:-1]]]
@@ -59,7 +59,7 @@ class Draft(NamedTuple):
         )
 
 
-def estimate(tables: Tables, draft: Draft, times: Times) -> tuple[float, float]:
+def estimate(tables: Tables, draft: PlacementDraft, times: Times) -> tuple[float, float]:
     """Fills in `times`. Returns the makespan, and the cost that the search lowers."""
     first, source, gaps = tables.inward.first, tables.inward.source, draft.gaps
     for device in range(len(draft.last_op)):
@@ -97,7 +97,7 @@ def estimate(tables: Tables, draft: Draft, times: Times) -> tuple[float, float]:
     return makespan, makespan + _MEAN_END_WEIGHT * total / len(draft.order)
 
 
-def move_unit(tables: Tables, draft: Draft, unit: int, device: int) -> None:
+def move_unit(tables: Tables, draft: PlacementDraft, unit: int, device: int) -> None:
     inward, outward = tables.inward, tables.outward
     members = range(tables.first_member[unit], tables.first_member[unit + 1])
     draft.free_bytes[draft.device[tables.members[members.start]]] += tables.unit_bytes[unit]
@@ -116,7 +116,7 @@ def move_unit(tables: Tables, draft: Draft, unit: int, device: int) -> None:
             draft.edge_s[draft.inward_edge[edge]] = tables.latency_s[pair] + sending_s
 
 
-def move_in_order(draft: Draft, op: int, to: int) -> None:
+def move_in_order(draft: PlacementDraft, op: int, to: int) -> None:
     position = draft.position[op]
     step = 1 if to > position else -1
     while position != to:
@@ -126,7 +126,7 @@ def move_in_order(draft: Draft, op: int, to: int) -> None:
     draft.order[to], draft.position[op] = op, to
 
 
-def trace_critical_path(tables: Tables, draft: Draft, times: Times, path: Ints) -> int:
+def trace_critical_path(tables: Tables, draft: PlacementDraft, times: Times, path: Ints) -> int:
     """From the last operator back through whatever each waited for. Returns the path's length."""
     edges, op, length = tables.inward, 0, 0
     for other in range(len(path)):
@@ -141,7 +141,7 @@ def trace_critical_path(tables: Tables, draft: Draft, times: Times, path: Ints) 
     return length
 
 
-def find_tails(tables: Tables, draft: Draft, by_time: Ints, tail_s: Floats) -> None:
+def find_tails(tables: Tables, draft: PlacementDraft, by_time: Ints, tail_s: Floats) -> None:
     """The longest path that starts with each operator, through edges and turns on a device."""
     edges, next_tail_s = tables.outward, draft.idle_from_s
     for device in range(len(next_tail_s)):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opweave.core.arrays import Floats, Ints
-from opweave.planners.placement.draft import Draft, move_unit
+from opweave.planners.placement.draft import PlacementDraft, move_unit
 from opweave.planners.placement.instance import Tables
 
 _PATCH, _PATH, _EXCHANGE, _SPAN = range(4)
@@ -50,7 +50,7 @@ def neighbour(tables: Tables, move: Move, op: int) -> int:
     return int(outward.source[outward.first[op] + pick - inputs]) if readers else op
 
 
-def free_position(tables: Tables, draft: Draft, move: Move, op: int) -> int:
+def free_position(tables: Tables, draft: PlacementDraft, move: Move, op: int) -> int:
     """Anywhere after its inputs and before its readers."""
     low, high = 0, len(draft.order) - 1
     for edge in range(tables.inward.first[op], tables.inward.first[op + 1]):
@@ -60,7 +60,7 @@ def free_position(tables: Tables, draft: Draft, move: Move, op: int) -> int:
     return low + int(draw(move) * (high - low + 1))
 
 
-def move_some(tables: Tables, draft: Draft, move: Move, op: int, path: Ints) -> tuple[int, float]:
+def move_some(tables: Tables, draft: PlacementDraft, move: Move, op: int, path: Ints) -> tuple[int, float]:
     """Moves units, beginning with `op`; `path` is the critical path from it back, or empty.
 
     Returns how many moved, and the time that they took where they were: -1 if some device is now too full.
@@ -110,14 +110,16 @@ def move_some(tables: Tables, draft: Draft, move: Move, op: int, path: Ints) -> 
     return moved, freed_s if fits else -1.0
 
 
-def settle(tables: Tables, draft: Draft, move: Move, moved: int, undo: bool) -> None:
+def settle(tables: Tables, draft: PlacementDraft, move: Move, moved: int, undo: bool) -> None:
     for unit in move.units[:moved]:
         if undo:
             move_unit(tables, draft, unit, move.came_from[unit])
         move.came_from[unit] = _STAYED
 
 
-def longest_through_s(tables: Tables, draft: Draft, move: Move, moved: int, head_s: Floats, tail_s: Floats) -> float:
+def longest_through_s(
+    tables: Tables, draft: PlacementDraft, move: Move, moved: int, head_s: Floats, tail_s: Floats
+) -> float:
     """The longest path through what moved, if all else kept its times. It screens out most bad moves cheaply."""
     inward, outward, count = tables.inward, tables.outward, 0
     for unit in move.units[:moved]:

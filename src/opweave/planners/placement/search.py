@@ -33,10 +33,10 @@ class Effort:
 
 
 def search(placer: Placer, scheduler: str = AUTO, effort: Effort | None = None) -> Placement:
-    return _Search(placer, scheduler, effort or Effort()).run()
+    return _Annealer(placer, scheduler, effort or Effort()).run()
 
 
-class _Search:
+class _Annealer:
     def __init__(self, placer: Placer, scheduler: str, effort: Effort) -> None:
         self._placer, self._scheduler, self._instance = placer, scheduler, placer.instance
         self._chance = random.Random(effort.seed)

@@ -9,7 +9,14 @@ from opweave.core.arrays import Floats, Ints
 from opweave.core.compiled import HotLoop
 from opweave.planners.placement import draft as drafts
 from opweave.planners.placement import moves
-from opweave.planners.placement.draft import Draft, Times, estimate, find_tails, move_in_order, trace_critical_path
+from opweave.planners.placement.draft import (
+    PlacementDraft,
+    Times,
+    estimate,
+    find_tails,
+    move_in_order,
+    trace_critical_path,
+)
 from opweave.planners.placement.instance import Instance, Tables
 from opweave.planners.placement.moves import Move, draw, free_position, longest_through_s, move_some, settle
 
@@ -37,7 +44,7 @@ class Walker:
         self.jump_to(devices, order)
 
     def jump_to(self, devices: Ints, order: Ints) -> None:
-        self._draft = Draft.of(self._instance, self._tables, devices, order)
+        self._draft = PlacementDraft.of(self._instance, self._tables, devices, order)
         self.walk(0, 0.0)
 
     def walk(self, iterations: int, temperature_s: float) -> float:
@@ -74,7 +81,13 @@ def _by_time(times: Times) -> Ints:
 
 
 def _walk(
-    tables: Tables, draft: Draft, move: Move, notes: Notes, by_time: Ints, iterations: int, temperature_s: float
+    tables: Tables,
+    draft: PlacementDraft,
+    move: Move,
+    notes: Notes,
+    by_time: Ints,
+    iterations: int,
+    temperature_s: float,
 ) -> tuple[float, float, int]:
     count = len(draft.order)
     best_s, cost = estimate(tables, draft, notes.times)
@@ -124,7 +137,7 @@ def _copy(source: Times, target: Times) -> None:
         target.follows[op] = source.follows[op]
 
 
-def _keep_as_best(draft: Draft, notes: Notes) -> None:
+def _keep_as_best(draft: PlacementDraft, notes: Notes) -> None:
     _copy(notes.times, notes.best)
     for op in range(len(draft.device)):
         notes.best_device[op] = draft.device[op]

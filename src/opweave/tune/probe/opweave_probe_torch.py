@@ -56,7 +56,7 @@ class _Models:
     def _recorder(self) -> Any:
         torch, note = self._torch, self._note
 
-        class Recorder(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc, name-defined]
+        class OpWatcher(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc, name-defined]
             supports_higher_order_operators = True
 
             def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,7 +64,7 @@ class _Models:
                 note(op.__name__.partition(".")[0], (args, kwargs), result)
                 return result
 
-        return Recorder()
+        return OpWatcher()
 
     def _note(self, kind: str, operands: Any, results: Any) -> None:
         read, written = (

@@ -1,1 +1,1 @@
-"""Internal. One thin module per command."""
+"""Parses the command line, with one thin module per command. Internal."""

@@ -1,1 +1,1 @@
-"""Internal. The graph, costs, plan and timeline that every other part shares."""
+"""The graph, costs, plan and timeline that every other part shares. Internal."""

@@ -1,1 +1,1 @@
-"""Internal. The model and the training behind `opweave demo`."""
+"""The model and the training behind `opweave demo`. Internal."""

@@ -1,1 +1,1 @@
-"""Internal. One file format per file."""
+"""Reads and writes graphs, traces, tables and cluster files, one format per file. Internal."""

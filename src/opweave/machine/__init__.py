@@ -1,1 +1,1 @@
-"""Internal. The cores this process may use, and where it keeps its cache."""
+"""The cores this process may use, and where it keeps its cache. Internal."""

@@ -1,1 +1,1 @@
-"""Internal. One planning method per file."""
+"""Decides where and when operators run, one planning method per file. Internal."""

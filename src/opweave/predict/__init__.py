@@ -1,1 +1,1 @@
-"""Internal. Predicts a cluster's throughput from one worker's profile, and ranks the ways to use it."""
+"""Predicts a cluster's throughput from one worker's profile, and ranks the ways to use it. Internal."""

@@ -1,4 +1,4 @@
-"""Internal. What a step did, for the terminal and the browser."""
+"""What a step did, for the terminal and the browser. Internal."""
 
 import importlib
 import random

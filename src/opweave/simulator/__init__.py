@@ -1,1 +1,1 @@
-"""Internal. Predicts a plan's timeline."""
+"""Predicts a plan's timeline. Internal."""

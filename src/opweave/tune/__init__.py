@@ -1,1 +1,1 @@
-"""Internal. Finds the best thread and allocator settings for a script that cannot be changed."""
+"""Finds the best thread and allocator settings for a script that cannot be changed. Internal."""

@@ -1,1 +1,1 @@
-"""Internal. Reads ONNX models."""
+"""Reads ONNX models. Internal."""

@@ -1,1 +1,1 @@
-"""Internal. Cuts layers into stages, and orders their micro-batches."""
+"""Cuts layers into stages, and orders their micro-batches. Internal."""

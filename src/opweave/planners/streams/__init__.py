@@ -1,1 +1,1 @@
-"""Internal. Plans a step on the streams of one GPU."""
+"""Plans a step on the streams of one GPU. Internal."""

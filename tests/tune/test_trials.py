@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import signal
 import subprocess
@@ -26,9 +25,19 @@ while True:
 PATTERN = ("--step-pattern", r"took (?P<time>\d+)")
 TRAINING = """
 import os, sys, threading, time, torch
-from models import InceptionModule
+from torch import nn
 torch.set_num_threads(1)
-model = InceptionModule(4, 1)
+
+class Inception(nn.Module):  # Seven convolutions in three levels.
+    def __init__(self):
+        super().__init__()
+        chains = ([nn.Conv2d(4, 4, 1) for _ in range(depth)] for depth in (1, 2, 3, 1))
+        self.branches = nn.ModuleList(nn.Sequential(*chain) for chain in chains)
+
+    def forward(self, x):
+        return torch.cat([branch(x) for branch in self.branches], 1)
+
+model = Inception()
 optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in (model.branches[:2], model.branches[2:])]
 
 def save():
@@ -117,8 +126,7 @@ def test_bad_arguments_are_named(opweave, arguments, words):
 
 def test_the_probe_sees_a_pytorch_script_and_waits_for_its_save(script, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('own sitecustomize')")
-    benchmarks = os.path.dirname(__import__("harness").__file__)
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{benchmarks}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     command = [*script(TRAINING)[:2], str(tmp_path / "model.pt")]
     with Runner(command, tmp_path, least_s=1.0) as runner:
         outcome = runner.run({}, 100, "inspect")
@@ -145,9 +153,10 @@ while True:
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_a_trial_takes_turns_with_the_first_unless_they_clash(script, tmp_path, exclusive):
     command = script(LOCKING)
-    with Runner([*command, *["exclusive"] * exclusive], tmp_path, re.compile("step"), least_s=0.3) as runner:
+    flags = ["exclusive"] if exclusive else []
+    with Runner([*command, *flags], tmp_path, re.compile("step"), least_s=0.3) as runner:
         assert runner.run({}, 60, "inspect").step_s and runner.run({}, 60).step_s
     with open(command[-1]) as file:
         turns = len(list(itertools.groupby(file)))
-    assert turns == 2 if exclusive else 8 <= turns <= 14
+    assert turns in ([2] if exclusive else range(8, 15))
     assert_none_left(command)

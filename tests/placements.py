@@ -4,11 +4,12 @@ import math
 from itertools import combinations, pairwise
 
 from hypothesis import strategies as st
-from placement_cases import instance_of
 
 from opweave.core.cluster import Cluster, Device, Link
+from opweave.formats.assemble import assemble
 from opweave.formats.cluster_file import parse_cluster
 from opweave.formats.records import FileInput, FileOp, GraphFile
+from opweave.planners.placement.instance import Instance
 from opweave.planners.placement.placer import Placer
 
 KINDS = ("cpu", "gpu")
@@ -22,7 +23,10 @@ def op(name, seconds=1.0, *inputs, **fields):
 
 
 def placer_of(ops, cluster):
-    return Placer(instance_of(GraphFile(ops=ops), parse_cluster(cluster) if isinstance(cluster, str) else cluster))
+    if isinstance(cluster, str):
+        cluster = parse_cluster(cluster)
+    workload = assemble(GraphFile(ops=ops))
+    return Placer(Instance(workload.graph, workload.costs, cluster))
 
 
 @st.composite

@@ -24,4 +24,7 @@ def test_it_still_opens(opweave, monkeypatch, name):
     monkeypatch.chdir(SAMPLES)
     command, key, expected = CASES[name]
     found = json.loads(opweave(*command.split(), "--json"))[key]
-    assert expected in str(found) if isinstance(expected, str) else found == expected
+    if isinstance(expected, str):
+        assert expected in str(found)
+    else:
+        assert found == expected

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 from accelerate.utils import check_device_map
 from torch import nn
@@ -22,6 +23,7 @@ class Model(nn.Module):
         return self.head(hidden)
 
 
+@pytest.mark.usefixtures("cache")
 def test_a_profile_becomes_a_device_map_that_fits_and_covers_the_model(opweave, tmp_path):
     model, tokens = Model(), torch.randint(50, (4, 8))
     step = TrainStep(

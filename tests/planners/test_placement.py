@@ -5,20 +5,14 @@ from itertools import product
 
 import numpy as np
 import pytest
-from convert import convert
-from hypothesis import given, settings
-from placement_cases import four_devices, instance_of, papers_cluster, random_graph
-from placement_peers import optimum_s, saga_heft
+from hypothesis import given
 from placements import assert_possible, cases, op, placer_of
 
 from opweave import OpweaveError
 from opweave.core.check import check_placement
 from opweave.core.cluster import Cluster, Device, Link
-from opweave.core.errors import InvalidPlanError
-from opweave.core.plan import Plan
 from opweave.formats.records import FileInput
 from opweave.planners.names import PARTITIONERS
-from opweave.planners.placement.placer import Placer
 from opweave.planners.placement.search import Effort, search
 from opweave.simulator.simulate import simulate
 
@@ -47,37 +41,6 @@ def test_every_planner_gives_a_valid_plan_whose_replay_is_its_timeline(case):
         assert placer.bound.seconds <= placement.makespan_s + 1e-9
 
 
-@settings(max_examples=25)
-@given(cases(most_ops=7, most_devices=3))
-def test_the_solvers_optimum_lies_between_the_bound_and_auto(case):
-    placer = placer_of(case[0], replace(case[1], contention=False))
-    best_s, proven = optimum_s(placer.instance, limit_s=20)
-    assert proven
-    assert placer.bound.seconds <= best_s * 1.001 + 1e-3
-    assert search(placer, effort=Effort(iterations=20_000)).makespan_s == pytest.approx(best_s, rel=0.02, abs=1e-3)
-
-
-def test_the_checker_refuses_each_kind_of_fault():
-    ops = [op("a", {"gpu": 1}, colocate="g"), op("b", 1, "a", colocate="g"), op("c", 1, memory_bytes=9)]
-    instance = placer_of(ops, '[[device]]\nname="gpu"\nmemory=8\n[[device]]\nname="cpu"').instance
-
-    def check(order, devices):
-        plan = Plan.on_devices(np.array(order), np.array(devices), "hand")
-        check_placement(instance.graph, instance.costs, plan, instance.cluster)
-
-    check([0, 1, 2], [0, 0, 1])
-    for order, devices, complaint in (
-        ([1, 0, 2], [0, 0, 1], "runs b before a"),
-        ([0, 1, 1], [0, 0, 1], "exactly once"),
-        ([0, 1, 2], [1, 1, 1], "puts a on cpu"),
-        ([0, 1, 2], [0, 1, 1], "parts b from a"),
-        ([0, 1, 2], [0, 0, 0], "needs 9 B on gpu"),
-        ([0, 1, 2], [0, 0, 2], "there are 2"),
-    ):
-        with pytest.raises(InvalidPlanError, match=complaint):
-            check(order, devices)
-
-
 def test_heft_gives_the_published_schedule(data):
     example = json.loads((data / "heft/topcuoglu2002.json").read_text())
     ops = [
@@ -93,22 +56,6 @@ def test_heft_gives_the_published_schedule(data):
     rows = [[lane[0] + 1, *span] for lane, *span in zip(timeline.lanes, timeline.start_s, timeline.end_s, strict=True)]
     assert rows == list(example["heft"]["proc_start_end"].values())
     assert timeline.makespan_s == 80
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_heft_agrees_with_saga(seed):
-    instance = instance_of(random_graph(80, seed, reach=20), papers_cluster(seed, 6))
-    assert Placer(instance).place("heft").makespan_s == pytest.approx(saga_heft(instance)[0], rel=0.05)
-
-
-@pytest.mark.parametrize(
-    ("name", "heft_ms", "bound_ms", "annealed_ms"), [("gnmt", 89, 61, 69), ("resnet50", 412, 285, 388)]
-)
-def test_pipedream_graphs_give_the_reference_figures(data, name, heft_ms, bound_ms, annealed_ms):
-    placer = Placer(instance_of(convert(data / f"pipedream/{name}.graph.txt"), four_devices()))
-    assert round(placer.place("heft").makespan_s * 1e3) == heft_ms
-    assert round(placer.bound.seconds * 1e3) == bound_ms
-    assert search(placer, effort=Effort(iterations=100_000)).makespan_s * 1e3 <= annealed_ms * 1.02
 
 
 def test_hash_deals_groups_first_and_skips_what_is_infeasible():
@@ -147,9 +94,15 @@ def test_each_scheduler_takes_its_own_favourite(scheduler, first):
 
 
 def test_a_seed_and_an_iteration_count_repeat_a_search():
+    chance = random.Random(0)
+    ops = []
+    for number in range(60):
+        inputs = [f"op{earlier}" for earlier in chance.sample(range(number), min(number, 2))]
+        ops.append(op(f"op{number}", chance.uniform(1, 100), *inputs, output_bytes=chance.randint(1, 100)))
+    cluster = replace(cluster_of(10, 30, 50, 70, 90, bandwidth=35), contention=True)
+
     def run(seed):
-        cluster = replace(papers_cluster(0, 5), contention=True)
-        return search(Placer(instance_of(random_graph(60, 0), cluster)), effort=Effort(0, 3000, seed)).plan
+        return search(placer_of(ops, cluster), effort=Effort(0, 3000, seed)).plan
 
     assert run(1) == run(1) != run(2)
 

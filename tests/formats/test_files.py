@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from convert import convert
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -175,9 +174,9 @@ def test_damaged_clusters_open_or_are_refused(content):
 def test_every_public_graph_opens_and_survives_saving(data, opened):
     folders = ("hta", "kineto", "tf-timeline", "tensorflow-net", "tensorboard", "tensorflow", "onnx")
     counts = {}
-    for folder in (*folders, "pipedream", "dnn-partitioning"):
+    for folder in folders:
         for path in (path for path in (data / folder).iterdir() if not path.name.startswith("LICENSE")):
-            workload = read_graph(path) if folder in folders else assemble(convert(path))
+            workload = read_graph(path)
             assert opened(msgspec.json.encode(workload.file)).graph == workload.graph
             counts[path.name.partition(".")[0]] = Inspection(workload).facts["ops"]
     published = {"xor": 71, "word_cnn": 403, "att_rnn_untrained": 2916, "InceptionV3": 11040, "mnist_graph": 364}

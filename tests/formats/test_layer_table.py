@@ -45,6 +45,11 @@ def test_encodings(encoding):
     assert decode_text(CLEAN.encode(encoding)) == CLEAN
 
 
+def test_a_long_windows_table_with_an_accent_in_every_row_is_text():
+    text = "name;forward (µs);backward (µs)\r\n" + "".join(f"ñandú{row};1,5;2\r\n" for row in range(300))
+    assert decode_text(text.encode("cp1252")) == text
+
+
 @pytest.mark.parametrize("data", [bytes(64), bytes(range(256)), b"\n\x05input\x12\x05Const"])
 def test_binary_data_is_not_text(data):
     assert decode_text(data) is None

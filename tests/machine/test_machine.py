@@ -75,6 +75,7 @@ def test_threads_are_pinned_only_when_they_own_the_mask(tmp_path, quota, threads
     assert (len(topology.cores), topology.pinned) == (count, pinned)
 
 
+@pytest.mark.usefixtures("cache")
 def test_openmp_binding_does_not_hide_the_other_cores():
     code = "print(Twins(small_network()).train(3).report().to_dict()['threads'], torch.get_num_threads())"
     ours, torchs = run(code, OMP_PROC_BIND="true", OMP_NUM_THREADS="2")[0].split()

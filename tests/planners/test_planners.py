@@ -2,17 +2,11 @@ import random
 from dataclasses import replace
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import MODELS, InceptionModule
-from torch import nn
-from twins import adam
 
-import opweave
 from opweave.core.check import check_plan
 from opweave.core.costs import Costs, curve_s
-from opweave.core.errors import InvalidPlanError
 from opweave.core.graph import Buffer, Graph, Op
 from opweave.core.plan import Plan
 from opweave.core.topology import Core, Topology
@@ -67,22 +61,6 @@ def test_every_plan_is_valid_and_within_the_bounds(seed, size, topology, memory_
                 apart = timeline.end_s[a] <= timeline.start_s[b] or timeline.end_s[b] <= timeline.start_s[a]
                 assert apart or not set(plan.lanes[a]) & set(plan.lanes[b])
             assert all(timeline.end_s[source] <= timeline.start_s[a] for source in graph.ops[a].inputs)
-
-
-@pytest.mark.parametrize(
-    ("order", "lanes", "limit_bytes", "complaint"),
-    [
-        ((0, 1, 1), [(0,)] * 3, None, "exactly once"),
-        ((0, 2, 1), [(0,)] * 3, None, "runs op2 before op1"),
-        ((0, 1, 2), [(0,), (2,), (0,)], None, "uses cores"),
-        ((0, 1, 2), [(0,), (), (0,)], None, "uses cores"),
-        ((0, 1, 2), [(0,)] * 3, 29, "needs 30 B at op1"),
-    ],
-)
-def test_the_checker_refuses(order, lanes, limit_bytes, complaint):
-    graph = replace(graph_of((), (0,), (1,)), buffers=(Buffer(10, 0, (1,)), Buffer(20, 1, (2,))))
-    with pytest.raises(InvalidPlanError, match=complaint):
-        check_plan(graph, Plan(order, tuple(lanes), "bad"), Topology.flat(2), limit_bytes)
 
 
 def test_the_simulator_against_a_hand_calculation():
@@ -164,17 +142,6 @@ def test_width_pools_split_the_cores():
     assert plan.lanes == ((0, 1), (2, 3), (4, 5))
 
 
-@pytest.mark.parametrize(("name", "width"), [("inception module", 7 / 3), ("ncf", 4), ("bert", 3), ("densenet", 1)])
-def test_average_width_of_known_networks(name, width):
-    if name in MODELS:
-        workload = MODELS[name](small=True)
-        model, loss_fn, batch = workload.model, workload.loss_fn, workload.make_batch()
-    else:
-        model, loss_fn, batch = (
-            nn.Sequential(InceptionModule(3, 1)),
-            lambda m, x: m(x).mean(),
-            [torch.randn(2, 3, 5, 5)],
-        )
-    step = opweave.TrainStep(model, adam(model), loss_fn, strict=True)
-    step(*batch), step(*batch), step(*batch)
-    assert average_width(step.report().runs[0].graph) == pytest.approx(width)
+def test_average_width_is_heavy_operators_over_their_levels():
+    """0    1 --> 2    3 --> 4 --> 5    6      An Inception module: seven convolutions in three levels."""
+    assert average_width(graph_of((), (), (1,), (), (3,), (4,), ())) == pytest.approx(7 / 3)

@@ -1,0 +1,1 @@
+from folder_fixtures import fresh_start  # noqa: F401

@@ -1,0 +1,1 @@
+from folder_fixtures import data, fresh_start  # noqa: F401

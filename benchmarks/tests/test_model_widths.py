@@ -1,3 +1,4 @@
+# ruff: noqa: ANN001, ANN201
 import pytest
 import torch
 from models import MODELS, InceptionModule

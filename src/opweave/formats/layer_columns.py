@@ -90,10 +90,11 @@ def match_columns(header: Header, rows: Sequence[SheetRow], notes: list[str]) ->
 
 def _check_complete(header: Header, found: set[str], others: list[str]) -> None:
     absent = tuple(column for column in _COLUMNS if column not in found)
-    for heading in others if absent else ():
-        ratio, column = _closest(heading[:60], absent)
-        if ratio >= _MISSPELT and ratio >= _closest(heading[:60], _COLUMNS)[0]:
-            raise OpweaveError(f"line {header.line}: unknown column {quoted(heading)}; did you mean {column}?")
+    if absent:
+        for heading in others:
+            ratio, column = _closest(heading[:60], absent)
+            if ratio >= _MISSPELT and ratio >= _closest(heading[:60], _COLUMNS)[0]:
+                raise OpweaveError(f"line {header.line}: unknown column {quoted(heading)}; did you mean {column}?")
     halves = ["input_grad_ms", "weight_grad_ms"]
     backward = halves if "backward_ms" not in found and found.intersection(halves) else ["backward_ms"]
     for column in ("name", "forward_ms", *backward):

@@ -124,7 +124,7 @@ def _run(row: SheetRow, places: dict[str, int], cells: dict[str, float | None], 
     values = {column: value for column, value in cells.items() if value is not None}
     for column in ("workers", "steps_per_s", *(() if profile else ("parameter_bytes", "tensors"))):
         if column not in values:
-            other = ", or a profile" * (column in ("parameter_bytes", "tensors"))
+            other = ", or a profile" if column in ("parameter_bytes", "tensors") else ""
             raise OpweaveError(f"line {row.line} has no {column}: write a number{other}.")
     for column, value in values.items():
         measure, least, most = _NUMBERS[column]

@@ -51,7 +51,9 @@ class Adviser:
         step.require_weights()
         if global_batch and not step.batch_size:
             raise OpweaveError("It has no batch size, which --global-batch needs. Give it with --batch-size.")
-        self._step, self._site, self._global_batch = step, site, global_batch
+        self._step = step
+        self._site = site
+        self._global_batch = global_batch
         self._accumulate = step.workload.file.profile.accumulate
         self.dropped: dict[tuple[str, str], list[int]] = {}  # The counts of workers, by strategy and reason.
 
@@ -77,7 +79,8 @@ class Adviser:
                 options.append(predict(job, workers))
             except OpweaveError as error:
                 refused = self.dropped.setdefault((job.strategy, str(error)), [])
-                refused += [workers] * (workers not in refused)
+                if workers not in refused:
+                    refused.append(workers)
         return options
 
     def _quick_option(self, job: Job, workers: int) -> Option:
@@ -93,8 +96,9 @@ class Adviser:
             yield Job("all-reduce")
             yield from (Job(strategy) for strategy in ("pipeline", MODEL_PARALLEL) if workers <= _MOST_SPREAD)
         spare = min(len(self._site.cluster.devices) - workers, workers)
-        for servers in sorted({1, spare}) if spare > 0 else ():
-            yield from (Job(strategy, servers) for strategy in ("sync-ps", "async-ps"))
+        if spare > 0:
+            for servers in sorted({1, spare}):
+                yield from (Job(strategy, servers) for strategy in ("sync-ps", "async-ps"))
 
     def _batches(self, job: Job, workers: int) -> tuple[Job, WorkerStep]:
         """Calls are of the profiled batch where the global batch allows, and else of the largest smaller one.

@@ -21,7 +21,9 @@ from opweave.simulator.tasks import Tasks
 
 _STEPS, _WARM_UP = 6, 2
 _MOST_SIMULATED = 48  # The slowest. More would hardly change the worst of their draws.
-_TASKS_FOR_A_POINT, _LEAST_RUNS, _MOST_RUNS = 40_000, 3, 24
+_TASKS_FOR_A_POINT = 40_000
+_LEAST_RUNS = 3
+_MOST_RUNS = 24
 
 
 def round_the_ring(link: Link, workers: int) -> Link:
@@ -36,11 +38,15 @@ def round_the_ring(link: Link, workers: int) -> Link:
 class AllReduceModel:
     def __init__(self, step: WorkerStep, site: Site, job: Job) -> None:
         step.require_weights()
-        self._step, self._site, self._job = step, site, job
+        self._step = step
+        self._site = site
+        self._job = job
         self._exchanges: dict[object, BucketPlan] = {}
 
     def predict(self, workers: int) -> Point:
-        step, job, cluster = self._step, self._job, self._site.for_job(workers)
+        step = self._step
+        job = self._job
+        cluster = self._site.for_job(workers)
         slowdown = np.sort([step.slowdown_on(device) for device in cluster.devices])[-_MOST_SIMULATED:]
         link = round_the_ring(slowest_link(cluster, [*range(workers), 0]), workers)
         seconds = (np.array(step.seconds) * slowdown[-1]).tolist()

@@ -13,7 +13,9 @@ from opweave.predict.site import Site
 from opweave.predict.step import WorkerStep
 
 WORTH_ADDING = 0.25  # Of what one worker does alone.
-_MOST_SIMULATED, _ALWAYS_SIMULATED, _GROWTH = 24, 16, 1.25
+_MOST_SIMULATED = 24
+_ALWAYS_SIMULATED = 16
+_GROWTH = 1.25
 _SHARING_NOTES: dict[str | None, str] = {
     "turns": "Workers take turns to pull, as under ParameterServer. --sharing equal is for other systems.",
     "equal": "Workers share a server's link equally. ParameterServer has them take turns: see --sharing turns.",
@@ -56,7 +58,8 @@ def predict_curve(step: WorkerStep, site: Site, job: Job, counts: Sequence[int])
             raise OpweaveError(
                 f"It has {layers} layers, and each worker of a pipeline needs one. Use at most {layers}."
             )
-        notes += [f"A pipeline of {layers} layers has no use for more than {layers} workers."] * (counts[-1] > layers)
+        if counts[-1] > layers:
+            notes.append(f"A pipeline of {layers} layers has no use for more than {layers} workers.")
         counts = [count for count in counts if count <= layers]
     chosen = [counts[0]]
     for count in counts[1:]:

@@ -57,7 +57,8 @@ def fit_calibration(runs: Sequence[PastRun]) -> Fit:
         f"Fitted to {len(runs)} past run{'s' * (len(runs) > 1)}, with a mean error of {mean:.1%}; the worst is "
         f"{errors[worst]:.1%}, on line {runs[worst].line}. Other runs may be predicted less well."
     ]
-    notes += ["The fit is poor: check that all runs used one kind of host and network."] * (mean > _POOR)
+    if mean > _POOR:
+        notes.append("The fit is poor: check that all runs used one kind of host and network.")
     if not all(run.profile for run in runs):
         notes.append("A model without a profile is taken as equal layers and tensors, a third of its time forward.")
     notes += [

@@ -26,7 +26,9 @@ def samples_of(workload: Workload) -> Floats:
 
 
 def passes_of_graph(workload: Workload) -> Passes:
-    graph, profile, samples_s = workload.graph, workload.file.profile, samples_of(workload)
+    graph = workload.graph
+    profile = workload.file.profile
+    samples_s = samples_of(workload)
     # Operators overlap, and the host works between them; the measured step says what that comes to.
     totals_s = np.maximum(samples_s.sum(axis=1), 1e-30)
     if len(profile.calls_s) == len(samples_s):

@@ -23,7 +23,10 @@ _RUNS = 64
 
 class PipelineModel:
     def __init__(self, step: WorkerStep, site: Site, job: Job, within_memory: bool = False) -> None:
-        self._step, self._site, self._job, self._within_memory = step, site, job, within_memory
+        self._step = step
+        self._site = site
+        self._job = job
+        self._within_memory = within_memory
         copies = 2 + step.optimizer_bytes / (step.weight_bytes or 1)
         self.layers, self.notes = layers_of(step.workload, copies)
         if len(self.layers) > 1 and not any(layer.output_bytes for layer in self.layers[:-1]):
@@ -38,7 +41,9 @@ class PipelineModel:
         Each of `replicas` is a pipeline of `workers` devices. After its last action, a device all-reduces its
         gradients with its like in the others.
         """
-        step, job, cluster = self._step, self._job, self._site.for_job(workers * replicas)
+        step = self._step
+        job = self._job
+        cluster = self._site.for_job(workers * replicas)
         slowdown = max(map(step.slowdown_on, cluster.devices))
         factor = (
             slowdown

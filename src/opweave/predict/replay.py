@@ -112,7 +112,9 @@ class PastRunPredictor:
 
     def _rough(self, costs: Floats, compute_s: Floats) -> Floats:
         per_link, latency_s, per_byte, per_message = costs
-        workers, forward_s, backward_s = self.workers, compute_s / 3, 2 * compute_s / 3
+        workers = self.workers
+        forward_s = compute_s / 3
+        backward_s = 2 * compute_s / 3
         link_s, host_s = per_link * self.size_bytes, per_byte * self.size_bytes + per_message * self.tensors
         rest_s = (self.calls - 1) * compute_s + self.calls * self._loading_s
         at_once = np.where(self._in_step, np.maximum(workers / self._servers, 1), 1)

@@ -54,7 +54,10 @@ class ServingModel:
 
 class _Crowd:
     def __init__(self, model: ServingModel, visit: Visit, workers: int) -> None:
-        self._step, self._job, self._visit, self._workers = model.step, model.job, visit, workers
+        self._step = model.step
+        self._job = model.job
+        self._visit = visit
+        self._workers = workers
         self._asynchronous = model.job.strategy == "async-ps"
         self._cluster = cluster = model.site.for_job(workers, model.job.servers)
         self._slowdown = np.array([model.step.slowdown_on(device) for device in cluster.devices[:workers]])
@@ -82,7 +85,10 @@ class _Crowd:
         return float(max(self._shared_s.max(), self._server_s.max()))
 
     def _lower(self) -> None:
-        visit, workers, servers, worker_of = self._visit, self._workers, self._job.servers, self._worker_of[:, None]
+        visit = self._visit
+        workers = self._workers
+        servers = self._job.servers
+        worker_of = self._worker_of[:, None]
         resource, server = np.array(visit.resources), np.array(visit.servers)
         offsets = np.arange(len(worker_of))[:, None] * len(resource)
         self._amount = np.tile(np.array(visit.amounts, float), (len(worker_of), 1))
@@ -117,7 +123,9 @@ class _Crowd:
         self._tasks = Tasks.of(self._amount.ravel(), edges, route.ravel(), queue.ravel())
 
     def _run(self, generator: np.random.Generator) -> TaskTimes:
-        visit, step, visits = self._visit, self._step, len(self._worker_of)
+        visit = self._visit
+        step = self._step
+        visits = len(self._worker_of)
         drawn = visit.op_seconds[generator.integers(len(step.samples_s), size=visits)]
         drawn[:, visit.further_calls] = step.further_calls_s(self._job.accumulate, visits, generator)
         amount = self._amount + drawn * self._slowdown[self._worker_of, None]

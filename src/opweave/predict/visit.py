@@ -22,7 +22,9 @@ WAIT, WORKER, PULL, PUSH, SERVER, GATE = range(6)
 
 class Visit:
     def __init__(self, step: WorkerStep, job: Job, receiving: Link, order: Sequence[int], pieces: int) -> None:
-        self._step, self._job, self._receiving = step, job, receiving
+        self._step = step
+        self._job = job
+        self._receiving = receiving
         self.names: list[str] = []
         self.resources: list[int] = []
         self.servers: list[int] = []
@@ -94,7 +96,9 @@ class Visit:
         return awaited
 
     def _backward(self, pieces: int) -> list[tuple[int, int]]:
-        step, latest, awaited = self._step, self.further_calls, []
+        step = self._step
+        latest = self.further_calls
+        awaited = []
         buckets = gradient_buckets(step.graph, step.seconds, step.weights, pieces)
         groups = backward_groups(step.graph, step.weights, BucketPlan(buckets, tuple(range(len(buckets)))))
         for bucket, group in zip([*buckets, ()], groups, strict=True):

@@ -31,9 +31,11 @@ def _code(option: Option) -> str:
         "pipeline": f"Pipeline(microbatches={job.microbatches}{schedule})",
         MODEL_PARALLEL: f'ModelParallel(partitioner="{job.schedule}")',
     }.get(job.strategy, f"ParameterServer(servers={job.servers}, asynchronous={job.strategy == 'async-ps'})")
-    keywords = [f"accumulate={job.accumulate}"] * (job.accumulate > 1) + [f"parallel=opweave.{parallel}"] * bool(
-        parallel
-    )
+    keywords = []
+    if job.accumulate > 1:
+        keywords.append(f"accumulate={job.accumulate}")
+    if parallel:
+        keywords.append(f"parallel=opweave.{parallel}")
     limit_bytes = min(device.memory_bytes for device in option.devices)
     if job.strategy in ("pipeline", MODEL_PARALLEL) and limit_bytes < float("inf"):
         keywords.append(f"memory_limit={int(limit_bytes)}")
@@ -58,16 +60,24 @@ def _command_rows(command: str) -> list[tuple[str, str]]:
 
 
 def _title(option: dict[str, Any]) -> str:
-    servers = f", {option['servers']} server{'s' * (option['servers'] > 1)}" * bool(option["servers"])
-    schedule = f", {option['schedule']}" * (option["schedule"] not in (None, "auto"))
-    return f"{option['strategy']}{', deferred' * option['defer_updates']}{schedule}{servers}"
+    parts = [option["strategy"]]
+    if option["defer_updates"]:
+        parts.append("deferred")
+    if option["schedule"] not in (None, "auto"):
+        parts.append(option["schedule"])
+    if servers := option["servers"]:
+        parts.append("1 server" if servers == 1 else f"{servers} servers")
+    return ", ".join(parts)
 
 
 class AdviceReport:
     def __init__(
         self, step: WorkerStep, options: list[Option], dropped: dict[tuple[str, str], list[int]], notes: list[str]
     ) -> None:
-        self._step, self._options, self._dropped, self._notes = step, options, dropped, notes
+        self._step = step
+        self._options = options
+        self._dropped = dropped
+        self._notes = notes
         self.winner = options[0]
 
     @cached_property
@@ -107,7 +117,9 @@ class AdviceReport:
         }
 
     def _option(self, option: Option) -> dict[str, Any]:
-        job, profiled, own = option.job, self._step.batch_size, option.step.batch_size
+        job = option.job
+        profiled = self._step.batch_size
+        own = option.step.batch_size
         price, rate = option.price_per_hour, option.profiled_batches_per_s
         cost = None if price is None else price / 3600 / rate * 1e6
         return {

@@ -48,10 +48,14 @@ def _run(tasks: Tasks, routes: Routes, dispatch: Dispatch, queues: int) -> tuple
     amount, route_of, queue_of, _, first, follower, delay_s = tasks
     count = len(amount)
     waits = [waiting for waiting in tasks.waits]  # noqa: C416 (Numba has no list(array).)
-    ready_s, start_s, end_s = [0.0] * count, [math.inf] * count, [math.inf] * count
+    ready_s = [0.0] * count
+    start_s = [math.inf] * count
+    end_s = [math.inf] * count
     events = [(0.0, count + task) for task in range(count) if waits[task] == 0]  # t ends; count + t is ready.
     waiting = [events[:0] for _ in range(queues)]
-    busy, to_ask, order = [0] * queues, [0] * 0, [0] * 0
+    busy = [0] * queues
+    to_ask = [0] * 0
+    order = [0] * 0
     unfinished = [0] * (len(dispatch.first) - 1)
     for successor in dispatch.successor:
         unfinished[successor] += 1
@@ -138,7 +142,9 @@ def _advance(traffic: Traffic, sending: list[Heap], since: float, now: float, ev
     active, kept = traffic.active, 0
     for position in range(len(active)):
         route = active[position]
-        heap, served, rate = sending[route], traffic.served_bytes[route], traffic.bytes_per_s[route]
+        heap = sending[route]
+        served = traffic.served_bytes[route]
+        rate = traffic.bytes_per_s[route]
         while len(heap) and since + (heap[0][0] - served) / rate <= now * _SAME_INSTANT:
             heappush(events, (now, heappop(heap)[1]))
         traffic.served_bytes[route] = served + (now - since) * rate

@@ -18,8 +18,12 @@ from opweave.tune.scores import Scores
 from opweave.tune.settings import DEFAULT, Setting, Space
 
 _WORTH_MOVING = 1.02
-_FINAL_SHARE, _LEAST_ROUNDS, _MOST_ROUNDS = 0.4, 3, 6
-_BACKEND_STEPS, _BACKEND_SETUP_S, _BACKEND_SHARE = 60, 12.0, 0.25
+_FINAL_SHARE = 0.4
+_LEAST_ROUNDS = 3
+_MOST_ROUNDS = 6
+_BACKEND_STEPS = 60
+_BACKEND_SETUP_S = 12.0
+_BACKEND_SHARE = 0.25
 _HOW_TO_MEASURE = "Give --step-pattern, a regular expression for a line that it prints each step, or --whole-process."
 
 
@@ -55,8 +59,12 @@ def ending_of(outcome: TrialResult) -> str:
 
 class Search:
     def __init__(self, runner: Runner, machine: Allowance, deadline: float, tell: Callable[[str], None]) -> None:
-        self._runner, self._deadline, self._tell = runner, deadline, tell
-        self._scores, self._failed, self._reserved_s = Scores(), set[Setting](), 0.0
+        self._runner = runner
+        self._deadline = deadline
+        self._tell = tell
+        self._scores = Scores()
+        self._failed = set[Setting]()
+        self._reserved_s = 0.0
         first, notes = self._first_trial()
         space = Space(first.facts, machine)
         self._result = Result(space, first.facts, self._scores, space.starts(), notes=notes)

@@ -32,7 +32,9 @@ class TrialProcess:
         home: Path,
         interrupts: Callable[[], int],
     ) -> None:
-        self._folder, self._task, self._interrupts = Path(tempfile.mkdtemp(dir=home)), task, interrupts
+        self._folder = Path(tempfile.mkdtemp(dir=home))
+        self._task = task
+        self._interrupts = interrupts
         environment = {**os.environ, **variables, "OPWEAVE_TUNE_TASK": task, "PYTHONUNBUFFERED": "1"}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_PROBE), os.environ.get("PYTHONPATH"))))
         self.events, self.family = Events(self._folder, pattern), Family(command, environment, self._folder)
@@ -54,7 +56,9 @@ class TrialProcess:
     def watch(self, least_s: float | None, deadline: float) -> tuple[float | None, Problem | None]:
         """Until it has stepped steadily for `least_s`; with None, until it ends."""
         family, events = self.family, self.events
-        stepped, look_at, busy = False, deadline - 1.0, (0.0, 0.0)
+        stepped = False
+        look_at = deadline - 1.0
+        busy = (0.0, 0.0)
         while self._may_go_on(deadline):
             self._listen(_POLL_S)
             if not stepped and (stepped := events.stream is not None):

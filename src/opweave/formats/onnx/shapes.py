@@ -75,8 +75,9 @@ def _infer_extension(node: onnx.NodeProto, inputs: Inputs) -> dict[str, onnx.Typ
         stand_in.attribute.extend(attribute for attribute in node.attribute if attribute.name in allowed)
         floats = [OnnxTensor(TensorProto.FLOAT, tensor.shape) if tensor else None for tensor in operands]
         types = _infer(stand_in, floats, {"": _STAND_IN_OPSET}, {})
-        for type_proto in types.values() if node.op_type != "MatMulIntegerToFloat" else ():
-            type_proto.tensor_type.elem_type = first.element_type
+        if node.op_type != "MatMulIntegerToFloat":
+            for type_proto in types.values():
+                type_proto.tensor_type.elem_type = first.element_type
         return types
     if node.op_type in ("MatMulNBits", "MatMulBnb4") and "N" in options:
         return {node.output[0]: helper.make_tensor_type_proto(first.element_type, (*first.shape[:-1], options["N"]))}

@@ -141,7 +141,10 @@ class _Inliner:
             self.result.counts["calls"] += 1
             results = self._copy(functions[0], call, f"{call.name}/", call.inputs, call.after, ends)
         self.aliases.update({(call.name, port): source for port, source in enumerate(results)})
-        call.op, call.attrs, call.inputs, call.after = "NoOp", {}, [], call.after + ends
+        call.op = "NoOp"
+        call.attrs = {}
+        call.inputs = []
+        call.after = call.after + ends
 
     def _copy(
         self, function: Any, call: TfNode, prefix: str, arguments: list[Output], gate: list[str], ends: list[str]

@@ -31,7 +31,9 @@ def read_graph(
     ops = []
     for node in inlined.nodes:
         op = _idle_op(node) if node.name in idle else _working_op(node, nodes, shapes, weights)
-        op.phase, op.layer, op.colocate = phases.get(op.name), layer_of(node), constraints.groups.get(op.name, "")
+        op.phase = phases.get(op.name)
+        op.layer = layer_of(node)
+        op.colocate = constraints.groups.get(op.name, "")
         if op.name in constraints.kinds and isinstance(op.seconds, float):
             op.seconds = {constraints.kinds[op.name]: op.seconds}
         ops.append(op)

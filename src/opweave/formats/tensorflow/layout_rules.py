@@ -58,9 +58,13 @@ def _concat_offsets(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
 
 def _split(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     if node.op == "Split":
-        (axis,), shape, count = inputs[0].ints, inputs[1].dims, node.number("num_split")
+        (axis,) = inputs[0].ints
+        shape = inputs[1].dims
+        count = node.number("num_split")
         return [TfTensor(_resized(shape, axis, shape[axis] // count))] * min(count, _MAX_OUTPUTS)
-    shape, sizes, (axis,) = inputs[0].dims, inputs[1].ints, inputs[2].ints
+    shape = inputs[0].dims
+    sizes = inputs[1].ints
+    (axis,) = inputs[2].ints
     return [TfTensor(_resized(shape, axis, shape[axis] - sum(sizes) - 1 if size < 0 else size)) for size in sizes]
 
 
@@ -71,7 +75,9 @@ def _unpack(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
 
 
 def _slice(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
-    whole, starts, sizes = inputs[0], inputs[1].values, inputs[2].ints
+    whole = inputs[0]
+    starts = inputs[1].values
+    sizes = inputs[2].ints
     if -1 in sizes:
         columns = zip(whole.dims, inputs[1].ints, sizes, strict=True)
         sizes = tuple(full - start if size == -1 else size for full, start, size in columns)
@@ -106,7 +112,9 @@ def _strided_slice(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
 
 
 def _gather(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
-    table, indices, batch_dims = inputs[0], inputs[1], node.number("batch_dims")
+    table = inputs[0]
+    indices = inputs[1]
+    batch_dims = node.number("batch_dims")
     axis = inputs[2].ints[0] if node.op == "GatherV2" else batch_dims
     is_known = table.values and indices.values is not None and len(table.dims) == 1
     values = tuple(table.ints[index] for index in indices.ints) if is_known else None
@@ -126,7 +134,9 @@ def _padded(shape: Shape, margins: tuple[int, ...], sign: int = 1) -> Shape:
 
 def _space_and_batch(node: TfNode, inputs: list[TfTensor]) -> list[TfTensor]:
     """The two halves of a dilated convolution."""
-    (batch, *rest), block, margins = inputs[0].dims, inputs[1].ints, inputs[2].ints
+    (batch, *rest) = inputs[0].dims
+    block = inputs[1].ints
+    margins = inputs[2].ints
     if node.op == "SpaceToBatchND":
         space = tuple(size // step for size, step in zip(_padded(tuple(rest), margins), block, strict=False))
         return [TfTensor((batch * math.prod(block), *space, *rest[len(block) :]))]

@@ -47,7 +47,9 @@ class TfStep:
 def read_steps(steps: list[TfStep], kind: str) -> GraphFile:
     nodes: dict[str, TfNode] = {}
     durations_us: list[Counter[str]] = []
-    spans_us, kernel_count, copy_count = [], 0, 0
+    spans_us = []
+    kernel_count = 0
+    copy_count = 0
     for step in steps:
         on_host, kernels, copies = _sorted_out(step.executions)
         if not on_host and not kernels:

@@ -11,7 +11,12 @@ MAX_VALUES = 64  # Longer integer vectors are data rather than shapes or axes.
 MAX_ELEMENTS = 2**60
 
 # Numbers of the DataType enum. A reference to a type is that type plus 100.
-FLOAT, INT32, INT64, BOOL, RESOURCE, VARIANT = 1, 3, 9, 10, 20, 21
+FLOAT = 1
+INT32 = 3
+INT64 = 9
+BOOL = 10
+RESOURCE = 20
+VARIANT = 21
 FLOAT_TYPES = frozenset({1, 2, 8, 14, 18, 19, 24, 25})
 _TYPES_BY_BYTES = {
     1: (4, 6, 10, 11, 12, 24, 25, 26, 27, 28, 29, 30),

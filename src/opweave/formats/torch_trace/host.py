@@ -150,7 +150,9 @@ class _Labeller:
         return event.name.startswith(_COLLECTIVES)
 
     def _open(self, event: Event, outer: HostActivity) -> HostActivity:
-        name, phase, layer = event.name, outer.phase, outer.layer
+        name = event.name
+        phase = outer.phase
+        layer = outer.layer
         if name.startswith(_COLLECTIVES):
             return HostActivity(name, "collective", phase, layer, is_operator=True)
         if name.startswith(("enumerate(DataLoader)#", "enumerate(DataPipe)#")):

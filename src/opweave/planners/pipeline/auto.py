@@ -31,7 +31,9 @@ NAMED = {"1f1b": one_f_one_b, "gpipe": gpipe, "fast-forward": fast_forward, "mod
 _STAGES_PER_DEVICE = (3, 4, 6, 8)
 _LEAST_WORK, _MOST_WORK, _PASSES = 1_500_000, 5_000_000, 120  # Work is in moves; a million take about half a second.
 _RECIPE_PASSES, _PASS_WORK = 3, 40  # What making a skeleton costs, and what any pass costs besides its moves.
-_FIRST_RECIPES, _LEADERS, _SHIFTS_PER_ACTION = 2, 3, 30
+_FIRST_RECIPES = 2
+_LEADERS = 3
+_SHIFTS_PER_ACTION = 30
 _MOST_ACTIONS_COMPARED = 20_000  # Simulating the runners-up is worth this much.
 
 
@@ -69,7 +71,9 @@ class _ScheduleSearch:
         for draft in fillings(stages, skeleton, entry.draft.span_s):
             self.work += pass_work
             if draft.beats(entry.draft):
-                entry.draft, entry.recipe, self.best_s = draft, recipe, min(self.best_s, draft.span_s)
+                entry.draft = draft
+                entry.recipe = recipe
+                self.best_s = min(self.best_s, draft.span_s)
         return entry.draft is not before
 
     def explore(self, candidates: list[Stages]) -> list[_Entry]:

@@ -38,11 +38,16 @@ def is_better(times_s: Sequence[float], others_s: Sequence[float]) -> bool:
 
 def time_sequence(stages: Stages, sequence: Sequence[int], queued: bool = True) -> TimedSequence:
     """The spans of a finished sequence. Unless transfers are `queued`, the first span is a lower bound."""
-    device_of, seconds, moves, sending_s = stages.device, stages.seconds, stages.moves, stages.sending_s
+    device_of = stages.device
+    seconds = stages.seconds
+    moves = stages.moves
+    sending_s = stages.sending_s
     devices, latency_s = stages.problem.devices, stages.latency_s
     arrivals: list[deque[float]] = [deque() for _ in range(moves + 1)]
     arrivals[0].extend([0.0] * stages.problem.microbatches)
-    first_s, free_s, port_s = [math.inf] * devices, [0.0] * devices, [0.0] * devices
+    first_s = [math.inf] * devices
+    free_s = [0.0] * devices
+    port_s = [0.0] * devices
     for code in sequence:
         device = device_of[code]
         if code >= moves:
@@ -63,7 +68,9 @@ def time_sequence(stages: Stages, sequence: Sequence[int], queued: bool = True) 
 
 def paths_to_end_s(stages: Stages, sequence: Sequence[int]) -> list[float]:
     """For each move of a sequence, the longest path from its start to the last move's end."""
-    device_of, seconds, moves = stages.device, stages.seconds, stages.moves
+    device_of = stages.device
+    seconds = stages.seconds
+    moves = stages.moves
     delay_s = [sending + latency for sending, latency in zip(stages.sending_s, stages.latency_s, strict=True)]
     onward: list[deque[float]] = [deque() for _ in range(moves + 1)]
     onward[moves].extend([0.0] * stages.problem.microbatches)

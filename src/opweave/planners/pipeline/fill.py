@@ -51,13 +51,22 @@ def _fill(
     slack_s: float = 0.0,
 ) -> tuple[TimedSequence, float]:
     """Also returns when the last move ends."""
-    device_of, seconds, weight_code = stages.device, stages.seconds, stages.weight_code
-    taken, change, sending_s, latency_s = stages.taken_bytes, stages.change_bytes, stages.sending_s, stages.latency_s
-    devices, microbatches, instant_s = stages.problem.devices, stages.problem.microbatches, max(seconds) * 1e-9
+    device_of = stages.device
+    seconds = stages.seconds
+    weight_code = stages.weight_code
+    taken = stages.taken_bytes
+    change = stages.change_bytes
+    sending_s = stages.sending_s
+    latency_s = stages.latency_s
+    devices = stages.problem.devices
+    microbatches = stages.problem.microbatches
+    instant_s = max(seconds) * 1e-9
     arrivals: list[deque[float]] = [deque() for _ in range(stages.moves + 1)]
     arrivals[0].extend([0.0] * microbatches)
     weights: list[deque[int]] = [deque() for _ in range(devices)]
-    room, free_s, port_s = list(stages.room_bytes), [math.inf] * devices, [0.0] * devices
+    room = list(stages.room_bytes)
+    free_s = [math.inf] * devices
+    port_s = [0.0] * devices
     span_s = [load_s * microbatches for load_s in stages.load_s]  # All its work, and its waits so far.
     target_s = max(target_s, *span_s)
     count, forwards_left = stages.count, [eager * len(own) * microbatches for own in stages.on_device]

@@ -35,7 +35,7 @@ def with_early_start(stages: Stages, skeleton: Sequence[int]) -> list[int]:
         end = order.index(stages.backward(first))
         others = [move for move in order[:end] if move != first]
         early = end - len(others)
-        last = [first] * (order[end - 1] == first)  # It may need freed room.
+        last = [first] if order[end - 1] == first else []  # It may need freed room.
         early -= len(last)
         start = [first] * min(opening, early)
         early -= len(start)
@@ -49,7 +49,9 @@ def merge(stages: Stages, orders: Sequence[Sequence[int]]) -> list[int]:
     """One sequence that keeps each device's order. Empty if they deadlock."""
     moves, device_of = stages.moves, stages.device
     arrived, left = [stages.problem.microbatches] + [0] * moves, [0] * len(device_of)  # Moves, and weight gradients.
-    turns, to_try, sequence = [0] * len(orders), [device_of[0]], []
+    turns = [0] * len(orders)
+    to_try = [device_of[0]]
+    sequence = []
     while to_try:
         device = to_try.pop()
         order, turn = orders[device], turns[device]

@@ -61,16 +61,22 @@ class PlacementDraft(NamedTuple):
 
 def estimate(tables: Tables, draft: PlacementDraft, times: Times) -> tuple[float, float]:
     """Fills in `times`. Returns the makespan, and the cost that the search lowers."""
-    first, source, gaps = tables.inward.first, tables.inward.source, draft.gaps
+    first = tables.inward.first
+    source = tables.inward.source
+    gaps = draft.gaps
     for device in range(len(draft.last_op)):
-        draft.gap_count[device], draft.idle_from_s[device], draft.last_op[device] = 0, 0.0, _NO_OP
+        draft.gap_count[device] = 0
+        draft.idle_from_s[device] = 0.0
+        draft.last_op[device] = _NO_OP
     makespan = total = 0.0
     for op in draft.order:
         start = 0.0
         for edge in range(first[op], first[op + 1]):
             start = max(start, times.end_s[source[edge]] + draft.edge_s[edge])
         device, seconds = draft.device[op], draft.seconds[op]
-        idle_from, count, chosen = draft.idle_from_s[device], draft.gap_count[device], -1
+        idle_from = draft.idle_from_s[device]
+        count = draft.gap_count[device]
+        chosen = -1
         if start < idle_from:
             for gap in range(count - 1, max(count - _GAPS, 0) - 1, -1):
                 slot = device * _GAPS + (gap & (_GAPS - 1))
@@ -87,7 +93,9 @@ def estimate(tables: Tables, draft: PlacementDraft, times: Times) -> tuple[float
         else:
             if start > idle_from:
                 slot = device * _GAPS + (count & (_GAPS - 1))
-                gaps.start_s[slot], gaps.end_s[slot], gaps.follows[slot] = idle_from, start, draft.last_op[device]
+                gaps.start_s[slot] = idle_from
+                gaps.end_s[slot] = start
+                gaps.follows[slot] = draft.last_op[device]
                 draft.gap_count[device] = count + 1
             start, times.follows[op] = max(start, idle_from), draft.last_op[device]
             draft.idle_from_s[device], draft.last_op[device] = start + seconds, op
@@ -128,7 +136,9 @@ def move_in_order(draft: PlacementDraft, op: int, to: int) -> None:
 
 def trace_critical_path(tables: Tables, draft: PlacementDraft, times: Times, path: Ints) -> int:
     """From the last operator back through whatever each waited for. Returns the path's length."""
-    edges, op, length = tables.inward, 0, 0
+    edges = tables.inward
+    op = 0
+    length = 0
     for other in range(len(path)):
         if times.end_s[other] > times.end_s[op]:
             op = other

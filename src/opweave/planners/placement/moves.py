@@ -73,7 +73,9 @@ def move_some(tables: Tables, draft: PlacementDraft, move: Move, op: int, path: 
             there = move.fastest_first[int(draw(move) * (draw(move) if devices > 8 else 1.0) * devices)]
     if there == here:
         return 0, 0.0
-    pick, shape, tries = draw(move), _PATCH, int(2 + 10 * draw(move) ** 2)
+    pick = draw(move)
+    shape = _PATCH
+    tries = int(2 + 10 * draw(move) ** 2)
     if pick < 0.3:
         tries = 1
     elif pick < 0.45 and len(path):
@@ -84,7 +86,9 @@ def move_some(tables: Tables, draft: PlacementDraft, move: Move, op: int, path: 
         shape, tries = _SPAN, min(int(2 * math.exp(math.log(count) * draw(move) ** 2)), count - draft.position[op])
     else:
         tries *= 2
-    moved, freed_s, first_position = 0, 0.0, draft.position[op]
+    moved = 0
+    freed_s = 0.0
+    first_position = draft.position[op]
     for turn in range(tries):
         if turn and shape == _PATH:
             op = path[turn]
@@ -121,7 +125,9 @@ def longest_through_s(
     tables: Tables, draft: PlacementDraft, move: Move, moved: int, head_s: Floats, tail_s: Floats
 ) -> float:
     """The longest path through what moved, if all else kept its times. It screens out most bad moves cheaply."""
-    inward, outward, count = tables.inward, tables.outward, 0
+    inward = tables.inward
+    outward = tables.outward
+    count = 0
     for unit in move.units[:moved]:
         for op in tables.members[tables.first_member[unit] : tables.first_member[unit + 1]]:
             if count == _MOST_OPS_TO_SCREEN:

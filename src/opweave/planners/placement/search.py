@@ -38,7 +38,9 @@ def search(placer: Placer, scheduler: str = AUTO, effort: Effort | None = None) 
 
 class _Annealer:
     def __init__(self, placer: Placer, scheduler: str, effort: Effort) -> None:
-        self._placer, self._scheduler, self._instance = placer, scheduler, placer.instance
+        self._placer = placer
+        self._scheduler = scheduler
+        self._instance = placer.instance
         self._chance = random.Random(effort.seed)
         timed = effort.iterations is None
         self._deadline = time.monotonic() + effort.budget_s if timed else math.inf
@@ -85,7 +87,9 @@ class _Annealer:
         began = time.monotonic()
         walker = Walker(self._instance, tables, *held, self._chance.getrandbits(31))
         self._deadline += time.monotonic() - began  # Loading the compiled walk is not part of the budget.
-        began, held_s, unit_s = time.monotonic(), start.makespan_s, start.makespan_s / walker.path_length
+        began = time.monotonic()
+        held_s = start.makespan_s
+        unit_s = start.makespan_s / walker.path_length
         length = min(_CYCLE_PER_OP * max(count, 20), self._iterations_left)
         longest_leg = leg = max(20.0, min(_WORK_PER_LEG / count, length / 12))
         done = progress = 0.0
@@ -102,7 +106,9 @@ class _Annealer:
                 current = walker.current
                 makespan_s = self._offer(*current).makespan_s
                 if makespan_s <= held_s + self._chance.expovariate(1) * temperature_s * 3:
-                    held, held_s, leg = current, makespan_s, min(leg * 1.3, longest_leg)
+                    held = current
+                    held_s = makespan_s
+                    leg = min(leg * 1.3, longest_leg)
                 else:
                     walker.jump_to(*held)
                     leg = max(leg * 0.8, 3)

@@ -36,7 +36,9 @@ class Notes(NamedTuple):
 
 class Walker:
     def __init__(self, instance: Instance, tables: Tables, devices: Ints, order: Ints, seed: int) -> None:
-        self._instance, self._tables, count = instance, tables, len(devices)
+        self._instance = instance
+        self._tables = tables
+        count = len(devices)
         self._move = Move.of(tables, 1 + seed % (moves.MODULUS - 1))
         best_device, path = np.zeros((2, count), np.int64)
         times, trial, best = (Times.of(count) for _ in range(3))

@@ -17,7 +17,9 @@ class _Models:
 
     def __init__(self, torch: Any) -> None:
         self.found: list[Any] = []
-        self._torch, self._original, self._calls = torch, torch.nn.Module.__call__, 0
+        self._torch = torch
+        self._original = torch.nn.Module.__call__
+        self._calls = 0
         self._ops: list[tuple[str, list[int]]] = []
         self._producers: dict[int, int] = {}  # By the address of a tensor's memory.
         self._inside = False

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-results test-build test-ranks test-browser test-tensorflow test-gpu examples lint bench bench-gpu
+.PHONY: demo test test-results test-build test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/opweave demo
@@ -28,6 +28,9 @@ test-tensorflow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -rs tests/gpu
+
+test-benchmarks: $(READY)
+	PYTHONPATH=benchmarks $(BIN)/pytest -q benchmarks/tests
 
 examples: $(READY)
 	$(BIN)/pytest -q examples

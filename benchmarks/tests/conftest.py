@@ -1,4 +1,3 @@
-# ruff: noqa: ANN001, ANN002, ANN201, ANN202
 """Tests of the benchmarks' peers, converters and cases."""
 
 import json

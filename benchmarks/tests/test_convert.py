@@ -1,4 +1,3 @@
-# ruff: noqa: ANN001, ANN201
 import msgspec
 import pytest
 from convert import convert

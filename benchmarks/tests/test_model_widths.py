@@ -1,4 +1,3 @@
-# ruff: noqa: ANN001, ANN201
 import pytest
 import torch
 from models import MODELS, InceptionModule

@@ -1,4 +1,3 @@
-# ruff: noqa: ANN001, ANN201, ANN202
 """`opweave pipeline` on the Zero Bubble paper's cases, and against PyTorch's ZBV schedule."""
 
 import pytest

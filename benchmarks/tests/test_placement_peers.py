@@ -1,4 +1,3 @@
-# ruff: noqa: ANN001, ANN201
 """Placement against the benchmarks' peers and reference figures."""
 
 from dataclasses import replace

@@ -1,4 +1,5 @@
 import json
+import time
 import os
 
 import msgspec
@@ -77,11 +78,13 @@ def test_the_report(tmp_path):
     assert "Nothing has run" in str(step.report())
     with pytest.raises(opweave.OpweaveError, match="no step has run scheduled"):
         step.save_trace(tmp_path / "trace.json")
+    began = time.perf_counter()
     settle(step)
+    settling_s = time.perf_counter() - began
     step(*small_batch())
     facts = json.loads(json.dumps(step.report().to_dict()))
     assert facts["speedup"] == pytest.approx(facts["eager_s"] / facts["step_s"])
-    assert facts["one_off_s"] > 0
+    assert 0 < facts["one_off_s"] < settling_s
     assert 0 < facts["critical_path_s"] <= facts["makespan_s"]
     assert 0 < facts["core_use"] <= 1
     assert {"<b>[red]", "head"} <= {row["module"] for row in facts["costliest"]} | {

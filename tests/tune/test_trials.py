@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from opweave.tune.runner import Runner
+from opweave.tune.runner import TrialRunner
 
 STEPS = """
 import os, subprocess, sys, time
@@ -128,7 +128,7 @@ def test_the_probe_sees_a_pytorch_script_and_waits_for_its_save(script, tmp_path
     (tmp_path / "sitecustomize.py").write_text("print('own sitecustomize')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     command = [*script(TRAINING)[:2], str(tmp_path / "model.pt")]
-    with Runner(command, tmp_path, least_s=1.0) as runner:
+    with TrialRunner(command, tmp_path, least_s=1.0) as runner:
         outcome = runner.run({}, 100, "inspect")
     assert outcome.step_s and outcome.status is None, outcome.output
     assert "own sitecustomize" in outcome.output and (tmp_path / "model.pt").read_text() == "whole"
@@ -154,7 +154,7 @@ while True:
 def test_a_trial_takes_turns_with_the_first_unless_they_clash(script, tmp_path, exclusive):
     command = script(LOCKING)
     flags = ["exclusive"] if exclusive else []
-    with Runner([*command, *flags], tmp_path, re.compile("step"), least_s=0.3) as runner:
+    with TrialRunner([*command, *flags], tmp_path, re.compile("step"), least_s=0.3) as runner:
         assert runner.run({}, 60, "inspect").step_s and runner.run({}, 60).step_s
     with open(command[-1]) as file:
         turns = len(list(itertools.groupby(file)))

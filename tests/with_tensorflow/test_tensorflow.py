@@ -155,7 +155,8 @@ def test_a_keras_profile_leaves_the_model_alone_and_serves_place_and_predict(opw
     assert result["points"][0]["samples_per_s"] == pytest.approx(2 * 1000 / (2 * found["parameter_bytes"]), rel=0.1)
     assert len({weight.gradient for weight in step_of(read_graph(path)).weights}) == 14
     (cluster := tmp_path / "cluster.toml").write_text('[[device]]\nname = "cpu"\ncount = 2\n')
-    assert json.loads(opweave("place", path, "--cluster", cluster, "--partitioner", "heft", "--json"))["makespan_s"] > 0
+    placed = json.loads(opweave("place", path, "--cluster", cluster, "--partitioner", "heft", "--json"))
+    assert placed["makespan_s"] >= 0.999 * sum(found["work_s_by_phase"].values()) / 2
     with pytest.raises(OpweaveError, match="a tuple or list of its arguments"):
         save_tensorflow_profile(model.train_step, batch[0], path)
 

@@ -51,12 +51,12 @@ def tune(
     from opweave.machine.cores import allowance
     from opweave.reports.tuning import TuningReport
     from opweave.tune.processes import guarded
-    from opweave.tune.runner import Runner
+    from opweave.tune.runner import TrialRunner
     from opweave.tune.search import ScriptError, Search
 
     _tell(_WARNING)
     with tempfile.TemporaryDirectory(prefix="opweave-tune-") as folder, guarded(Path(folder)):
-        runner = Runner(command, Path(folder), pattern, whole_process, least_s=min(max(budget_s / 100, 0.5), 5.0))
+        runner = TrialRunner(command, Path(folder), pattern, whole_process, least_s=min(max(budget_s / 100, 0.5), 5.0))
 
         def interrupted() -> None:
             runner.interrupts += 1

@@ -46,8 +46,9 @@ class Shards:
     def with_usual_strides(self, zeroed: bool = False) -> Iterator[None]:
         """For Dynamo's guards. Unless it is `zeroed`, the memory is never touched, so it is not made resident."""
         self._allocate()
-        for number in self._freed if zeroed else ():
-            self.tensors[number].data.zero_()
+        if zeroed:
+            for number in self._freed:
+                self.tensors[number].data.zero_()
         try:
             yield
         finally:

@@ -122,7 +122,9 @@ def require_reorderable(program: Program, state: Mapping[int, torch.Tensor], sev
             position in written or isinstance(tensor, torch.nn.Parameter)
         ):
             raise UncapturableError("loss_fn returns one of the model's own tensors")
-        for number in written.get(position, ()) if several else ():
+        if not several:
+            continue
+        for number in written.get(position, ()):
             instruction = program.instructions[number]
             if instruction.phase != "forward" and not _ignores_statistics(instruction.type, instruction.args):
                 raise UncapturableError(

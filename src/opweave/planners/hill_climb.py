@@ -78,10 +78,11 @@ class _HillClimbPlanner:
 
     def _on_cores(self, ready: list[int], idle: dict[int, Lane]) -> tuple[int, Lane] | None:
         left_s = self._left_s()
-        for op in ready if self.board.running else ():
-            seconds = {width: self.costs.at(width)[op] for width in self.widths}
-            if (threads := co_run_threads(seconds, self.shared[op], max(idle), left_s)) in idle:
-                return op, idle[threads]
+        if self.board.running:
+            for op in ready:
+                seconds = {width: self.costs.at(width)[op] for width in self.widths}
+                if (threads := co_run_threads(seconds, self.shared[op], max(idle), left_s)) in idle:
+                    return op, idle[threads]
         lane = idle.get(self.shared[ready[0]])
         return (ready[0], lane) if lane else None
 

@@ -130,7 +130,9 @@ def thread_figure(graph: Graph, curves: Sequence[Curve]) -> Figure | None:
         return None
     seconds: dict[str, Any] = defaultdict(lambda: np.zeros(len(counts)))
     for op, curve in zip(graph.ops, curves, strict=True):
-        for name in ("all operators", op.type or "other") if curve else ():
+        if not curve:
+            continue
+        for name in ("all operators", op.type or "other"):
             seconds[name] += [curve_s(curve, threads) for threads in counts]
     total_s = seconds["all operators"][0]
     lines: dict[str, Points] = {

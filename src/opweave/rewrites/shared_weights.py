@@ -14,7 +14,9 @@ def with_partial_gradients(capture: Capture) -> tuple[Program, list[tuple[int, R
     program = capture.program
     modules: dict[int, set[str]] = {}
     for instruction in program.instructions:
-        for ref in instruction.operands() if instruction.phase == "forward" else ():
+        if instruction.phase != "forward":
+            continue
+        for ref in instruction.operands():
             modules.setdefault(ref.buffer, set()).add(instruction.place.layer)
     written = {buffer for instruction in program.instructions for buffer in instruction.writes}
     sums = {

@@ -33,7 +33,7 @@ class TrialResult:
 
 
 @dataclass
-class Runner:
+class TrialRunner:
     command: Sequence[str]
     folder: Path
     pattern: re.Pattern[str] | None = None
@@ -42,7 +42,7 @@ class Runner:
     interrupts: int = 0  # A signal handler counts them.
     _yardstick: tuple[TrialProcess, float] | None = None  # With its first step time.
 
-    def __enter__(self) -> "Runner":
+    def __enter__(self) -> "TrialRunner":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -13,7 +13,7 @@ from statistics import median
 from opweave.core.errors import OpweaveError
 from opweave.core.units import format_seconds
 from opweave.machine.cores import Allowance
-from opweave.tune.runner import Runner, TrialResult
+from opweave.tune.runner import TrialRunner, TrialResult
 from opweave.tune.scores import Scores
 from opweave.tune.settings import DEFAULT, Setting, Space
 
@@ -58,7 +58,7 @@ def ending_of(outcome: TrialResult) -> str:
 
 
 class Search:
-    def __init__(self, runner: Runner, machine: Allowance, deadline: float, tell: Callable[[str], None]) -> None:
+    def __init__(self, runner: TrialRunner, machine: Allowance, deadline: float, tell: Callable[[str], None]) -> None:
         self._runner = runner
         self._deadline = deadline
         self._tell = tell

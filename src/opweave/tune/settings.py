@@ -104,8 +104,9 @@ class Space:
             return [rung for rung in ladder if rung < count][-1:] + [rung for rung in ladder if rung > count][:1]
 
         shapes = [(pools, count) for count in (*beside(threads), max((cores - self._loaders) // pools, 1))]
-        for count in beside(pools) if self._is_tensorflow else ():
-            shapes += [(count, max(cores // count, 1)), (count, min(threads, most))]
+        if self._is_tensorflow:
+            for count in beside(pools):
+                shapes += [(count, max(cores // count, 1)), (count, min(threads, most))]
         return [self.shaped(around, *shape) for shape in shapes]
 
     @cached_property

@@ -120,7 +120,9 @@ def _can_be_sent(value: Any) -> bool:
 
 def _joined(parameter: torch.Tensor, states: list[dict[str, Any]]) -> dict[str, Any]:
     whole = dict(states[0])
-    for key, value in whole.items() if len(states) > 1 else ():
+    if len(states) == 1:
+        return whole
+    for key, value in whole.items():
         if isinstance(value, torch.Tensor) and value.dim():
             whole[key] = torch.empty_like(parameter, dtype=value.dtype)
             torch.cat([state[key] for state in states], out=flat(whole[key]))

@@ -77,7 +77,9 @@ class Server:
             while not self._all_left():
                 self._lock.wait(1.0)
                 goes_on = self._asynchronous and not self.failure and len(self.lost) < len(self._channels)
-                for reason in list(self.lost.values())[warned:] if goes_on else ():
+                if not goes_on:
+                    continue
+                for reason in list(self.lost.values())[warned:]:
                     warned += 1
                     warnings.warn(f"Training goes on without a worker: {reason}.", OpweaveWarning, stacklevel=4)
         for thread in threads:

@@ -39,8 +39,10 @@ class Broadcast:
     def finish(self, skipped: Collection[int] = ()) -> None:
         """Give this rank's tensors the source's values, except those whose id is `skipped`."""
         self.wait()
+        if not self._receives:
+            return
         with torch.no_grad():
-            for batch, flat in zip(self._batches, self._flats, strict=True) if self._receives else ():
+            for batch, flat in zip(self._batches, self._flats, strict=True):
                 for tensor, values in zip(batch, flat.split([tensor.numel() for tensor in batch]), strict=True):
                     if id(tensor) not in skipped:
                         tensor.copy_(values if tensor.dim() == 1 else values.view(tensor.shape))

@@ -13,7 +13,7 @@ from statistics import median
 from opweave.core.errors import OpweaveError
 from opweave.core.units import format_seconds
 from opweave.machine.cores import Allowance
-from opweave.tune.runner import TrialRunner, TrialResult
+from opweave.tune.runner import TrialResult, TrialRunner
 from opweave.tune.scores import Scores
 from opweave.tune.settings import DEFAULT, Setting, Space
 

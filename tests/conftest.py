@@ -15,9 +15,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def cache(tmp_path_factory):
-    """The executor is built once, into a cache that starts empty."""
+def cache(tmp_path_factory, worker_id):
+    """A cache that starts empty. Workers that run side by side share the executor, so it is built once."""
     folder = tmp_path_factory.mktemp("cache")
+    if worker_id != "master":
+        shared = tmp_path_factory.getbasetemp().parent / "executor"
+        shared.mkdir(exist_ok=True)
+        (folder / "executor").symlink_to(shared)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPWEAVE_CACHE", str(folder))
         assert executor_problem() is None

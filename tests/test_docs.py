@@ -55,4 +55,5 @@ def test_links_lead_somewhere(page):
 def test_the_named_modules_exist(page):
     named = re.findall(r"`([\w/]+(?:\.py|\.h|/))`", (ROOT / "docs" / page).read_text())
     assert named
-    assert [name for name in named if not any((ROOT / "src").rglob(name.removeprefix("src/").rstrip("/")))] == []
+    missing = [name for name in named if not (ROOT / name).exists() and not any((ROOT / "src").rglob(name.rstrip("/")))]
+    assert missing == []

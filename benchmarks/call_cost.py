@@ -1,6 +1,7 @@
 """A settled call's time outside the executor, against an empty Dynamo call and an earlier commit.
 
 The executor's time is that of the one native call. The empty call has the same guards, and a graph that does nothing.
+It is timed in a loop of its own, and also after a real step, which leaves the processor's caches cold.
 """
 
 import argparse
@@ -56,14 +57,24 @@ def empty_call(workload: Workload) -> Arm:
     return Arm(partial(compiled, workload.model), workload.make_batch)
 
 
+def after_each_step(first: Arm, then: Arm) -> Arm:
+    def make_batch() -> tuple[torch.Tensor, ...]:
+        first.timed_step_s()
+        return then.make_batch()
+
+    return Arm(then.step, make_batch)
+
+
 def serve(name: str, kind: str) -> None:
     """For each line of input, make calls for a while, and answer with their times: in all, and outside the executor."""
     workload, timed = WORKLOADS[name](), SimpleNamespace(seconds=0.0)
-    if kind == "empty":
-        arm = empty_call(workload)
+    is_empty = kind in ("empty", "cold empty")
+    if kind != "empty":
+        settle(arm := scheduled(workload, "auto"))
+    if is_empty:
+        arm = after_each_step(arm, empty_call(workload)) if kind == "cold empty" else empty_call(workload)
         arm.timed_step_s()
     else:
-        settle(arm := scheduled(workload, "auto"))
         executor.native = timed = TimedExecutor()
     print("[]", flush=True)
     for _ in sys.stdin:
@@ -71,7 +82,7 @@ def serve(name: str, kind: str) -> None:
         while len(calls) < 4 or time.perf_counter() - began < _VISIT_S:
             timed.seconds = 0.0
             call_s = arm.timed_step_s()
-            if timed.seconds or kind == "empty":  # Not an eager yardstick.
+            if timed.seconds or is_empty:  # Not an eager yardstick.
                 calls.append((call_s, call_s - timed.seconds))
         print(json.dumps(calls[1:]), flush=True)
 
@@ -86,7 +97,7 @@ def main() -> None:
             calls = defaultdict(list)
             with contextlib.ExitStack() as stack:
                 children = {}
-                for kind, version in {"earlier": earlier, "now": now, "empty": now}.items():
+                for kind, version in {"earlier": earlier, "now": now, "empty": now, "cold empty": now}.items():
                     children[kind] = stack.enter_context(child_in(version, __file__, name, kind))
                     children[kind].answer()
                 for _ in range(options.rounds):
@@ -99,6 +110,7 @@ def main() -> None:
                 "outside µs": outside_s["now"] * 1e6,
                 "empty call µs": whole_s["empty"] * 1e6,
                 "outside / empty": outside_s["now"] / whole_s["empty"],
+                "outside / cold empty": outside_s["now"] / whole_s["cold empty"],
                 "outside / earlier": outside_s["now"] / outside_s["earlier"],
                 "call / earlier": whole_s["now"] / whole_s["earlier"],
             }

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from opweave import OpweaveError, TrainStep, save_tensorflow_profile
 from opweave.formats.read import read_graph
 from opweave.predict.step import step_of
-from opweave.tune.runner import Runner
+from opweave.tune.runner import TrialRunner
 
 WIDTH = 4  # Of every tensor. A network is a list of (kind, inputs); node 0 is the input, and -1 the node before.
 
@@ -187,7 +187,7 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("steps", SCRIPTS)
 def test_the_probe_finds_steps_and_width(tmp_path, steps):
-    with Runner([sys.executable, "-c", SCRIPTS[steps]], tmp_path, least_s=0.3) as runner:
+    with TrialRunner([sys.executable, "-c", SCRIPTS[steps]], tmp_path, least_s=0.3) as runner:
         outcome = runner.run({}, 120, "inspect")
     facts = outcome.facts
     assert outcome.step_s and "trouble" not in facts, outcome

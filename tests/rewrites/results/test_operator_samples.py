@@ -13,7 +13,6 @@ from collections import Counter, defaultdict
 
 import pytest
 import torch
-from opweave.capture.segments import Segment
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -96,7 +95,7 @@ def execute(program, turn, inputs):
     )
     graph, topology = graph_of(program, [1] * len(kernels), gate_backward=False), Topology.flat(2)
     plan = Plan(tuple(range(len(kernels))), (topology.whole,) * len(kernels), "serial")
-    loaded = LoadedPlan(LoadedProgram(Segment(program, 0), kernels), graph, plan, [0] * len(kernels), topology)
+    loaded = LoadedPlan(LoadedProgram(program, kernels), graph, plan, [0] * len(kernels), topology)
     return loaded.run([tensor.detach().clone() for tensor in inputs], interruptible=False)
 
 

@@ -15,6 +15,7 @@ import opweave
 
 LEARNING_RATE = 1e-4
 SCHEDULES = ("serial", "width", "hill-climb", "auto")
+_CALLS_AFTER_SETTLING, _SECONDS_AFTER_SETTLING = 1000, 12.0
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,14 @@ def settle(arm: Arm) -> tuple[int, float]:
     while not arm.step.settled:
         times_s.append(arm.timed_step_s())
     return len(times_s), sum(times_s)
+
+
+def finish_close_races(arm: Arm) -> None:
+    """They begin after settling."""
+    spent_s = 0.0
+    for _ in range(_CALLS_AFTER_SETTLING):
+        if (spent_s := spent_s + arm.timed_step_s()) > _SECONDS_AFTER_SETTLING:
+            break
 
 
 def best_tuning(workload: Workload) -> Tuning:

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from arms import Arm, scheduled, settle
+from arms import Arm, finish_close_races, scheduled, settle
 from harness import print_table
 from models import MODELS, Workload, square_mlp
 from versions import child_in, two_versions
@@ -71,6 +71,7 @@ def serve(name: str, kind: str) -> None:
     is_empty = kind in ("empty", "cold empty")
     if kind != "empty":
         settle(arm := scheduled(workload, "auto"))
+        finish_close_races(arm)
     if is_empty:
         arm = after_each_step(arm, empty_call(workload)) if kind == "cold empty" else empty_call(workload)
         arm.timed_step_s()

@@ -69,7 +69,7 @@ def measure(name: str) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=["mlp 256", "mlp", "ncf", "lstm"])
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=["mlp 256", "ncf"])
     options = parser.parse_args()
     with empty_cache("OPWEAVE_CACHE"):
         rows = {name: in_child("measure", name) for name in options.models}

@@ -8,14 +8,13 @@ import os
 import shutil
 from pathlib import Path
 
-from arms import Arm, Tuning, interleave, plain_loop, scheduled, settle
+from arms import Arm, Tuning, finish_close_races, interleave, plain_loop, scheduled, settle
 from harness import empty_cache, in_child, print_table, serve_if_child
 from models import MODELS, Workload, square_mlp
 
 from opweave.machine.cores import processor
 
 WORKLOADS = {"mlp 64": lambda: square_mlp(64), "mlp 256": lambda: square_mlp(256), **MODELS}
-_CALLS_AFTER_SETTLING, _SECONDS_AFTER_SETTLING = 400, 12.0
 
 
 def settled_afresh(workload: Workload, schedule: str) -> Arm:
@@ -28,23 +27,15 @@ def claim_of(arm: Arm) -> float:
     return arm.step.report().to_dict()["speedup"]
 
 
-def go_on(arm: Arm) -> None:
-    """The close choices are raced after settling."""
-    spent_s = 0.0
-    for _ in range(_CALLS_AFTER_SETTLING):
-        if (spent_s := spent_s + arm.timed_step_s()) > _SECONDS_AFTER_SETTLING:
-            break
-
-
 def measure(name: str, rounds: int) -> dict[str, float]:
     workload = WORKLOADS[name]()
     auto = settled_afresh(workload, "auto")
     first_claim = claim_of(auto)
-    go_on(auto)
+    finish_close_races(auto)
     arms = {"auto": auto, "eager": plain_loop(workload, Tuning())}
     for arm_name in ("serial", "serial again"):
         arms[arm_name] = settled_afresh(workload, "serial")
-        go_on(arms[arm_name])
+        finish_close_races(arms[arm_name])
     claim = claim_of(auto)
     times_s = interleave(arms, rounds)
     measured = times_s["eager"] / times_s["auto"]

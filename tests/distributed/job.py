@@ -9,13 +9,15 @@ import warnings
 from dataclasses import dataclass
 
 import torch
+from torch._dynamo import output_graph
 
 import opweave
+from opweave.distributed import replicas, split_model
+from opweave.step import stand_ins, train_step, whole_route
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["opweave.step.gradients", "opweave.distributed.split_model", "torch._dynamo.output_graph"]
-)
+_SLOW_TO_IMPORT = train_step, whole_route, stand_ins, split_model, replicas, output_graph
+_CONTEXT.set_forkserver_preload([module.__name__ for module in _SLOW_TO_IMPORT])
 
 
 @dataclass

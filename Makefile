@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 # An OpenMP thread that spins while it waits would take the other worker's core.
-PYTEST_SIDE_BY_SIDE := GOMP_SPINCOUNT=1000 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+PYTEST_SIDE_BY_SIDE := GOMP_SPINCOUNT=1000 $(BIN)/pytest -q --numprocesses 2
 
 .PHONY: demo test test-results test-build test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
 
@@ -10,10 +10,10 @@ demo: $(READY)
 	$(BIN)/opweave demo
 
 test: $(READY)
-	$(PYTEST_SIDE_BY_SIDE) --ignore-glob '*/results/*' $(addprefix --ignore tests/,building distributed browser with_tensorflow gpu)
+	$(PYTEST_SIDE_BY_SIDE) --dist worksteal --ignore-glob '*/results/*' $(addprefix --ignore tests/,building distributed browser with_tensorflow gpu)
 
 test-results: $(READY)
-	$(PYTEST_SIDE_BY_SIDE) tests/*/results
+	$(PYTEST_SIDE_BY_SIDE) --dist loadfile tests/*/results
 
 test-build: $(READY)
 	$(BIN)/pytest -q tests/building

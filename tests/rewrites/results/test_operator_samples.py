@@ -157,7 +157,11 @@ def check_sample(op, arguments, context):
     layouts = {"as given": lambda tensor: tensor}
     if any(flat[at].dim() == 4 for at in places):
         layouts["channels_last"] = through_a_convolution
-    for value, (name, around) in itertools.product(SPECIAL_VALUES, layouts.items()):
+    values = SPECIAL_VALUES
+    if "gelu" in context and arguments[1].get("approximate", "none") == "none":
+        # Eager has no one answer: on some processors oneDNN's GELU of infinity is NaN, and every other kernel's is not.
+        values = [value for value in values if value != math.inf]
+    for value, (name, around) in itertools.product(values, layouts.items()):
         tensors = [with_special(flat[at], value if at == places[0] else None, generator) for at in places]
         checked += check(functools.partial(function, around), tensors, f"{context} with {value}, {name}")
     return checked

@@ -35,7 +35,10 @@ def _tighten_guards(module: GraphModule) -> None:
     """Otherwise a hook that is added later goes unnoticed, and so does a method that is replaced on its class."""
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in list(guards):
-        if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+        is_on_hooks = guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
+        if is_on_hooks and guard.name.endswith("_with_kwargs"):  # It only describes the hooks in another table.
+            guards.inner.discard(guard)
+        elif is_on_hooks:
             guards.add(Guard(guard.originating_source, GuardBuilder.SEQUENCE_LENGTH))
     home = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")
     for moment in ("forward", "forward_pre", "backward", "backward_pre"):

@@ -41,6 +41,12 @@ class Capture:
         return any(len(parts) > 1 for _, parts in self.gradients)
 
     @cached_property
+    def delivery(self) -> torch.Tensor:
+        """For the executor: the first output that is a gradient, then `gradient_positions`. All must be dense."""
+        first = sum(type(output) is Ref for output in self.outputs)
+        return torch.tensor([first, *self.gradient_positions], device="cpu")
+
+    @cached_property
     def only_reads_its_seed(self) -> bool:
         program = self.program
         is_returned = any(output.buffer == program.inputs[-1].buffer for output in program.outputs)

@@ -9,6 +9,10 @@ from opweave.core.errors import OpweaveError
 from opweave.rewrites.selfcheck.dry_run import DryRunError
 
 
+class LeavesInUseError(Exception):
+    """A leaf may have hooks or a gradient, so the executor cannot set its `.grad`. Nothing has run."""
+
+
 class InputsRefusedError(Exception):
     """An input is not laid out as captured, or one that is written overlaps another."""
 

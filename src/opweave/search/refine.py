@@ -12,6 +12,7 @@ from opweave.search.request import Request, Verdict
 from opweave.search.trial import EAGER, Steps, Trial
 
 CLOSE_TO_EAGER = 1.25
+_QUICK_TO_TIME_S = 0.1  # The search timed eager only four times, which says little of so short a step.
 _Choice = tuple[str, int]  # Operators with one signature and thread count share a kernel.
 
 
@@ -22,9 +23,10 @@ def refine(request: Request, verdict: Verdict, eager_may_win: bool) -> Steps[Ver
     for trial in verdict.finalists:
         finalists.append((yield from _with_raced_kernels(graph, trial, decided)))
     arms = sorted(finalists, key=lambda trial: not _is_serial(trial))  # Ties go to it.
-    if eager_may_win and verdict.eager_s < CLOSE_TO_EAGER * verdict.step_s:
+    is_contender = eager_may_win and verdict.eager_s < CLOSE_TO_EAGER * verdict.step_s
+    if is_contender or verdict.eager_s < _QUICK_TO_TIME_S:
         arms.append(EAGER)
-    race = Race(arms, Pace.for_calls_of(verdict.step_s))
+    race = Race(arms, Pace.for_calls_of(verdict.step_s), yardsticks=() if is_contender else (EAGER,))
     while not race.is_over:
         observation = yield race.arm
         race.observe(observation.step_s)

@@ -29,6 +29,8 @@ class CacheEntry:
     lowering: Lowering | None = None
     seed: tuple[float, torch.Tensor] | None = None  # The latest loss scale, also as a tensor.
     refuses_epilogue: bool = False
+    has_fresh_leaves: bool = False  # So the executor can set their gradients. It checks that again on each call.
+    may_have_fresh_leaves: bool = True
     across_ranks: Any = None  # Its pieces, if it is spread over ranks.
 
     def ready_runner(self, key: Hashable) -> CpuRunner | None:

@@ -15,7 +15,7 @@ from opweave.rewrites.epilogue_cpu import CpuLowering
 from opweave.rewrites.selfcheck.dry_run import DryRunError
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.runner import CpuRunner
-from opweave.runtime.errors import InputsRefusedError, UnschedulableError
+from opweave.runtime.errors import InputsRefusedError, LeavesInUseError, UnschedulableError
 from opweave.runtime.results import check_loss
 from opweave.runtime.runner import Applied, Mode, Runner, StepOutcome, StepRequest
 from opweave.runtime.updates import accumulate_gradients, deliver_gradients
@@ -87,7 +87,7 @@ class WholeGraph(ABC):
         (loss_scale, max_norm, optimizers, shield), interleaver = order
         tensors = self.traced.tensors(args)
         targets = [tensors[position] for position in capture.gradient_positions]
-        are_plain = are_plain_leaves(targets)
+        are_plain = entry.has_fresh_leaves or are_plain_leaves(targets)
         view = optimizers.view() if optimizers and are_plain and not entry.refuses_epilogue else None
         bound = self._lowering_of(entry).bind(targets, view, max_norm) if view else NO_EPILOGUE
         inputs = [*tensors, self._seed_for(entry, capture, loss_scale), *bound.inputs]
@@ -103,7 +103,14 @@ class WholeGraph(ABC):
                 if runner.winner and are_plain and (outputs := interleaver.run_in_pieces(runner, capture, inputs)):
                     return outputs, StepOutcome(Mode.SCHEDULED, runner.size, runner=runner)
                 interleaver.catch_up()
-            results = iter(runner.run(trial, inputs, shield.would_raise))
+            if entry.has_fresh_leaves:
+                assert isinstance(runner, CpuRunner)
+                results = iter(runner.load(trial)[0].run(inputs, shield.would_raise, capture.delivery))
+            else:
+                results = iter(runner.run(trial, inputs, shield.would_raise))
+        except LeavesInUseError:
+            entry.has_fresh_leaves = entry.may_have_fresh_leaves = False
+            return self._run_program(entry, capture, args, order)
         except InputsRefusedError:
             if not bound.epilogue.batches:
                 raise
@@ -112,7 +119,10 @@ class WholeGraph(ABC):
             return self._run_program(entry, capture, args, order)
 
         outputs = capture.unpack_outputs(results)
-        (accumulate_gradients if are_plain else deliver_gradients)(targets, capture.unpack_gradients(results))
+        if not entry.has_fresh_leaves:
+            (accumulate_gradients if are_plain else deliver_gradients)(targets, capture.unpack_gradients(results))
+            if view and entry.may_have_fresh_leaves:  # With a view, the leaves are plain and had no gradients.
+                entry.has_fresh_leaves = isinstance(runner, CpuRunner) and not capture.has_sparse_gradients
         if bound.host_steps:
             torch._foreach_add_(list(bound.host_steps), 1)
         updated = bound.epilogue.updated

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch._C._dynamo.guards import GuardManager
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert, compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
 from torch.distributions import Distribution
@@ -22,6 +23,8 @@ from torch.distributions import Distribution
 from opweave.capture.faithful.calls import call_overrides
 
 MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
+# It notices a late `mark_dynamic`, which changes no result, at the cost of five failing look-ups for each tensor.
+_MARKING_GUARD = "add_dimension_marking_guard"
 _SETTINGS: dict[str, Any] = {
     "enable_dynamo_decompositions": False,  # They round otherwise, through operators that only Inductor has.
     "use_recursive_dict_tags_for_guards": False,
@@ -79,6 +82,8 @@ class _FaithfulCallback(CatchErrorsWrapper):
         with compile_lock, config.patch(settings), _quietly(), contextlib.ExitStack() as stack:
             for owner, name, override in call_overrides(may_break):
                 stack.enter_context(_replaced(owner, name, override))
+            if not is_users and hasattr(GuardManager, _MARKING_GUARD):
+                stack.enter_context(_replaced(GuardManager, _MARKING_GUARD, lambda *_: None))
             return super().__call__(*args, **kwargs)
 
 

@@ -15,10 +15,10 @@ from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
 from opweave.runtime.cpu.encode import ProgramEncoder, as_tensor
 from opweave.runtime.cpu.stages import encode_stages
-from opweave.runtime.errors import InputsRefusedError
+from opweave.runtime.errors import InputsRefusedError, LeavesInUseError
 
 native = torch.ops.opweave
-_DONE, _REFUSED, _INTERRUPTED = range(3)
+_DONE, _REFUSED, _INTERRUPTED, _LEAVES_IN_USE = range(4)
 
 
 _runs: list[None] = []  # One item for each run in progress.
@@ -56,10 +56,13 @@ class LoadedPlan:
         chosen = kernels[program.ops.start : program.ops.stop]
         self._handle = _Handle(native.load_plan(program.handle.number, as_tensor([len(chosen), *chosen, *words])))
 
-    def run(self, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
+    def run(
+        self, inputs: Sequence[torch.Tensor], interruptible: bool, delivery: torch.Tensor | None = None
+    ) -> list[torch.Tensor]:
+        """With a capture's `delivery`, the gradients are set on their leaves and not returned."""
         _runs.append(None)
         try:
-            status, outputs = native.run.default(self._handle.number, inputs, interruptible)
+            status, outputs = native.run.default(self._handle.number, inputs, interruptible, delivery)
         except Exception as error:
             self._explain(error)
             raise
@@ -67,6 +70,8 @@ class LoadedPlan:
             _runs.pop()
         if status == _REFUSED:
             raise InputsRefusedError
+        if status == _LEAVES_IN_USE:
+            raise LeavesInUseError
         if status == _INTERRUPTED:
             raise KeyboardInterrupt
         return outputs  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "allocator.h"
+#include "leaves.h"
 #include "parallel.h"
 #include "program.h"
 #include "scheduler.h"
@@ -143,9 +144,12 @@ void unload(int64_t handle) {
   registry()->plans.erase(handle);
 }
 
-enum Status : int64_t { kDone, kRefused, kInterrupted };
+enum Status : int64_t { kDone, kRefused, kInterrupted, kLeavesInUse };
 
-std::tuple<int64_t, std::vector<at::Tensor>> run(int64_t handle, std::vector<at::Tensor> inputs, bool interruptible) {
+std::tuple<int64_t, std::vector<at::Tensor>> run(int64_t handle, std::vector<at::Tensor> inputs, bool interruptible,
+                                                 const std::optional<at::Tensor>& delivery_words) {
+  const Delivery delivery(delivery_words);
+  if (!delivery.suits(inputs)) return {kLeavesInUse, {}};
   Registry& known = *registry();
   std::lock_guard lock(known.mutex);
   auto found = known.plans.find(handle);
@@ -165,7 +169,9 @@ std::tuple<int64_t, std::vector<at::Tensor>> run(int64_t handle, std::vector<at:
   if (plan.outcome.error) std::rethrow_exception(std::exchange(plan.outcome.error, nullptr));
   if (plan.outcome.interrupted) return {kInterrupted, {}};
   plan.scheduler.write_times(plan.times);
-  return {kDone, frame.outputs()};
+  auto outputs = frame.outputs();
+  delivery.make(inputs, outputs);
+  return {kDone, std::move(outputs)};
 }
 
 std::tuple<int64_t, bool> failure(int64_t handle) {

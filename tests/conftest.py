@@ -58,3 +58,10 @@ def opweave(capsys, monkeypatch):
         return printed.err if status else printed.out
 
     return run
+
+
+@pytest.fixture
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)

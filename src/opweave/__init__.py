@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from opweave.capture.tensorflow_profile import save_tensorflow_profile
     from opweave.distributed.strategies import DataParallel, ModelParallel, ParameterServer, Pipeline
     from opweave.step.backend import report
+    from opweave.step.compiled import compile
     from opweave.step.train_step import TrainStep
 
 __all__ = [
@@ -22,10 +23,12 @@ __all__ = [
     "ParameterServer",
     "Pipeline",
     "TrainStep",
+    "compile",
     "report",
     "save_tensorflow_profile",
 ]
 _HOMES = {"TrainStep": "opweave.step.train_step", "report": "opweave.step.backend"}
+_HOMES["compile"] = "opweave.step.compiled"
 _HOMES["save_tensorflow_profile"] = "opweave.capture.tensorflow_profile"
 _HOMES |= dict.fromkeys(
     ("DataParallel", "ModelParallel", "ParameterServer", "Pipeline"), "opweave.distributed.strategies"

@@ -1,8 +1,8 @@
 """Derives the Graph that planners see from a program.
 
 A reader follows the buffer's producer and last writer. A writer also follows every reader since then, so an
-update waits for all that read its parameter through any view. Ordered operators form one chain. One gate
-stands between the forward pass and whatever must not begin unless all of it succeeded.
+update waits for all that read its parameter through any view. Ordered operators form one chain. A gate
+stands between a forward pass and whatever must not begin unless all of it succeeded.
 """
 
 from collections import Counter
@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
+from opweave.capture.places import CLIPPING
 from opweave.capture.program import Instruction, Place, Program, Ref
+from opweave.capture.schemas import schema_of
 from opweave.core.estimates import estimate_s
 from opweave.core.graph import Buffer, Graph, Op, Weight
 from opweave.core.groups import Groups
@@ -22,9 +24,22 @@ _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # The position of the
 
 
 def with_gate(program: Program) -> Program:
-    forward = [instruction for instruction in program.instructions if instruction.phase == "forward"]
+    """A later forward pass gets a gate too, unless it is only element-wise, as for a target network."""
     gate = Instruction(torch.ops.opweave.gate.default, (), place=Place())
-    return replace(program, instructions=[*forward, gate, *program.instructions[len(forward) :]])
+    instructions: list[Instruction] = []
+    is_due = True
+    for instruction in program.instructions:
+        if instruction.phase == "forward":
+            is_due = is_due or not _is_element_wise(instruction)
+        elif is_due:
+            instructions.append(gate)
+            is_due = False
+        instructions.append(instruction)
+    return replace(program, instructions=instructions + [gate] * is_due)
+
+
+def _is_element_wise(instruction: Instruction) -> bool:
+    return schema_of(instruction.op).pointwise or instruction.op is torch.ops.opweave.pointwise.default
 
 
 def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool) -> Graph:
@@ -69,7 +84,7 @@ def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool
         ops.append(
             Op(
                 name=name if names[name] == 1 else f"{name}#{names[name]}",
-                type=instruction.type,
+                type=CLIPPING if instruction.place.source == CLIPPING else instruction.type,
                 phase=instruction.phase,
                 inputs=tuple(sorted(inputs)),
                 after=tuple(sorted(after)),

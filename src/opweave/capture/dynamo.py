@@ -4,10 +4,12 @@ import inspect
 import traceback
 import types
 from collections.abc import Callable, Iterable
+from itertools import count
 from typing import Any
 
 import torch
 import torch._dynamo
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
 from torch._guards import TracingContext
 from torch.fx import GraphModule
@@ -15,7 +17,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from opweave.capture.errors import UncapturableError
-from opweave.capture.faithful.session import MOST_GRAPHS, install
+from opweave.capture.faithful.session import MOST_GRAPHS, FunctionBackend, install
 from opweave.capture.hooks import is_torchs_own
 from opweave.capture.loss import loss_of
 from opweave.capture.places import users_line
@@ -26,6 +28,7 @@ WATCHED = (
     "calls under anomaly detection, forward-mode AD, a dispatch or function mode, "
     "saved-tensor hooks (such as an outer checkpoint), or a replaced backward()"
 )
+_serial_numbers = count()
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -49,35 +52,70 @@ def loss_position(module: GraphModule) -> int | None:
     return next((i for i, node in enumerate(outputs) if getattr(node, "target", None) is _mark_loss), None)  # type: ignore[arg-type]
 
 
-class CompiledLoss:
-    """Calls `loss_fn` through Dynamo: as one graph, or in pieces with Python between them."""
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
-    def __init__(self, backend: Backend, whole: bool) -> None:
-        template = _whole_step if whole else _step_in_pieces
-        # Dynamo keeps its graphs and their limit on the code object, so each step gets its own.
-        function = types.FunctionType(template.__code__.replace(), template.__globals__)
+
+class Entrance:
+    """The way into Dynamo for a template's calls: as one graph, or in pieces with Python between them."""
+
+    def __init__(self, template: Any, backend: Backend, whole: bool) -> None:
+        # Dynamo keeps graphs on the code object, and what it has learnt about shapes under the code's name.
+        name = f"{template.__name__}_{next(_serial_numbers)}"
+        function = types.FunctionType(template.__code__.replace(co_name=name), template.__globals__)
         options = (
             {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
         )
         install()
         self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
-        self._code, self._whole = function.__code__, whole
+        self._code, self.is_whole = function.__code__, whole
         self._shortcut = Shortcut(function) if whole else None
 
-    def __call__(self, loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        arguments = {"loss_fn": loss_fn, "model": model, "args": args, "kwargs": kwargs}
-        if self._shortcut and (captured := self._shortcut.find(arguments)):
-            return captured(loss_fn, model, args, kwargs)[0]
+    def through_dynamo(self, *arguments: Any) -> Any:
+        """If it raises `UncapturableError`, nothing has run."""
         try:
-            return self._compiled(loss_fn, model, args, kwargs)[0]
+            return self._compiled(*arguments)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-            if not self._whole:
+            if not self.is_whole:
                 raise
             raise _explained(error) from error
 
     def close(self) -> None:
         self._shortcut = None
         torch._dynamo.eval_frame.remove_from_cache(self._code)
+
+
+class CompiledLoss(Entrance):
+    def __init__(self, backend: Backend, whole: bool) -> None:
+        super().__init__(_whole_step if whole else _step_in_pieces, backend, whole)
+
+    def __call__(self, loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        arguments = {"loss_fn": loss_fn, "model": model, "args": args, "kwargs": kwargs}
+        captured = self._shortcut and self._shortcut.find(arguments)
+        return (captured or self.through_dynamo)(loss_fn, model, args, kwargs)[0]
+
+
+class CompiledCall(Entrance):
+    """Of any function, with its backward passes and updates. Calls take (function, args, kwargs)."""
+
+    def __init__(self, compile_graph: Callable[[GraphModule], Callable[..., Any]], whole: bool) -> None:
+        self.backend = FunctionBackend(compile_graph)
+        super().__init__(_call, self.backend, whole)
+        if not whole:  # It would be traced only as far as the first break, and then the function from its start again.
+            torch._dynamo.eval_frame.skip_code(self._code)
+
+    def find(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        """What to call in the place of `through_dynamo`, if its guards hold."""
+        return self._shortcut and self._shortcut.find({"function": function, "args": args, "kwargs": kwargs})
+
+    def what_changed(self, function: Callable[..., Any], args: Any, kwargs: Any) -> str:
+        arguments = {"function": function, "args": args, "kwargs": kwargs}
+        return self._shortcut.failing_guard(arguments) if self._shortcut else ""
+
+    @staticmethod
+    def is_nested() -> bool:
+        """Whether the caller runs inside another compiled function."""
+        return get_eval_frame_callback() not in (None, False)
 
 
 def _explained(error: Exception) -> UncapturableError:

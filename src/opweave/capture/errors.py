@@ -1,5 +1,7 @@
 """What capture raises. Unlike the rest of this package, it imports with any release of torch."""
 
+OPTIMIZER = "optimizer: "  # Starts a reason that costs only the update, and so is no cause for a warning.
+
 
 class UncapturableError(Exception):
     """The step is not one graph. Nothing of it has run."""

@@ -28,6 +28,32 @@ def autograd_nodes(outputs: Sequence[Any]) -> list[Any]:
     return sorted(found, key=lambda node: node._sequence_nr())
 
 
+class History(NamedTuple):
+    nodes: dict[Any, None]  # Autograd's, without those of the leaves.
+    leaves: list[torch.Tensor]
+
+
+def history_of(tensors: Sequence[torch.Tensor]) -> History:
+    """All that a backward pass from them would reach."""
+    nodes = dict.fromkeys(autograd_nodes(tensors))
+    ends = dict.fromkeys(earlier for node in nodes for earlier, _ in node.next_functions if earlier not in nodes)
+    leaves = [tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad]
+    leaves += [node.variable for node in ends if hasattr(node, "variable")]
+    return History(nodes, list({id(leaf): leaf for leaf in leaves}.values()))
+
+
+def is_spent(tensor: torch.Tensor) -> bool:
+    """Whether a backward pass from it would raise, because something that it needs has been freed or changed."""
+    try:
+        for node in reversed(autograd_nodes([tensor])):
+            for name in dir(node):
+                if name.startswith("_saved_") or name == "saved_tensors":
+                    getattr(node, name)
+    except RuntimeError:
+        return True
+    return False
+
+
 def runs_untraced_python(node: Any) -> bool:
     """PyTorch's own autograd functions depend on nothing but their arguments; Dynamo's template is among them."""
     function = getattr(node, "_forward_cls", None)

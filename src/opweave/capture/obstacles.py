@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opweave.capture import effects
 from opweave.capture.checkpoint import run_checkpointed
 from opweave.capture.substitutes import draw_from_numpy, name_of
 
@@ -24,7 +25,10 @@ def obstacle_in(node: Node) -> str | None:
         return "it draws from NumPy's random generator"
     if _TOUCHES_GENERATOR.search(name):
         return "it reads or sets the random generator's state"
-    if name in ("requires_grad_", "detach_", "backward", "grad") or name.startswith("accumulate_grad"):
+    if node.target is effects.configure:
+        return "it changes an optimizer's settings between two of its steps, or by a tensor's value"
+    is_on_gradients = name in ("requires_grad_", "detach_", "backward", "grad") or name.startswith("accumulate_grad")
+    if is_on_gradients and node.target not in (effects.backward, torch.autograd.grad):
         return f"it calls {name}()"
     if node.target is torch.Tensor.set_:
         return "it assigns to a tensor's .data"

@@ -2,17 +2,19 @@
 
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from opweave.capture.program import Place
 
+CLIPPING = "clipping"  # Stands for the line of its operators, and for their type.
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _PATH_STEP = re.compile(r"\['([^']*)'\]|[.\[](\w+)")
-_CONTAINERS = frozenset({"_modules", "_parameters", "_buffers", "__dict__"})
+_CONTAINERS = frozenset({"_modules", "_parameters", "_buffers", "__dict__", "__self__", "cell_contents"})
 
 
 def users_line(frames: Iterable[tuple[str, int | str | None]]) -> str:
@@ -38,6 +40,15 @@ def place_of_error(error: BaseException, model: torch.nn.Module) -> Place:
     frames = list(traceback.walk_tb(error.__traceback__))
     layers = [names[key] for frame, _ in frames if (key := id(frame.f_locals.get("self"))) in names]
     return Place(layers[-1] if layers else "", users_line((frame.f_code.co_filename, line) for frame, line in frames))
+
+
+@contextmanager
+def naming_errors(current_place: Callable[[], Place]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        name_place(error, current_place())
+        raise
 
 
 def name_place(error: BaseException, place: Place, remark: str = "") -> None:

@@ -7,10 +7,12 @@ explicit, and a rewrite can change a buffer's layout without knowing what the ke
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
+from opweave.capture.sizes import Lengths, Size, with_sizes
 from opweave.core.graph import Phase
 
 
@@ -109,6 +111,19 @@ class Program:
     parameter_names: dict[int, str] = field(default_factory=dict)  # By buffer.
     gradient_buffers: dict[int, int] = field(default_factory=dict)  # By the input's buffer.
     relaid: dict[int, Ref] = field(default_factory=dict)  # By buffer: where a rewrite has put its elements instead.
+    lengths: Lengths | None = None  # Set if a `Size` may stand wherever an int does.
+
+    def as_now(self) -> "Program":
+        """With ints for sizes."""
+        return self if self.lengths is None else self.with_sizes(cache(lambda size: size.value), None)
+
+    def with_sizes(self, change: Callable[[Size], Any], lengths: Lengths | None) -> "Program":
+        instructions = [
+            replace(item, args=with_sizes(item.args, change), results=with_sizes(item.results, change))
+            for item in self.instructions
+        ]
+        inputs, outputs, relaid = with_sizes((self.inputs, self.outputs, self.relaid), change)
+        return replace(self, instructions=instructions, inputs=inputs, outputs=outputs, relaid=relaid, lengths=lengths)
 
     def copy(self) -> "Program":
         return replace(self, instructions=list(self.instructions), inputs=list(self.inputs), outputs=list(self.outputs))

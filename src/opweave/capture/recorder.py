@@ -7,12 +7,12 @@ cannot express it notes in `problem`, and the recording is then thrown away.
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 from opweave.capture.program import Instruction, Place, Program, Ref
 from opweave.capture.schemas import Schema, schema_of
@@ -73,6 +73,24 @@ class Recorder(TorchDispatchMode):
         self.program.inputs.append(self._new_buffer(alias))
         return alias.requires_grad_(tensor.requires_grad)
 
+    def name_parameters(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+        """Those are the inputs so far."""
+        named = zip(self.program.inputs, names, tensors, strict=True)
+        self.program.parameter_names = {
+            ref.buffer: name for ref, name, tensor in named if isinstance(tensor, torch.nn.Parameter)
+        }
+
+    def paused(self) -> AbstractContextManager[Any]:
+        return _disable_current_modes()  # type: ignore[no-any-return]
+
+    @contextmanager
+    def in_phase(self, phase: Phase) -> Iterator[None]:
+        before, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = before
+
     def move_to(self, place: Place) -> None:
         self.place = place
         if self.phase == "forward":
@@ -81,13 +99,35 @@ class Recorder(TorchDispatchMode):
 
     def ref(self, tensor: torch.Tensor) -> Ref | None:
         """The tensor as a view of a known buffer."""
-        known = self._buffers.get(tensor.untyped_storage()._cdata) if is_ordinary(tensor, self.device) else None
+        known = self._buffers.get(tensor.untyped_storage()._cdata) if self._is_ordinary(tensor) else None
         if known is None:
             return None
         buffer, first_byte, size_bytes, _ = known
-        offset, misaligned = divmod(int(tensor.storage_offset()) * tensor.itemsize - first_byte, tensor.itemsize)
-        ref = Ref.like(tensor, buffer, offset if tensor.numel() else 0)
+        offset, misaligned = divmod(
+            self.number(tensor.storage_offset()) * tensor.itemsize - first_byte, tensor.itemsize
+        )
+        ref = self.view_like(tensor, buffer, offset if tensor.numel() else 0)
         return None if ref.offset < 0 or misaligned or ref.extent_bytes > size_bytes else ref
+
+    def number(self, size: Any) -> Any:
+        """As a program holds it."""
+        return size
+
+    def view_like(self, tensor: torch.Tensor, buffer: int, offset: int = 0) -> Ref:
+        return Ref.like(tensor, buffer, offset)
+
+    def _is_ordinary(self, tensor: torch.Tensor) -> bool:
+        return is_ordinary(tensor, self.device)
+
+    def output_ref(self, output: Any) -> Any:
+        """A Ref for a tensor; a number stands for itself."""
+        if not isinstance(output, torch.Tensor):
+            if not isinstance(output, bool | int | float | None):
+                self.refuse(f"it returns a {type(output).__name__}")
+            return output
+        if (ref := self.ref(output)) is None:
+            self.refuse("it returns a tensor that is not dense or on another device")
+        return ref
 
     def label_latest(self, label: str) -> None:
         if self.problem is None:
@@ -105,7 +145,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.phase != "forward" and (node := torch._C._current_autograd_node()) is not None:
             self.place = self.place_of(node)
-        if self.problem is not None or op.namespace == "profiler":
+        if self.problem is not None or op.namespace in ("profiler", "prim"):  # Fake tensors ask for their device so.
             return op(*args, **kwargs)
         schema = schema_of(op)
         if schema.only_relabels or (op.is_view and op is not aten.lift_fresh.default):
@@ -118,7 +158,7 @@ class Recorder(TorchDispatchMode):
         except _InexpressibleError as error:
             self.refuse(f"{op._opname} {error}")
             return op(*args, **kwargs)
-        result = op(*args, **kwargs)
+        result = self._perform(op, args, kwargs)
         try:
             if operands is None:
                 self._record_constant(result)
@@ -130,15 +170,19 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"{op._opname} could not be recorded ({error!r})")
         return result
 
+    def _perform(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        return op(*args, **kwargs)
+
     def is_input(self, ref: Ref | None) -> bool:
         return ref is None or any(ref.buffer == known.buffer for known in self.program.inputs)
 
     def _new_buffer(self, tensor: torch.Tensor) -> Ref:
-        ref = self.program.new_buffer(tensor.dtype, tuple(tensor.shape), tensor.stride())
+        ref = self.view_like(tensor, self.program.buffer_count)
+        self.program.buffer_count += 1
         storage = tensor.untyped_storage()
-        first_byte = int(tensor.storage_offset()) * tensor.itemsize
+        first_byte = self.number(tensor.storage_offset()) * tensor.itemsize
         self._buffers[storage._cdata] = (ref.buffer, first_byte, ref.extent_bytes, StorageWeakRef(storage))
-        self._untrimmed_bytes += ref.extent_bytes if tensor.is_cpu else 0
+        self._untrimmed_bytes += ref.extent_bytes if storage.device == CPU else 0
         if self._untrimmed_bytes > _TRIM_EVERY_BYTES:  # Our small records break up the gaps that freed tensors leave.
             self._untrimmed_bytes = 0
             release_malloc_memory()
@@ -148,7 +192,12 @@ class Recorder(TorchDispatchMode):
         if isinstance(value, torch.Tensor):
             if (ref := self.ref(value)) is not None:
                 return ref
-            if is_ordinary(value) and value.dim() == 0 and value.untyped_storage()._cdata not in self._buffers:
+            if (
+                self._is_ordinary(value)
+                and value.is_cpu
+                and value.dim() == 0
+                and value.untyped_storage()._cdata not in self._buffers
+            ):
                 return value.clone()  # PyTorch wraps numbers in tensors without an operator.
             raise _InexpressibleError(f"uses a tensor that is {self._where}, or from outside the graph")
         if isinstance(value, list | tuple):
@@ -158,7 +207,7 @@ class Recorder(TorchDispatchMode):
         raise _InexpressibleError(f"takes a {type(value).__name__}")
 
     def _record_constant(self, tensor: torch.Tensor) -> None:
-        if not is_ordinary(tensor, self.device) or tensor.device != self.device:
+        if not self._is_ordinary(tensor) or tensor.device != self.device:
             raise _InexpressibleError(f"makes a constant that is {self._where}")
         if tensor.untyped_storage()._cdata not in self._buffers:
             self._append(aten.clone.default, (tensor.clone(), None), (self._new_buffer(tensor),))
@@ -207,7 +256,7 @@ class Recorder(TorchDispatchMode):
     def _result(self, tensor: torch.Tensor | None, first_new: int) -> Ref | None:
         if tensor is None:
             return None
-        if not is_ordinary(tensor, self.device):
+        if not self._is_ordinary(tensor):
             raise _InexpressibleError(f"returns a tensor that is {self._where}")
         known = self._buffers.get(tensor.untyped_storage()._cdata)
         if known is None:

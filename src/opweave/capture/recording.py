@@ -1,21 +1,36 @@
 """Runs a traced graph forward and backward for real, and keeps the program that did it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from opweave.capture.lineage import Descent, ancestors_of, autograd_nodes, runs_untraced_python
-from opweave.capture.places import name_place
+from opweave.capture.optimizers import UpdateKind
+from opweave.capture.places import naming_errors
 from opweave.capture.program import Program, Ref, row_major
 from opweave.capture.prune import prune
 from opweave.capture.recorder import Recorder
 from opweave.capture.separate_gradients import separate_gradients
+from opweave.capture.sizes import Lengths, Size, with_sizes
 from opweave.capture.traced import TracedGraph
+
+
+class Stepped(NamedTuple):
+    optimizer: int  # Its key in `effects.optimizers`.
+    kinds: tuple[tuple[int, UpdateKind], ...]  # By the parameter's position.
+
+
+class Effects(NamedTuple):
+    """What a compiled function's program needs and leaves, beside its graph's inputs and outputs. By input position."""
+
+    carried: tuple[int, ...] = ()  # It reads their `.grad` from before the call. Those are its next inputs.
+    stepped: tuple[Stepped, ...] = ()  # Then come the settings and the state of each.
+    flags: tuple[tuple[int, bool], ...] = ()  # It leaves `requires_grad` changed.
+    with_history: tuple[int, ...] = ()  # Their gradients were made with `create_graph`.
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,15 @@ class Capture:
     seeded: tuple[int, ...]  # The outputs that the backward pass starts from.
     gradients: tuple[tuple[int, tuple[Ref, ...]], ...]  # (input, its gradient); unused inputs are absent.
     lineage: tuple[Descent, ...]  # Oldest first. Empty unless one output was computed from another.
+    effects: Effects = Effects()  # noqa: RUF009
+
+    @cached_property
+    def replaced_gradients(self) -> list[int]:
+        return [position for position in self.gradient_positions if position not in self.effects.carried]
+
+    @cached_property
+    def outputs_with_history(self) -> list[int]:
+        return [position for position, is_differentiable in enumerate(self.differentiable) if is_differentiable]
 
     @cached_property
     def gradient_positions(self) -> list[int]:
@@ -53,7 +77,13 @@ class Capture:
         return not is_returned and len(program.inputs) - 1 not in program.written_inputs()
 
     def unpack_outputs(self, tensors: Iterator[torch.Tensor]) -> list[Any]:
-        return [next(tensors) if type(output) is Ref else output for output in self.outputs]
+        return [
+            next(tensors) if type(item) is Ref else item.value if type(item) is Size else item for item in self.outputs
+        ]
+
+    def with_sizes(self, change: Callable[[Size], Any], lengths: Lengths | None) -> "Capture":
+        outputs, gradients = with_sizes((self.outputs, self.gradients), change)
+        return replace(self, program=self.program.with_sizes(change, lengths), outputs=outputs, gradients=gradients)
 
     def unpack_gradients(self, tensors: Iterator[torch.Tensor]) -> list[torch.Tensor]:
         """In the order of `gradient_positions`."""
@@ -70,22 +100,20 @@ class Capture:
 
 
 class Recording:
-    def __init__(self, traced: TracedGraph, args: Sequence[Any]) -> None:
+    def __init__(self, traced: TracedGraph, args: Sequence[Any], recorder: Recorder | None = None) -> None:
         """Run the forward pass."""
-        self._recorder = recorder = Recorder(traced.device)
+        self._recorder = recorder = recorder or Recorder(traced.device)
         tensors = traced.tensors(args)
         self._leaves = [recorder.add_input(tensor) for tensor in tensors]
-        recorder.program.parameter_names = {
-            ref.buffer: name
-            for ref, name, tensor in zip(recorder.program.inputs, traced.names, tensors, strict=True)
-            if isinstance(tensor, torch.nn.Parameter)
-        }
-        with self._naming_errors():
+        recorder.name_parameters(traced.names, tensors)
+        with naming_errors(lambda: recorder.place):
             self.outputs = traced.run_recorded(recorder, traced.with_tensors(args, self._leaves))
-        self._output_refs = tuple(self._output_ref(output) for output in self.outputs)
+        self._output_refs = tuple(map(recorder.output_ref, self.outputs))
         self.differentiable = tuple(
             isinstance(output, torch.Tensor) and output.requires_grad for output in self.outputs
         )
+        if any(map(self._is_made_leaf, self.outputs)):
+            recorder.refuse("it returns a tensor on which it has called requires_grad_()")
         nodes = autograd_nodes(self.outputs)
         for node in filter(runs_untraced_python, nodes):
             recorder.place = recorder.place_of(node)
@@ -105,11 +133,11 @@ class Recording:
         wanted = {position: leaf for position, leaf in enumerate(self._leaves) if leaf.requires_grad}
         starts = [self.outputs[position] for position in seeds]
         aliases = [recorder.add_input(seed) for seed in seeds.values()]
-        with self._naming_errors(), torch.autocast(starts[0].device.type, enabled=False), recorder:
+        with naming_errors(lambda: recorder.place), torch.autocast(starts[0].device.type, enabled=False), recorder:
             found = torch.autograd.grad(starts, list(wanted.values()), aliases, retain_graph, allow_unused=True)
             taken = {ref.buffer for ref in (*recorder.program.inputs, *self._output_refs) if type(ref) is Ref}
             gradients = {
-                position: self._own(gradient, wanted[position], taken)
+                position: own_gradient(recorder, gradient, wanted[position], taken)
                 for position, gradient in zip(wanted, found, strict=True)
                 if gradient is not None
             }
@@ -136,35 +164,33 @@ class Recording:
             descents.append(Descent(position, own, max(made.node, written.node)))
         return tuple(descents)
 
-    def _own(self, gradient: torch.Tensor, leaf: torch.Tensor, taken: set[int]) -> torch.Tensor:
-        """A gradient must share memory with nothing else and have its parameter's strides."""
-        if gradient.is_sparse:
-            return gradient
-        ref = self._recorder.ref(gradient)
-        strides = leaf.stride() if Ref.like(leaf, 0).is_dense else row_major(leaf.shape)
-        whole = gradient.untyped_storage().nbytes() == gradient.nbytes
-        if ref is None or ref.buffer in taken or not whole or not ref.has_strides(strides):
-            return torch.empty_strided(leaf.shape, strides, dtype=leaf.dtype, device=leaf.device).copy_(gradient)
-        taken.add(ref.buffer)
-        return gradient if ref.strides == strides else gradient.as_strided(leaf.shape, strides)
+    def _is_made_leaf(self, output: Any) -> bool:
+        is_leaf = isinstance(output, torch.Tensor) and output.requires_grad and output.is_leaf
+        return is_leaf and all(output is not leaf for leaf in self._leaves)
 
     def _parts(self, gradient: torch.Tensor) -> tuple[Ref, ...]:
         tensors = (gradient._indices(), gradient._values()) if gradient.is_sparse else (gradient,)
-        return tuple(self._output_ref(tensor) for tensor in tensors)
+        return tuple(map(self._recorder.output_ref, tensors))
 
-    def _output_ref(self, output: Any) -> Any:
-        if not isinstance(output, torch.Tensor):
-            if not isinstance(output, bool | int | float | None):
-                self._recorder.refuse(f"it returns a {type(output).__name__}")
-            return output
-        if (ref := self._recorder.ref(output)) is None:
-            self._recorder.refuse("it returns a tensor that is not dense or on another device")
-        return ref
 
-    @contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            name_place(error, self._recorder.place)
-            raise
+def own_gradient(recorder: Recorder, gradient: torch.Tensor, leaf: torch.Tensor, taken: set[int]) -> torch.Tensor:
+    """A gradient must share memory with nothing else and have its parameter's strides."""
+    if gradient.is_sparse:
+        return gradient
+    ref = recorder.ref(gradient)
+    strides = leaf.stride() if recorder.view_like(leaf, 0).is_dense else row_major(leaf.shape)
+    wanted = tuple(map(recorder.number, strides))
+    whole = gradient.untyped_storage().nbytes() == gradient.numel() * gradient.itemsize
+    if ref is None or ref.buffer in taken or not whole or not ref.has_strides(wanted):
+        return torch.empty_strided(leaf.shape, strides, dtype=leaf.dtype, device=leaf.device).copy_(gradient)
+    taken.add(ref.buffer)
+    return gradient if ref.strides == wanted else gradient.as_strided(leaf.shape, strides)
+
+
+def rerecord(traced: TracedGraph, args: Sequence[Any], recorder: Recorder, like: Capture) -> Capture:
+    """With the backward pass that `like` has."""
+    recording = Recording(traced, args, recorder)
+    if like.seeded:
+        outputs = {position: recording.outputs[position] for position in like.seeded}
+        recording.backward({position: output.new_empty(output.shape) for position, output in outputs.items()})
+    return recording.capture()

@@ -50,7 +50,7 @@ def schema_of(op: Any) -> Schema:
             for position, argument in enumerate(arguments)
             if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared
         ),
-        ordered=random or op.namespace != "aten",
+        ordered=random or (op.namespace != "aten" and op._schema.name != "opweave::update"),
         pointwise=torch.Tag.pointwise in tags,
         only_relabels=torch.Tag.inplace_view in tags and name not in _RESIZES,
         returns_values=any("Tensor" not in str(result.type) for result in op._schema.returns),

@@ -23,8 +23,8 @@ def separate_gradients(program: Program, gradients: Mapping[int, tuple[Ref, ...]
     summands = set(feeds)
     for number in reversed(range(len(instructions))):
         instruction = instructions[number]
-        if instruction.phase == "forward":
-            break
+        if instruction.phase in ("forward", "update"):
+            continue
         made = [*instruction.writes, *(ref.buffer for ref in instruction.results if ref)]
         layers = {feeds[buffer] for buffer in made if buffer in feeds}
         layer = layers.pop() if len(layers) == 1 else None

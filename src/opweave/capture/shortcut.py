@@ -29,6 +29,12 @@ class Shortcut:
         self._functions.clear()  # Some may have left the cache.
         return None
 
+    def failing_guard(self, arguments: dict[str, Any]) -> str:
+        """Of the latest graph, in Dynamo's words."""
+        entries = [entry for entry in _debug_get_cache_entry_list(self._code) if entry.code is not None]
+        parts = entries[0].guard_manager.root.check_verbose(arguments).verbose_code_parts if entries else []
+        return str(parts[0]).partition("  #")[0].strip()[:120] if parts else ""
+
     def _function_of(self, code: CodeType) -> FunctionType:
         """Dynamo wraps the backend's function so as not to trace it. Here nothing traces."""
         names = dict(self._globals)

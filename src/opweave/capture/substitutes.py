@@ -43,8 +43,14 @@ def _calling(op: Any) -> Callable[..., Any]:
     return custom_operator
 
 
+def is_wrapped_float(placeholder: Node) -> bool:
+    """Dynamo passes a float that has changed as a tensor, and reads it with item()."""
+    is_wrapped = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return bool(is_wrapped) and all(name_of(user) in ("item", "_python_number") for user in placeholder.users)
+
+
 def unwrap_float(placeholder: Node) -> bool:
-    """Dynamo passes a float that has changed as a tensor, and reads it with item(). Returns whether this is one."""
+    """Returns whether this is a wrapped float that the graph reads."""
     if not getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False):
         return False
     readers = [user for user in placeholder.users if name_of(user) == "item"]

@@ -3,18 +3,24 @@
 import linecache
 import os
 import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from opweave.capture import effects
+from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.obstacles import obstacle_in
 from opweave.capture.places import dotted_name, name_place, place_of_node
 from opweave.capture.program import Place
 from opweave.capture.recorder import CPU, Recorder, is_ordinary
 from opweave.capture.substitutes import graphs_in, name_of, restore_eager_behaviour, unwrap_float
+
+Substitutes = Mapping[Any, Callable[..., Any]]  # What to call in the place of a node's target.
+_NO_SUBSTITUTES: Substitutes = MappingProxyType({})
 
 
 class Signature(NamedTuple):
@@ -23,6 +29,13 @@ class Signature(NamedTuple):
     lengths: tuple[int, ...]  # The values of Dynamo's symbols.
     layouts: tuple[Hashable, ...]
     settings: tuple[Hashable, ...]
+
+
+class Symbols(NamedTuple):
+    """Dynamo's expressions for a graph's inputs."""
+
+    lengths: dict[int, Any]  # By position among the inputs.
+    layouts: list[tuple[list[Any], list[Any]]]  # The sizes and strides of each tensor.
 
 
 class TracedGraph:
@@ -39,6 +52,13 @@ class TracedGraph:
         self._varying_shapes = [i for i in self.tensor_positions if _has_symbolic_shape(examples[i])]
         self._varying_floats = [i for i in self.tensor_positions if unwrap_float(placeholders[i])]
         self._is_static = not (self._lengths or self._other_inputs or self._varying_shapes or self._varying_floats)
+        self.touches_gradients = effects.touches_gradients(module)
+        differentiates = self.touches_gradients or module.graph.find_nodes(
+            op="call_function", target=torch.autograd.grad
+        )
+        floats = [i for i in self.tensor_positions if examples[i].is_floating_point() or examples[i].is_complex()]
+        self._leaves = [i for i in floats if examples[i].is_leaf] if differentiates else []
+        self._is_static &= not self._leaves
         self._takes_only_tensors = len(self.tensor_positions) == len(examples)
         self.mutated = [number for number, i in enumerate(self.tensor_positions) if examples[i]._version > 0]
         restore_eager_behaviour(module)
@@ -47,11 +67,12 @@ class TracedGraph:
         }
         self.size = sum(node.op.startswith("call") for node in module.graph.nodes)
         self.reads_data = next((self._at(node, "it reads a tensor's value") for node in self._data_dependent()), None)
-        self.has_polynomial_sizes = _is_fixed_by(examples, self._lengths) and all(
-            _is_polynomial(node.meta.get("example_value")) for node in self._nodes() if node.users
-        )
+        self.symbols = None if self._other_inputs else _symbols_of(examples, self._lengths)
         self.returns_aliases = _returns_aliases(module, examples)
         values = [*examples, *(getattr(node, "meta", {}).get("example_value") for node in self.output_nodes)]
+        self.is_differentiable = any(getattr(value, "requires_grad", False) for value in values[len(examples) :])
+        self._stepped = [node.args[0] for node in module.graph.find_nodes(op="call_function", target=effects.step)]
+        self.update_count = len(self._stepped)
         self._repeats = _repeats_among(values, len(examples))
         self.problem = self.reads_data or next(self._problems(), None)
 
@@ -62,8 +83,15 @@ class TracedGraph:
         return Signature(
             tuple([args[i] for i in self._lengths]),
             tuple([(args[i].shape, args[i].stride()) for i in self._varying_shapes]),
-            (*_kernel_settings(), *floats, *[repr(args[i]) for i in self._other_inputs]),
+            (*_kernel_settings(), *floats, *[repr(args[i]) for i in self._other_inputs], self._state_of_leaves(args)),
         )
+
+    def _state_of_leaves(self, args: Sequence[Any]) -> tuple[bool, ...] | None:
+        """Which have no gradient yet. None if differentiating would run Python that the graph does not show."""
+        leaves = [args[i] for i in self._leaves]
+        if not are_plain_leaves(leaves):
+            return None
+        return tuple([leaf.grad is None for leaf in leaves]) if self.touches_gradients else ()
 
     def tensors(self, args: Sequence[Any]) -> list[torch.Tensor]:
         return list(args) if self._takes_only_tensors else [args[i] for i in self.tensor_positions]
@@ -87,6 +115,8 @@ class TracedGraph:
             if is_elsewhere or not is_ordinary(args[position], self.device):
                 where = "the CPU" if self.device == CPU else self.device
                 return f"{name or 'an input'} is not a plain dense tensor on {where}"
+        if self._state_of_leaves(args) is None:
+            return "it takes gradients of a tensor that has hooks or a history"
         return None
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -109,14 +139,42 @@ class TracedGraph:
     def output_nodes(self) -> Sequence[Any]:
         return self.module.graph.output_node().args[0]  # type: ignore[return-value]
 
-    def run_stepwise(self, args: Sequence[Any], before: Callable[[Place, dict[Node, Any]], None]) -> Sequence[Any]:
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [effects.optimizers[key] for key in self._stepped if key in effects.optimizers]
+
+    @property
+    def fixed_number(self) -> str | None:
+        """Why each value of some float needs a program of its own."""
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        users = [user for i in (*self._varying_floats, *self._other_inputs) for user in inputs[i].users]
+        return (
+            self._at(users[0], "an operator needs a constant where it is given a number that changes")
+            if users
+            else None
+        )
+
+    @property
+    def span(self) -> str:
+        """Where it starts in the user's code, as the end of a name."""
+        return next(
+            (f", from {place.source}" for node, place in self.places.items() if place.source and name_of(node)), ""
+        )
+
+    def run_stepwise(
+        self,
+        args: Sequence[Any],
+        before: Callable[[Place, dict[Node, Any]], None],
+        substitutes: Substitutes = _NO_SUBSTITUTES,
+    ) -> Sequence[Any]:
         """`before` gets the place of each node, and the values so far, which it may replace."""
         places = self.places
 
         class Interpreter(torch.fx.Interpreter):
             def run_node(self, node: Node) -> Any:
                 before(places[node], self.env)
-                return getattr(self, node.op)(node.target, *self.fetch_args_kwargs_from_env(node))
+                target = substitutes.get(node.target, node.target)
+                return getattr(self, node.op)(target, *self.fetch_args_kwargs_from_env(node))
 
         interpreter = Interpreter(self.module)
         interpreter.extra_traceback = False
@@ -124,10 +182,12 @@ class TracedGraph:
         interpreter.env.clear()
         return outputs
 
-    def run_recorded(self, recorder: Recorder, args: Sequence[Any]) -> Sequence[Any]:
+    def run_recorded(
+        self, recorder: Recorder, args: Sequence[Any], substitutes: Substitutes = _NO_SUBSTITUTES
+    ) -> Sequence[Any]:
         modes = _ambient_modes()
         with recorder:
-            outputs = self.run_stepwise(args, lambda place, _: recorder.move_to(place))
+            outputs = self.run_stepwise(args, lambda place, _: recorder.move_to(place), substitutes)
         if _ambient_modes() != modes:
             recorder.refuse("it leaves gradient mode or autocast changed")
         return outputs
@@ -138,7 +198,8 @@ class TracedGraph:
     def _data_dependent(self) -> Iterator[Node]:
         for node in self._nodes():
             example = node.meta.get("example_value")
-            if name_of(node) == "item" or (isinstance(example, torch.Tensor) and free_unbacked_symbols(example)):
+            reads_value = name_of(node) == "item" or node.target is effects.read_number
+            if reads_value or (isinstance(example, torch.Tensor) and free_unbacked_symbols(example)):
                 yield node
 
     def _problems(self) -> Iterator[str]:
@@ -148,6 +209,14 @@ class TracedGraph:
                 yield self._at(node, obstacle)
             elif node.op == "placeholder" and node.graph is self.module.graph and _joins_autograd_by_write(example):
                 yield self._at(next(iter(node.users), node), "it writes in place to an input that needs a gradient")
+            elif (
+                node.target is effects.require_gradient and not self.touches_gradients and self._is_input(node.args[0])
+            ):
+                yield self._at(node, "it changes requires_grad of an input")
+
+    def _is_input(self, node: Any) -> bool:
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        return any(node.meta.get("example_value") is given.meta.get("example_value") for given in inputs)
 
     @staticmethod
     def _at(node: Node, problem: str) -> str:
@@ -164,7 +233,11 @@ def _kernel_settings() -> tuple[Hashable, ...]:
 def _input_name(node: Node) -> str:
     source = getattr(node.meta.get("grapharg"), "source", None)
     name = getattr(source, "name", "")
-    return dotted_name(name() if callable(name) else name)
+    name = dotted_name(name() if callable(name) else name)
+    if "param_groups" in name:  # Dynamo has met it in its optimizer first.
+        layers = (place_of_node(user).layer for user in node.users)
+        return f"{next(filter(None, layers), '')}.parameter{name.rpartition('.')[2]}".lstrip(".")
+    return name
 
 
 def _repeats_among(values: list[Any], start: int) -> dict[int, int]:
@@ -181,25 +254,20 @@ def _has_symbolic_shape(example: Any) -> bool:
     )
 
 
-def _is_polynomial(example: Any) -> bool:
-    """Whether a value's sizes are sums and products of lengths, with no division, minimum or comparison."""
-    if isinstance(example, torch.Tensor):
-        return _is_polynomial(tuple(example.shape))
-    if isinstance(example, tuple | list):
-        return all(map(_is_polynomial, example))
-    if isinstance(example, torch.SymInt):
-        return bool(example.node.expr.is_polynomial())
-    return not isinstance(example, torch.SymBool | torch.SymFloat) or not example.node.expr.free_symbols
+def _symbols_of(inputs: list[Any], lengths: list[int]) -> Symbols | None:
+    """None unless the inputs at `lengths` determine the sizes and strides of all the others."""
+    tensors = [example for example in inputs if isinstance(example, torch.Tensor)]
+    if not lengths or any(tensor.layout is not torch.strided for tensor in tensors):
+        return None
 
+    def expressions(numbers: Iterable[Any]) -> list[Any]:
+        return [number if type(number) is int else number.node.expr for number in numbers]
 
-def _is_fixed_by(inputs: list[Any], lengths: list[int]) -> bool:
-    """Whether the inputs at `lengths` determine the sizes and strides of all the others."""
-    known = {inputs[i].node.expr for i in lengths}
-    tensors = [example for example in inputs if isinstance(example, torch.Tensor) and _has_symbolic_shape(example)]
-    numbers: list[Any] = [
-        number for tensor in tensors for number in (*tensor.shape, *tensor.stride()) if type(number) is not int
-    ]
-    return all(_is_polynomial(number) and number.node.expr.free_symbols <= known for number in numbers)
+    layouts = [(expressions(tensor.shape), expressions(tensor.stride())) for tensor in tensors]
+    symbols = Symbols(dict(zip(lengths, expressions(inputs[i] for i in lengths), strict=True)), layouts)
+    used = [number for sizes, strides in layouts for number in (*sizes, *strides)] + list(symbols.lengths.values())
+    known = set(symbols.lengths.values())
+    return symbols if all(type(number) is int or number.free_symbols <= known for number in used) else None
 
 
 def _joins_autograd_by_write(example: Any) -> bool:

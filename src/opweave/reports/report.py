@@ -3,9 +3,9 @@
 import io
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console, Group, RenderableType
 
@@ -17,6 +17,7 @@ from opweave.formats.chrome_trace import encode_trace
 from opweave.formats.graph_file import encode_profile
 from opweave.formats.records import Profile
 from opweave.machine.cores import processor
+from opweave.reports.causes import cause_rows
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, thread_figure, timeline_figure
 from opweave.reports.page import framed, save_page
 from opweave.reports.run import Run
@@ -26,6 +27,18 @@ from opweave.reports.timeline import draw_timeline
 from opweave.simulator.simulate import peak_bytes
 
 _COSTLIEST = 8
+
+
+class GraphRow(NamedTuple):
+    name: str
+    calls: int
+    step_s: float | None
+    eager_s: float | None
+    scheduled_fraction: float
+
+    def cells(self) -> tuple[str, ...]:
+        times = ("-" if seconds is None else format_seconds(seconds) for seconds in (self.step_s, self.eager_s))
+        return self.name, f"{self.calls:,}", *times, f"{self.scheduled_fraction:.0%}"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,6 +56,9 @@ class Report:
     hit_rate: float | None
     from_cache: bool
     ran_eagerly: tuple[str, ...]
+    eager_costs_s: Mapping[str, float] = field(default_factory=dict)  # By reason, where they are known.
+    saved_s: float | None = None
+    graphs: tuple[GraphRow, ...] = ()
     covers: str = "the step"
     batch_size: int | None = None
     accumulate: int = 1
@@ -59,6 +75,8 @@ class Report:
         """Times are in seconds and sizes in bytes. What has not been measured is None."""
         gain_s = self.eager_s - self.step_s if self.eager_s and self.step_s else 0.0
         return {
+            "saved_s": self.saved_s,
+            "graphs": [row._asdict() for row in self.graphs],
             "speedup": self.eager_s / self.step_s if self.eager_s and self.step_s else None,
             "eager_s": self.eager_s,
             "step_s": self.step_s,
@@ -159,18 +177,27 @@ class Report:
             return f"A parameter server; it has taken {self.parallel['pushes']:,} pushes."
         if not self.calls:
             return "Nothing has run through opweave yet."
+        return " ".join(filter(None, (self._balance(), self._pace(facts))))
+
+    def _balance(self) -> str:
+        if self.saved_s is None or self.parallel:
+            return ""
+        verb = "Saved" if self.saved_s > 0 else "Lost"
+        return (
+            f"{verb} {format_seconds(abs(self.saved_s))} so far against eager, in {self.calls:,} calls with all set-up."
+        )
+
+    def _pace(self, facts: dict[str, Any]) -> str:
+        if self.settled and not self.scheduled_fraction and not self.parallel:
+            return "Nothing is scheduled."
         if facts["speedup"] is not None:
             times = f"{format_seconds(facts['step_s'])} against {format_seconds(facts['eager_s'])}"
-            return f"{facts['speedup']:.2f}x eager's speed on {self.covers}: {times}."
+            return f"Now {facts['speedup']:.2f}x eager's speed on {self.covers}: {times}."
         if self.parallel and self.settled:
             return f"{self.parallel['strategy']} on {self.parallel['ranks']} ranks; no speed-up was measured."
         if not self.settled:
-            return f"Still profiling after {self.calls} calls; the speed-up is measured at the end."
-        return (
-            "Scheduled without a race, so no speed-up was measured."
-            if self.runs or self.gpu
-            else "Nothing is scheduled."
-        )
+            return "Still profiling; the speed-up is measured at the end."
+        return "Scheduled without a race, so no speed-up was measured."
 
     def _rows(self, facts: dict[str, Any]) -> list[tuple[str, str]]:
         rows = [("scheduled", f"{self.scheduled_fraction:.0%} of the last call's operators")] if self.calls else []
@@ -196,7 +223,7 @@ class Report:
         rows += self.findings.rows()
         rows += _gpu_rows(self.gpu) if self.gpu and self.gpu["plan"] != "eager" else []
         rows += _parallel_rows(self.parallel) if self.parallel else []
-        return rows + [("ran eagerly", reason) for reason in self.ran_eagerly]
+        return rows
 
     def _figures(self) -> Iterator[Figure | None]:
         bands = [Band("simulated, as planned", self.planned)] if self.planned else []
@@ -219,7 +246,13 @@ class Report:
 
     def __rich__(self) -> RenderableType:
         facts = self.to_dict()
-        parts: list[RenderableType] = [plain(self._finding(facts), "bold"), summary(self._rows(facts))]
+        parts: list[RenderableType] = [plain(self._finding(facts), "bold")]
+        if self.graphs:
+            parts += [
+                table(("graph", "calls", "a call", "in eager", "scheduled"), [row.cells() for row in self.graphs]),
+                "",
+            ]
+        parts.append(summary([*cause_rows(self.ran_eagerly, self.eager_costs_s), *self._rows(facts)]))
         if not self.runs:
             return Group(*parts, Figures(self._figures))
         rows = [

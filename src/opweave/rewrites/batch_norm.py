@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from opweave.capture.program import Instruction, Program, Ref, row_major
+from opweave.capture.sizes import Size
 from opweave.rewrites.kernels import has_adjacent_channels, is_float32
 from opweave.rewrites.uses import Uses, with_replaced
 
@@ -32,6 +33,8 @@ class _Activation(NamedTuple):
 def _activation_of(instruction: Instruction) -> _Activation | None:
     """Also of an activation's gradient."""
     kind, numbers = instruction.type.rstrip("_"), [arg for arg in instruction.args if type(arg) in (int, float)]
+    if any(type(arg) is Size for arg in instruction.args):
+        return None
     if kind == "relu" or (kind == "threshold_backward" and numbers == [0]):
         return _Activation(0)
     if kind in ("hardtanh", "hardtanh_backward") and len(numbers) == 2 and numbers[0] < numbers[1]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opweave.capture.optimizers import OptimizerView, UpdateKind
+from opweave.capture.places import CLIPPING
 from opweave.capture.program import Instruction, Place, Program, Ref
 from opweave.capture.recording import Capture
 
@@ -101,7 +102,7 @@ class Lowering(ABC):
 
 def _append_clipping(program: Program, gradients: Sequence[Ref], max_norm: float) -> None:
     """The arithmetic of `clip_grad_norm_`. The norm becomes the last output."""
-    dtype, place = gradients[0].dtype, Place(source="clip_grad_norm")
+    dtype, place = gradients[0].dtype, Place(source=CLIPPING)
 
     def compute(op: Any, *args: Any, sizes: tuple[int, ...] = ()) -> Ref:
         result = program.new_buffer(dtype, sizes)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from opweave.capture.program import Instruction, Ref
+from opweave.capture.sizes import Size
 
 _COPY, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _IF_AT_MOST, _IF_BELOW, _EXP, _TANH, _ERF = range(10)
 _OPERANDS = 4
@@ -117,6 +118,8 @@ def has_formula(instruction: Instruction) -> bool:
     if op.namespace != "aten" or instruction.type.rstrip("_") not in _FORMULAS:
         return False
     if op._schema.overload_name not in _OVERLOADS or type(args[0]) is not Ref:
+        return False
+    if any(type(arg) is Size for arg in args):  # The interpreter's constants are fixed.
         return False
     if instruction.type.rstrip("_") == "pow" and type(args[1]) is Ref:
         return False

@@ -1,6 +1,6 @@
 """The tensors among a call's arguments."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,5 +18,5 @@ def batch_size(*arguments: Any) -> int | None:
     return next((len(tensor) for tensor in tensors_in(arguments) if tensor.dim()), None)
 
 
-def batch_shapes(*arguments: Any) -> Hashable:
+def batch_shapes(*arguments: Any) -> tuple[torch.Size, ...]:
     return tuple(tensor.shape for tensor in tensors_in(arguments))

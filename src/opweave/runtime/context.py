@@ -28,6 +28,11 @@ class Settings:
     strict: bool = False
     parallel: bool = False  # Then eager cannot win, and verdicts are final: calls also wait for other ranks.
 
+    @property
+    def may_resize(self) -> bool:
+        """Whether one plan may serve many shapes. A limit on memory is checked for each, and ranks cut each apart."""
+        return self.memory_limit_bytes is None and not self.parallel
+
 
 class StepContext:
     def __init__(self, settings: Settings, warned: set[str] | None = None) -> None:
@@ -52,6 +57,10 @@ class StepContext:
     def fall_back(self, reason: str, what: str = "this step") -> None:
         if self.settings.strict:
             raise OpweaveError(f"Cannot schedule {what}: {reason}. Without strict=True it would run eagerly.")
+        self.warn(reason, what)
+
+    def warn(self, reason: str, what: str = "this step") -> None:
+        """For what `strict` allows too."""
         self.fallbacks[reason] = None
         if not self.quiet:
             self._warn_once(reason, f"opweave runs {what} eagerly: {reason}.")

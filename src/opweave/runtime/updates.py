@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from opweave.capture.hooks import are_plain_leaves
-from opweave.capture.optimizers import OptimizerView, mark_stepped
+from opweave.capture.optimizers import OptimizerView, Update, mark_stepped
 from opweave.capture.program import Ref
 from opweave.rewrites.selfcheck.updates import checked_update_of
 
@@ -69,8 +69,8 @@ def _step_without(optimizer: Optimizer, hidden: list[tuple[torch.Tensor, torch.T
             parameter.grad = gradient
 
 
-def native_update(parameter: torch.Tensor, gradient: torch.Tensor, view: OptimizerView) -> Callable[[], None] | None:
-    """The update by the executor's kernel, with the settings of `view` whenever it is made; None if it cannot."""
+def kernel_update_of(view: OptimizerView, parameter: torch.Tensor, gradient: torch.Tensor) -> Update | None:
+    """None if the executor's kernel cannot make it."""
     is_plain = parameter.is_cpu and type(parameter) in (torch.Tensor, torch.nn.Parameter)
     if not is_plain or gradient.layout is not torch.strided or type(gradient) is not torch.Tensor:
         return None
@@ -80,7 +80,12 @@ def native_update(parameter: torch.Tensor, gradient: torch.Tensor, view: Optimiz
     alike = all(
         other is None or (other.dtype, other.shape, other.stride()) == layout for other in (gradient, *update.state[1:])
     )
-    if not alike or not (parameter.is_contiguous() or Ref.like(parameter, 0).is_dense):
+    return update if alike and (parameter.is_contiguous() or Ref.like(parameter, 0).is_dense) else None
+
+
+def native_update(parameter: torch.Tensor, gradient: torch.Tensor, view: OptimizerView) -> Callable[[], None] | None:
+    """The update by the executor's kernel, with the settings of `view` whenever it is made; None if it cannot."""
+    if (update := kernel_update_of(view, parameter, gradient)) is None:
         return None
 
     def make_update() -> None:

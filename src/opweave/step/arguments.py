@@ -1,4 +1,4 @@
-"""Checks what the user passes to TrainStep. Uses only public parts of torch."""
+"""Checks what the user passes to `TrainStep` and `compile`. Uses only public parts of torch."""
 
 import math
 from typing import Any
@@ -32,7 +32,7 @@ def checked_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
     for item in optimizers:
         if isinstance(item, torch.optim.LBFGS):
             raise OpweaveError(
-                'LBFGS evaluates the loss many times per step. Keep its closure, with model.compile(backend="opweave").'
+                "LBFGS evaluates the loss many times per step. Keep its closure, under @opweave.compile."
             )
         own = {id(parameter) for group in item.param_groups for parameter in group["params"]}
         if own & seen:
@@ -49,11 +49,15 @@ def check_options(
     if grad_scaler is not None and not isinstance(grad_scaler, torch.amp.GradScaler):
         raise OpweaveError(f"grad_scaler must be a torch.amp.GradScaler, not {type(grad_scaler).__name__}.")
     _check_count("accumulate", accumulate, math.inf)
-    if threads is not None:
-        _check_count("threads", threads, _MOST_THREADS)
+    check_threads(threads)
     for name, value in (("clip_grad_norm", 1 if clip_grad_norm is None else clip_grad_norm), ("timeout_s", timeout_s)):
         if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
             raise OpweaveError(f"{name} must be a positive number, not {value!r}.")
+
+
+def check_threads(threads: Any) -> None:
+    if threads is not None:
+        _check_count("threads", threads, _MOST_THREADS)
 
 
 def check_schedule(schedule: Any, on_gpu: bool) -> None:

@@ -40,13 +40,16 @@ def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -
     from opweave.capture.dynamo import code_being_compiled
     from opweave.step.region import region_of
 
-    region = region_of(module, StepContext(Settings(), warned=_unavailable.warned))
+    region, run = region_of(module, StepContext(Settings(), warned=_unavailable.warned))
+    region.claims_tracing = True
     _regions[region] = code_being_compiled()
-    return region.__call__
+    return run
 
 
 def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
     """What `backend="opweave"` has done for a compiled model or function."""
+    if hasattr(model, "_opweave_step"):  # From `opweave.compile`.
+        return model.report()  # type: ignore[union-attr, no-any-return, operator]
     if isinstance(model, TrainStep) or not callable(model):
         raise OpweaveError(
             f"opweave.report takes a compiled model or function, not a {type(model).__name__}. "
@@ -60,9 +63,7 @@ def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
         module = getattr(owner, "_orig_mod", owner)
         code = getattr(inspect.unwrap(getattr(module, "forward", model)), "__code__", None)
         regions = [region for region, codes in _regions.items() if code and (code.co_filename, code.co_name) in codes]
-    # Graphs for earlier shapes or modes linger; the latest pass is all that ran since its last region's previous turn.
-    since = max(regions, key=lambda region: region.called_at).called_before if regions else 0.0
-    found = regions_report([region for region in regions if region.called_at > since])
+    found = regions_report(regions)
     if regions:
         return found
     reasons = list(_unavailable.fallbacks)

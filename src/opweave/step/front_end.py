@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from opweave.capture.dynamo import CompiledLoss, loss_position
 from opweave.capture.errors import UncapturableError
 from opweave.capture.guards import guarded_graph
+from opweave.capture.host_code import HostCode
 from opweave.capture.recorder import CPU
 from opweave.capture.traced import TracedGraph
 
@@ -23,10 +24,13 @@ class FrontEnd(Generic[Order, Answer]):
     """Dynamo checks its guards, picks a graph and builds the function's result. This carries things past it."""
 
     def __init__(
-        self, runner_for: Callable[[TracedGraph, int], GraphRunner[Order, Answer]], device: torch.device = CPU
+        self,
+        runner_for: Callable[[TracedGraph, int], GraphRunner[Order, Answer]],
+        device: torch.device = CPU,
+        numbers_are_inputs: bool = False,
     ) -> None:
         """`runner_for` gets each new graph, and which output is the loss. It may raise `UncapturableError`."""
-        self._runner_for, self._device = runner_for, device
+        self._runner_for, self._device, self._numbers_are_inputs = runner_for, device, numbers_are_inputs
         self._compiled = CompiledLoss(self._compile, whole=True)
         self._order: Any = None
         self._answer: Answer | None = None
@@ -46,12 +50,14 @@ class FrontEnd(Generic[Order, Answer]):
         del self._runner_for  # Dynamo never lets go of a backend, and so of this object.
 
     def _compile(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
-        traced = guarded_graph(module, self._device)
+        host_code = HostCode(module) if self._numbers_are_inputs else None
+        traced = guarded_graph(host_code.module if host_code else module, self._device)
         if traced.reads_data:
             raise UncapturableError(traced.reads_data)
-        if (position := loss_position(module)) is None:
-            return module.forward
-        return partial(self._run_graph, self._runner_for(traced, position))
+        run = traced.module.forward
+        if (position := loss_position(traced.module)) is not None:
+            run = partial(self._run_graph, self._runner_for(traced, position))
+        return host_code.around(run) if host_code else run
 
     def _run_graph(self, run: GraphRunner[Order, Answer], *inputs: Any) -> Sequence[Any]:
         outputs, self._answer = run(inputs, self._order)

@@ -72,7 +72,7 @@ class YardstickPass:
         self.differentiable: Sequence[bool] = [getattr(output, "requires_grad", False) for output in self._attached]
         self.saved: Sequence[torch.Tensor] = ()
         self._forward_s = time.perf_counter() - began
-        if not any(self.differentiable):
+        if not capture.seeded:
             on_timed(self._forward_s)
 
     def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
@@ -83,9 +83,16 @@ class YardstickPass:
 
 
 class ScheduledPass:
-    def __init__(self, capture: Capture, runner: CpuRunner, trial: Trial, tensors: list[torch.Tensor]) -> None:
-        self._capture, self._runner, self._trial = capture, runner, trial
-        self._plans = runner.load(trial)
+    def __init__(
+        self,
+        capture: Capture,
+        runner: CpuRunner,
+        trial: Trial,
+        tensors: list[torch.Tensor],
+        on_timed: Callable[[float], None],
+    ) -> None:
+        self._capture, self._runner, self._trial, self._on_timed = capture, runner, trial, on_timed
+        self._plans, self._lengths = runner.load(trial), runner.lengths
         began = time.perf_counter()
         results = iter(self._plans[0].run(tensors, ctrl_c_raises()))
         self.outputs: Sequence[Any] = capture.unpack_outputs(results)
@@ -96,7 +103,7 @@ class ScheduledPass:
             self._save(list(results), tensors)
         self._forward_s = time.perf_counter() - began
         if not capture.seeded:
-            runner.finished(trial, self._forward_s)
+            on_timed(self._forward_s)
 
     def _save(self, buffers: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         """The user's own tensors are saved too, so that changing one in place raises as it does in eager."""
@@ -113,10 +120,11 @@ class ScheduledPass:
         if tuple(seeds) != self._capture.seeded:
             return None
         began = time.perf_counter()
+        self._plans[1].resize(self._lengths)  # Other forward passes may have come between.
         results = self._plans[1].run([*saved[: self._buffer_count], *seeds.values()], ctrl_c_raises())
         gradients = self._capture.unpack_gradients(iter(results))
         by_position = dict(zip(self._capture.gradient_positions, gradients, strict=True))
-        self._runner.finished(self._trial, self._forward_s + time.perf_counter() - began)
+        self._on_timed(self._forward_s + time.perf_counter() - began)
         return by_position
 
 

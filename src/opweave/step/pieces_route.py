@@ -13,15 +13,12 @@ from opweave.runtime.batches import tensors_in
 from opweave.runtime.context import StepContext
 from opweave.runtime.eager import EagerRunner
 from opweave.runtime.runner import Mode, StepOutcome, StepRequest
-from opweave.search.race import Pace, Race
-from opweave.search.trial import EAGER, Standing, Trial
-from opweave.search.watch import Watch
+from opweave.search.referee import CAPTURED, Referee
+from opweave.search.trial import EAGER
+from opweave.step.captured_graph import called_since
 from opweave.step.region import Region, region_of
 from opweave.step.reporting import Summary
 from opweave.step.route import Route
-
-_PIECES = Trial(None)
-_FEWEST_CALLS_TO_SETTLE, _MOST_CALLS_TO_SETTLE = 2, 60  # Some regions never do.
 
 
 class PiecesRoute(Route):
@@ -31,9 +28,8 @@ class PiecesRoute(Route):
         self._compiled = CompiledLoss(self._add_region, whole=False)
         self._regions: list[Region] = []
         self._active: list[Region] = []  # Those of the latest call in pieces.
-        self._referee: Race[Trial] | Watch[Trial] | None = None  # None while the regions make their own searches.
-        self._winner = _PIECES
-        self._calls_waited = self._restarts = self._first_elements = 0
+        self.judge = self._referee = Referee(is_final=context.settings.parallel)
+        self._first_elements = 0
 
     def forward(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, interleaver: Interleaver | None
@@ -42,7 +38,7 @@ class PiecesRoute(Route):
             self._context.fallbacks[WATCHED] = None
             return super().forward(args, kwargs, request, interleaver)
         is_timed = not torch.are_deterministic_algorithms_enabled()  # There no timing may decide which kernels run.
-        trial = self._referee.arm if self._referee and is_timed else _PIECES
+        trial = self._referee.arm if is_timed else CAPTURED
         if trial is EAGER:
             result, outcome = super().forward(args, kwargs, request, interleaver)
         else:
@@ -50,67 +46,37 @@ class PiecesRoute(Route):
                 interleaver.catch_up()
             began = time.perf_counter()
             result = self._compiled(self._eager.loss_fn, self._eager.model, args, kwargs)
-            self._active = [region for region in self._regions if region.called_at >= began]
+            self._active = called_since(self._regions, began)
             scheduled_ops = sum(region.scheduled_ops for region in self._active)
             eager_ops = 1 + sum(region.eager_ops for region in self._active)  # What runs between them is not seen.
             outcome = StepOutcome(Mode.TRACED, scheduled_ops, eager_ops)
-        return result, outcome._replace(trial=trial, is_yardstick=is_timed and trial is not self._winner)
+        return result, outcome._replace(trial=trial, is_yardstick=is_timed and trial is not self._referee.winner)
 
     def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], outcome: StepOutcome, step_s: float) -> None:
         if outcome.trial is None:
             return
-        if torch.are_deterministic_algorithms_enabled():
-            self.settled = self._regions_have_settled()
-        elif self._referee is not None:
+        referee, is_timed = self._referee, not torch.are_deterministic_algorithms_enabled()
+        if referee.is_waiting:
+            referee.wait(any(region.is_searching for region in self._active), is_timed)
+        elif is_timed:
             elements = max(sum(tensor.numel() for tensor in tensors_in([args, kwargs])), 1)
             self._first_elements = self._first_elements or elements
-            self._observe(self._referee, step_s * self._first_elements / elements)  # Batches may differ in size.
-        elif self._regions_have_settled():
-            self._referee = Race([_PIECES, EAGER], Pace())
+            referee.observe(step_s * self._first_elements / elements)  # Batches may differ in size.
+            if referee.is_waiting and referee.winner is EAGER:  # Otherwise the regions have watched for themselves.
+                for region in self._active:
+                    region.search_again()
+        self.settled = referee.settled
 
     def summary(self) -> Summary:
-        seconds = self._referee.seconds() if self._referee and self.settled else {}
-        return Summary(
-            runners=[region.runner for region in self._active if region.runner],
-            standing=Standing.of(seconds, self._winner) if seconds else None,
-            tables=[region.cache.table for region in self._regions],
-            reasons=[reason for region in self._active for reason in region.fallbacks],
-        )
+        return Summary.of_graphs(self._regions, self._active, self._referee.standing())
 
     def close(self) -> None:
         for region in self._regions:
-            region.cache.clear()
-            region.runner = None
+            region.close()
         self._compiled.close()
         del self._eager  # Dynamo never lets go of a backend, and so of this object.
 
-    def _regions_have_settled(self) -> bool:
-        self._calls_waited += 1
-        if self._calls_waited >= _MOST_CALLS_TO_SETTLE:
-            return True
-        return self._calls_waited >= _FEWEST_CALLS_TO_SETTLE and not any(region.is_searching for region in self._active)
-
-    def _observe(self, referee: Race[Trial] | Watch[Trial], step_s: float) -> None:
-        if isinstance(referee, Watch):
-            referee.observe(step_s)
-            self._winner = referee.winner
-            if referee.is_outdated:
-                self._start_over()
-        elif not referee.is_over:
-            referee.observe(step_s)
-            if referee.has_leader:
-                self._winner, self.settled = referee.leader, True
-            if referee.is_over and not self._context.settings.parallel:
-                self._referee = Watch(referee.seconds(), referee.leader, restarts=self._restarts)
-
-    def _start_over(self) -> None:
-        if self._winner is EAGER:  # Otherwise the regions have been running, and watch for themselves.
-            for region in self._active:
-                if region.runner:
-                    region.runner.tuner.search_again()
-        self._referee, self._calls_waited = None, 0
-        self._restarts += 1
-
     def _add_region(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
-        self._regions.append(region_of(module, self._context))
-        return self._regions[-1].__call__
+        region, run = region_of(module, self._context)
+        self._regions.append(region)
+        return run

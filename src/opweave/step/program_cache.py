@@ -1,4 +1,4 @@
-"""The programs of one traced graph, by shape: recorded, derived from their neighbours, or known to run eagerly."""
+"""The programs of one traced graph, by shape: recorded, made from one for any lengths, or known to run eagerly."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -7,24 +7,26 @@ from typing import Any
 
 import torch
 
-from opweave.capture.interpolate import FEWEST_RECORDINGS, fit_captures
-from opweave.capture.recording import Capture
+from opweave.capture.recording import Capture, rerecord
+from opweave.capture.symbolic import GeneralCapture, Rerecord, generalised
 from opweave.capture.traced import Signature, TracedGraph
 from opweave.rewrites.epilogue import Lowering
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.step.shapes import ShapeTable
+from opweave.step.state_inputs import StateInputs
 
 OVERLAPPING_INPUTS = "a tensor that it writes shares memory with another input"
+NEW_SHAPES = "nearly every call brings new shapes, and one of its operators has no form for any sizes"
 _MOST_PROGRAMS = 4  # For one shape.
-_MOST_SERIES = 16
-_MOST_RECORDINGS_PER_SERIES = FEWEST_RECORDINGS + 1
+_MOST_FAMILIES = 16
+_RECORDINGS_BEFORE_GENERALISING, _MOST_ATTEMPTS, _MOST_RESIZABLE = 2, 3, 12
 
 
 @dataclass
 class CacheEntry:
     capture: Capture | None  # None if it runs eagerly.
     problem: str = ""
-    is_derived: bool = False  # From recordings of lengths on both sides, which have passed the self-check.
+    is_derived: bool = False  # For one shape of many, so its self-check waits until it recurs.
     runners: dict[Hashable, Any] = field(default_factory=dict)  # By what follows the backward pass; of one class.
     lowering: Lowering | None = None
     seed: tuple[float, torch.Tensor] | None = None  # The latest loss scale, also as a tensor.
@@ -32,6 +34,7 @@ class CacheEntry:
     has_fresh_leaves: bool = False  # So the executor can set their gradients. It checks that again on each call.
     may_have_fresh_leaves: bool = True
     across_ranks: Any = None  # Its pieces, if it is spread over ranks.
+    state_inputs: list[StateInputs] | None = None  # For each optimizer that a function's program steps.
 
     def ready_runner(self, key: Hashable) -> CpuRunner | None:
         """Ask once for each call. None if `checked_runner` has work to do."""
@@ -55,74 +58,95 @@ class CacheEntry:
 
 
 @dataclass
-class _Series:
-    """Recordings that differ in one length."""
+class _Family:
+    """The calls that differ only in their lengths."""
 
-    captures: dict[int, Capture] = field(default_factory=dict)
-    derive: Callable[[int], Capture] | None = None
-    irregular: bool = False
-
-    def add(self, length: int, capture: Capture) -> None:
-        if self.irregular:
-            return
-        self.captures[length] = capture
-        self.derive = fit_captures(self.captures)
-        if self.derive is None and len(self.captures) >= _MOST_RECORDINGS_PER_SERIES:
-            self.irregular, self.captures = True, {}
-        elif len(self.captures) > _MOST_RECORDINGS_PER_SERIES:
-            del self.captures[sorted(self.captures)[1]]
-
-    def spans(self, length: int) -> bool:
-        return self.derive is not None and min(self.captures) <= length <= max(self.captures)
+    recordings: dict[tuple[int, ...], Capture] = field(default_factory=dict)  # The latest few.
+    general: list[GeneralCapture] = field(default_factory=list)
+    resizable: list[CacheEntry] = field(default_factory=list)  # Each for a range of lengths that its rewrites suit.
+    attempts: int = 0
+    has_new_recording: bool = False
 
 
 class ProgramCache:
-    def __init__(self, traced: TracedGraph) -> None:
-        self._traced = traced
+    def __init__(self, traced: TracedGraph, resizes: bool = False, rerecord: Rerecord = rerecord) -> None:
+        """If it `resizes`, one entry serves many shapes. Otherwise each gets its own, with ints for sizes."""
+        self._traced, self._resizes, self._rerecord = traced, resizes, rerecord
         self.table: ShapeTable[CacheEntry] = ShapeTable()
-        self._series: OrderedDict[Hashable, _Series] = OrderedDict()
+        self._families: OrderedDict[Hashable, _Family] = OrderedDict()
 
     def find(self, signature: Signature, args: Sequence[Any]) -> CacheEntry | None:
         if (entry := self.table.find(signature)) is not None:
             return entry
+        family = self._families.get(signature.settings)
+        for entry in family.resizable if family else ():
+            assert entry.capture is not None
+            if (lengths := entry.capture.program.lengths) and lengths.admits(signature.lengths):
+                lengths.values = signature.lengths
+                self.table.hits += 1
+                return entry
         if problem := self._traced.problem or self._traced.input_problem(args):
             return self.retire(signature, problem)
-        for key, length in self._places_in_series(signature):
-            series = self._series.get(key)
-            if series and series.derive and series.spans(length) and self.table.should_derive():
-                self.table.store(signature, entry := CacheEntry(series.derive(length), is_derived=True))
-                return entry
-        return None
+        if family is None or (general := self._general_for(family, signature.lengths, args)) is None:
+            return None
+        if self._resizes and len(family.resizable) < _MOST_RESIZABLE:
+            family.resizable.append(entry := CacheEntry(general.at(signature.lengths)))
+            self.table.hits += 1
+        elif self.table.should_derive():
+            self.table.store(signature, entry := CacheEntry(general.fixed_at(signature.lengths), is_derived=True))
+        else:
+            entry = None
+        return entry
+
+    def _general_for(self, family: _Family, lengths: tuple[int, ...], args: Sequence[Any]) -> GeneralCapture | None:
+        if known := next((general for general in family.general if general.lengths.admits(lengths)), None):
+            return known
+        is_worth_it = len(family.recordings) >= _RECORDINGS_BEFORE_GENERALISING and family.attempts < _MOST_ATTEMPTS
+        if not (is_worth_it and family.has_new_recording):
+            return None
+        family.attempts, family.has_new_recording = family.attempts + 1, False
+        if found := generalised(self._traced, args, family.recordings, self._rerecord):
+            family.general.append(found)
+        return found
+
+    def capture_like(self, signature: Signature) -> Capture | None:
+        """Its own, or else one for other lengths."""
+        if entry := self.table.entries.get(signature):
+            return entry.capture
+        family = self._families.get(signature.settings)
+        return family.general[-1].capture if family and family.general else None
 
     def should_record(self, signature: Signature) -> bool:
-        known = [(self._series.get(key), length) for key, length in self._places_in_series(signature)]
-        widens = any(series and series.derive and not series.spans(length) for series, length in known)
-        return self.table.should_record(signature, widens)
+        return self.table.should_record(signature)
 
     def keep(self, signature: Signature, capture: Capture) -> None:
         self.table.store(signature, CacheEntry(capture))
-        for key, length in self._places_in_series(signature):
-            self._series.setdefault(key, _Series()).add(length, capture)
-            self._series.move_to_end(key)
-        while len(self._series) > _MOST_SERIES:
-            self._series.popitem(last=False)
+        if self._traced.symbols is None:
+            return
+        family = self._families.setdefault(signature.settings, _Family())
+        family.recordings[signature.lengths], family.has_new_recording = capture, True
+        if len(family.recordings) > _RECORDINGS_BEFORE_GENERALISING + _MOST_ATTEMPTS:
+            del family.recordings[next(iter(family.recordings))]
+        self._families.move_to_end(signature.settings)
+        if len(self._families) > _MOST_FAMILIES:
+            self._families.popitem(last=False)
 
     def retire(self, signature: Signature, problem: str) -> CacheEntry:
         self.table.store(signature, entry := CacheEntry(None, problem))
-        for key, _ in self._places_in_series(signature):
-            if key in self._series:
-                self._series[key] = _Series(irregular=True)
+        if signature.settings in self._families:
+            self._families[signature.settings] = _Family(attempts=_MOST_ATTEMPTS)
         return entry
+
+    def forget(self, signature: Signature) -> None:
+        """Its program no longer fits, and nor would one for other lengths."""
+        self.table.entries.pop(signature, None)
+        self._families.pop(signature.settings, None)
+
+    def why_hopeless(self) -> str | None:
+        if not self.table.is_hopeless():
+            return None
+        return self._traced.fixed_number or NEW_SHAPES
 
     def clear(self) -> None:
         self.table.entries.clear()
-        self._series.clear()
-
-    def _places_in_series(self, signature: Signature) -> list[tuple[Hashable, int]]:
-        """For each length in the signature: all the rest of it, and that length. Equal lengths move together."""
-        if not self._traced.has_polynomial_sizes:
-            return []
-        return [
-            ((signature.settings, tuple(None if other == length else other for other in signature.lengths)), length)
-            for length in dict.fromkeys(signature.lengths)
-        ]
+        self._families.clear()

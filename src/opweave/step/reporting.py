@@ -1,20 +1,23 @@
 """Gathers the facts of a report from a step or from regions."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
+from opweave.capture.errors import OPTIMIZER
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.search.trial import EAGER, Standing
+from opweave.step.account import Account
 from opweave.step.ledger import Ledger
 from opweave.step.shapes import ShapeTable
 
 if TYPE_CHECKING:
     from opweave.runtime.cpu.runner import CpuRunner
+    from opweave.step.captured_graph import CapturedGraph
     from opweave.step.region import Region
 
 _EAGER_WON = "plain eager won the race"
@@ -28,32 +31,41 @@ class Summary(NamedTuple):
     standing: Standing | None = None
     tables: Sequence[ShapeTable[Any]] = ()
     reasons: Sequence[str] = ()  # Why parts ran eagerly.
+    costs_s: Mapping[str, float] = MappingProxyType({})  # By reason, where the time spent eagerly is known.
+
+    @classmethod
+    def of_graphs(
+        cls, graphs: Sequence["CapturedGraph"], active: Sequence["CapturedGraph"], standing: Standing | None
+    ) -> "Summary":
+        """`active` are those of the latest call."""
+        costs_s: dict[str, float] = {}
+        for graph in graphs:
+            for reason, seconds in graph.fallbacks.items():
+                costs_s[reason] = costs_s.get(reason, 0.0) + seconds
+        runners = [graph.runner for graph in active if graph.runner]
+        reasons = [reason for graph in active for reason in graph.fallbacks]
+        return cls(runners, standing, [graph.cache.table for graph in graphs], reasons, costs_s)
 
 
-def step_report(
-    summary: Summary, ledger: Ledger, model: torch.nn.Module, schedule: str, settled: bool, findings: Findings
-) -> Report:
+def step_report(summary: Summary, ledger: Ledger, schedule: str, settled: bool, findings: Findings) -> Report:
     report = _report_of(summary, schedule, settled, ledger.calls, ledger.scheduled_fraction, findings)
-    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    report = _with_accounts(report, ledger.accounts.values())
     return replace(
         report,
         one_off_s=max(ledger.setup_s - ledger.setup_calls * report.eager_s, 0.0) if report.eager_s else None,
         batch_size=ledger.batch_size,
         accumulate=ledger.accumulate,
-        tensor_names=tuple(name for name, _ in tensors),
         between_calls_s=median(ledger.between_calls_s) if ledger.between_calls_s else None,
     )
 
 
-def regions_report(regions: Sequence["Region"]) -> Report:
-    """Each region counts once, by its latest call. Time spent in Dynamo and between regions is not seen."""
-    runners = [region.runner for region in regions if region.runner]
-    summary = Summary(
-        runners=runners,
-        standing=_total_of([runner.standing() for runner in runners if runner.winner]),
-        tables=[region.cache.table for region in regions],
-        reasons=[reason for region in regions for reason in region.fallbacks],
-    )
+def regions_report(all_regions: Sequence["Region"]) -> Report:
+    """Time that is spent in Dynamo's guards and between regions is not seen."""
+    # Graphs for earlier shapes or modes linger; the latest pass is all that ran since its last region's previous turn.
+    since = max(all_regions, key=lambda region: region.called_at).called_before if all_regions else 0.0
+    regions = [region for region in all_regions if region.called_at > since]
+    standings = [region.runner.standing() for region in regions if region.runner and region.runner.winner]
+    summary = Summary.of_graphs(regions, regions, _total_of(standings))
     busiest = max(regions, key=lambda region: region.cache.table.calls, default=None)
     scheduled_ops = sum(region.scheduled_ops for region in regions)
     report = _report_of(
@@ -65,18 +77,30 @@ def regions_report(regions: Sequence["Region"]) -> Report:
         findings=Findings.joined(region.context.self_check.findings for region in regions),
     )
     one_off_s = sum(region.setup_s for region in regions) if report.eager_s else None
+    report = _with_accounts(report, [region.account for region in all_regions])
     return replace(report, one_off_s=one_off_s, covers="the captured regions")
+
+
+def _with_accounts(report: Report, accounts: Collection[Account]) -> Report:
+    amounts = [account.saved_s() for account in accounts]
+    return replace(
+        report,
+        saved_s=None if None in amounts else math.fsum(filter(None, amounts)),
+        graphs=tuple(account.row() for account in sorted(accounts, key=lambda account: -account.calls)),
+    )
 
 
 def _report_of(
     summary: Summary, schedule: str, settled: bool, calls: int, scheduled_fraction: float, findings: Findings
 ) -> Report:
-    runners, standing, tables, _ = summary
+    runners, standing, tables, _, costs_s = summary
     reasons = list(summary.reasons)
     if standing.eager_won if standing else any(runner.winner is EAGER for runner in runners):
         reasons.append(_EAGER_WON)
     if any(table.skipped for table in tables):
         reasons.append(_RARE_SHAPES)
+    # A reason without a measured cost holds for the whole call, unless it is the optimizer's.
+    reasons.sort(key=lambda reason: -costs_s.get(reason, 0.0 if reason.startswith(OPTIMIZER) else math.inf))
     lookups = sum(table.calls for table in tables)
     return Report(
         runs=tuple(filter(None, (runner.latest_run() for runner in runners))),
@@ -90,6 +114,7 @@ def _report_of(
         hit_rate=sum(table.hits for table in tables) / lookups if lookups else None,
         from_cache=bool(runners) and all(runner.tuner.from_cache for runner in runners),
         ran_eagerly=tuple(dict.fromkeys(reasons)),
+        eager_costs_s=costs_s,
         findings=findings,
     )
 

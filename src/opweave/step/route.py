@@ -7,6 +7,7 @@ from opweave.distributed.local import Interleaver
 from opweave.reports.report import Report
 from opweave.runtime.eager import EagerRunner
 from opweave.runtime.runner import Mode, StepOutcome, StepRequest
+from opweave.search.referee import Referee
 from opweave.step.reporting import Summary
 
 PLAIN = StepOutcome(Mode.PLAIN, eager_ops=1)
@@ -16,6 +17,7 @@ class Route:
     def __init__(self, eager: EagerRunner) -> None:
         self._eager = eager
         self.settled = False
+        self.judge: Referee | None = None  # If whole calls race, and not just a program.
 
     def forward(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, interleaver: Interleaver | None

@@ -15,7 +15,7 @@ MOST_SHAPES = 160
 _FREE_RECORDINGS = 6
 _HITS_PER_RECORDING = 3
 _SIGHTINGS_NEEDED = 4
-_MOST_SIGHTINGS = 1024
+_HOPELESS_SIGHTINGS, _MOST_SIGHTINGS = 48, 1024
 
 
 class ShapeTable(Generic[Entry]):
@@ -39,7 +39,7 @@ class ShapeTable(Generic[Entry]):
         self.hits += derive
         return derive
 
-    def should_record(self, signature: Hashable, serves_others: bool = False) -> bool:
+    def should_record(self, signature: Hashable) -> bool:
         """Call once after each miss."""
         self._sightings[signature] = seen = self._sightings.pop(signature, 0) + 1
         if len(self._sightings) > _MOST_SIGHTINGS:
@@ -47,11 +47,15 @@ class ShapeTable(Generic[Entry]):
         paid_for = self._recordings < _FREE_RECORDINGS + self.hits // _HITS_PER_RECORDING
         # A shape that keeps coming is recorded in any case, at ever longer intervals if recordings fail to finish.
         insists = seen >= 2 * _SIGHTINGS_NEEDED and seen.bit_count() == 1
-        wanted = serves_others or seen >= _SIGHTINGS_NEEDED
+        wanted = seen >= _SIGHTINGS_NEEDED
         record = self._recordings < _FREE_RECORDINGS or insists or (wanted and paid_for)
         self._recordings += record
         self.skipped += not record
         return record
+
+    def is_hopeless(self) -> bool:
+        """Whether many different calls, and most of all calls, have gone without a program."""
+        return len(self._sightings) >= _HOPELESS_SIGHTINGS and self.skipped > self.hits
 
     def store(self, signature: Hashable, entry: Entry) -> None:
         self._sightings.pop(signature, None)

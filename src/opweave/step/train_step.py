@@ -5,24 +5,27 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
 
 from opweave.capture.optimizer_reader import OptimizerReader
+from opweave.capture.tracing_time import tracing
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
 from opweave.core.units import parse_bytes
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.updates import update_findings
-from opweave.runtime.batches import batch_size
+from opweave.runtime.batches import batch_shapes, batch_size
 from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.executor import release_recycled_memory
 from opweave.runtime.interrupts import InterruptShield
 from opweave.runtime.results import detached
 from opweave.runtime.runner import Mode, StepOutcome, StepRequest
+from opweave.step.account import Role
 from opweave.step.arguments import check_options, checked_model, checked_optimizers
 from opweave.step.ledger import Ledger
 from opweave.step.local_step import LocalStep
@@ -137,11 +140,26 @@ class TrainStep:
                     result, outcome = train(args, kwargs, began)
             else:
                 result, outcome = train(args, kwargs, began)
-            if not was_settled:
-                self._ledger.batch_size = batch_size(args, kwargs)
-            is_setup = not (was_settled and self.settled) or outcome.mode is Mode.RECORDED
-            self._ledger.add(outcome, began, time.perf_counter(), is_setup)
+            self._book(args, kwargs, outcome, began, was_settled)
             return detached(result)
+
+    def _book(self, args: Any, kwargs: Any, outcome: StepOutcome, began: float, was_settled: bool) -> None:
+        ended, ledger, tracing_s = time.perf_counter(), self._ledger, tracing.claim()
+        if not was_settled:
+            ledger.batch_size = batch_size(args, kwargs)
+        is_setup = not (was_settled and self.settled) or outcome.mode is Mode.RECORDED
+        ledger.add(began, ended, is_setup)
+        kind = "training" if self._local.model.training else "training in eval mode"
+        account = ledger.account_for(kind, batch_shapes(args, kwargs))
+        judge = None if self._ranks else outcome.runner or self._local.route.judge
+        if not (outcome.scheduled_ops or outcome.mode in (Mode.RECORDED, Mode.REFUSED)):
+            role = Role.EAGER
+        else:
+            role = Role.SETUP if is_setup or outcome.is_yardstick else Role.STEADY
+        account.one_off_s += tracing_s
+        account.add(role, ended - began - tracing_s, judge)
+        if not outcome.is_yardstick:
+            ledger.note_share(account, outcome.scheduled_ops, outcome.eager_ops)
 
     def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any], began: float) -> tuple[Any, StepOutcome]:
         with InterruptShield() as shield:
@@ -205,9 +223,12 @@ class TrainStep:
         reasons = [*context.fallbacks, *summary.reasons, *self._updater.reasons_for_eager(local.has_executor)]
         findings = Findings.joined([context.self_check.findings, update_findings(self._updater.optimizers)])
         schedule = context.settings.schedule
-        report = step_report(
-            summary._replace(reasons=reasons), self._ledger, local.model, schedule, local.settled, findings
+        report = step_report(summary._replace(reasons=reasons), self._ledger, schedule, local.settled, findings)
+        tensors = (
+            *local.model.named_parameters(remove_duplicate=False),
+            *local.model.named_buffers(remove_duplicate=False),
         )
+        report = replace(report, tensor_names=tuple(name for name, _ in tensors))
         report = local.route.described(report)
         return self._ranks.described(report) if self._ranks else report
 

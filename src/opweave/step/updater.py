@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.optim import Optimizer
 
+from opweave.capture.errors import OPTIMIZER
 from opweave.capture.optimizers import mark_stepped, why_not_native, zero_gradients
 from opweave.runtime.runner import Mode, StepOutcome
 from opweave.runtime.updates import parameters_of, update_remaining
@@ -62,7 +63,7 @@ class Updater:
         reasons = list(filter(None, map(why_not_native, self.optimizers))) if has_executor else []
         if self.scaler:
             reasons.append("the gradient scaler calls its step()")
-        return [f"optimizer: {reason}" for reason in reasons]
+        return [OPTIMIZER + reason for reason in reasons]
 
     def _clip(self, known_norm: torch.Tensor | None) -> None:
         if self.scaler:

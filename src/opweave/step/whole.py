@@ -20,7 +20,7 @@ from opweave.runtime.results import check_loss
 from opweave.runtime.runner import Applied, Mode, Runner, StepOutcome, StepRequest
 from opweave.runtime.updates import accumulate_gradients, deliver_gradients
 from opweave.search.trial import EAGER
-from opweave.step.program_cache import OVERLAPPING_INPUTS, CacheEntry, ProgramCache
+from opweave.step.program_cache import NEW_SHAPES, OVERLAPPING_INPUTS, CacheEntry, ProgramCache
 
 Ran = tuple[Sequence[Any], StepOutcome]  # With the graph's outputs.
 
@@ -39,7 +39,7 @@ class WholeGraph(ABC):
 
     def __init__(self, traced: TracedGraph, loss_position: int, context: StepContext) -> None:
         self.traced, self._loss_position, self._context = traced, loss_position, context
-        self.cache = ProgramCache(traced)
+        self.cache = ProgramCache(traced, context.settings.may_resize and traced.device.type == "cpu")
 
     def run(self, args: Sequence[Any], order: StepOrder) -> Ran:
         """Unless the outcome includes the backward pass, the outputs are attached to an autograd graph."""
@@ -48,7 +48,9 @@ class WholeGraph(ABC):
         if entry is None:
             if self.cache.should_record(signature):
                 return self._record(signature, args, order)
-            return self._run_traced(args, order, Mode.TRACED)
+            if (hopeless := self.cache.why_hopeless()) is None:
+                return self._run_traced(args, order, Mode.TRACED)
+            entry = CacheEntry(None, hopeless)
         problem = entry.problem
         try:
             if entry.capture is not None:
@@ -58,7 +60,7 @@ class WholeGraph(ABC):
         except UnschedulableError as error:
             problem = self.cache.retire(signature, str(error)).problem
         order.request.shield.release()
-        self._context.fall_back(problem)
+        (self._context.warn if problem == NEW_SHAPES else self._context.fall_back)(problem)
         return self._run_traced(args, order, Mode.FELL_BACK)
 
     @abstractmethod

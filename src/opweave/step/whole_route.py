@@ -37,7 +37,7 @@ class WholeRoute(Route):
     ) -> None:
         super().__init__(eager)
         self._context, self._optimizers, self._gpu = context, optimizers, gpu
-        self._front_end = FrontEnd(self._add_graph, gpu.device if gpu else CPU)
+        self._front_end = FrontEnd(self._add_graph, gpu.device if gpu else CPU, numbers_are_inputs=not gpu)
         self._graphs: list[WholeGraph] = []
         self._latest: Runner | None = None
         # By the batch's shapes, to go round Dynamo. An entry goes when the cache drops its program.

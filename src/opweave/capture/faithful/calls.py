@@ -5,23 +5,19 @@ a graph break: then Python makes the call itself.
 """
 
 import inspect
-import warnings
 from collections import deque
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import (
     ConstantVariable,
     TensorVariable,
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
-    VariableTracker,
 )
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import SkipFunctionVariable, WrapperUserFunctionVariable
@@ -34,15 +30,11 @@ from torch.distributions.utils import lazy_property
 
 from opweave.capture.faithful.arrays import OpaqueArray, call_numpy_function
 from opweave.capture.faithful.caches import call_cached
-from opweave.capture.faithful.departure import DepartureError, inline, is_inside_try
+from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, inline, is_inside_try
 from opweave.capture.faithful.validation import is_validating, validate
-from opweave.capture.places import users_line
 from opweave.capture.schemas import changes_shape_in_place
-from opweave.core.errors import OpweaveWarning
 
-Args = list[VariableTracker]
-Kwargs = dict[str, VariableTracker]
-_OPTIMIZERS_FOLDER = f"{Path(torch.optim.__file__).parent}/"
+OPTIMIZERS_FOLDER = f"{Path(torch.optim.__file__).parent}/"
 # People catch the errors of these, as when a matrix needs more jitter.
 _FAIL_ON_VALUES = frozenset({"cholesky", "inverse", "inv", "solve", "lstsq", "eig", "eigh", "svd", "multinomial"})
 
@@ -92,7 +84,7 @@ def _call_checkpoint(original: Any, operator: Any, tx: Any, args: Args, kwargs: 
 
 def _read_from_optimizer(original: Any, optimizer: Any, tx: Any, name: str) -> Any:
     """To trace an optimizer's own `step()`, Dynamo marks its groups as capturable. Nobody else may see them so."""
-    is_own_code = tx.f_code.co_filename.startswith(_OPTIMIZERS_FOLDER) and "lr_scheduler" not in tx.f_code.co_filename
+    is_own_code = tx.f_code.co_filename.startswith(OPTIMIZERS_FOLDER) and "lr_scheduler" not in tx.f_code.co_filename
     if name == "param_groups" and not is_own_code:
         return UserDefinedObjectVariable.var_getattr(optimizer, tx, name)
     return original(optimizer, tx, name)
@@ -121,7 +113,7 @@ def _without_gradients(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-_OVERRIDES: tuple[tuple[type, str, Callable[..., Any]], ...] = (
+OVERRIDES: tuple[Override, ...] = (
     (TorchInGraphFunctionVariable, "call_function", _call_torch_function),
     (SkipFunctionVariable, "call_function", _call_skipped_function),
     (TensorVariable, "call_method", _call_tensor_method),
@@ -132,29 +124,3 @@ _OVERRIDES: tuple[tuple[type, str, Callable[..., Any]], ...] = (
     (UserDefinedClassVariable, "var_getattr", _read_from_class),
     (VariableBuilder, "_wrap", _wrap_object),
 )
-_ORIGINALS = [vars(owner)[name] for owner, name, _ in _OVERRIDES]
-
-
-@cache
-def call_overrides(may_break: bool) -> list[tuple[type, str, Callable[..., Any]]]:
-    """Each class of Dynamo's, the name of its method, and the replacement."""
-    return [
-        (owner, name, _as_method(override, original, may_break))
-        for (owner, name, override), original in zip(_OVERRIDES, _ORIGINALS, strict=True)
-    ]
-
-
-def _as_method(override: Callable[..., Any], original: Any, may_break: bool) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return override(original, self, *args, **kwargs)
-        except DepartureError as error:
-            departure = error
-        if may_break:
-            unimplemented(gb_type=str(departure), context="", explanation="It must run as in eager.", hints=[])
-        line = users_line((frame.filename, frame.lineno) for frame in torch._guards.TracingContext.extract_stack())
-        message = f"With fullgraph=True, results may differ from eager's: {departure}, at {line}."
-        warnings.warn(message, OpweaveWarning, stacklevel=1)
-        return original(self, *args, **kwargs) if departure.traced is None else departure.traced
-
-    return method

@@ -1,11 +1,20 @@
 """What the overrides of Dynamo's tracing share. `tx` is Dynamo's interpreter of one frame."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
-from torch._dynamo.variables import UserFunctionVariable, VariableTracker
+import torch
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.variables import BuiltinVariable, UserFunctionVariable, VariableTracker, builtin
 
 from opweave.capture.places import users_line
+
+Args = list[VariableTracker]
+Kwargs = dict[str, VariableTracker]
+# One of Dynamo's classes or modules, the name of a function in it, and a replacement that takes that function first.
+Override = tuple[Any, str, Callable[..., Any]]
+SETATTR_OWNER = getattr(builtin, "SetAttrBuiltinVariable", BuiltinVariable)  # Older releases have one for all builtins.
 
 
 class DepartureError(Exception):
@@ -14,6 +23,48 @@ class DepartureError(Exception):
     def __init__(self, reason: str, traced: VariableTracker | None = None) -> None:
         super().__init__(reason)
         self.traced = traced
+
+    def break_graph(self) -> NoReturn:
+        unimplemented(gb_type=str(self), context="", explanation="It must run as in eager.", hints=[])
+
+
+def add_node(tx: Any, function: Callable[..., Any], *args: Any) -> Any:
+    return tx.output.create_proxy("call_function", function, args, {})
+
+
+def arguments_of(function: Any, args: Args, kwargs: Kwargs) -> Kwargs:
+    """Those that were given, by name."""
+    try:
+        return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+    except TypeError as error:
+        raise DepartureError(f"it raises an exception: {error}") from None
+
+
+def example_of(tensor: Any) -> Any:
+    return tensor.as_proxy().node.meta["example_value"]
+
+
+def tensors_in(variable: Any) -> list[Any]:
+    """One tensor, or a list or tuple of them."""
+    variable = variable.realize()
+    is_sequence = not variable.is_tensor() and issubclass(variable.python_type(), list | tuple)
+    items = [item.realize() for item in getattr(variable, "items", [variable])] if is_sequence else [variable]
+    if not all(item.is_tensor() and item.python_type() in (torch.Tensor, torch.nn.Parameter) for item in items):
+        raise DepartureError("it takes gradients of something other than plain tensors")
+    return items
+
+
+def attribute_set_on_tensor(function: Any, args: Args) -> str | None:
+    """For a call of `SETATTR_OWNER`."""
+    is_setattr = type(function) is not BuiltinVariable or function.fn is setattr
+    if is_setattr and len(args) == 3 and args[0].is_tensor() and args[1].is_python_constant():
+        return str(args[1].as_python_constant())
+    return None
+
+
+def is_in_subgraph(tx: Any) -> bool:
+    """As inside a checkpoint or an autograd function."""
+    return tx.output.current_tracer is not tx.output.root_tracer
 
 
 def inline(tx: Any, function: Callable[..., Any], *args: VariableTracker) -> Any:

@@ -1,15 +1,14 @@
-"""Finds the moments in which Dynamo works for opweave, through `TrainStep` or the user's own `torch.compile`.
+"""Finds the moments in which Dynamo works for opweave, through our front ends or the user's `torch.compile`.
 
 One hook stays in Dynamo, and it passes over other backends. All else is changed only while a frame is being traced,
 under Dynamo's own lock.
 """
 
 import contextlib
-import logging
-import os
 import sys
-import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache, wraps
 from typing import Any
 
@@ -18,9 +17,13 @@ import torch._dynamo
 from torch._C._dynamo.guards import GuardManager
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert, compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
+from torch._dynamo.types import ConvertFrameReturn
 from torch.distributions import Distribution
 
-from opweave.capture.faithful.calls import call_overrides
+from opweave.capture.faithful import calls, derivatives, gradients, logs, numbers, steps
+from opweave.capture.faithful.overriding import overriding, replaced
+from opweave.capture.quiet import quietly
+from opweave.capture.tracing_time import tracing
 
 MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
 # It notices a late `mark_dynamic`, which changes no result, at the cost of five failing look-ups for each tensor.
@@ -31,6 +34,25 @@ _SETTINGS: dict[str, Any] = {
 }
 if torch.__version__ < "2.13":  # There this shortcut hides a change of `requires_grad`.
     _SETTINGS["skip_tensor_guards_with_matching_dict_tags"] = False
+_MOST_FRAMES = 64
+_FOR_A_LOSS = (*calls.OVERRIDES, *derivatives.OVERRIDES, *numbers.OVERRIDES, *logs.OVERRIDES)
+_FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *numbers.ITEM_OVERRIDES)
+
+
+@dataclass(eq=False)
+class FunctionBackend:
+    """Marks a backend whose graphs may hold backward passes and updates."""
+
+    compile_graph: Callable[..., Any]
+    frames: int = 0  # That Dynamo has traced for it.
+
+    @property
+    def has_had_enough(self) -> bool:
+        """Each graph break makes new frames to trace, and so many pieces are too small to gain anything."""
+        return self.frames >= _MOST_FRAMES
+
+    def __call__(self, module: torch.fx.GraphModule, _: list[Any]) -> Any:
+        return self.compile_graph(module)
 
 
 @cache
@@ -39,7 +61,7 @@ def install() -> None:
 
     @wraps(initialise)
     def initialise_faithfully(self: OptimizeContext, callback: Any, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(callback, CatchErrorsWrapper) or not _backend_of(callback).startswith("opweave."):
+        if not isinstance(callback, CatchErrorsWrapper) or not _home_of(_backend_of(callback)).startswith("opweave."):
             return initialise(self, callback, *args, **kwargs)
         callback.__class__ = _FaithfulCallback
         with _keeping_validation():
@@ -48,11 +70,14 @@ def install() -> None:
     OptimizeContext.__init__ = initialise_faithfully  # type: ignore[method-assign]
 
 
-def _backend_of(callback: Any) -> str:
-    """The module in which it is defined."""
+def _backend_of(callback: Any) -> Any:
     while hasattr(callback, "_torchdynamo_orig_backend"):
         callback = callback._torchdynamo_orig_backend
-    return str(getattr(getattr(callback, "compiler_fn", callback), "__module__", ""))
+    return getattr(callback, "compiler_fn", callback)
+
+
+def _home_of(backend: Any) -> str:
+    return str(getattr(backend, "__module__", ""))
 
 
 @contextlib.contextmanager
@@ -68,23 +93,39 @@ def _keeping_validation() -> Iterator[None]:
 
 
 class _FaithfulCallback(CatchErrorsWrapper):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        backend = _backend_of(self)
+        if isinstance(backend, FunctionBackend) and (backend.has_had_enough or steps.is_optimizers_own(frame)):
+            return ConvertFrameReturn(apply_to_code=False)
+        began, before_s = time.perf_counter(), tracing.unclaimed_s
+        try:
+            with self._session(backend):
+                converted = super().__call__(frame, *args, **kwargs)
+        finally:
+            tracing.unclaimed_s = before_s + time.perf_counter() - began
+        if isinstance(backend, FunctionBackend):
+            backend.frames += converted.guarded_code is not None
+        return converted
+
+    @contextlib.contextmanager
+    def _session(self, backend: Any) -> Iterator[None]:
         # The user's `fullgraph=True` turns a graph break into an error, so there we can only warn.
-        is_users = _backend_of(self) == "opweave.step.backend"
+        is_users = _home_of(backend) == "opweave.step.backend"
         is_whole = isinstance(self._torchdynamo_orig_backend, ConvertFrameAssert)
         may_break = not (is_users and is_whole)
         config = torch._dynamo.config
         settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+        overrides = calls.OVERRIDES
         if not is_users:
             settings |= _settings_for_a_step(is_whole)
+            overrides = _FOR_A_FUNCTION if isinstance(backend, FunctionBackend) else _FOR_A_LOSS
         if may_break:
             settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
-        with compile_lock, config.patch(settings), _quietly(), contextlib.ExitStack() as stack:
-            for owner, name, override in call_overrides(may_break):
-                stack.enter_context(_replaced(owner, name, override))
+        with compile_lock, config.patch(settings), quietly(), contextlib.ExitStack() as stack:
+            stack.enter_context(overriding(overrides, may_break))
             if not is_users and hasattr(GuardManager, _MARKING_GUARD):
-                stack.enter_context(_replaced(GuardManager, _MARKING_GUARD, lambda *_: None))
-            return super().__call__(*args, **kwargs)
+                stack.enter_context(replaced(GuardManager, _MARKING_GUARD, lambda *_: None))
+            yield
 
 
 def _settings_for_a_step(is_whole: bool) -> dict[str, Any]:
@@ -98,37 +139,3 @@ def _settings_for_a_step(is_whole: bool) -> dict[str, Any]:
         "recompile_limit": MOST_GRAPHS,
         "ignore_logging_functions": {*torch._dynamo.config.ignore_logging_functions, *loggers},
     }
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    original = vars(owner)[name]
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Dynamo's own account of a graph break is left out, unless the user has asked torch for logs."""
-    if os.environ.get("TORCH_LOGS") or logging.getLogger("torch._dynamo").isEnabledFor(logging.INFO):
-        yield
-        return
-    thread = threading.get_ident()
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return record.thread != thread or record.levelno < logging.WARNING
-
-    known = list(logging.root.manager.loggerDict.items())
-    loggers = [logger for name, logger in known if name.startswith("torch") and isinstance(logger, logging.Logger)]
-    handlers = {handler for logger in loggers for handler in logger.handlers}
-    for handler in handlers:
-        handler.addFilter(is_wanted)
-    try:
-        with _replaced(torch._dynamo.utils, "warn_once", lambda *_, **__: None):
-            yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(is_wanted)

@@ -48,7 +48,7 @@ class SelfCheck:
 
         Raises `DryRunError` if eager's own program fails on them.
         """
-        eager, variant = Dataflow(program), self.variant_of(program, rewrites)
+        eager, variant = Dataflow(program.as_now()), self.variant_of(program, rewrites)
         try:
             return variant, self._test(eager, variant, inputs)
         except _WrongRewriteError:
@@ -64,7 +64,7 @@ class SelfCheck:
 
     def _test(self, eager: Dataflow, variant: Variant, inputs: Sequence[torch.Tensor]) -> bool:
         try:
-            ours = Dataflow(variant.program, eager)
+            ours = Dataflow(variant.program.as_now(), eager)
         except KeyError:
             raise _WrongRewriteError("an operand that nothing computes") from None
         if not has_same_effects(eager, ours):

@@ -10,7 +10,7 @@ from opweave.capture.program import Instruction, Ref, flat_view
 from opweave.rewrites.selfcheck.claims import Claim
 from opweave.rewrites.selfcheck.dataflow import Dataflow, Memory, perform
 
-_WITHOUT_EFFECTS = ("get_random_state", "set_random_state")  # Of ours, inside a forked generator.
+_WITHOUT_EFFECTS = ("get_random_state", "set_random_state", "update")  # Of ours, on copies and in a forked generator.
 
 
 class DryRunError(Exception):
@@ -57,7 +57,7 @@ def operands_for(
 
 
 def may_have_effects(instruction: Instruction) -> bool:
-    """A custom operator must run once for each call, so a dry run makes its results up. Nor does it update."""
+    """A custom operator must run once for each call, so a dry run makes its results up."""
     return instruction.op.namespace != "aten" and instruction.type not in _WITHOUT_EFFECTS
 
 

@@ -9,6 +9,7 @@ import torch
 
 from opweave.capture.program import Program, Ref
 from opweave.capture.schemas import qualified_name, schema_of
+from opweave.capture.sizes import Size
 
 _NONE, _BOOL, _INT, _DOUBLE, _STRING, _INTS, _DOUBLES, _BOOLS, _CPU, _NUMBER, _SCALARS, _OPERAND = range(12)
 _OPERAND_KINDS = {"Tensor": 0, "List[Tensor]": 1, "List[Optional[Tensor]]": 2}
@@ -31,7 +32,7 @@ def as_tensor(words: list[int]) -> torch.Tensor:
 
 class ProgramEncoder:
     def __init__(self, program: Program, kernels: list[list[Any]]) -> None:
-        self.words: list[int] = [program.buffer_count, len(program.inputs)]
+        self.words: list[Any] = [program.buffer_count, len(program.inputs)]
         self.strings: list[str] = []
         self.constants: list[torch.Tensor] = []
         self._names: dict[Any, int] = {}
@@ -56,6 +57,18 @@ class ProgramEncoder:
             self._refs(instruction.results)
             buffers = {ref.buffer for ref in (*instruction.operands(), *instruction.results) if ref}
             self.words += [len(buffers), *buffers]
+        self.sizes = self._take_out_sizes()
+
+    def _take_out_sizes(self) -> list[Size]:
+        """The stream ends with a list of pairs: a word that changes, and which of these sizes it is."""
+        numbers: dict[Size, int] = {}
+        pairs: list[int] = []
+        for position, word in enumerate(self.words):
+            if type(word) is Size:
+                pairs += (position, numbers.setdefault(word, len(numbers)))
+                self.words[position] = word.value
+        self.words += (len(pairs), *pairs)
+        return list(numbers)
 
     def _name(self, op: Any) -> int:
         if op not in self._names:
@@ -79,7 +92,7 @@ class ProgramEncoder:
         """Where a tensor is required, None stands for an undefined one."""
         if kind not in _OPERAND_KINDS or (arg is None and optional):
             self._value(arg, kind)
-        elif isinstance(arg, bool | int | float):
+        elif isinstance(arg, bool | int | float | Size):
             self.words.append(_NUMBER)
             self._value(arg)
         else:
@@ -100,7 +113,7 @@ class ProgramEncoder:
             self._list(value, kind)
         elif isinstance(value, float) or kind == "float":
             words += (_DOUBLE, _bits(value))
-        elif isinstance(value, int):
+        elif isinstance(value, int | Size):
             words += (_BOOL if isinstance(value, bool) else _INT, value)
         elif isinstance(value, str):
             words += (_STRING, len(self.strings))

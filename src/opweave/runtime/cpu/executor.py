@@ -8,6 +8,7 @@ import torch
 
 from opweave.capture.places import name_place
 from opweave.capture.program import Program
+from opweave.capture.sizes import evaluator_of
 from opweave.core.arrays import Floats
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
@@ -45,13 +46,20 @@ class LoadedProgram:
         self.ops = range(first, first + len(self.instructions))
         encoded = ProgramEncoder(program, kernels[self.ops.start : self.ops.stop])
         self.handle = _Handle(native.load_program(as_tensor(encoded.words), encoded.strings, encoded.constants))
+        self._sizes_at = evaluator_of(encoded.sizes) if encoded.sizes else None
+        self._lengths: tuple[int, ...] = ()
+
+    def resize(self, lengths: tuple[int, ...]) -> None:
+        if self._sizes_at and lengths != self._lengths:
+            native.resize.default(self.handle.number, self._sizes_at(*lengths))
+            self._lengths = lengths
 
 
 class LoadedPlan:
     def __init__(
         self, program: LoadedProgram, graph: Graph, plan: Plan, kernels: Sequence[int], topology: Topology
     ) -> None:
-        self._program = program
+        self._program, self.resize = program, program.resize
         words, self._lanes = encode_stages(graph, plan, topology, program.ops)
         chosen = kernels[program.ops.start : program.ops.stop]
         self._handle = _Handle(native.load_plan(program.handle.number, as_tensor([len(chosen), *chosen, *words])))

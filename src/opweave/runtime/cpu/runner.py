@@ -1,15 +1,17 @@
 """Runs a program on the native executor, under whichever plan its search asks for."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 
 from opweave.capture.pieces import cut_at_gate
 from opweave.capture.program import Program
+from opweave.capture.sizes import Size, evaluator_of
 from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.errors import InvalidPlanError
@@ -29,6 +31,7 @@ from opweave.search.trial import EAGER, Observation, Standing, Trial
 
 _MOST_LOADED_PLANS = 5
 _MOST_SAMPLES, _SAMPLE_EVERY = 32, 17  # A prime, so that it falls in step with no period of the loop.
+_MOST_GROWTH, _ELEMENTS_PER_OPERATOR = 3, 10_000  # An operator's fixed cost is about that of so many elements.
 _SMALL_POOL_BYTES = 16 * 2**20  # Beside torch itself, a second one of this size goes unnoticed.
 
 
@@ -67,6 +70,8 @@ class CpuRunner(Runner):
         self.size = len(graphs[0].ops)
         self._gate = gate
         self._is_tuned_shape = self.tuner.request is self.request  # Otherwise it shares a nearby shape's search.
+        self._lengths = program.lengths
+        self._growth = _growth_of(program)
         self._work_ratio = 1.0 if self._is_tuned_shape else self.tuner.request.estimate_s / self.request.estimate_s
         peak_bytes = graphs[0].ordinary_peak_bytes
         self._pools_fit_together = peak_bytes <= min(_SMALL_POOL_BYTES, (settings.memory_limit_bytes or np.inf) / 2)
@@ -85,6 +90,11 @@ class CpuRunner(Runner):
     @property
     def winner(self) -> Trial | None:
         return self.tuner.winner
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """Of the current call, if the program takes many."""
+        return self._lengths.values if self._lengths else ()
 
     def standing(self) -> Standing | None:
         return self.tuner.standing()
@@ -106,6 +116,8 @@ class CpuRunner(Runner):
             elif len(self._loaded) == _MOST_LOADED_PLANS:
                 del self._loaded[next(other for other in self._loaded if other is not self.winner)]
             loaded = self._loaded[trial] = _LoadedTrial(trial, self._load(trial))
+        if self._lengths:
+            loaded.plans[0].resize(self._lengths.values)
         return loaded.plans
 
     def finished(self, trial: Trial, step_s: float) -> None:
@@ -118,7 +130,8 @@ class CpuRunner(Runner):
                 self._reported = loaded
         elif trial is not EAGER:  # A later plan has displaced it between a region's two passes.
             return
-        tuner.observe(trial, Observation(step_s * self._work_ratio, self._timeline_as_tuned))
+        growth = self._growth(*self._lengths.values) if self._lengths else 1.0
+        tuner.observe(trial, Observation(step_s * self._work_ratio / growth, self._timeline_as_tuned))
         # Eager steps and the executor keep separate pools of memory.
         if (tuner.trial is EAGER) != (trial is EAGER) and not self._pools_fit_together:
             (release_malloc_memory if trial is EAGER else release_recycled_memory)()
@@ -177,6 +190,11 @@ class CpuRunner(Runner):
         """Of the latest scheduled call, scaled to the shape that the search was started on."""
         assert self._latest is not None
         trial, timeline = self._latest.trial, _joined_timeline(self._latest.plans)
+        if self._lengths:
+            growth = self._growth(*self._lengths.values)
+            timeline = replace(
+                timeline, start_s=[s / growth for s in timeline.start_s], end_s=[s / growth for s in timeline.end_s]
+            )
         if self._is_tuned_shape:
             return timeline
         pairs = zip(self.tuner.request.graphs[trial.variant].ops, self.request.graphs[trial.variant].ops, strict=True)
@@ -186,6 +204,17 @@ class CpuRunner(Runner):
             for start, seconds, (tuned, own) in zip(start_s, timeline.durations_s, pairs, strict=True)
         ]
         return replace(timeline, start_s=start_s, end_s=end_s)
+
+
+def _growth_of(program: Program) -> Callable[..., float]:
+    """From lengths to how many times today's work they make. The program is kept to those near today's."""
+    refs = (ref for item in program.instructions for ref in (*item.operands(), *item.results) if ref)
+    work: Any = program.lengths and sum((ref.numel for ref in refs), _ELEMENTS_PER_OPERATOR * len(program.instructions))
+    if type(work) is not Size:
+        return lambda *_: 1.0
+    now, work_at = work.value, evaluator_of([work])
+    work.lengths.decide(f"{now // _MOST_GROWTH} <= {work!r} <= {now * _MOST_GROWTH}")
+    return lambda *lengths: work_at(*lengths)[0] / now
 
 
 def _joined_timeline(plans: Sequence[LoadedPlan]) -> Timeline:

@@ -68,7 +68,7 @@ class TrustedVariants:
         self.programs = [with_gate(variant.program) for variant in variants]
         self.kernels = [list(map(self._check.kernels_for, program.instructions)) for program in self.programs]
         self.graphs = [
-            graph_of(program, list(map(len, kernels)), self._gate_backward)
+            graph_of(program.as_now(), list(map(len, kernels)), self._gate_backward)
             for program, kernels in zip(self.programs, self.kernels, strict=True)
         ]
 

@@ -32,7 +32,7 @@ struct Registry {
   std::recursive_mutex mutex;  // Guards the rest, and serialises runs: each one assumes it has the cores.
   int64_t next_handle = 0;
   bool running = false;
-  std::unordered_map<int64_t, std::shared_ptr<const Program>> programs;
+  std::unordered_map<int64_t, std::shared_ptr<Program>> programs;
   std::unordered_map<int64_t, std::unique_ptr<BoundPlan>> plans;
 };
 
@@ -124,8 +124,7 @@ Reader reader_of(const at::Tensor& words) {
 }
 
 int64_t load_program(const at::Tensor& words, std::vector<std::string> strings, std::vector<at::Tensor> constants) {
-  Reader reader = reader_of(words);
-  auto program = std::make_shared<const Program>(reader, strings, constants);
+  auto program = std::make_shared<Program>(reader_of(words), strings, constants);
   std::lock_guard lock(registry()->mutex);
   registry()->programs[registry()->next_handle] = std::move(program);
   return registry()->next_handle++;
@@ -136,6 +135,11 @@ int64_t load_plan(int64_t program, const at::Tensor& words) {
   auto plan = std::make_unique<BoundPlan>(registry()->programs.at(program), reader_of(words));
   registry()->plans[registry()->next_handle] = std::move(plan);
   return registry()->next_handle++;
+}
+
+void resize(int64_t program, std::vector<int64_t> sizes) {
+  std::lock_guard lock(registry()->mutex);
+  registry()->programs.at(program)->resize(sizes);
 }
 
 void unload(int64_t handle) {
@@ -205,6 +209,7 @@ void trim() { RecyclingAllocator::installed().arena.trim(); }
 TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("load_program", load_program);
   library.def("load_plan", load_plan);
+  library.def("resize", resize);
   library.def("unload", unload);
   library.def("run", run);
   library.def("failure", failure);

@@ -16,11 +16,22 @@ namespace opweave {
 // A strided view of a buffer.
 struct Ref {
   explicit Ref(Reader& reader)
-      : buffer(reader.next()),
+      : first_word(reader.position()),
+        buffer(reader.next()),
         dtype(static_cast<c10::ScalarType>(reader.next())),
         offset(reader.next()),
         sizes(reader.list()),
         strides(reader.list()) {}
+
+  // Its rank stays, so nothing is allocated.
+  void read_again(Reader& reader) {
+    reader.seek(first_word + 2);
+    offset = reader.next();
+    for (auto* numbers : {&sizes, &strides}) {
+      reader.next();
+      for (auto& number : *numbers) number = reader.next();
+    }
+  }
 
   // Strides that no element depends on are ignored.
   bool describes(const at::Tensor& tensor) const {
@@ -40,6 +51,7 @@ struct Ref {
     return (last + 1) * c10::elementSize(dtype);
   }
 
+  size_t first_word;
   int buffer;  // Negative: none.
   c10::ScalarType dtype;
   int64_t offset;
@@ -57,6 +69,7 @@ struct Instruction {
 
   std::vector<c10::OperatorHandle> kernels;  // Equivalent implementations.
   torch::jit::Stack arguments;               // With gaps for the operands.
+  std::vector<std::pair<size_t, size_t>> words;  // Per argument: where it begins and ends in the stream.
   std::vector<Operand> operands;
   std::vector<Ref> results;  // One per returned tensor.
   std::vector<int> buffers;  // All that it touches, once each.
@@ -64,7 +77,7 @@ struct Instruction {
 
 class Program {
  public:
-  Program(Reader& reader, const std::vector<std::string>& strings, const std::vector<at::Tensor>& constants)
+  Program(Reader reader, const std::vector<std::string>& strings, const std::vector<at::Tensor>& constants)
       : uses(reader.next()) {
     for (auto count = reader.next(); count > 0; --count) {
       inputs.emplace_back(reader);
@@ -82,6 +95,17 @@ class Program {
       for (auto count = reader.next(); count > 0; --count) instruction.results.emplace_back(reader);
       instruction.buffers = reader.list<int>();
       for (int buffer : instruction.buffers) ++uses.at(buffer);
+    }
+    if (auto pairs = reader.list(); !pairs.empty()) prepare_resizing(std::move(reader), pairs);
+  }
+
+  // Gives new values to the sizes that are expressions in a call's lengths.
+  void resize(c10::IntArrayRef sizes) {
+    for (auto [position, size] : size_at_word_) stream_->overwrite(position, sizes.at(size));
+    for (Ref* ref : changing_refs_) ref->read_again(*stream_);
+    for (auto [argument, position] : changing_arguments_) {
+      stream_->seek(position);
+      *argument = read_value(*stream_, static_cast<Tag>(stream_->next()), {});
     }
   }
 
@@ -115,6 +139,31 @@ class Program {
  private:
   enum Tag { kNone, kBool, kInt, kDouble, kString, kInts, kDoubles, kBools, kCpu, kNumber, kScalars, kOperand };
 
+  void prepare_resizing(Reader stream, const std::vector<int64_t>& pairs) {
+    stream_ = std::move(stream);
+    for (size_t i = 0; i < pairs.size(); i += 2) size_at_word_.emplace_back(pairs[i], pairs[i + 1]);
+    auto changes = [&](size_t begin, size_t end) {
+      auto found = std::lower_bound(size_at_word_.begin(), size_at_word_.end(), std::pair<size_t, size_t>(begin, 0));
+      return found != size_at_word_.end() && found->first < end;
+    };
+    auto note = [&](std::vector<Ref>& refs) {
+      for (Ref& ref : refs) {
+        if (changes(ref.first_word, ref.first_word + 5 + 2 * ref.sizes.size())) changing_refs_.push_back(&ref);
+      }
+    };
+    note(inputs);
+    note(outputs);
+    for (auto& instruction : instructions) {
+      note(instruction.results);
+      for (auto& operand : instruction.operands) note(operand.refs);
+      for (size_t i = 0; i < instruction.arguments.size(); ++i) {
+        auto [begin, end] = instruction.words[i];
+        auto& argument = instruction.arguments[i];
+        if (!argument.isNone() && changes(begin, end)) changing_arguments_.emplace_back(&argument, begin);
+      }
+    }
+  }
+
   static double read_double(Reader& reader) {
     int64_t bits = reader.next();
     double value;
@@ -145,6 +194,7 @@ class Program {
 
   static void read_argument(Reader& reader, Instruction& instruction, const std::vector<std::string>& strings,
                             const std::vector<at::Tensor>& constants) {
+    const size_t first_word = reader.position();
     auto tag = static_cast<Tag>(reader.next());
     if (tag == kOperand) {
       auto& operand = instruction.operands.emplace_back();
@@ -157,7 +207,13 @@ class Program {
       }
     }
     instruction.arguments.push_back(read_value(reader, tag, strings));
+    instruction.words.emplace_back(first_word, reader.position());
   }
+
+  std::optional<Reader> stream_;
+  std::vector<std::pair<size_t, size_t>> size_at_word_;  // In the stream's order.
+  std::vector<Ref*> changing_refs_;
+  std::vector<std::pair<c10::IValue*, size_t>> changing_arguments_;  // With their first words.
 };
 
 // The plan's edges order every access to a slot: its producer writes it, users read it, the last one clears it.

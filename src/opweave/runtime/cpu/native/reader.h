@@ -12,6 +12,10 @@ class Reader {
 
   int64_t next() { return words_.at(position_++); }
 
+  size_t position() const { return position_; }
+  void seek(size_t position) { position_ = position; }
+  void overwrite(size_t position, int64_t word) { words_.at(position) = word; }
+
   // A length, then that many values.
   template <typename T = int64_t>
   std::vector<T> list() {

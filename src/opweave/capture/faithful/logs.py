@@ -1,0 +1,90 @@
+"""Lets a function append to a list that grows from call to call. Dynamo would guard its length, and trace every call.
+
+A list counts as a log once a trace has appended to it and a later trace finds it longer.
+"""
+
+import dataclasses
+from collections import deque
+from types import CodeType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch._dynamo.bytecode_transformation import create_call_function
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.variables import ListVariable, VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.lists import DequeVariable
+from torch._dynamo.variables.misc import GetAttrVariable
+from torch._guards import ChainedSource
+
+from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override
+
+# By the traced function, and then by source: the length at which a trace first appended to the list.
+_appended_at: WeakKeyDictionary[CodeType, dict[str, int]] = WeakKeyDictionary()
+
+
+class EndOf:
+    """Dynamo writes a changed list back with `old[:] = new`. Done to this, that extends the log."""
+
+    def __init__(self, log: Any) -> None:
+        self._log = log
+
+    def __setitem__(self, _: slice, items: list[Any]) -> None:
+        self._log.extend(items)
+
+
+@dataclasses.dataclass(frozen=True)
+class _EndSource(ChainedSource):
+    @property
+    def _name_template(self) -> str:
+        return "end_of({0})"
+
+    def reconstruct(self, codegen: Any) -> None:
+        codegen.add_push_null(lambda: codegen.load_import_from(__name__, EndOf.__name__))
+        codegen(self.base)
+        codegen.extend_output(create_call_function(1, False))
+
+
+class _Log(VariableTracker):
+    """It can be appended to and passed on. Any other use is a graph break."""
+
+    def __init__(self, kind: type, end: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.kind, self.end = kind, end
+
+    def python_type(self) -> type:
+        return self.kind
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        return GetAttrVariable(self, name)
+
+    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name not in ("append", "extend"):
+            DepartureError("it reads a list that grows from call to call").break_graph()
+        return self.end.call_method(tx, name, args, kwargs)
+
+
+def _wrap_object(original: Any, builder: Any, value: Any) -> Any:
+    if type(value) not in (list, deque):
+        return original(builder, value)
+    output, source = builder.tx.output, builder.source
+    earlier_length = _appended_at.get(output.root_tx.f_code, {}).get(source.name)
+    if earlier_length is None or (len(value) == earlier_length and getattr(value, "maxlen", None) is None):
+        return original(builder, value)
+    builder.install_guards(GuardBuilder.TYPE_MATCH)
+    end = output.side_effects.track_mutable([], ListVariable([], source=_EndSource(source)))
+    return output.side_effects.track_mutable(value, _Log(type(value), end, source=source))
+
+
+def _call_list_method(original: Any, sequence: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    if name in ("append", "extend") and sequence.source is not None:
+        lengths = _appended_at.setdefault(tx.output.root_tx.f_code, {})
+        lengths.setdefault(sequence.source.name, len(sequence.items))
+    return original(sequence, tx, name, args, kwargs)
+
+
+OVERRIDES: tuple[Override, ...] = (
+    (VariableBuilder, "_wrap", _wrap_object),
+    (ListVariable, "call_method", _call_list_method),
+    (DequeVariable, "call_method", _call_list_method),
+)

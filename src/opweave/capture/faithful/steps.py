@@ -1,0 +1,134 @@
+"""Keeps an optimizer's `step()` and `zero_grad()` in the graph, as nodes of `effects.py`. No optimizer is traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, UserMethodVariable, VariableTracker
+from torch._dynamo.variables.optimizer import OptimizerVariable
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizer_module
+from torch.optim.lr_scheduler import LRScheduler
+
+from opweave.capture import effects
+from opweave.capture.errors import OPTIMIZER
+from opweave.capture.faithful.calls import OPTIMIZERS_FOLDER
+from opweave.capture.faithful.departure import (
+    Args,
+    DepartureError,
+    Kwargs,
+    Override,
+    add_node,
+    arguments_of,
+    inline,
+    is_in_subgraph,
+    is_inside_try,
+    tensors_in,
+)
+from opweave.capture.faithful.gradients import zero_gradients
+from opweave.capture.faithful.restarts import Break, depart_if_needed
+from opweave.capture.hooks import is_torchs_own
+from opweave.capture.optimizers import why_not_native
+
+
+class _OptimizerMethod(VariableTracker):
+    """After a graph break, its source gives Python the real method."""
+
+    def __init__(self, optimizer: Any, call: Callable[..., Any], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.optimizer, self.call = optimizer, call
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return self.call(tx, self.optimizer, args, kwargs)
+        except DepartureError as departure:
+            departure.break_graph()
+
+
+def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _evaluate(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+    if optimizer._optimizer_step_pre_hooks or optimizer_module._global_optimizer_pre_hooks:  # They come first.
+        torch._dynamo.graph_break()
+    with torch.enable_grad():
+        return closure()
+
+
+def _zero_grad(tx: Any, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
+    given = arguments_of(Optimizer.zero_grad, [optimizer, *args], kwargs)
+    return zero_gradients(tx, tensors_in(inline(tx, _parameters_of, optimizer)), given)
+
+
+def _step(tx: Any, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
+    depart_if_needed(Break.AT_GRADIENTS, tx)
+    real = optimizer.value
+    if reason := why_not_native(real):
+        raise DepartureError(f"{OPTIMIZER}{reason}")
+    if is_in_subgraph(tx) or is_inside_try(tx):
+        raise DepartureError("the optimizer steps inside try, a checkpoint or an autograd function")
+    if any(torch.is_tensor(value) for group in real.param_groups for value in group.values()):
+        raise DepartureError(f"{OPTIMIZER}one of its settings is a tensor")
+    result = ConstantVariable.create(None)
+    closure = arguments_of(torch.optim.SGD.step, [optimizer, *args], kwargs).get("closure", result)
+    if not closure.is_constant_none():
+        result = inline(tx, _evaluate, optimizer, closure)
+    parameters = tensors_in(inline(tx, _parameters_of, optimizer))
+    effects.optimizers[id(real)] = real
+    _pass_on_settings(tx, real)
+    add_node(tx, effects.step, id(real), [parameter.as_proxy() for parameter in parameters])
+    return result
+
+
+def _pass_on_settings(tx: Any, optimizer: Optimizer) -> None:
+    """Those that the function has changed so far."""
+
+    def changed(item: Any) -> Any:
+        variable = tx.output.side_effects.id_to_variable.get(id(item))
+        return variable if variable is not None and tx.output.side_effects.is_modified(variable) else None
+
+    groups, states = optimizer.param_groups, optimizer.state
+    others = [optimizer, groups, *(group["params"] for group in groups), states, *states.values()]
+    if any(changed(item) is not None for item in others):
+        raise DepartureError("it changes its optimizer's state or parameters")
+    for number, group in enumerate(groups):
+        if (variable := changed(group)) is None:
+            continue
+        for key, value in variable.items.items():
+            if not variable.is_new_item(variable.original_items.get(key.vt), value):
+                continue
+            if not (isinstance(value.realize(), SymNodeVariable) or value.is_python_constant()):
+                raise DepartureError("it gives its optimizer a setting that is not a number")
+            add_node(tx, effects.configure, id(optimizer), number, key.vt.as_python_constant(), value.as_proxy())
+
+
+def _read_from_optimizer(original: Any, optimizer: Any, tx: Any, name: str) -> Any:
+    real = optimizer.value
+    is_usual = type(real).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(real)
+    if name == "zero_grad" and is_usual and is_torchs_own(Optimizer.zero_grad):
+        return _OptimizerMethod(optimizer, _zero_grad, source=AttrSource(optimizer.source, name))
+    if name == "step":
+        return _OptimizerMethod(optimizer, _step, source=AttrSource(optimizer.source, name))
+    return original(optimizer, tx, name)
+
+
+def _call_method(original: Any, method: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A scheduler's counters, and the steps of other libraries' optimizers, would be traced again and again."""
+    owner = getattr(method.obj.realize(), "value", None)
+    if isinstance(owner, LRScheduler | Optimizer) and method.fn.__name__ in ("step", "get_last_lr"):
+        raise DepartureError(f"{OPTIMIZER}{type(owner).__name__}.{method.fn.__name__}() runs in Python")
+    return original(method, tx, args, kwargs)
+
+
+def is_optimizers_own(frame: Any) -> bool:
+    """Of a frame that Dynamo is about to trace."""
+    is_method = isinstance(frame.f_locals.get("self"), LRScheduler | Optimizer)
+    return is_method or bool(frame.f_code.co_filename.startswith(OPTIMIZERS_FOLDER))
+
+
+OVERRIDES: tuple[Override, ...] = (
+    (OptimizerVariable, "var_getattr", _read_from_optimizer),
+    (UserMethodVariable, "call_function", _call_method),
+)

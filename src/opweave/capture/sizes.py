@@ -1,0 +1,183 @@
+"""Sizes that are expressions in the lengths of a call, so that one program serves many shapes.
+
+A `Size` is a polynomial. Its variables are lengths (`n0`, `n1`, ...) and whatever else Python's text can say about
+them, such as `(n0 // 2)`. Code that handles programs computes with it as with an int. Whatever that code asks about
+its value is answered for the current lengths, and noted as a condition that later lengths must meet too.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+Terms = tuple[tuple[tuple[str, ...], int], ...]  # Sorted: each product of variables, with its coefficient.
+
+
+@lru_cache(maxsize=4096)
+def function_of_lengths(source: str, count: int) -> Callable[..., Any]:
+    """The source is made of Dynamo's expressions and our own, never of the user's text."""
+    names = ", ".join(f"n{number}" for number in range(count))
+    return eval(f"lambda {names}: {source}", {"math": math, "torch": torch})  # type: ignore[no-any-return]
+
+
+class Lengths:
+    """The values of Dynamo's symbols in the current call, and the conditions under which a program is right."""
+
+    def __init__(self, values: tuple[int, ...], conditions: Iterable[str] = ()) -> None:
+        self.values = values
+        self.conditions = dict.fromkeys(conditions)
+        self._test: Callable[..., bool] | None = None
+
+    def admits(self, values: tuple[int, ...]) -> bool:
+        if self._test is None:
+            source = " and ".join(f"({condition})" for condition in self.conditions) or "True"
+            self._test = function_of_lengths(source, len(values))
+        return self._test(*values)
+
+    def evaluate(self, source: str) -> Any:
+        return function_of_lengths(source, len(self.values))(*self.values)
+
+    def decide(self, claim: str) -> bool:
+        holds = bool(self.evaluate(claim))
+        if (condition := claim if holds else f"not {claim}") not in self.conditions:
+            self.conditions[condition], self._test = None, None
+        return holds
+
+    def variable(self, source: str) -> "Size":
+        return Size((((source,), 1),), self)
+
+
+class Size:
+    __slots__ = ("_hash", "lengths", "source", "terms")
+
+    def __init__(self, terms: Terms, lengths: Lengths) -> None:
+        self.terms, self.lengths, self._hash = terms, lengths, hash(terms)
+        self.source = " + ".join("*".join([str(factor), *product]) for product, factor in terms)
+
+    @property
+    def value(self) -> int:
+        """For now. Unlike `int()`, it sets no condition."""
+        return int(self.lengths.evaluate(self.source))
+
+    def _of(self, terms: Iterable[tuple[tuple[str, ...], int]]) -> Any:
+        factors: Counter[tuple[str, ...]] = Counter()
+        for product, factor in terms:
+            factors[tuple(sorted(product))] += factor
+        left = tuple(sorted(term for term in factors.items() if term[1]))
+        return Size(left, self.lengths) if any(product for product, _ in left) else factors[()]
+
+    def __add__(self, other: Any) -> Any:
+        return self._of((*self.terms, *_terms_of(other)))
+
+    def __mul__(self, other: Any) -> Any:
+        return self._of((own + product, a * b) for own, a in self.terms for product, b in _terms_of(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + other * -1
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self._divided(self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return self._divided(other, self)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return divmod(self, other)[0]
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return divmod(other, self)[0]
+
+    def __mod__(self, other: Any) -> Any:
+        return divmod(self, other)[1]
+
+    def __rmod__(self, other: Any) -> Any:
+        return divmod(other, self)[1]
+
+    def _divided(self, dividend: Any, divisor: Any) -> tuple[Any, Any]:
+        if not divisor:
+            raise ZeroDivisionError
+        (variables, constant), *more = _terms_of(divisor)
+        terms = [(Counter(product), factor) for product, factor in _terms_of(dividend) if factor]
+        if not more and all(Counter(variables) <= product and factor % constant == 0 for product, factor in terms):
+            return self._of(
+                ((*(product - Counter(variables)).elements(),), factor // constant) for product, factor in terms
+            ), 0
+        quotient = self.lengths.variable(f"({dividend!r} // {divisor!r})")
+        return quotient, dividend - quotient * divisor
+
+    def _compared(self, relation: str, other: Any) -> bool:
+        difference = self - other
+        if type(difference) is int:  # It holds for any lengths.
+            return bool(function_of_lengths(f"{difference} {relation} 0", 0)())
+        return self.lengths.decide(f"{difference.source} {relation} 0")
+
+    def __lt__(self, other: Any) -> bool:
+        return self._compared("<", other)
+
+    def __le__(self, other: Any) -> bool:
+        return self._compared("<=", other)
+
+    def __gt__(self, other: Any) -> bool:
+        return self._compared(">", other)
+
+    def __ge__(self, other: Any) -> bool:
+        return self._compared(">=", other)
+
+    def __eq__(self, other: object) -> bool:
+        """Sizes that only happen to be equal count as different, which can cost a fusion but no result."""
+        if type(other) is int and other in (0, 1):  # Kernels treat these apart.
+            return self._compared("==", other)
+        return type(other) is Size and self.terms == other.terms
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        self._compared("==", value := self.value)
+        return value
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"({self.source})"
+
+
+def _terms_of(number: Any) -> Terms:
+    if type(number) is Size:
+        return number.terms
+    if not isinstance(number, int):
+        raise TypeError(f"A size cannot be combined with a {type(number).__name__}.")
+    return (((), number),)
+
+
+def evaluator_of(sizes: Sequence[Size]) -> Callable[..., list[int]]:
+    """It takes the lengths' values."""
+    return function_of_lengths(f"[{', '.join(size.source for size in sizes)}]", len(sizes[0].lengths.values))
+
+
+def with_sizes(item: Any, change: Callable[[Size], Any]) -> Any:
+    """A copy of a tuple, named tuple, list or dictionary, at any depth."""
+    kind = type(item)
+    if kind is Size:
+        return change(item)
+    if kind is dict:
+        return {key: with_sizes(value, change) for key, value in item.items()}
+    if isinstance(item, tuple | list):
+        parts = [with_sizes(part, change) for part in item]
+        return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+    return item

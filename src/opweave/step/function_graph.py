@@ -1,0 +1,115 @@
+"""One graph of a compiled function: its forward passes, backward passes and updates run as one program."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from opweave.capture import effects
+from opweave.capture.function_recording import NO_STATE_YET, FunctionRecording, rerecord_function
+from opweave.capture.optimizers import mark_stepped
+from opweave.capture.recording import Capture
+from opweave.capture.traced import Signature, TracedGraph
+from opweave.rewrites.selfcheck.dry_run import DryRunError
+from opweave.runtime.context import StepContext
+from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.errors import InputsRefusedError, UnschedulableError
+from opweave.runtime.interrupts import InterruptShield
+from opweave.runtime.updates import kernel_update_of
+from opweave.search.trial import EAGER
+from opweave.step.captured_graph import CapturedGraph
+from opweave.step.program_cache import OVERLAPPING_INPUTS, CacheEntry
+from opweave.step.spent import as_spent
+from opweave.step.state_inputs import StateInputs
+
+_MOST_TRIES_FOR_STATE = 3
+
+
+class FunctionGraph(CapturedGraph):
+    def __init__(self, traced: TracedGraph, context: StepContext, graph_break: str | None) -> None:
+        super().__init__(traced, context, graph_break, rerecord_function)
+        self._tries_for_state = 0
+
+    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
+        signature = self.traced.signature(args)
+        entry = self.cache.find(signature, args)
+        if entry is None:
+            if self.traced.update_count and self.cache.table.calls == 1:  # The optimizer is about to make its state.
+                return self._run_eagerly(args)
+            return self._record(signature, args) if self.cache.should_record(signature) else self._run_rare_shape(args)
+        if entry.capture is None:
+            return self._run_eagerly(args, entry.problem)
+        try:
+            return self._run_program(signature, entry, entry.capture, args)
+        except InputsRefusedError:
+            problem = OVERLAPPING_INPUTS
+        except UnschedulableError as error:
+            self.retire(signature, problem := str(error))
+        return self._run_eagerly(args, problem)
+
+    def _record(self, signature: Signature, args: Sequence[Any]) -> Sequence[Any]:
+        self.is_steady = False
+        recording = FunctionRecording(self.traced, args, kernel_update_of)
+        capture = None if recording.problem else recording.capture()
+        recording.finish()
+        if capture:
+            self._tries_for_state = 0
+            self.cache.keep(signature, capture)
+        elif NO_STATE_YET in str(recording.problem) and self._tries_for_state < _MOST_TRIES_FOR_STATE:
+            self._tries_for_state += 1
+        else:
+            self.retire(signature, str(recording.problem))
+        return recording.results()
+
+    def _run_program(
+        self, signature: Signature, entry: CacheEntry, capture: Capture, args: Sequence[Any]
+    ) -> Sequence[Any]:
+        own, tensors = capture.effects, self.traced.tensors(args)
+        inputs = [*tensors, *[tensors[position].grad for position in own.carried]]
+        if entry.state_inputs is None:
+            entry.state_inputs = list(map(StateInputs, own.stepped))
+        for state_inputs in entry.state_inputs:
+            if (state := state_inputs.current(tensors)) is None:
+                self.cache.forget(signature)
+                return self.traced.run(args)
+            inputs += state
+        try:
+            ready = entry.ready_runner(None)
+            runner = ready or entry.checked_runner(None, inputs, partial(self._prepare, capture))
+        except DryRunError:  # Eager raises the real error, and the next call tries again.
+            return self.traced.run(args)
+        self.runner, trial, began = runner, runner.trial, time.perf_counter()
+        self.scheduled_ops = 0 if runner.winner is EAGER else runner.size
+        self.is_steady = trial is runner.winner and (ready is not None or entry.is_derived)
+        if trial is EAGER:
+            outputs = self.traced.run(args)
+        else:
+            for position in capture.replaced_gradients:  # Their memory is needed for the new ones.
+                tensors[position].grad = None
+            with InterruptShield() as shield:
+                shield.hold()
+                outputs = _applied(capture, tensors, runner.run(trial, inputs, shield.would_raise))
+        runner.finished(trial, time.perf_counter() - began)
+        return outputs
+
+    def _prepare(self, capture: Capture, operands: Sequence[torch.Tensor] | None) -> CpuRunner:
+        return CpuRunner(capture.program, self.context, operands)
+
+
+def _applied(capture: Capture, tensors: Sequence[torch.Tensor], results: list[torch.Tensor]) -> list[Any]:
+    """Does what is left of the function's effects, and returns its outputs."""
+    own, remaining = capture.effects, iter(results)
+    outputs = capture.unpack_outputs(remaining)
+    for position, flag in own.flags:
+        tensors[position].requires_grad_(flag)
+    for position, parts in capture.gradients:
+        tensors[position].grad = next(remaining) if parts else None
+    for position in own.with_history:
+        tensors[position].grad = as_spent(tensors[position].grad)  # type: ignore[arg-type]
+    for stepped in own.stepped:
+        mark_stepped(effects.optimizers[stepped.optimizer])
+    for position in capture.outputs_with_history:
+        outputs[position] = as_spent(outputs[position])
+    return outputs

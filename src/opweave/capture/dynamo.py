@@ -3,7 +3,7 @@
 import inspect
 import traceback
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import Any
 
@@ -98,8 +98,9 @@ class CompiledLoss(Entrance):
 class CompiledCall(Entrance):
     """Of any function, with its backward passes and updates. Calls take (function, args, kwargs)."""
 
-    def __init__(self, compile_graph: Callable[[GraphModule], Callable[..., Any]], whole: bool) -> None:
-        self.backend = FunctionBackend(compile_graph)
+    def __init__(self, compile_graph: Callable[[GraphModule], Callable[..., Any]], whole: bool, earlier: Mapping[str, Any]) -> None:
+        """`earlier` is the `outline_of` a call that Dynamo has not seen."""
+        self.backend = FunctionBackend(compile_graph, {f"L{name}": value for name, value in earlier.items()})
         super().__init__(_call, self.backend, whole)
         if not whole:  # It would be traced only as far as the first break, and then the function from its start again.
             torch._dynamo.eval_frame.skip_code(self._code)

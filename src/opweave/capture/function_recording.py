@@ -72,6 +72,12 @@ class FunctionRecording:
             position: () if gradient is None else (recorder.output_ref(gradient),)
             for position, gradient in self._left.items()
         }
+        self._made_leaves = {
+            position: self._gradients.get(output)
+            for position, output in enumerate(self.outputs)
+            if isinstance(output, torch.Tensor) and output.requires_grad and output.is_leaf and id(output) not in self._positions
+        }
+        self._made_gradient_refs = [recorder.output_ref(item) for item in self._made_leaves.values() if item is not None]
         self._refuse_live_results()
 
     @property
@@ -81,6 +87,8 @@ class FunctionRecording:
     def finish(self) -> None:
         for position, gradient in self._left.items():
             self._real[position].grad = gradient
+        for position, gradient in self._made_leaves.items():
+            self.outputs[position].grad = gradient
         for position, flag in self._flags():
             self._real[position].requires_grad_(flag)
 
@@ -97,7 +105,7 @@ class FunctionRecording:
         by_buffer = {ref.buffer: ref for ref in program.inputs}
         program.inputs = [by_buffer[recorder.output_ref(tensor).buffer] for tensor in given]
         program.outputs = [ref for ref in self._output_refs if type(ref) is Ref]
-        program.outputs += [ref for parts in self._gradient_refs.values() for ref in parts]
+        program.outputs += [ref for parts in self._gradient_refs.values() for ref in parts] + self._made_gradient_refs
         program.gradient_buffers = {buffer: refs[-1].buffer for buffer, refs in self._computed.items()}
         program = separate_gradients(prune(program), {buffer: tuple(refs) for buffer, refs in self._computed.items()})
         _mark_late_writes_as_updates(program)
@@ -106,6 +114,7 @@ class FunctionRecording:
             stepped=tuple(Stepped(key, tuple(inputs.kinds.items())) for key, inputs in self._optimizers.items()),
             flags=self._flags(),
             with_history=tuple(position for position, gradient in self._left.items() if _has_history(gradient)),
+            made_leaves=tuple((position, gradient is not None) for position, gradient in self._made_leaves.items()),
         )
         gradients = tuple(self._gradient_refs.items())
         return Capture(program, self._output_refs, tuple(map(_has_history, self.outputs)), (), gradients, (), own)
@@ -115,12 +124,10 @@ class FunctionRecording:
         return tuple((i, leaf.requires_grad) for i, (leaf, real) in pairs if leaf.requires_grad != real.requires_grad)
 
     def _refuse_live_results(self) -> None:
-        for result in (*self.outputs, *self._left.values()):
-            is_differentiable = isinstance(result, torch.Tensor) and result.requires_grad
-            if is_differentiable and id(result) not in self._positions and not is_spent(result):
-                if result.grad_fn is not None:
-                    self._recorder.place = self._recorder.place_of(result.grad_fn)
-                self._recorder.refuse(_STILL_DIFFERENTIABLE)
+        live = [result for result in (*self.outputs, *self._left.values()) if _has_history(result) and not is_spent(result)]
+        for result in (*live, *filter(_has_history, self._made_leaves.values())):
+            self._recorder.place = self._recorder.place_of(result.grad_fn)
+            self._recorder.refuse(_STILL_DIFFERENTIABLE)
 
     def _gradient_of(self, leaf: torch.Tensor) -> torch.Tensor | None:
         if leaf not in self._gradients:

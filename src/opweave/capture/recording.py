@@ -31,6 +31,7 @@ class Effects(NamedTuple):
     stepped: tuple[Stepped, ...] = ()  # Then come the settings and the state of each.
     flags: tuple[tuple[int, bool], ...] = ()  # It leaves `requires_grad` changed.
     with_history: tuple[int, ...] = ()  # Their gradients were made with `create_graph`.
+    made_leaves: tuple[tuple[int, bool], ...] = ()  # Outputs, and whether each has a gradient. Those come last.
 
 
 @dataclass(frozen=True)

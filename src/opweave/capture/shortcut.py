@@ -17,14 +17,19 @@ class Shortcut:
     def __init__(self, function: FunctionType) -> None:
         self._code, self._globals = function.__code__, function.__globals__
         self._functions: dict[int, FunctionType] = {}  # By the id of their code, which they keep alive.
+        self._latest: CodeType | None = None  # Its guards are tried first.
 
     def find(self, arguments: dict[str, Any]) -> Callable[..., Any] | None:
         """What to call with these arguments, or None if Dynamo has to see them."""
         stance = eval_frame._stance
         if stance.stance != "default" or stance.backend is not None or get_eval_frame_callback() is not None:
             return None
-        for entry in _debug_get_cache_entry_list(self._code):
+        entries = _debug_get_cache_entry_list(self._code)
+        if len(entries) > 1:
+            entries.sort(key=lambda entry: entry.code is not self._latest)
+        for entry in entries:
             if (code := entry.code) is not None and entry.guard_manager.root.check(arguments):
+                self._latest = code
                 return self._functions.get(id(code)) or self._function_of(code)
         self._functions.clear()  # Some may have left the cache.
         return None

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -28,6 +29,7 @@ from opweave.capture.sizes import Lengths, Size
 from opweave.capture.traced import Symbols, TracedGraph
 
 Rerecord = Callable[[TracedGraph, Sequence[Any], Recorder, Capture], Capture]
+_LONGEST = 2**30
 _log = logging.getLogger(__name__)
 
 
@@ -88,6 +90,7 @@ class _SymbolicRecorder(Recorder):
                 own = self._own[theirs] = self._shapes.create_symbol(args[position], source, DimDynamic.DYNAMIC)
                 if own.is_Symbol:
                     self._names[own] = sympy.Symbol(f"n{number}", integer=True)
+                    self._shapes.constrain_symbol_range(own, 2, _LONGEST)  # Then `x[0:]` is known to be all of `x`.
                 else:  # It was 0 or 1.
                     self._lengths.decide(f"n{number} == {own}")
         self.args = [self._symbolic(symbols.lengths[i]) if i in symbols.lengths else arg for i, arg in enumerate(args)]
@@ -164,16 +167,20 @@ class _SymbolicRecorder(Recorder):
         return self.number(value) if isinstance(value, torch.SymInt) else super()._operand(value)
 
     def _perform(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        return None if op.namespace == "opweave" and not op._schema.returns else op(*args, **kwargs)
+        if op.namespace == "opweave" and not op._schema.returns:
+            return None
+        with enable_python_dispatcher():  # Some shape functions take symbols only in their Python form.
+            return op(*args, **kwargs)
 
 
 def _merged(general: Capture, real: Capture) -> Capture:
     """The real one, with its constants and places, and with the general one's expressions for its sizes."""
-    if general.effects != real.effects or len(general.program.instructions) != len(real.program.instructions):
-        raise _MismatchError([[item.type for item in own.program.instructions] for own in (general, real)])
+    if general.effects != real.effects:
+        raise _MismatchError(general.effects, real.effects)
+    pairs = zip(general.program.instructions, real.program.instructions, strict=True)
     program = replace(
         real.program,
-        instructions=list(map(_merged_instruction, general.program.instructions, real.program.instructions)),
+        instructions=[_merged_instruction(*pair) for pair in pairs],
         inputs=_merged_value(general.program.inputs, real.program.inputs),
         outputs=_merged_value(general.program.outputs, real.program.outputs),
     )

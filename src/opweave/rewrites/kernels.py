@@ -67,7 +67,8 @@ def _is_image(ref: Any) -> bool:
 
 def _suit_onednn(matrices: tuple[Any, ...]) -> bool:
     enabled = has_onednn() and torch.backends.mkldnn.enabled
-    return bool(enabled) and all(min(ref.sizes) > 1 for ref in matrices)
+    sizes = [size for ref in matrices for size in ref.sizes]
+    return bool(enabled) and all(type(size) is int and size > 1 for size in sizes)  # It generates code for each shape.
 
 
 @cache

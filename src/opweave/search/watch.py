@@ -1,8 +1,9 @@
 """Lets a race's winner stand until it is shown wrong.
 
 The winner's own calls are timed for nothing. When they drift, it races those rivals that have ever been faster than it
-is now. Load can also change a rival alone, so all are probed now and then, for about 0.5% of the time. If calls get
-much faster than when the arms were prepared, the machine was disturbed then, and the arms themselves are in doubt.
+is now. Load can also change a rival alone, so all are probed now and then, for about 0.5% of the time; if it costs
+little, three times early on too, since the reported speed-up rests on it. If calls get much faster
+than when the arms were prepared, the machine was disturbed then, and the arms themselves are in doubt.
 """
 
 from collections import deque
@@ -18,6 +19,8 @@ _MOST_PATIENCE = 8
 _WINDOW_S, _SHORTEST_WINDOW, _LONGEST_WINDOW = 2.0, 4, 24
 _PROBING_SHARE, _FEWEST_CALLS_BETWEEN_PROBES = 0.005, 300
 _FIRST_PROBE_AFTER_AN_UPSET = 150
+# Eager's first calls in a visit find its memory given back, so only a long visit shows its usual time.
+_EARLY_PROBES_AFTER, _EARLY_PROBE_S, _LONG_VISITS = (48, 200, 600), 0.1, range(6, 21)
 _CHALLENGES = 0.97  # A probed rival that takes less than this of the winner's time gets a race.
 _RATIOS_KEPT = 5
 
@@ -50,9 +53,10 @@ class Watch(Generic[Arm]):
         self._patience = PATIENCE
         self._since_race_s: deque[float] = deque(maxlen=_MOST_PATIENCE)  # By window, as is the next.
         self._since_start_s: deque[float] = deque(maxlen=PATIENCE * 2**restarts)
+        self._probes = 0
         self._calls_to_probe = self._calls_between_probes(lost_s=0.0)
         if winner != next(iter(seconds)):  # The favourite seldom loses on a quiet machine.
-            self._calls_to_probe = _FIRST_PROBE_AFTER_AN_UPSET
+            self._calls_to_probe = min(self._calls_to_probe, _FIRST_PROBE_AFTER_AN_UPSET)
 
     @property
     def is_racing(self) -> bool:
@@ -91,7 +95,7 @@ class Watch(Generic[Arm]):
             self._race_against([arm for arm, best_s in self._best_s.items() if best_s < self._usual_s])
         elif self._calls_to_probe <= 0:
             arms = list(dict.fromkeys([self.winner, *self._ratios]))
-            self._race = self._probe = Race(arms, Pace.for_calls_of(self._winner_s)._replace(most_rounds=1))
+            self._race = self._probe = Race(arms, (self._long_pace() or Pace.for_calls_of(self._winner_s))._replace(most_rounds=1))
 
     def _race_against(self, arms: Sequence[Arm]) -> None:
         if rivals := [arm for arm in arms if arm != self.winner and arm not in self._yardsticks]:
@@ -100,8 +104,12 @@ class Watch(Generic[Arm]):
     def _end_probe(self, probe: Race[Arm]) -> None:
         seconds = probe.seconds()
         ratios = {arm: own_s / seconds[self.winner] for arm, own_s in seconds.items()}
+        supersedes_the_race = not self._probes and self._long_pace() is not None
         for arm, ratio in ratios.items():
+            if supersedes_the_race:
+                self._ratios[arm].clear()
             self._ratios[arm].append(ratio)
+        self._probes += 1
         self._calls_to_probe = self._calls_between_probes(probe.lost_s)
         self._race_against([arm for arm, ratio in ratios.items() if ratio < _CHALLENGES])
 
@@ -119,10 +127,23 @@ class Watch(Generic[Arm]):
         self._ratios = {arm: deque([own_s / self._winner_s], _RATIOS_KEPT) for arm, own_s in seconds.items()}
         self._since_race_s.clear()
 
+    def _excess(self) -> float:
+        """What one call of every rival loses, in calls of the winner."""
+        return sum(max(median(ratios) - 1, 0) for ratios in self._ratios.values())
+
+    def _long_pace(self) -> Pace | None:
+        """None unless the winner's lead is clear, and long visits are cheap."""
+        if (excess := self._excess()) < DRIFT - 1:
+            return None
+        calls = min(int(_EARLY_PROBE_S / (excess * self._winner_s)), _LONG_VISITS[-1])
+        return Pace(calls // 2, calls - calls // 2) if calls in _LONG_VISITS else None
+
     def _calls_between_probes(self, lost_s: float) -> float:
         """By what the latest probe lost, or what the next is likely to. The winner warms up again too."""
-        excess = sum(max(median(ratios) - 1, 0) for ratios in self._ratios.values())
-        lost_calls = max(excess * Pace.for_calls_of(self._winner_s).calls, lost_s / self._winner_s) + 1
+        pace = self._long_pace()
+        if pace and self._probes < len(_EARLY_PROBES_AFTER):
+            return _EARLY_PROBES_AFTER[self._probes]
+        lost_calls = max(self._excess() * (pace or Pace.for_calls_of(self._winner_s)).calls, lost_s / self._winner_s) + 1
         return max(lost_calls / _PROBING_SHARE, _FEWEST_CALLS_BETWEEN_PROBES)
 
 

@@ -36,8 +36,8 @@ class FunctionGraph(CapturedGraph):
         signature = self.traced.signature(args)
         entry = self.cache.find(signature, args)
         if entry is None:
-            if self.traced.update_count and self.cache.table.calls == 1:  # The optimizer is about to make its state.
-                return self._run_eagerly(args)
+            if self.cache.table.calls == 1 and not all(optimizer.state for optimizer in self.traced.optimizers):
+                return self._run_eagerly(args)  # They are about to make their state.
             return self._record(signature, args) if self.cache.should_record(signature) else self._run_rare_shape(args)
         if entry.capture is None:
             return self._run_eagerly(args, entry.problem)
@@ -108,6 +108,8 @@ def _applied(capture: Capture, tensors: Sequence[torch.Tensor], results: list[to
         tensors[position].grad = next(remaining) if parts else None
     for position in own.with_history:
         tensors[position].grad = as_spent(tensors[position].grad)  # type: ignore[arg-type]
+    for position, has_gradient in own.made_leaves:
+        outputs[position].requires_grad_().grad = next(remaining) if has_gradient else None
     for stepped in own.stepped:
         mark_stepped(effects.optimizers[stepped.optimizer])
     for position in capture.outputs_with_history:

@@ -14,7 +14,7 @@ from opweave.capture.tracing_time import tracing
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.updates import update_findings
-from opweave.runtime.batches import batch_shapes, batch_size
+from opweave.runtime.batches import batch_shapes, batch_size, outline_of
 from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.build import executor_problem
 from opweave.runtime.cpu.executor import release_recycled_memory
@@ -41,6 +41,7 @@ class FunctionStep:
         self._route: FunctionRoute | None = None
         self._lock = threading.RLock()  # Threads take turns.
         self._is_running = self._has_begun = False
+        self._first_call: dict[str, Any] | None = None  # Its outline.
         self._kinds: dict[Hashable, str] = {}  # By what is known before a call: what the latest such call did.
         self._referees: dict[Account, Referee] = {}
         self._latest: Account | None = None
@@ -75,6 +76,8 @@ class FunctionStep:
 
     def _call(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], is_timed: bool) -> Any:
         began = time.perf_counter()
+        if self._first_call is None and not self._context.settings.strict:
+            return self._first_call_plainly(function, args, kwargs)
         route = self._route or self._open_route()
         if route is None or (compiled := route.compiled) is None:
             self._plain_calls_left = math.inf
@@ -100,6 +103,13 @@ class FunctionStep:
         self._book_captured_call(route, account, shapes, began, is_timed)
         return result
 
+    def _first_call_plainly(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """It makes lazy state, and the next shows which sizes change: tracing it would often be in vain."""
+        self._first_call = outline_of({"args": args, "kwargs": kwargs})
+        result = function(*args, **kwargs)
+        self._ledger.calls += 1
+        return result
+
     def _open_route(self) -> "FunctionRoute | None":
         """Imported late, since it needs torch's private parts to be in place."""
         if problem := moved_api() or executor_problem():
@@ -107,7 +117,7 @@ class FunctionStep:
             return None
         from opweave.step.function_route import FunctionRoute
 
-        self._route = FunctionRoute(self._context)
+        self._route = FunctionRoute(self._context, self._first_call or {})
         return self._route
 
     def _book_eager_call(self, account: Account, shapes: Shapes, began: float) -> None:
@@ -135,9 +145,9 @@ class FunctionStep:
         if self._has_begun:
             account.one_off_s += tracing_s
             account.add(role, ended - began - tracing_s, referee)
-        else:  # It has also loaded opweave, and run all of its operators for the first time.
+        else:  # It has also loaded opweave.
             account.one_off_s += ended - began
-            account.calls += 1
+            account.calls += 1 + self._ledger.calls
             self._has_begun = True
         self._ledger.add(began, ended, is_setup=not referee.settled)
         if referee.winner is not EAGER:

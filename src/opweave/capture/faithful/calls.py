@@ -28,7 +28,7 @@ from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch.distributions import constraints
 from torch.distributions.utils import lazy_property
 
-from opweave.capture.faithful.arrays import OpaqueArray, call_numpy_function
+from opweave.capture.faithful.arrays import OpaqueArray, call_numpy_function, convert_array, converts_an_array
 from opweave.capture.faithful.caches import call_cached
 from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, inline, is_inside_try
 from opweave.capture.faithful.validation import is_validating, validate
@@ -40,6 +40,8 @@ _FAIL_ON_VALUES = frozenset({"cholesky", "inverse", "inv", "solve", "lstsq", "ei
 
 
 def _call_torch_function(original: Any, function: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    if converts_an_array(function.value, args):
+        return convert_array(tx, function.value, args, kwargs)
     name = getattr(function.value, "__name__", "")
     is_check = name == "_is_all_true" and is_validating(tx)
     if (is_check or name.removeprefix("linalg_") in _FAIL_ON_VALUES) and is_inside_try(tx):
@@ -101,7 +103,7 @@ def _wrap_object(original: Any, builder: Any, value: Any) -> Any:
     """For an object that the function finds, such as an argument or an attribute."""
     if isinstance(value, np.ndarray) and not torch._dynamo.config.trace_numpy:
         builder.install_guards(GuardBuilder.TYPE_MATCH)
-        return OpaqueArray(type(value), source=builder.source)
+        return OpaqueArray(value, source=builder.source)
     variable = original(builder, value)
     if type(value) is deque and value.maxlen is not None:  # Dynamo would let it grow.
         variable.maxlen = ConstantVariable.create(value.maxlen)

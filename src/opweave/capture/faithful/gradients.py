@@ -66,7 +66,7 @@ def has_live_outputs(module: GraphModule) -> bool:
     inputs = {id(node.meta.get("example_value")) for node in module.graph.find_nodes(op="placeholder")}
     outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     made = [output for output in outputs if isinstance(output, torch.Tensor) and id(output) not in inputs]
-    return any(output.requires_grad and freed.isdisjoint(history_of([output]).nodes) for output in made)
+    return any(output.grad_fn is not None and freed.isdisjoint(history_of([output]).nodes) for output in made)
 
 
 def _backward(tx: Any, results: list[Any], seeds: Any, given: Kwargs) -> Any:

@@ -7,7 +7,7 @@ under Dynamo's own lock.
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, wraps
 from typing import Any
@@ -20,7 +20,7 @@ from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
 from torch._dynamo.types import ConvertFrameReturn
 from torch.distributions import Distribution
 
-from opweave.capture.faithful import calls, derivatives, gradients, logs, numbers, steps
+from opweave.capture.faithful import calls, derivatives, foresight, gradients, logs, numbers, steps
 from opweave.capture.faithful.overriding import overriding, replaced
 from opweave.capture.quiet import quietly
 from opweave.capture.tracing_time import tracing
@@ -31,11 +31,12 @@ _MARKING_GUARD = "add_dimension_marking_guard"
 _SETTINGS: dict[str, Any] = {
     "enable_dynamo_decompositions": False,  # They round otherwise, through operators that only Inductor has.
     "use_recursive_dict_tags_for_guards": False,
+    "use_lamba_guard_for_object_aliasing": False,  # Dynamo's spelling. Without it they are checked in C++.
 }
 if torch.__version__ < "2.13":  # There this shortcut hides a change of `requires_grad`.
     _SETTINGS["skip_tensor_guards_with_matching_dict_tags"] = False
 _MOST_FRAMES = 64
-_FOR_A_LOSS = (*calls.OVERRIDES, *derivatives.OVERRIDES, *numbers.OVERRIDES, *logs.OVERRIDES)
+_FOR_A_LOSS = (*calls.OVERRIDES, *derivatives.OVERRIDES, *numbers.OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *numbers.ITEM_OVERRIDES)
 
 
@@ -44,6 +45,7 @@ class FunctionBackend:
     """Marks a backend whose graphs may hold backward passes and updates."""
 
     compile_graph: Callable[..., Any]
+    earlier: Mapping[str, Any]  # For `foresight.knowing`.
     frames: int = 0  # That Dynamo has traced for it.
 
     @property
@@ -118,7 +120,9 @@ class _FaithfulCallback(CatchErrorsWrapper):
         overrides = calls.OVERRIDES
         if not is_users:
             settings |= _settings_for_a_step(is_whole)
-            overrides = _FOR_A_FUNCTION if isinstance(backend, FunctionBackend) else _FOR_A_LOSS
+            overrides = _FOR_A_LOSS
+        if isinstance(backend, FunctionBackend):
+            overrides = (*_FOR_A_FUNCTION, *foresight.knowing(backend.earlier))
         if may_break:
             settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
         with compile_lock, config.patch(settings), quietly(), contextlib.ExitStack() as stack:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-SCRIPTS = ["plain_loop.py", "trainer_distilbert.py", "lora_distilgpt2.py", "lightning_gan.py"]
+STEPS = dict.fromkeys(["plain_loop.py", "trainer_distilbert.py", "lora_distilgpt2.py", "lightning_gan.py"], 10)
+STEPS |= {"sb3_sac.py": 120, "sb3_ppo.py": 1, "deepxde_burgers.py": 12, "pyg_gin.py": 12}
 
 
 @pytest.fixture(scope="module")
@@ -17,11 +18,11 @@ def cache(tmp_path_factory):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", STEPS)
 def test_example_trains_scheduled(script, cache, tmp_path):
-    command = [sys.executable, Path(__file__).parent / script, "10"]
+    command = [sys.executable, Path(__file__).parent / script, str(STEPS[script])]
     environment = os.environ | {"OPWEAVE_CACHE": str(cache)}
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment, timeout=380)
     assert result.returncode == 0, result.stderr
     assert "OpweaveWarning" not in result.stderr
-    assert re.search(r"scheduled +100% of", result.stdout), result.stdout
+    assert set(re.findall(r"scheduled +(\d+)% of", result.stdout)) == {"100"}, result.stdout

@@ -39,10 +39,22 @@ def fresh_start(cache):
 @pytest.fixture(scope="session")
 def small_workload():
     """By name: one of the benchmark's architectures, shrunk, with its `model`, `loss_fn` and `make_batch`."""
-    spec = importlib.util.spec_from_file_location("small_workloads", ROOT / "benchmarks" / "models.py")
+    models = benchmark_module("models").MODELS
+    return lambda name: models[name](small=True)
+
+
+@pytest.fixture(scope="session")
+def small_trainer():
+    """By name: one of the benchmark's whole steps, shrunk."""
+    steps = benchmark_module("training_steps").STEPS
+    return lambda name: steps[name](width=8, rows=60 if name == "gin" else 8)
+
+
+def benchmark_module(name):
+    spec = importlib.util.spec_from_file_location(f"small_{name}", ROOT / "benchmarks" / f"{name}.py")
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)  # Dynamo looks for it there.
     spec.loader.exec_module(module)
-    return lambda name: module.MODELS[name](small=True)
+    return module
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Changing shapes: shared searches, derived programs, and rare shapes."""
+"""Changing shapes: shared searches, programs for any lengths, and rare shapes."""
 
 import itertools
 import random
@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from twins import Lambda, Twins, small_batch, small_network
 
+import opweave
 from opweave.step.shapes import MOST_SHAPES, ShapeTable
 
 both_routes = pytest.mark.parametrize("route", ["step", "backend"])
@@ -41,7 +42,7 @@ IRREGULAR = {
 
 @both_routes
 @pytest.mark.parametrize("kind", POLYNOMIAL | IRREGULAR)
-def test_lengths_between_the_recorded_ones(kind, route):
+def test_lengths_never_seen(kind, route):
     layers = {"layer": nn.Linear(4, 4), "convolution": nn.Conv2d(1, 3, 3), "recurrent": nn.GRU(4, 4, batch_first=True)}
     model = Lambda((POLYNOMIAL | IRREGULAR)[kind], **layers)
     twins, lengths = Twins(model, lambda model, x: model(x).sin().mean(), route=route), iter(LENGTHS)
@@ -50,7 +51,7 @@ def test_lengths_between_the_recorded_ones(kind, route):
         return [torch.randn(3, next(lengths), 4, dtype=torch.float64)]
 
     twins.train(12, make_batch)
-    assert kind in IRREGULAR or twins.scheduled_fraction == 1
+    assert kind in ("pooling", "recurrence", "branch", "cap") or twins.scheduled_fraction == 1
     twins.train(len(LENGTHS) - 12, make_batch)
 
 
@@ -80,11 +81,64 @@ def test_changing_shapes_share_one_search(route):
     assert facts["hit_rate"] > 0.9
 
 
-def test_rare_shapes_run_the_cheap_way():
+@both_routes
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_several_sizes_that_never_recur_are_scheduled(route, dtype):
+    def translate(m, source, target):
+        scores = m.query(target) @ m.key(source).mT / source.shape[1] ** 0.5
+        return F.gelu(scores.softmax(-1) @ source + target) * 2
+
+    model = Lambda(translate, query=nn.Linear(4, 4), key=nn.Linear(4, 4)).to(dtype)
+    twins = Twins(model, lambda m, *batch: m(*batch).sin().mean(), sgd, route, tolerance={"rtol": 1e-4, "atol": 1e-5})
+    sizes = iter(random.Random(0).sample(list(itertools.product(range(2, 9), range(2, 30), range(2, 30))), 60))
+
+    def make_batch():
+        rows, *lengths = next(sizes)
+        return [torch.randn(rows, length, 4, dtype=dtype) for length in lengths]
+
+    assert twins.train(60, make_batch).report().to_dict()["hit_rate"] > 0.85
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.01)
+
+
+def test_images_of_any_size_keep_their_rewrites():
+    layers = nn.Conv2d(3, 4, 3, stride=2), nn.BatchNorm2d(4), nn.ReLU6(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.SiLU()
+    tolerance, generator = {"rtol": 1e-3, "atol": 1e-4}, random.Random(0)
+    twins = Twins(nn.Sequential(*layers), lambda model, x: model(x).square().mean(), sgd, tolerance=tolerance)
+    twins.train(40, lambda: [torch.randn(generator.randint(2, 4), 3, *generator.sample(range(12, 24), 2))])
+    facts = twins.report().to_dict()
+    assert facts["hit_rate"] > 0.8
+    assert facts["self_check"]["mismatches"] == []
+    assert "fused batch norm" in [
+        entry["name"] for kind in ("close", "sensitive") for entry in facts["self_check"][kind]
+    ]
+
+
+def test_forward_passes_of_several_shapes_may_await_their_backward_passes():
+    model = small_network().eval()
+    compiled = torch.compile(model, backend="opweave")
+    for first in range(2, 20, 2):
+        batches = [small_batch(first)[0], small_batch(first + 1)[0]]
+        losses = (sum(net(x).square().sum() for x in batches) for net in (compiled, model))
+        torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+    assert opweave.report(model).to_dict()["hit_rate"] > 0.6
+
+
+def test_a_memory_limit_gives_each_shape_a_plan_of_its_own():
     sizes = itertools.count(2)
-    facts = Twins(small_network()).train(40, lambda: small_batch(next(sizes))).report().to_dict()
+    twins = Twins(small_network(), memory_limit="1GiB").train(20, lambda: small_batch(next(sizes)))
+    assert twins.scheduled_fraction == 1
+
+
+def test_rare_shapes_without_a_general_program_run_the_cheap_way(monkeypatch):
+    monkeypatch.setattr("opweave.step.program_cache.generalised", lambda *_: None)
+    sizes = itertools.count(2)
+    with pytest.warns(opweave.OpweaveWarning, match="new shapes"):
+        facts = Twins(small_network()).train(60, lambda: small_batch(next(sizes))).report().to_dict()
     assert facts["hit_rate"] == 0
-    assert any("shapes" in reason for reason in facts["ran_eagerly"])
+    assert facts["settled"]
 
 
 def test_the_table_of_shapes_is_bounded_and_admits_a_shape_that_recurs():

@@ -60,13 +60,13 @@ OPERATIONS = [
 
 
 class RandomProgram(nn.Module):
-    def __init__(self, generator, operations=OPERATIONS):
+    def __init__(self, generator, operations=OPERATIONS, length=12):
         super().__init__()
         self.conv, self.norm, self.linear = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Linear(4, 4)
         self.register_buffer("total", torch.zeros(SHAPE))
         self.lines = [
             (generator.choice(operations), generator.randrange(known), generator.randrange(known))
-            for known in range(2, 14)
+            for known in range(2, 2 + length)
         ]
 
     def forward(self, x):
@@ -87,3 +87,59 @@ def random_plan(graph, topology, generator):
                 ready.append(successor)
     lanes = generator.choice([topology.lanes, [lane for lane in topology.lanes if len(lane) == 1]])
     return Plan(tuple(order), tuple(generator.choice(lanes) for _ in order), "random")
+
+
+class RandomTrainer(nn.Module):
+    """Its step is a random series of backward passes, updates and other work on two random programs."""
+
+    def __init__(self, generator):
+        super().__init__()
+        self.programs = nn.ModuleList(RandomProgram(generator, length=4) for _ in range(2))
+        kinds = [torch.optim.Adam, torch.optim.RMSprop, lambda *given: torch.optim.SGD(*given, momentum=0.9)]
+        self.optimizers = [generator.choice(kinds)(program.parameters(), 0.01) for program in self.programs]
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["eps"] = 1e-3  # Or it would blow up a gradient that is zero in theory.
+        self.actions = [
+            (action, generator.randrange(2))
+            for _ in range(3)
+            for action in (generator.choice(_PASSES), *generator.sample(_AFTER_A_PASS, 3))
+        ]
+        self.log, self.calls = [], 0
+
+    def batch(self, _):
+        return [torch.randn(SHAPE)]
+
+    def step(self, x):
+        for action, number in self.actions:
+            action(self, self.programs[number], self.programs[1 - number], self.optimizers[number], x)
+
+
+def _alone(trainer, own, other, optimizer, x):
+    (loss := own(x)[0]).backward()
+    trainer.log.append(loss.item())
+
+
+def _through_both(trainer, own, other, optimizer, x):
+    own(other(x)[1].tanh())[0].backward()
+
+
+def _with_a_penalty(trainer, own, other, optimizer, x):
+    probe = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(own.linear(own.conv(probe).tanh()).sum(), probe, create_graph=True)
+    slope.square().mean().backward()
+
+
+def _follow(trainer, own, other, optimizer, x):
+    with torch.no_grad():
+        own.conv.weight.lerp_(other.conv.weight, 0.1)
+
+
+_PASSES = [_alone, _through_both, _with_a_penalty]
+_AFTER_A_PASS = [
+    _follow,
+    lambda trainer, own, other, optimizer, x: optimizer.step(),
+    lambda trainer, own, other, optimizer, x: trainer.optimizers[0].step(),
+    lambda trainer, own, other, optimizer, x: optimizer.zero_grad(),
+    lambda trainer, own, other, optimizer, x: own.zero_grad(set_to_none=False),
+    lambda trainer, own, other, optimizer, x: nn.utils.clip_grad_norm_(own.parameters(), 0.1),
+]

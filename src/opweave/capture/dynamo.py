@@ -98,7 +98,9 @@ class CompiledLoss(Entrance):
 class CompiledCall(Entrance):
     """Of any function, with its backward passes and updates. Calls take (function, args, kwargs)."""
 
-    def __init__(self, compile_graph: Callable[[GraphModule], Callable[..., Any]], whole: bool, earlier: Mapping[str, Any]) -> None:
+    def __init__(
+        self, compile_graph: Callable[[GraphModule], Callable[..., Any]], whole: bool, earlier: Mapping[str, Any]
+    ) -> None:
         """`earlier` is the `outline_of` a call that Dynamo has not seen."""
         self.backend = FunctionBackend(compile_graph, {f"L{name}": value for name, value in earlier.items()})
         super().__init__(_call, self.backend, whole)
@@ -132,9 +134,14 @@ def _explained(error: Exception) -> UncapturableError:
 
 
 def _summary(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
-    line = users_line((frame.filename, frame.lineno) for frame in stack)
-    first_line = message.strip().partition("\n")[0][:160]
-    return f"{first_line}, at {line}" if line else first_line
+    frames = [(frame.filename, frame.lineno) for frame in stack]
+    line = users_line(frames)
+    own_line = users_line(frame for frame in frames if "-packages/" not in frame[0])
+    cause = message.strip().partition("\n")[0]
+    if "Could not guard on data-dependent" in cause:
+        cause = "it branches on a tensor's value"
+    origin = f" (called from {own_line})" if own_line not in ("", line) else ""
+    return f"{cause[:160]}, at {line}{origin}" if line else cause[:160]
 
 
 def graph_break_of(module: GraphModule) -> str | None:

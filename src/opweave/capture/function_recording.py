@@ -75,9 +75,14 @@ class FunctionRecording:
         self._made_leaves = {
             position: self._gradients.get(output)
             for position, output in enumerate(self.outputs)
-            if isinstance(output, torch.Tensor) and output.requires_grad and output.is_leaf and id(output) not in self._positions
+            if isinstance(output, torch.Tensor)
+            and output.requires_grad
+            and output.is_leaf
+            and id(output) not in self._positions
         }
-        self._made_gradient_refs = [recorder.output_ref(item) for item in self._made_leaves.values() if item is not None]
+        self._made_gradient_refs = [
+            recorder.output_ref(item) for item in self._made_leaves.values() if item is not None
+        ]
         self._refuse_live_results()
 
     @property
@@ -124,7 +129,9 @@ class FunctionRecording:
         return tuple((i, leaf.requires_grad) for i, (leaf, real) in pairs if leaf.requires_grad != real.requires_grad)
 
     def _refuse_live_results(self) -> None:
-        live = [result for result in (*self.outputs, *self._left.values()) if _has_history(result) and not is_spent(result)]
+        live = [
+            result for result in (*self.outputs, *self._left.values()) if _has_history(result) and not is_spent(result)
+        ]
         for result in (*live, *filter(_has_history, self._made_leaves.values())):
             self._recorder.place = self._recorder.place_of(result.grad_fn)
             self._recorder.refuse(_STILL_DIFFERENTIABLE)

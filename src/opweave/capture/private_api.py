@@ -97,6 +97,8 @@ _NEEDED = (
     "torch.autograd:_get_sequence_nr",
     "torch.autograd:_is_checkpoint_valid",
     "torch.autograd.forward_ad:_current_level",
+    "torch.distributions.kl:_KL_MEMOIZE",
+    "torch.distributions.kl:_dispatch_kl",
     "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols",
     "torch.multiprocessing.reductions:StorageWeakRef",
     "torch.optim.optimizer:_global_optimizer_post_hooks",

@@ -7,18 +7,19 @@ from opweave.core.units import format_seconds
 
 # The first pattern that a reason contains decides. Many of the reasons are in Dynamo's words.
 _REMEDIES = {
+    r"optimizer: LBFGS": "Compile its closure, and not the function that steps.",
     r"^(graph break: )?optimizer": "Only that call runs in Python. A scheduler's step is cheaper outside the function.",
     r"eager won": "The operators are too few, or too large, for scheduling to help. It is raced again now and then.",
     r"keeps changing": "Pass what changes as a tensor or a plain number, and make new objects outside the function.",
     r"needs a constant": "Compute with the number in plain arithmetic, or change it less often.",
     r"shapes that have not|new shapes": "Pad the batches to a few sizes.",
-    r"data.dependent (branch|jump)|could not guard": (
+    r"data.dependent (branch|jump)|branches on": (
         "Python branches on a tensor's value. Use torch.where, or test the value outside the function."
     ),
     r"dynamic shape|depends on the data|nonzero": (
         "A size depends on a tensor's values. Multiply by the mask instead of indexing, or do it in the data loader."
     ),
-    r"item\(\)|tolist|tensor's value": (
+    r"item\(\)|tolist|tensor's value|data dependent operator": (
         "Python computes with a tensor's value. Keep it a tensor, or pass a size in as an argument."
     ),
     r"numpy|opaquearray": "NumPy cannot be scheduled. Convert arrays to tensors before the call.",

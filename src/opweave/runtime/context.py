@@ -39,6 +39,7 @@ class StepContext:
         self.warned = set() if warned is None else warned
         self.settings = settings
         self.quiet = False  # One warning has already said that the step runs partly eagerly.
+        self.races_eager = True  # Unless each call is one graph, and the front end races whole calls.
         self.fallbacks: dict[str, None] = {}
         self.self_check = SelfCheck()
         self._tuners: dict[Hashable, list[Tuner]] = {}

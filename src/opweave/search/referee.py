@@ -6,6 +6,7 @@ from opweave.search.watch import Watch
 
 CAPTURED = Trial(None)
 _FEWEST_CALLS_TO_SETTLE, _MOST_CALLS_TO_SETTLE = 2, 60  # Some graphs never do.
+_MOST_SKIPS, _SKIPS_EARNED = 40, 0.5
 
 
 class Referee:
@@ -17,6 +18,7 @@ class Referee:
         self._yardsticks, self._is_final = () if eager_may_win else (EAGER,), is_final
         self._judge: Race[Trial] | Watch[Trial] | None = None
         self._calls_waited = self._restarts = 0
+        self._skips_left = float(_MOST_SKIPS)
 
     @property
     def arm(self) -> Trial:
@@ -40,9 +42,16 @@ class Referee:
         else:
             self.settled = True
 
+    def may_skip(self) -> bool:
+        """Ask about a call that did one-off work. If such calls are the rule, they are its real speed."""
+        if may := self._skips_left >= 1:
+            self._skips_left -= 1
+        return may
+
     def observe(self, seconds: float) -> None:
         """Afterwards it `is_waiting` again if the machine has changed so much that the searches are in doubt."""
         judge = self._judge
+        self._skips_left = min(self._skips_left + _SKIPS_EARNED, _MOST_SKIPS)
         if isinstance(judge, Watch):
             judge.observe(seconds)
             self.winner = judge.winner

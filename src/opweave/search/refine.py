@@ -23,8 +23,8 @@ def refine(request: Request, verdict: Verdict, eager_may_win: bool) -> Steps[Ver
     for trial in verdict.finalists:
         finalists.append((yield from _with_raced_kernels(graph, trial, decided)))
     arms = sorted(finalists, key=lambda trial: not _is_serial(trial))  # Ties go to it.
-    is_contender = eager_may_win and verdict.eager_s < CLOSE_TO_EAGER * verdict.step_s
-    if is_contender or verdict.eager_s < _QUICK_TO_TIME_S:
+    is_contender = eager_may_win and 0 < verdict.eager_s < CLOSE_TO_EAGER * verdict.step_s
+    if is_contender or 0 < verdict.eager_s < _QUICK_TO_TIME_S:
         arms.append(EAGER)
     race = Race(arms, Pace.for_calls_of(verdict.step_s), yardsticks=() if is_contender else (EAGER,))
     while not race.is_over:

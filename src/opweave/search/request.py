@@ -23,6 +23,7 @@ class Request:
     topology: Topology
     schedule: str
     memory_limit_bytes: int | None
+    races_eager: bool = True  # Otherwise its caller races whole calls.
 
     @property
     def estimate_s(self) -> float:
@@ -48,7 +49,7 @@ class Verdict:
     finalists: tuple[Trial, ...]  # Best first, even if eager was faster.
     costs: Costs
     step_s: float = 0.0  # Of the best. The times are 0 when nothing was timed.
-    eager_s: float = 0.0
+    eager_s: float = 0.0  # Also 0 unless the request `races_eager`.
     profiled_s: float = 0.0  # What the best would take on the machine as it was while it was profiled.
     is_refined: bool = False  # Whether the close choices have been raced.
 

@@ -5,7 +5,7 @@ from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.planners.serial import plan_serial
 from opweave.search.profile import profile
-from opweave.search.race import Pace, Race
+from opweave.search.race import Pace, Race, typical_s
 from opweave.search.request import MOST_PLANS_RACED, Request, Verdict
 from opweave.search.samples import Samples
 from opweave.search.trial import EAGER, Steps, Trial
@@ -25,13 +25,24 @@ def search(request: Request) -> Steps[Verdict]:
         plans.append(plan_serial(request.problem(samples.variant, costs)))
     finalists = tuple(map(samples.trial, _distinct(plans)))
 
-    race = Race([finalists[0], EAGER], Pace())
+    step_s, eager_s = yield from (_race_eager if request.races_eager else _time_alone)(finalists[0])
+    simulated_s = simulate(samples.graph, costs, plans[0], request.topology).makespan_s
+    return Verdict(finalists, costs, step_s, eager_s, profiled_s=max(step_s, simulated_s))
+
+
+def _race_eager(trial: Trial) -> Steps[tuple[float, float]]:
+    race = Race([trial, EAGER], Pace())
     while not race.has_leader:
         observation = yield race.arm
         race.observe(observation.step_s)
-    step_s, eager_s = race.seconds().values()
-    simulated_s = simulate(samples.graph, costs, plans[0], request.topology).makespan_s
-    return Verdict(finalists, costs, step_s, eager_s, profiled_s=max(step_s, simulated_s))
+    return race.seconds()[trial], race.seconds()[EAGER]
+
+
+def _time_alone(trial: Trial) -> Steps[tuple[float, float]]:
+    calls_s = []
+    for _ in range(Pace().calls):
+        calls_s.append((yield trial).step_s)
+    return typical_s(calls_s), 0.0
 
 
 def decide_without_timing(request: Request) -> Verdict:

@@ -30,7 +30,7 @@ class _Stored(msgspec.Struct, kw_only=True):
 
 def verdict_path(request: Request, build: str) -> Path:
     context = (_VERSION, build, processor(), request.topology, request.schedule, request.memory_limit_bytes)
-    digest = hashlib.sha256(repr(context).encode())
+    digest = hashlib.sha256(repr((context, request.races_eager)).encode())
     for graph in request.graphs:
         digest.update(repr([(op.signature, op.inputs, op.after, op.kernels) for op in graph.ops]).encode())
     return cache_folder("plans") / f"{digest.hexdigest()[:32]}.json"
@@ -58,7 +58,8 @@ def load_verdict(path: Path, request: Request) -> Verdict | None:
         is_sound = variant >= 0 and all(_is_sound(trial, costs, request) for trial in stored.finalists)
     except (OSError, ValueError, IndexError, msgspec.MsgspecError, OpweaveError):
         return None
-    if not is_sound or min(stored.times_s) <= 0:
+    step_s, eager_s, profiled_s = stored.times_s
+    if not is_sound or min(step_s, profiled_s) <= 0 or (eager_s > 0) != request.races_eager:
         return None
     return Verdict(stored.finalists, costs, *stored.times_s, stored.is_refined)
 

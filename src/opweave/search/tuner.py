@@ -34,7 +34,7 @@ class Tuner:
         return not self._is_final and (self.is_searching or self._watch is None or self._watch.is_racing)
 
     def standing(self) -> Standing | None:
-        if self.verdict is None or self.winner is None or not self.verdict.step_s:
+        if self.verdict is None or self.winner is None or not self.verdict.eager_s:
             return None
         return Standing.of(self._watch.seconds() if self._watch else _seconds_in(self.verdict), self.winner)
 
@@ -77,7 +77,7 @@ class Tuner:
             self.is_searching, self._restarts = True, self._restarts + 1
 
     def _adopt(self, verdict: Verdict) -> Trial:
-        eager_won = self._eager_may_win and verdict.eager_s < verdict.step_s
+        eager_won = self._eager_may_win and 0 < verdict.eager_s < verdict.step_s
         self.verdict, self._watch = verdict, None
         self.winner = EAGER if eager_won else verdict.trial
         return self.winner
@@ -95,4 +95,4 @@ class Tuner:
 
 def _seconds_in(verdict: Verdict) -> dict[Trial, float]:
     """Until a race or probe says otherwise, the finalists count as equally fast."""
-    return dict.fromkeys(verdict.finalists, verdict.step_s) | {EAGER: verdict.eager_s}
+    return dict.fromkeys(verdict.finalists, verdict.step_s) | ({EAGER: verdict.eager_s} if verdict.eager_s else {})

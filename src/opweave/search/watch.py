@@ -93,9 +93,11 @@ class Watch(Generic[Arm]):
         if len(recent_s) == self._patience and has_drifted:
             self._usual_s = median(recent_s)
             self._race_against([arm for arm, best_s in self._best_s.items() if best_s < self._usual_s])
-        elif self._calls_to_probe <= 0:
+        elif self._calls_to_probe <= 0 and len(self._ratios) > 1:
             arms = list(dict.fromkeys([self.winner, *self._ratios]))
-            self._race = self._probe = Race(arms, (self._long_pace() or Pace.for_calls_of(self._winner_s))._replace(most_rounds=1))
+            self._race = self._probe = Race(
+                arms, (self._long_pace() or Pace.for_calls_of(self._winner_s))._replace(most_rounds=1)
+            )
 
     def _race_against(self, arms: Sequence[Arm]) -> None:
         if rivals := [arm for arm in arms if arm != self.winner and arm not in self._yardsticks]:
@@ -143,7 +145,9 @@ class Watch(Generic[Arm]):
         pace = self._long_pace()
         if pace and self._probes < len(_EARLY_PROBES_AFTER):
             return _EARLY_PROBES_AFTER[self._probes]
-        lost_calls = max(self._excess() * (pace or Pace.for_calls_of(self._winner_s)).calls, lost_s / self._winner_s) + 1
+        lost_calls = (
+            max(self._excess() * (pace or Pace.for_calls_of(self._winner_s)).calls, lost_s / self._winner_s) + 1
+        )
         return max(lost_calls / _PROBING_SHARE, _FEWEST_CALLS_BETWEEN_PROBES)
 
 

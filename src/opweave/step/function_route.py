@@ -25,8 +25,10 @@ _HARMLESS_BREAKS = (OPTIMIZER, AFTER_A_BREAK, Break.AT_GRADIENTS.value)  # They 
 class FunctionRoute:
     def __init__(self, context: StepContext, earlier: Mapping[str, Any]) -> None:
         """`earlier` is the `outline_of` a call that has run plainly."""
-        self._context = context
-        self.compiled: CompiledCall | None = CompiledCall(self._add_graph, whole=True, earlier=earlier)  # None once it has given up.
+        self._context, context.races_eager = context, False
+        self.compiled: CompiledCall | None = CompiledCall(
+            self._add_graph, whole=True, earlier=earlier
+        )  # None once it has given up.
         self.graphs: list[CapturedGraph] = []
         self.active: list[CapturedGraph] = []  # Those of the latest call.
         self._calls = self._traced_calls = 0
@@ -89,7 +91,7 @@ class FunctionRoute:
             self._warn(reason, CapturedGraph.what if failure.worth_pieces else "this function")
         self.close()
         if failure.worth_pieces:
-            self.graphs, self._traced_calls = [], 0
+            self.graphs, self._traced_calls, self._context.races_eager = [], 0, True
             self.compiled = CompiledCall(self._add_graph, whole=False, earlier={})
 
     def _warn(self, reason: str, what: str) -> None:

@@ -140,7 +140,7 @@ class FunctionStep:
         role = Role.STEADY if is_steady and referee.settled and referee.winner is not EAGER else Role.SETUP
         if referee.is_waiting:
             referee.wait(any(graph.is_searching for graph in active), is_timed)
-        elif is_steady and is_timed and referee.arm is not EAGER:
+        elif is_timed and referee.arm is not EAGER and (is_steady or not referee.may_skip()):
             self._observe(account, shapes, ended - began)
         if self._has_begun:
             account.one_off_s += tracing_s
@@ -157,10 +157,15 @@ class FunctionStep:
 
     def _observe(self, account: Account, shapes: Shapes, seconds: float) -> None:
         referee, elements = self._referees[account], max(sum(map(math.prod, shapes)), 1)
+        arm = referee.arm
         referee.observe(seconds * self._first_elements.setdefault(account, elements) / elements)  # Sizes may change.
-        if referee.is_waiting and referee.winner is EAGER and self._route:
-            for graph in self._route.active:
+        if referee.arm is arm and not referee.is_waiting:
+            return
+        for graph in self._route.active if self._route else ():
+            if referee.is_waiting and referee.winner is EAGER:
                 graph.search_again()
+            if graph.runner and referee.arm is not arm:
+                graph.runner.make_room(for_eager=referee.arm is EAGER)
 
     def report(self) -> Report:
         with self._lock:

@@ -18,6 +18,7 @@ from torch._dynamo.variables import (
     TensorVariable,
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
+    UserFunctionVariable,
 )
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import SkipFunctionVariable, WrapperUserFunctionVariable
@@ -25,7 +26,7 @@ from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariab
 from torch._dynamo.variables.misc import NumpyVariable
 from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
-from torch.distributions import constraints
+from torch.distributions import constraints, kl
 from torch.distributions.utils import lazy_property
 
 from opweave.capture.faithful.arrays import OpaqueArray, call_numpy_function, convert_array, converts_an_array
@@ -52,6 +53,14 @@ def _call_torch_function(original: Any, function: Any, tx: Any, args: Args, kwar
 def _call_skipped_function(original: Any, function: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
     if function.value is constraints.is_dependent:
         return ConstantVariable.create(issubclass(args[0].python_type(), constraints._Dependent))
+    return original(function, tx, args, kwargs)
+
+
+def _call_python_function(original: Any, function: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Dynamo cannot trace the first look-up of a divergence's formula, which later ones remember."""
+    if function.fn is kl.kl_divergence and len(args) == 2:
+        kinds = args[0].python_type(), args[1].python_type()
+        kl._KL_MEMOIZE.setdefault(kinds, kl._dispatch_kl(*kinds))
     return original(function, tx, args, kwargs)
 
 
@@ -118,6 +127,7 @@ def _without_gradients(function: Callable[..., Any], *args: Any) -> Any:
 OVERRIDES: tuple[Override, ...] = (
     (TorchInGraphFunctionVariable, "call_function", _call_torch_function),
     (SkipFunctionVariable, "call_function", _call_skipped_function),
+    (UserFunctionVariable, "call_function", _call_python_function),
     (TensorVariable, "call_method", _call_tensor_method),
     (NumpyVariable, "call_function", call_numpy_function),
     (WrapperUserFunctionVariable, "call_function", call_cached),

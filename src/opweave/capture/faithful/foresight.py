@@ -16,7 +16,9 @@ def knowing(earlier: Mapping[str, Any]) -> tuple[Override, ...]:
     return ((builder, "process_automatic_dynamic", partial(_note_earlier_call, earlier)),)
 
 
-def _note_earlier_call(earlier: Mapping[str, Any], original: Any, tx: Any, name: str, entry: Any, **options: Any) -> Any:
+def _note_earlier_call(
+    earlier: Mapping[str, Any], original: Any, tx: Any, name: str, entry: Any, **options: Any
+) -> Any:
     before = earlier.get(name)
     if isinstance(before, tuple) and isinstance(entry.size, tuple) and len(before) == len(entry.size):
         original(tx, name, dataclasses.replace(entry, size=before), **options)

@@ -1,6 +1,6 @@
 """Lets a function append to a list that grows from call to call. Dynamo would guard its length, and trace every call.
 
-A list counts as a log once a trace has appended to it and a later trace finds it longer.
+A list counts as a log once a trace has appended to it and a later trace finds it longer; a bounded deque, at once.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from torch._dynamo.variables.misc import GetAttrVariable
 from torch._guards import ChainedSource
 
 from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override
+from opweave.capture.faithful.restarts import trace_again
 
 # By the traced function, and then by source: the length at which a trace first appended to the list.
 _appended_at: WeakKeyDictionary[CodeType, dict[str, int]] = WeakKeyDictionary()
@@ -80,6 +81,8 @@ def _call_list_method(original: Any, sequence: Any, tx: Any, name: str, args: Ar
     if name in ("append", "extend") and sequence.source is not None:
         lengths = _appended_at.setdefault(tx.output.root_tx.f_code, {})
         lengths.setdefault(sequence.source.name, len(sequence.items))
+        if isinstance(sequence, DequeVariable) and not sequence.maxlen.is_constant_none():
+            trace_again()  # Dynamo cannot change one at all.
     return original(sequence, tx, name, args, kwargs)
 
 

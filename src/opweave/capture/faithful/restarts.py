@@ -22,6 +22,10 @@ _needed: WeakKeyDictionary[CodeType, set[Break]] = WeakKeyDictionary()
 def trace_again_with(kind: Break) -> NoReturn:
     """Call this from a backend."""
     _needed.setdefault(InstructionTranslator.current_tx().f_code, set()).add(kind)
+    trace_again()
+
+
+def trace_again() -> NoReturn:
     raise TensorifyScalarRestartAnalysis  # The only restart that Dynamo accepts from a backend.
 
 

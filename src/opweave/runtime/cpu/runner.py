@@ -65,7 +65,9 @@ class CpuRunner(Runner):
         """
         self.variants = TrustedVariants(program, context, operands, rewrites, gate_backward=gate is not None)
         graphs, settings = self.variants.graphs, context.settings
-        self.request = Request(graphs, context.topology, settings.schedule, settings.memory_limit_bytes)
+        self.request = Request(
+            graphs, context.topology, settings.schedule, settings.memory_limit_bytes, context.races_eager
+        )
         self.tuner = context.tuner_for(self.request)
         self.size = len(graphs[0].ops)
         self._gate = gate
@@ -132,9 +134,13 @@ class CpuRunner(Runner):
             return
         growth = self._growth(*self._lengths.values) if self._lengths else 1.0
         tuner.observe(trial, Observation(step_s * self._work_ratio / growth, self._timeline_as_tuned))
-        # Eager steps and the executor keep separate pools of memory.
-        if (tuner.trial is EAGER) != (trial is EAGER) and not self._pools_fit_together:
-            (release_malloc_memory if trial is EAGER else release_recycled_memory)()
+        if (tuner.trial is EAGER) != (trial is EAGER):
+            self.make_room(for_eager=tuner.trial is EAGER)
+
+    def make_room(self, for_eager: bool) -> None:
+        """Eager steps and the executor keep separate pools of memory."""
+        if not self._pools_fit_together:
+            (release_recycled_memory if for_eager else release_malloc_memory)()
 
     def profiled(self) -> ProfiledProgram:
         """Once settled."""

@@ -11,7 +11,7 @@ from manual import ROOT, blocks, commands
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("code", blocks("docs/guide.md", "python"), ids=["step", "backend"])
+@pytest.mark.parametrize("code", blocks("docs/guide.md", "python"), ids=["step", "function", "backend"])
 def test_the_guides_examples_run(code, capsys, tmp_path):
     (tmp_path / "example.py").write_text(code)
     runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")

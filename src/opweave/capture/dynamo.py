@@ -109,7 +109,8 @@ class CompiledCall(Entrance):
 
     def find(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any] | None:
         """What to call in the place of `through_dynamo`, if its guards hold."""
-        return self._shortcut and self._shortcut.find({"function": function, "args": args, "kwargs": kwargs})
+        arguments = {"function": function, "args": args, "kwargs": kwargs}
+        return self._shortcut.find(arguments) if self._shortcut else None
 
     def what_changed(self, function: Callable[..., Any], args: Any, kwargs: Any) -> str:
         arguments = {"function": function, "args": args, "kwargs": kwargs}

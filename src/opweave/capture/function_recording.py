@@ -106,7 +106,7 @@ class FunctionRecording:
         recorder, program = self._recorder, self._recorder.program.copy()
         given = [*self._leaves, *self._carried.values()]
         for inputs in self._optimizers.values():
-            given += filter(torch.is_tensor, (inputs.settings, *(t for state in inputs.state.values() for t in state)))  # type: ignore[arg-type]
+            given += filter(torch.is_tensor, (inputs.settings, *(t for state in inputs.state.values() for t in state)))
         by_buffer = {ref.buffer: ref for ref in program.inputs}
         program.inputs = [by_buffer[recorder.output_ref(tensor).buffer] for tensor in given]
         program.outputs = [ref for ref in self._output_refs if type(ref) is Ref]
@@ -129,10 +129,9 @@ class FunctionRecording:
         return tuple((i, leaf.requires_grad) for i, (leaf, real) in pairs if leaf.requires_grad != real.requires_grad)
 
     def _refuse_live_results(self) -> None:
-        live = [
-            result for result in (*self.outputs, *self._left.values()) if _has_history(result) and not is_spent(result)
-        ]
-        for result in (*live, *filter(_has_history, self._made_leaves.values())):
+        results: list[Any] = [*self.outputs, *self._left.values()]
+        live = [result for result in results if _has_history(result) and not is_spent(result)]
+        for result in live + list(filter(_has_history, self._made_leaves.values())):
             self._recorder.place = self._recorder.place_of(result.grad_fn)
             self._recorder.refuse(_STILL_DIFFERENTIABLE)
 

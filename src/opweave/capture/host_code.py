@@ -104,8 +104,8 @@ class HostCode:
         return node
 
     def _move_results(self, body: Node) -> None:
-        output, results = self._graph.output_node(), {}
-        late = _after_items(self._graph)
+        output, late = self._graph.output_node(), _after_items(self._graph)
+        results: dict[Node, Node] = {}
 
         def outside(node: Node) -> Node:
             if node in late or node in self._numbers:

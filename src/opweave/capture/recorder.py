@@ -81,7 +81,7 @@ class Recorder(TorchDispatchMode):
         }
 
     def paused(self) -> AbstractContextManager[Any]:
-        return _disable_current_modes()  # type: ignore[no-any-return]
+        return _disable_current_modes()
 
     @contextmanager
     def in_phase(self, phase: Phase) -> Iterator[None]:

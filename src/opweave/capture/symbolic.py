@@ -30,6 +30,7 @@ from opweave.capture.traced import Symbols, TracedGraph
 
 Rerecord = Callable[[TracedGraph, Sequence[Any], Recorder, Capture], Capture]
 _LONGEST = 2**30
+_EXTREMES: dict[str, Callable[..., Any]] = {"Max": max, "Min": min}
 _log = logging.getLogger(__name__)
 
 
@@ -59,7 +60,7 @@ def generalised(
     try:
         recorder = _SymbolicRecorder(traced.symbols, args, traced.device)
         with compile_lock, quietly(), recorder.fake_mode:
-            capture = rerecord(traced, recorder.args, recorder, next(reversed(recordings.values())))
+            capture = rerecord(traced, recorder.args, recorder, [*recordings.values()][-1])
         lengths = recorder.lengths_with_conditions()
         witnesses = [values for values in recordings if lengths.admits(values)]
         if not witnesses:
@@ -150,6 +151,8 @@ class _SymbolicRecorder(Recorder):
             return reduce(operator.mul, [self._size_of(expression.base)] * int(expression.exp))
         if expression.is_Add or expression.is_Mul:
             return reduce(operator.add if expression.is_Add else operator.mul, map(self._size_of, expression.args))
+        if extreme := _EXTREMES.get(type(expression).__name__):  # Strides are full of max(1, size).
+            return extreme(map(self._size_of, expression.args))
         if not expression.is_integer:
             raise _MismatchError(expression)
         return self._lengths.variable(self._source_of(expression))
@@ -206,7 +209,8 @@ def _merged_value(general: Any, real: Any) -> Any:
             own if type(size) is int and size == 1 else _merged_value(own, other)
             for size, own, other in zip(sizes, general.strides, real.strides, strict=True)
         ]
-        return Ref(*_merged_value(general[:3], real[:3]), sizes, tuple(strides))
+        buffer, dtype, offset = _merged_value(general[:3], real[:3])
+        return Ref(buffer, dtype, offset, sizes, tuple(strides))
     if isinstance(real, tuple | list) and isinstance(general, tuple | list) and len(general) == len(real):
         return type(real)(map(_merged_value, general, real))
     if type(general) is Size and type(real) is int and general.value == real:

@@ -55,7 +55,7 @@ class _Call:
         self._name = name_of(node).strip("_")
         if node.target in _NOT_IN_PLACE:
             self._name = self._name.removeprefix("i")
-        self._arguments: dict[int | str, Any] = {**dict(enumerate(node.args)), **node.kwargs}
+        self._arguments: dict[int | str, Any] = dict([*enumerate(node.args), *node.kwargs.items()])
 
     def rewrite(self) -> None:
         if self._name in ("foreach_mul", "foreach_lerp"):

@@ -13,6 +13,7 @@ from opweave.core.errors import OpweaveError
 from opweave.reports.report import Report
 from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.build import executor_problem
+from opweave.step.compiled import Compiled
 from opweave.step.reporting import regions_report
 from opweave.step.train_step import TrainStep
 
@@ -48,8 +49,8 @@ def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -
 
 def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
     """What `backend="opweave"` has done for a compiled model or function."""
-    if hasattr(model, "_opweave_step"):  # From `opweave.compile`.
-        return model.report()  # type: ignore[union-attr, no-any-return, operator]
+    if isinstance(model, Compiled):
+        return model.report()
     if isinstance(model, TrainStep) or not callable(model):
         raise OpweaveError(
             f"opweave.report takes a compiled model or function, not a {type(model).__name__}. "

@@ -49,10 +49,10 @@ def _compiled(fn: Any, settings: Settings) -> Any:
         raise OpweaveError(f"opweave.compile takes a function, a method or a module, not {fn!r:.80}.")
     if isinstance(fn, torch.nn.Module):
         return _compiled_module(getattr(fn, "_orig_mod", fn), settings)
-    return CompiledFunction(fn.__wrapped__ if isinstance(fn, _Reporting) else fn, settings)  # type: ignore[attr-defined]
+    return CompiledFunction(fn.__wrapped__ if isinstance(fn, Compiled) else fn, settings)  # type: ignore[attr-defined]
 
 
-class _Reporting:
+class Compiled:
     __slots__ = ()
     _opweave_step: FunctionStep
 
@@ -78,7 +78,7 @@ class _Reporting:
         self._opweave_step.close()
 
 
-class _Callable(_Reporting):
+class _Callable(Compiled):
     __wrapped__: Callable[..., Any]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +110,7 @@ class CompiledFunction(_Callable):
     def __reduce__(self) -> Any:
         """A decorated function is found by its name. Any other copy starts afresh."""
         name = getattr(self, "__qualname__", "")
-        home = sys.modules.get(self.__module__)
+        home: Any = sys.modules.get(self.__module__)
         for part in name.split("."):
             home = getattr(home, part, None)
         return name if home is self else (CompiledFunction, (self.__wrapped__, self._settings))
@@ -167,7 +167,7 @@ def _compiled_module(module: torch.nn.Module, settings: Settings) -> torch.nn.Mo
     """An instance of a subclass that shares all of the module's attributes. Copies and slices of it are plain."""
     base: Any = type(module)
 
-    class CompiledModule(_Reporting, base):  # type: ignore[misc]
+    class CompiledModule(Compiled, base):  # type: ignore[misc]
         __slots__ = ("_opweave_step", "_orig_mod")
 
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:

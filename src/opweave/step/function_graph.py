@@ -67,7 +67,7 @@ class FunctionGraph(CapturedGraph):
         self, signature: Signature, entry: CacheEntry, capture: Capture, args: Sequence[Any]
     ) -> Sequence[Any]:
         own, tensors = capture.effects, self.traced.tensors(args)
-        inputs = [*tensors, *[tensors[position].grad for position in own.carried]]
+        inputs: list[Any] = [*tensors, *[tensors[position].grad for position in own.carried]]
         if entry.state_inputs is None:
             entry.state_inputs = list(map(StateInputs, own.stepped))
         for state_inputs in entry.state_inputs:

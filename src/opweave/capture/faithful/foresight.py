@@ -23,7 +23,7 @@ def _note_earlier_call(
     if isinstance(before, tuple) and isinstance(entry.size, tuple) and len(before) == len(entry.size):
         original(tx, name, dataclasses.replace(entry, size=before), **options)
     elif before is not None and type(before) is type(entry.scalar):
-        original(tx, name, FrameStateSizeEntry.make_scalar(before), **options)  # type: ignore[arg-type]
+        original(tx, name, FrameStateSizeEntry.make_scalar(before), **options)
     return original(tx, name, entry, **options)
 
 

@@ -32,7 +32,7 @@ def _is_constant_integer(_: Any, value: int, source: Any) -> bool:
 
 def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
     """Dynamo has no symbolic form of these functions, and would fix their argument's value."""
-    called = getattr(function.realize(), "value", None)
+    called: Any = getattr(function.realize(), "value", None)
     is_schedule = any(called is known for known in _SCHEDULE_FUNCTIONS) and not kwargs and not is_in_subgraph(tx)
     if (is_schedule and any(isinstance(arg.realize(), SymNodeVariable) for arg in args)) or _sums_up_a_log(
         called, args, kwargs

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from opweave.capture.program import Program
 from opweave.rewrites.batch_norm import fuse_batch_norms
 from opweave.rewrites.channels_last import to_channels_last
+from opweave.rewrites.frozen_batch_norm import unfold_frozen_batch_norms
 from opweave.rewrites.pointwise import fuse_pointwise
 from opweave.rewrites.repeated_weights import merge_weight_gradients, pack_repeated_weights
 
@@ -18,6 +19,7 @@ REWRITES: dict[str, Callable[[Program], Program]] = {
     "merged weight gradients": merge_weight_gradients,
     "packed weights": pack_repeated_weights,
     "fused batch norm": fuse_batch_norms,
+    "unfolded batch norm": unfold_frozen_batch_norms,
     "fused element-wise": fuse_pointwise,
 }
 WITHIN_LAYERS = ("channels_last",)  # These leave every operator with its layer, as a program spread over ranks needs.

@@ -351,3 +351,13 @@ def test_a_number_that_cannot_be_an_input_is_reported():
         CompiledTwins(Scripted(script, batch=batch)).train(70)
     with pytest.warns(OpweaveWarning, match=r"number that changes|keeps changing"):
         assert CompiledTwins(Scripted(script, batch=batch), strict=False).train(70).facts["settled"]
+
+
+def test_evaluation_in_float32_is_rewritten_and_still_right(small_trainer):
+    torch.set_default_dtype(torch.float32)
+    trainer = small_trainer("evaluation")
+    for tensor in trainer.net[1].state_dict().values():
+        tensor.copy_(torch.rand(tensor.shape) + 0.5)
+    found = CompiledTwins(trainer, tolerance={"rtol": 1e-4, "atol": 1e-5}).train(8).facts["self_check"]
+    assert found["mismatches"] == []
+    assert "fused element-wise" in [entry["name"] for entry in found["close"]]

@@ -168,6 +168,16 @@ def test_lbfgs(where):
         assert "Compile its closure" in str(compiled.report())
 
 
+@pytest.mark.parametrize("module", [__name__, "not_a_module"])
+def test_globals_are_the_functions_own_and_not_those_of_a_module_of_that_name(module):
+    scope = {"__name__": module, "doubled": torch.tensor(3.0)}
+    exec("def scaled(x): return x * doubled", scope)
+    compiled = opweave.compile(scope["scaled"], strict=True)
+    for factor in (3.0, 3.0, 5.0):
+        scope["doubled"] = torch.tensor(factor)
+        assert compiled(torch.ones(())) == factor
+
+
 def test_where_it_cannot_help_it_warns_once_settles_and_steps_aside():
     def count(x, name):
         return x + len(name)

@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import signal
 
@@ -8,6 +9,8 @@ from torch import nn
 from twins import Lambda, Twins, adam, classify, settle, small_batch, small_network
 
 import opweave
+from opweave.capture.recorder import Recorder
+from opweave.runtime.cpu.executor import release_recycled_memory
 
 events = {}
 
@@ -209,3 +212,12 @@ def test_a_fault_of_our_own_falls_back_with_a_warning(part, route, monkeypatch):
     monkeypatch.setattr("opweave.step.backend._unavailable.warned", set())
     with pytest.warns(opweave.OpweaveWarning, match="could not be"):
         assert Twins(small_network(), route=route, strict=False).train(4).scheduled_fraction == 0
+
+
+def test_a_program_that_is_collected_during_a_recording_stays_out_of_it():
+    steps = [Twins(small_network()).train(3)]
+    with Recorder() as recorder:
+        steps.clear()
+        gc.collect()
+        release_recycled_memory()
+    assert recorder.program.instructions == []

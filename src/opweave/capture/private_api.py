@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _NEEDED = (
+    "torch:_C._DisableTorchDispatch",
     "torch:_C._SetExcludeDispatchKeyGuard",
     "torch:_C._are_functorch_transforms_active",
     "torch:_C._autograd._get_current_graph_task_keep_graph",
@@ -66,6 +67,8 @@ _NEEDED = (
     "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "torch._dynamo.symbolic_convert:InstructionTranslator.import_source",
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
+    "torch._dynamo.symbolic_convert:InliningInstructionTranslator.get_globals_source_and_value",
+    "torch._dynamo.symbolic_convert:_import_module",
     "torch._dynamo.types:ConvertFrameReturn",
     "torch._dynamo.utils:proxy_args_kwargs",
     "torch._dynamo.utils:warn_once",
@@ -129,6 +132,11 @@ def moved_api() -> str | None:
 def is_compiled_in_place(model: object) -> bool:
     """By `model.compile()`."""
     return getattr(model, "_compiled_call_impl", None) is not None
+
+
+def unseen_by_modes() -> Any:
+    """A context in which no recorder, nor any other dispatch mode, sees an operator."""
+    return torch._C._DisableTorchDispatch()
 
 
 def dict_versions(dictionaries: Iterable[Any]) -> Iterator[int]:

@@ -20,7 +20,7 @@ from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
 from torch._dynamo.types import ConvertFrameReturn
 from torch.distributions import Distribution
 
-from opweave.capture.faithful import calls, derivatives, foresight, gradients, logs, numbers, steps
+from opweave.capture.faithful import calls, derivatives, foresight, gradients, logs, numbers, scopes, steps
 from opweave.capture.faithful.overriding import overriding, replaced
 from opweave.capture.quiet import quietly
 from opweave.capture.tracing_time import tracing
@@ -36,7 +36,8 @@ _SETTINGS: dict[str, Any] = {
 if torch.__version__ < "2.13":  # There this shortcut hides a change of `requires_grad`.
     _SETTINGS["skip_tensor_guards_with_matching_dict_tags"] = False
 _MOST_FRAMES = 64
-_FOR_A_LOSS = (*calls.OVERRIDES, *derivatives.OVERRIDES, *numbers.OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
+_ALWAYS = (*calls.OVERRIDES, *scopes.OVERRIDES)
+_FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *numbers.OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *numbers.ITEM_OVERRIDES)
 
 
@@ -117,7 +118,7 @@ class _FaithfulCallback(CatchErrorsWrapper):
         may_break = not (is_users and is_whole)
         config = torch._dynamo.config
         settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
-        overrides = calls.OVERRIDES
+        overrides = _ALWAYS
         if not is_users:
             settings |= _settings_for_a_step(is_whole)
             overrides = _FOR_A_LOSS

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from opweave.capture.places import name_place
+from opweave.capture.private_api import unseen_by_modes
 from opweave.capture.program import Program
 from opweave.capture.sizes import evaluator_of
 from opweave.core.arrays import Floats
@@ -27,10 +28,11 @@ _unused_handles: list[int] = []
 
 
 def _unload(*handles: int) -> None:
-    """Unloading waits for a run to end, and the garbage collector may call this from inside one."""
+    """Unloading waits for a run to end, and the garbage collector may call this inside one, or a recording."""
     _unused_handles.extend(handles)
     while _unused_handles and not _runs:
-        native.unload(_unused_handles.pop())
+        with unseen_by_modes():
+            native.unload(_unused_handles.pop())
 
 
 class _Handle:
@@ -105,4 +107,5 @@ class LoadedPlan:
 
 def release_recycled_memory() -> None:
     _unload()
-    native.trim()
+    with unseen_by_modes():
+        native.trim()

@@ -19,21 +19,21 @@ import opweave
 STRATEGIES: dict[str, dict[str, Any]] = {
     "defaults": {},
     "defer": {"defer_updates": True},
+    "sharded": {"shard_optimizer": True},
     "in-order": {"schedule": "in-order", "defer_updates": True},
     "reverse-first-k": {"schedule": "reverse-first-k", "defer_updates": True},
 }
 ARMS = ("ddp", *STRATEGIES)
-LOOPBACK_ARMS = ("ddp", "defaults", "defer")
+DEFAULT_ARMS = {"limited": ("ddp", "defer", "in-order"), "loopback": ("ddp", "defaults", "sharded")}
 LINKS = ("limited", "loopback")
 _STARTING_BYTES_PER_S = 125e6  # Until the ranks have measured their compute time.
 
 
-def pytorch_arm(workload: Workload, channels_last: bool, bucket_mb: float | None = None) -> RankArm:
-    """The ordinary loop with fused Adam: under DDP, or alone if there is no bucket size."""
+def pytorch_arm(workload: Workload, channels_last: bool, bucket_mb: float) -> RankArm:
+    """The ordinary loop under DDP, with fused Adam."""
     layout = torch.channels_last if channels_last else torch.preserve_format
     model = copy.deepcopy(workload.model).to(memory_format=layout)
-    if bucket_mb is not None:
-        model = DistributedDataParallel(model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True)
+    model = DistributedDataParallel(model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
 
     def step(*batch: torch.Tensor) -> None:
@@ -59,74 +59,69 @@ def opweave_arm(workload: Workload, strategy: str | None = None) -> RankArm:
     return RankArm(step, workload.make_batch, step.synchronize)
 
 
-def fit_link(workload: Workload, wire_share: float, channels_last: bool, rounds: int, steps: int) -> dict[str, float]:
-    """Sets the link's rate from the compute time of a rank alone, measured while the other computes too."""
-    alone = {"eager alone": pytorch_arm(workload, channels_last), "opweave alone": opweave_arm(workload)}
-    eager_s, opweave_s = interleave_blocks(alone, rounds, steps).values()
-    wire_s = wire_share * eager_s
+def fit_link(workload: Workload, wire_share: float, rounds: int, steps: int) -> dict[str, float]:
+    """Sets the link's rate from our step on one rank, measured while the other computes too."""
+    (alone_s,) = interleave_blocks({"alone": opweave_arm(workload)}, rounds, steps).values()
     # In an all-reduce over two ranks, each sends and receives the gradients' size once.
     gradient_bytes = sum(parameter.nbytes for parameter in workload.model.parameters() if parameter.requires_grad)
+    bytes_per_s = gradient_bytes / (wire_share * alone_s)
     if dist.get_rank() == 0:
-        set_rate_from_rank(gradient_bytes / wire_s)
-    dist.barrier()
-    return {
-        "gradients MB": gradient_bytes / 1e6,
-        "Mbit/s": 8 * gradient_bytes / wire_s / 1e6,
-        "wire ms": wire_s * 1e3,
-        "eager alone ms": eager_s * 1e3,
-        "opweave alone ms": opweave_s * 1e3,
-        "wire / eager": wire_s / eager_s,
-        "wire / opweave": wire_s / opweave_s,
-    }
+        set_rate_from_rank(bytes_per_s)
+    leaving, arriving = torch.zeros(2, gradient_bytes, dtype=torch.uint8)
+
+    def both_ways() -> None:
+        other = 1 - dist.get_rank()
+        for work in (dist.irecv(arriving, other), dist.isend(leaving, other)):
+            work.wait()
+
+    (wire_s,) = interleave_blocks({"wire": RankArm(both_ways, tuple)}, rounds=3, steps=1).values()
+    return {"Mbit/s": 8 * bytes_per_s / 1e6, "alone ms": alone_s * 1e3, "wire ms": wire_s * 1e3}
 
 
-def measure(model: str, link: str, chosen: list[str], flags: dict[str, Any]) -> dict[str, Any]:
+def measure(model: str, wire_share: float | None, chosen: list[str], flags: dict[str, Any]) -> dict[str, Any]:
     options = argparse.Namespace(**flags)
     torch.manual_seed(0)
     workload = MODELS[model](options.small)
     torch.manual_seed(1 + dist.get_rank())  # The same weights, but batches of its own.
-    facts = (
-        fit_link(workload, options.wire, options.channels_last, options.rounds, options.steps)
-        if link == "limited"
-        else {}
-    )
+    facts = fit_link(workload, wire_share, options.rounds, options.steps) if wire_share else {}
     buckets_mb = options.buckets if "ddp" in chosen else []
     peers = {f"DDP {size:g} MB": pytorch_arm(workload, options.channels_last, size) for size in buckets_mb}
     ours = {name: opweave_arm(workload, name) for name in chosen if name in STRATEGIES}
     seconds = interleave_blocks(peers | ours, options.rounds, options.steps)
-    if peers:
-        seconds["best DDP"] = min(seconds[name] for name in peers)
-    return {"link": facts, "seconds": seconds}
+    times_ms = {name: seconds[name] * 1e3 for name in ours}
+    row = facts | ({"best DDP": min(seconds[name] for name in peers) * 1e3} if peers else {}) | times_ms
+    main_arm = next(iter(ours), "")
+    if main_arm and facts:
+        row[f"{main_arm}: share of the limit"] = max(facts["alone ms"], facts["wire ms"]) / row[main_arm]
+    if main_arm and (simulated_s := ours[main_arm].step.report().to_dict()["parallel"]["simulated_step_s"]):
+        row["simulated / measured"] = simulated_s / seconds[main_arm]
+    return row | speedups(row, (main_arm, "best DDP"))
 
 
 def race(link: str, options: argparse.Namespace) -> None:
-    limited = link == "limited"
-    chosen = options.arms or (ARMS if limited else LOOPBACK_ARMS)
-    links, times_ms, ratios = {}, {}, {}
+    is_limited, rows = link == "limited", {}
+    settings = {"chosen": options.arms or DEFAULT_ARMS[link], "flags": vars(options)}
     for model in options.models:
-        result = on_two_ranks(
-            _STARTING_BYTES_PER_S if limited else None, model=model, link=link, chosen=chosen, flags=vars(options)
-        )
-        print(link, model, result, file=sys.stderr, flush=True)
-        seconds = result["seconds"]
-        links[model] = result["link"]
-        times_ms[model] = {name: step_s * 1e3 for name, step_s in seconds.items()}
-        ratios[model] = speedups(seconds, ("defer", "best DDP"), ("defer", "in-order"), ("defaults", "best DDP"))
-    if limited:
-        print("\nThe rate-limited links:")
-        print_table(links, means=["wire / eager", "wire / opweave"])
-    print(f"\n{'Rate-limited link' if limited else 'Loopback'}, ms a step and speedups:")
-    print_table({model: times_ms[model] | ratios[model] for model in ratios}, means=list(ratios[options.models[0]]))
+        for share in options.wire if is_limited else [None]:
+            name = f"{model}, wire {share:g}" if share else model
+            rows[name] = on_two_ranks(
+                _STARTING_BYTES_PER_S if share else None, model=model, wire_share=share, **settings
+            )
+            print(name, rows[name], file=sys.stderr, flush=True)
+    print(f"\n{'Rate-limited link' if is_limited else 'Loopback'}, ms a step and speedups:")
+    print_table(rows, means=list(next(iter(rows.values())))[-1:])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["bert", "resnet50", "mobilenet"])
     parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
-    parser.add_argument("--arms", nargs="+", choices=ARMS, help=f"default: all; on loopback {' '.join(LOOPBACK_ARMS)}")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, help=f"default: {DEFAULT_ARMS}")
     parser.add_argument("--buckets", nargs="+", type=float, default=[1, 5, 25], help="DDP's bucket sizes in MB")
-    parser.add_argument("--wire", type=float, default=0.75, help="the gradients' time on the link / eager's step")
-    parser.add_argument("--channels-last", action="store_true", help="give DDP and eager that layout")
+    parser.add_argument(
+        "--wire", nargs="+", type=float, default=[0.5, 1, 1.5], help="gradients' time on the link / our step"
+    )
+    parser.add_argument("--channels-last", action="store_true", help="give DDP that layout")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a block")
     parser.add_argument("--small", action="store_true", help="tiny models, to check that the benchmark runs")

@@ -34,6 +34,7 @@ PEERS = {
     "Interleaved1F1B": Peer(pipelining.ScheduleInterleaved1F1B, (0, 1, 0, 1)),
     "InterleavedZeroBubble": Peer(pipelining.ScheduleInterleavedZeroBubble, (0, 1, 0, 1)),
     "ZBVZeroBubble": Peer(pipelining.ScheduleZBVZeroBubble, (0, 1, 1, 0)),
+    "DualPipeV": Peer(pipelining.ScheduleDualPipeV, (0, 1, 1, 0)),
 }
 SCHEDULES = ("gpipe", "1f1b", "fast-forward", "modulo", "auto")
 ARMS = ("alone", *PEERS, *SCHEDULES)
@@ -141,7 +142,10 @@ def measure(microbatches: int, chosen: list[str], rounds: int, steps: int, small
         except RefusedError as error:
             refusals[name] = str(error)
     check_first_losses(arms, workload)
-    return {"seconds": interleave_blocks(arms, rounds, steps), "refusals": refusals}
+    seconds = interleave_blocks(arms, rounds, steps)
+    facts = {name: arms[name].step.report().to_dict()["parallel"] for name in SCHEDULES if name in arms}
+    simulated = {name: own["simulated_step_s"] / seconds[name] for name, own in facts.items()}
+    return {"seconds": seconds, "refusals": refusals, "simulated": simulated}
 
 
 def table_column(result: Mapping[str, Any], chosen: list[str]) -> dict[str, str]:
@@ -151,6 +155,7 @@ def table_column(result: Mapping[str, Any], chosen: list[str]) -> dict[str, str]
         cells["PyTorch's best"] = best = min(peers, key=seconds.__getitem__)
         seconds["PyTorch's best"] = seconds[best]
     ratios = speedups(seconds, ("auto", "GPipe"), ("auto", "PyTorch's best"), ("auto", "gpipe"))
+    ratios |= {f"{name}: simulated / measured": ratio for name, ratio in result["simulated"].items()}
     return cells | {name: f"{ratio:.2f}" for name, ratio in ratios.items()}
 
 

@@ -55,10 +55,11 @@ class Testbed:
 
     __test__ = False
 
-    def __init__(self, hosts: int, bytes_per_s: float | None = None) -> None:
+    def __init__(self, hosts: int, bytes_per_s: float | None = None, is_stock: bool = False) -> None:
+        """A stock network has MTU 1500 and the kernel's default TCP."""
         if not 1 <= hosts <= _MOST_HOSTS:
             raise TestbedError(f"A testbed has 1 to {_MOST_HOSTS} hosts, not {hosts}.")
-        self.hosts = hosts
+        self.hosts, self._is_stock = hosts, is_stock
         self._initial_bytes_per_s = bytes_per_s
         self._name = "" if bytes_per_s is None else f"{_PREFIX}-{os.getpid()}-{secrets.token_hex(3)}"
 
@@ -100,18 +101,18 @@ class Testbed:
                     process.wait()
 
     def _connect_hosts(self) -> None:
-        switch = f"{self._name}-switch"
+        switch, mtu = f"{self._name}-switch", 1500 if self._is_stock else _MTU
         _call(f"ip netns add {switch}")
-        _call(f"ip -n {switch} link add name bridge mtu {_MTU} up type bridge")
+        _call(f"ip -n {switch} link add name bridge mtu {mtu} up type bridge")
         for index in range(self.hosts):
             host = f"{self._name}-host{index}"
             _call(f"ip netns add {host}")
             _call(f"ip -n {switch} link add name port{index} type veth peer name {_INTERFACE} netns {host}")
-            _call(f"ip -n {switch} link set port{index} mtu {_MTU} master bridge up")
+            _call(f"ip -n {switch} link set port{index} mtu {mtu} master bridge up")
             _call(f"ip -n {host} address add {_SUBNET}.{index + 1}/24 dev {_INTERFACE}")
-            _call(f"ip -n {host} link set {_INTERFACE} mtu {_MTU} up")
-            # The machine's default may be BBR, which stalls a flow for 200 ms every 10 s.
-            _call(f"ip netns exec {host} sysctl -qw net.ipv4.tcp_congestion_control=reno")
+            _call(f"ip -n {host} link set {_INTERFACE} mtu {mtu} up")
+            if not self._is_stock:  # The machine's default may be BBR, which stalls a flow for 200 ms every 10 s.
+                _call(f"ip netns exec {host} sysctl -qw net.ipv4.tcp_congestion_control=reno")
             _call(f"ip -n {host} link set lo up")
 
     def _start(self, command: Sequence[str], rank: int, port: int) -> subprocess.Popen[bytes]:

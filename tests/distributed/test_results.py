@@ -1,6 +1,7 @@
 """Every strategy and schedule against plain PyTorch, in float64."""
 
 import io
+import os
 
 import pytest
 import torch
@@ -18,6 +19,10 @@ FAMILIES = {
         *((DataParallel(schedule), FULL) for schedule in ("auto", "in-order", "reverse-first-k")),
         (DataParallel("auto", defer_updates=True), {}),
         (DataParallel("reverse-first-k", defer_updates=True), {"accumulate": 2}),
+    ],
+    "sharded": [
+        (DataParallel(shard_optimizer=True), FULL),
+        (DataParallel(shard_optimizer=True, defer_updates=True), {"accumulate": 2}),
     ],
     "pipeline": [(Pipeline(3, schedule), FULL) for schedule in ("auto", "gpipe", "1f1b", "fast-forward", "modulo")],
     "model": [(ModelParallel(), FULL), (ModelParallel("hash", "fifo"), FULL)],
@@ -42,7 +47,7 @@ def train_like_the_reference(rank, network, strategy, options):
             if step.updated:
                 ours.scheduler.step()
             if call == SAVED_AFTER:
-                replicated or step.synchronize()
+                (replicated and not strategy.shard_optimizer) or step.synchronize()
                 rank or torch.save(ours.state(), checkpoint)
         facts = step.report().to_dict()
     ours.assert_equals(reference)
@@ -58,6 +63,7 @@ def train_like_the_reference(rank, network, strategy, options):
 
 
 def train_family(rank, network, family):
+    os.environ["OPWEAVE_SHARED_MEMORY"] = "0" if network == "tied" else "1"
     return [train_like_the_reference(rank, network, *case) for case in FAMILIES[family]]
 
 
@@ -68,6 +74,8 @@ def test_training_and_a_checkpoint_equal_plain_pytorch(size, network, family):
     first, *others = succeed(size, train_family, network, family)
     for other in others:
         assert [facts | {"rank": 0} for facts in other] == first
+    if family in ("data", "sharded"):
+        assert all(facts["shares_memory"] == (network != "tied") for facts in first)
     if family == "pipeline":
         assert all(set(facts["stage_ranks"]) == set(range(size)) for facts in first)
     if family == "model":

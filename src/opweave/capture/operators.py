@@ -42,6 +42,8 @@ _SCHEMAS = (
     "get_random_state() -> Tensor",
     "set_random_state(Tensor state) -> ()",
     "gate() -> ()",
+    "raise_counter(Tensor counters, int slot, int value) -> ()",
+    "await_counter(Tensor counters, int slot, int value, float seconds) -> bool",
     "require(Tensor condition, Tensor? shown, str error, str message) -> ()",
 )
 

@@ -107,6 +107,19 @@ def why_not_native(optimizer: Optimizer) -> str | None:
     return None
 
 
+def treats_elements_apart(optimizer: object) -> bool:
+    """So that it may be given a tensor in parts."""
+    others = (
+        torch.optim.Adamax,
+        torch.optim.NAdam,
+        torch.optim.RAdam,
+        torch.optim.Adadelta,
+        torch.optim.ASGD,
+        torch.optim.Rprop,
+    )
+    return type(optimizer) in (*_RULES, *others)
+
+
 def distrust_kernel_for(optimizer: Optimizer) -> None:
     _distrusted[optimizer] = None
 

@@ -60,6 +60,7 @@ class Place(NamedTuple):
     layer: str = ""
     source: str = ""
     node: int = -1  # Its position in the traced graph. A backward operator has its forward one's.
+    unit: str = ""  # Its layer of a pipeline, if any. No rewrite joins operators of two units.
 
     def __str__(self) -> str:
         return f"{self.layer} ({self.source})" if self.layer and self.source else self.layer or self.source

@@ -13,7 +13,7 @@ from opweave.core.costs import Costs
 from opweave.core.timeline import Timeline
 from opweave.planners.serial import plan_serial
 from opweave.reports.run import Run
-from opweave.rewrites.variants import WITHIN_LAYERS
+from opweave.rewrites.variants import REWRITES
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.executor import release_recycled_memory
@@ -54,14 +54,14 @@ class DryProfiles:
     def _check(self, program: Program, inputs: Sequence[torch.Tensor]) -> None:
         """All ranks must run one program, so none uses what any has rejected."""
         check = self._context.self_check
-        check.verify(program, WITHIN_LAYERS, inputs)
+        check.verify(program, REWRITES, inputs)
         for rejected in self._peers.gathered(check.findings.rejected):
             check.findings.rejected = check.findings.rejected | rejected
 
     def _measure(self, program: Program, inputs: Sequence[torch.Tensor]) -> _Choices:
         try:
             with torch.random.fork_rng(devices=[]):
-                runner = CpuRunner(program, self._unlimited, inputs, rewrites=WITHIN_LAYERS)
+                runner = CpuRunner(program, self._unlimited, inputs)
                 trial, self.run = _profile_dry(runner, inputs)
         except InputsRefusedError:
             return _Choices()
@@ -96,7 +96,7 @@ def _profile_dry(runner: CpuRunner, inputs: Sequence[torch.Tensor]) -> tuple[Tri
 def _with_choices(program: Program, choices: _Choices, context: StepContext) -> ProfiledProgram:
     """They were made for a program like it. If they do not fit: eager's kernels, and estimated costs."""
     (variant, kernels, costs), check = choices, context.self_check
-    program = with_gate(check.variant_of(program, WITHIN_LAYERS).program if variant else program)
+    program = with_gate(check.variant_of(program, REWRITES).program if variant else program)
     graph = graph_of(program, [1] * len(program.instructions), gate_backward=False)
     if costs is None or len(kernels) != len(graph.ops):
         kernels, costs = (0,) * len(graph.ops), Costs(tuple({1: op.estimate_s} for op in graph.ops))

@@ -25,8 +25,10 @@ def join_ranks(strategy: object, setup: Setup) -> Ranks:
     if isinstance(strategy, DataParallel):
         from opweave.distributed.replicas import Replicas
 
-        can_defer = setup.options["clip_grad_norm"] is None and not setup.options["grad_scaler"]
-        return Replicas(setup, strategy, can_defer)
+        if strategy.shard_optimizer and setup.options["grad_scaler"]:
+            raise OpweaveError("shard_optimizer takes no grad_scaler. On a CPU, bfloat16 autocast needs none.")
+        is_plain = setup.options["clip_grad_norm"] is None and not setup.options["grad_scaler"]
+        return Replicas(setup, strategy, can_defer=is_plain or strategy.shard_optimizer, has_executor=problem is None)
     if setup.options["grad_scaler"]:
         raise OpweaveError(f"{type(strategy).__name__} takes no grad_scaler. On a CPU, bfloat16 autocast needs none.")
     setup.local.has_executor = problem is None

@@ -1,8 +1,7 @@
 """A rank's program, cut where there are weights to wait for or gradients to send."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +10,10 @@ import torch
 from opweave.capture.pieces import cut
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture
-from opweave.core.graph import Phase, Weight
-from opweave.planners.data_parallel import BucketPlan, backward_groups
+from opweave.core.graph import Weight
+from opweave.core.rank_plan import RankAction
+from opweave.distributed.interpreter import Work
+from opweave.planners.replica_plan import BACKWARD, FORWARD
 from opweave.runtime.cpu.pieces import LoadedPieces, PieceValues, ProfiledProgram
 from opweave.runtime.updates import accumulate_gradients
 
@@ -40,51 +41,50 @@ class Overlap:
         self,
         profiled: ProfiledProgram,
         capture: Capture,
-        numbers: Mapping[int, int],
-        weights: Sequence[Weight],
-        forward: Sequence[tuple[int, Sequence[int]]],
-        exchange: BucketPlan,
+        actions: Sequence[RankAction],
+        gradients: Sequence[Collection[int]],
     ) -> None:
-        """`forward` is that pass in groups of operators, each after how many arrivals it may start."""
-        groups = [*(ops for _, ops in forward), *backward_groups(profiled.graph, weights, exchange)]
-        self._capture, self._exchange = capture, exchange
-        self._pieces = LoadedPieces(profiled, cut(profiled.program, groups), range(len(groups)), in_order=True)
-        self._needed = [needed for needed, _ in forward]
-        made = {numbers[at]: (at, parts[0]) for at, parts in capture.gradients if at in numbers}
-        self._not_sent = [(at, parts[0]) for at, parts in capture.gradients if at not in numbers]
-        self._gradients = [  # By backward piece.
-            [made[number] for number in exchange.buckets[position] if number in made] for position in exchange.computed
-        ]
+        """`gradients` has, for each backward piece but the last, the inputs whose gradients it completes."""
+        self.actions, self.capture = actions, capture
+        groups = [action.ops for action in actions if action.name in (FORWARD, BACKWARD)]
+        self.first_backward = len(groups) - len(gradients) - 1
+        self.pieces = LoadedPieces(profiled, cut(profiled.program, groups), range(len(groups)), in_order=True)
+        left = {at: parts[0] for at, parts in capture.gradients}
+        self.gradients = [[(at, left.pop(at)) for at in own if at in left] for own in gradients]
+        self.gradients.append(list(left.items()))
         given = {ref.buffer for ref in profiled.program.inputs}
         backward = [instruction for instruction in profiled.program.instructions if instruction.phase != "forward"]
         self.backward_writes_inputs = any(given.intersection(instruction.writes) for instruction in backward)
-        self._held = Counter(self._pieces.cut.final[ref.buffer] for ref in profiled.program.outputs)
+        self.held = Counter(self.pieces.cut.final[ref.buffer] for ref in profiled.program.outputs)
 
-    def run(
-        self,
-        inputs: Sequence[torch.Tensor],
-        span: Callable[[str, Phase], AbstractContextManager[None]],
-        wait_for: Callable[[int], None],
-        after_forward: Callable[[], None],
-        send: Callable[[int], None],
-    ) -> list[Any]:
-        """Accumulates the gradients, and returns the graph's outputs. `send` gets each complete bucket's position."""
-        frame = PieceValues(self._pieces, zip(self._capture.program.inputs, inputs, strict=True), self._held)
 
-        def accumulate(gradients: list[tuple[int, Ref]]) -> None:
-            accumulate_gradients([inputs[at] for at, _ in gradients], [frame.take_output(ref) for _, ref in gradients])
+class OverlappedCall:
+    """The work behind one call's pieces. It accumulates the gradients."""
 
-        for piece, needed in enumerate(self._needed):
-            wait_for(needed)
-            with span("forward", "forward"):
-                frame.run(piece, copy_before_writing=False)
-        after_forward()
-        pieces = range(len(self._needed), len(self._pieces.plans))
-        for piece, position, gradients in zip(pieces, self._exchange.computed, self._gradients, strict=False):
-            with span(f"bucket {position}", "input_grad"):
-                frame.run(piece, copy_before_writing=False)
-                accumulate(gradients)
-                send(position)
-        frame.run(pieces[-1], copy_before_writing=False)
-        accumulate(self._not_sent)
-        return [frame.take_output(output) if type(output) is Ref else output for output in self._capture.outputs]
+    def __init__(self, overlap: Overlap, inputs: Sequence[torch.Tensor]) -> None:
+        self._overlap, self._inputs = overlap, inputs
+        self._values = PieceValues(
+            overlap.pieces, zip(overlap.capture.program.inputs, inputs, strict=True), overlap.held
+        )
+
+    @property
+    def work(self) -> Work:
+        return {FORWARD: self._forward, BACKWARD: self._backward}
+
+    def _forward(self, piece: int) -> None:
+        self._values.run(piece, copy_before_writing=False)
+
+    def _backward(self, piece: int) -> None:
+        self._values.run(self._overlap.first_backward + piece, copy_before_writing=False)
+        made = self._overlap.gradients[piece]
+        accumulate_gradients([self._inputs[at] for at, _ in made], [self._values.take_output(ref) for _, ref in made])
+
+    def outputs(self) -> list[Any]:
+        take = self._values.take_output
+        return [take(output) if type(output) is Ref else output for output in self._overlap.capture.outputs]
+
+
+def inputs_among(numbers: Mapping[int, int], buckets: Iterable[Sequence[int]]) -> list[list[int]]:
+    """Buckets of weights as buckets of inputs. `numbers` are by input."""
+    positions = {number: at for at, number in numbers.items()}
+    return [[positions[number] for number in bucket if number in positions] for bucket in buckets]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
+from opweave.capture.program import Program
 from opweave.core.check import check_placement
 from opweave.core.cluster import Cluster, Device, Link
 from opweave.core.costs import Costs
@@ -14,7 +15,7 @@ from opweave.core.groups import Groups
 from opweave.core.picture import Picture
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
-from opweave.distributed.staging import Arrangement, Staged, Turn
+from opweave.distributed.staging import Arrangement, Staged, Turn, on_one_rank
 from opweave.distributed.strategies import ModelParallel
 from opweave.planners.names import AUTO
 from opweave.planners.placement.instance import Instance
@@ -37,8 +38,11 @@ class Placing:
         self.planned: Picture | None = None
         self._facts: dict[str, object] = {"strategy": "ModelParallel", "schedule": strategy.partitioner}
 
-    def arrange(self, profiled: ProfiledProgram, together: Sequence[Sequence[int]], microbatches: int) -> Arrangement:
-        graph = profiled.graph
+    def with_units(self, program: Program) -> Program:
+        return program  # Fused operators are placed like any others.
+
+    def arrange(self, profiled: ProfiledProgram, microbatches: int) -> Arrangement:
+        graph, together = profiled.graph, on_one_rank(profiled.program)
         structure = tuple((op.type, op.inputs, op.after) for op in graph.ops)
         if structure not in self._plans:
             link = self._link()
@@ -72,10 +76,12 @@ class Placing:
         check_placement(instance.graph, instance.costs, placement.plan, cluster)
         return placement.plan, placement.timeline
 
-    def turns(self, staged: Sequence[Staged]) -> tuple[list[Turn], Hashable]:
+    def turns(self, staged: Sequence[Staged]) -> list[list[Turn]]:
         (only,) = staged
-        phases = [only.profiled.graph.ops[piece.instructions[0]].phase for piece in only.cut.pieces]
-        return [Turn((piece,), 0, "operators", phases[piece]) for piece in only.pieces.plans], None
+        turns: list[list[Turn]] = [[] for _ in range(self._peers.size)]
+        for number, (piece, rank) in enumerate(zip(only.cut.pieces, only.ranks, strict=True)):
+            turns[rank].append(Turn((number,), 0, "operators", only.profiled.graph.ops[piece.instructions[0]].phase))
+        return turns
 
     def facts(self) -> dict[str, object]:
         return self._facts

@@ -1,6 +1,5 @@
 """What all parallel strategies share: joining, keeping in step, and stopping together."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,10 +12,14 @@ from torch.optim import Optimizer
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph, Op, Phase
 from opweave.core.plan import Plan
+from opweave.core.rank_plan import RankAction
 from opweave.core.timeline import Timeline
 from opweave.distributed.agreement import require_agreement
+from opweave.distributed.interpreter import Interpreter
 from opweave.distributed.local import LocalWork
 from opweave.distributed.stale_weights import StaleWeightsGuard
+from opweave.machine.heap import peak_resident_bytes
+from opweave.planners.replica_plan import BACKWARD, UPDATE
 from opweave.reports.report import Report
 from opweave.reports.run import Run
 from opweave.runtime.comm.broadcast import broadcast
@@ -25,6 +28,8 @@ from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import CLOSING, FLUSHING, SYNCHRONIZING, RollCall
 from opweave.runtime.context import StepContext
 from opweave.runtime.runner import Applied, StepOutcome, StepRequest
+
+_PHASES: dict[str, Phase] = {BACKWARD: "input_grad", UPDATE: "update"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Ranks(ABC):
         self.setup, self.calls = setup, 0
         self.peers = peers or Peers(setup.timeout_s, on_cuda=any(tensor.is_cuda for tensor in shared_tensors))
         self.stale_weights = StaleWeightsGuard(setup.model, setup.optimizers, self.on_use_between_calls)
-        self._spans: list[tuple[str, Phase, float, float]] = []  # Of the latest call.
+        self.interpreter = Interpreter()
         try:
             require_agreement(self.peers, setup.model, setup.optimizers, setup.options)
             for name, module in setup.model.named_modules():
@@ -108,7 +113,8 @@ class Ranks(ABC):
         self.peers.abandon(error)
 
     def begin_call(self) -> None:
-        self.calls, self._spans = self.calls + 1, []
+        self.calls += 1
+        self.interpreter.spans.clear()
 
     def call_roll(self, doing: int, content: tuple[int, str] = (0, ""), vote: bool = False) -> RollCall:
         return RollCall(self.peers, doing, self.calls, content, self.pairwise, vote)
@@ -136,19 +142,19 @@ class Ranks(ABC):
     def release(self) -> None:
         """Drop the programs."""
 
-    @contextmanager
-    def span(self, name: str, phase: Phase) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self._spans.append((name, phase, began, time.perf_counter()))
+    def label_of(self, action: RankAction) -> tuple[str, Phase]:
+        """For the timeline."""
+        name = action.name if action.subject is None else f"{action.name} {action.subject}"
+        return name, _PHASES.get(action.name, "forward")
 
     def described(self, report: Report) -> Report:
         """The timeline is this rank's latest call, piece by piece."""
         facts = {"rank": self.peers.rank, "ranks": self.peers.size, **self.facts()}
-        report = replace(report, settled=self.settled, parallel=facts, covers="this rank's computation")
-        if not self._spans:
+        report = replace(report, settled=self.settled, parallel=facts, peak_resident_bytes=peak_resident_bytes())
+        if not self.interpreter.spans:
             return report
-        names, phases, start_s, end_s = zip(*self._spans, strict=True)
+        actions, start_s, end_s = zip(*self.interpreter.spans, strict=True)
+        names, phases = zip(*map(self.label_of, actions), strict=True)
         topology, count = self.setup.context.topology, len(names)
         lanes = (topology.whole,) * count
         graph = Graph(

@@ -1,69 +1,130 @@
-"""Runs this rank's turns of one call, passing values to and from the other ranks.
-
-Every receive is posted before anything runs and no send is waited for until the end, so the only waits are those of
-the checked plan.
-"""
+"""One call of a program that is spread over ranks: its plan, and the work behind this rank's actions."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import torch
 
 from opweave.capture.pieces import Value
 from opweave.capture.program import flat_view, view_of
+from opweave.core.cluster import Link
+from opweave.core.rank_check import check_rank_plan
+from opweave.core.rank_plan import Kind, RankAction
+from opweave.distributed.interpreter import Finish, Work
 from opweave.distributed.local import PendingCall
 from opweave.distributed.staging import Staged, Turn
-from opweave.runtime.comm.peers import Peers, Work
+from opweave.planners.relay_plan import MESSAGE, with_messages
+from opweave.planners.replica_plan import CALL, UPDATE, Overheads
+from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import RollCall
 from opweave.runtime.cpu.pieces import PieceValues
 from opweave.runtime.updates import accumulate_gradients
+from opweave.simulator.ranks import period_s, rows_of
 
+TURN, RESULTS = "turn", "results"
 _FIRST_TAG, _TAGS = 2**24, 2**30
+_SIMULATED_CALLS = 3
+
+
+class RelayPlan:
+    """For one program for each micro-batch. Its values are (micro-batch, value)."""
+
+    def __init__(self, staged: Sequence[Staged], turns: Sequence[Sequence[Turn]], link: Link) -> None:
+        """`turns` are by rank."""
+        self._link, self._weights_bytes = link, staged[0].weights_bytes
+        value_bytes: dict[Hashable, int] = {
+            (microbatch, value): one.cut.bases[value.buffer].extent_bytes
+            for microbatch, one in enumerate(staged)
+            for value in one.cut.maker
+        }
+        results = tuple(
+            (microbatch, value)
+            for microbatch, one in enumerate(staged)
+            for value in one.results
+            if value in one.cut.maker
+        )
+        ending = RankAction(Kind.RUN, RESULTS, reads=results)
+        runs = [[*(_action_of(turn, staged[turn.microbatch]) for turn in own), ending] for own in turns]
+        self.plan, self.messages = with_messages(runs, value_bytes, staged[0].resident_bytes)
+        self.peaks_bytes = check_rank_plan(self.plan)
+
+    @cached_property
+    def step_s(self) -> float:
+        """Simulated, with the updates."""
+        calls = []
+        for own, size_bytes in zip(self.plan.actions, self._weights_bytes, strict=True):
+            update = RankAction(Kind.RUN, UPDATE, seconds=Overheads().update_s_per_byte * size_bytes)
+            calls.append([RankAction(Kind.RUN, CALL), *own, update] * _SIMULATED_CALLS)
+        rows = rows_of(replace(self.plan, actions=calls), self._link, Link())
+        return period_s(rows, (), [number for number, row in enumerate(rows) if (row.name, row.lane) == (UPDATE, 0)])
+
+
+def _action_of(turn: Turn, staged: Staged) -> RankAction:
+    pieces, overheads = [staged.cut.pieces[piece] for piece in turn.pieces], Overheads()
+    made = [value for piece in pieces for value in piece.outputs]
+    needed = [value for piece in pieces for value in piece.inputs if value in staged.cut.maker and value not in made]
+    seconds = sum(staged.piece_seconds[piece] + overheads.piece_s for piece in turn.pieces)
+    if turn.microbatch:  # Its gradients are added to the first one's.
+        seconds += overheads.pack_s_per_byte * sum(staged.gradient_bytes[piece] for piece in turn.pieces)
+    reads, writes = (tuple((turn.microbatch, value) for value in values) for values in (needed, made))
+    return RankAction(Kind.RUN, TURN, turn, reads=reads, writes=writes, seconds=seconds)
 
 
 class Relay:
-    def __init__(self, peers: Peers, roll: RollCall, content: int, work: Sequence[tuple[PendingCall, float]]) -> None:
-        """`work` has each micro-batch with the gradient that it starts from.
+    def __init__(
+        self, peers: Peers, roll: RollCall, content: int, plan: RelayPlan, calls: Sequence[tuple[PendingCall, float]]
+    ) -> None:
+        """`calls` has each micro-batch with the gradient that it starts from.
 
         Tags follow from `content`, the roll call's fingerprint, so ranks that disagree cannot match each other's.
         """
-        self._peers, self._roll, self._traced = peers, roll, [traced for traced, _ in work]
+        self._peers, self._roll, self._traced = peers, roll, [traced for traced, _ in calls]
+        self._messages = plan.messages
+        self._first_tag = _FIRST_TAG + content % _TAGS
+        held: list[Counter[Value]] = [Counter(traced.prepared.held) for traced in self._traced]
+        for (microbatch, value), sender, _ in self._messages:
+            if sender == peers.rank:
+                held[microbatch][value] += 1
         self._frames: list[PieceValues] = []
-        self._arriving: dict[tuple[int, Value], tuple[int, torch.Tensor, Work]] = {}
-        self._leaving: dict[tuple[int, Value], list[tuple[int, int]]] = {}  # (receiver, tag)
-        self._sends: list[Work] = []
-        tag = _FIRST_TAG + content % _TAGS
-        for microbatch, (traced, scale) in enumerate(work):
-            staged: Staged = traced.prepared
-            held, refs = Counter(staged.held), staged.profiled.program.inputs
-            for value, sender, receiver in staged.messages:
-                tag += 1
-                if sender == peers.rank:
-                    self._leaving.setdefault((microbatch, value), []).append((receiver, tag))
-                    held[value] += 1
-                elif receiver == peers.rank:
-                    base = staged.cut.bases[value.buffer]
-                    flat = torch.ops.opweave.recycled_bytes(base.extent_bytes).view(base.dtype)
-                    receiving = peers.start_receive(flat, sender, tag) if base.extent_bytes else None
-                    self._arriving[microbatch, value] = sender, view_of(flat, base), receiving
+        for (traced, scale), own in zip(calls, held, strict=True):
+            refs = traced.prepared.profiled.program.inputs
             seed = torch.full(refs[-1].sizes, scale, dtype=refs[-1].dtype, device="cpu")
-            self._frames.append(PieceValues(staged.pieces, zip(refs, [*traced.inputs, seed], strict=True), held))
+            self._frames.append(
+                PieceValues(traced.prepared.pieces, zip(refs, [*traced.inputs, seed], strict=True), own)
+            )
 
-    def receive_for(self, turn: Turn) -> None:
-        for piece in turn.pieces:
-            for value in self._traced[turn.microbatch].prepared.cut.pieces[piece].inputs:
-                self._receive(turn.microbatch, value)
+    @property
+    def work(self) -> Work:
+        return {TURN: self._run, MESSAGE: self._start_message, RESULTS: self._fill_in_results}
 
-    def run(self, turn: Turn) -> None:
+    def _start_message(self, number: int) -> Finish:
+        (microbatch, value), sender, receiver = self._messages[number]
+        peers, frame, tag = self._peers, self._frames[microbatch], self._first_tag + number
+        base = self._traced[microbatch].prepared.cut.bases[value.buffer]
+        if sender == peers.rank:
+            flat, other, start = flat_view(frame.take(value), base), receiver, peers.start_send
+        else:
+            flat, other, start = (
+                torch.ops.opweave.recycled_bytes(base.extent_bytes).view(base.dtype),
+                sender,
+                peers.start_receive,
+            )
+            frame.values[value] = view_of(flat, base)
+        works = [start(flat, other, tag)] if base.extent_bytes else []
+
+        def finish() -> None:
+            self._roll.confirm(other)
+            peers.wait(*works)
+
+        return finish
+
+    def _run(self, turn: Turn) -> None:
         traced, frame = self._traced[turn.microbatch], self._frames[turn.microbatch]
         staged: Staged = traced.prepared
         for piece in turn.pieces:
             frame.run(piece, copy_before_writing=True)
-        for piece in turn.pieces:
-            for value in staged.cut.pieces[piece].outputs:
-                for receiver, tag in self._leaving.pop((turn.microbatch, value), ()):
-                    if len(flat := flat_view(frame.take(value), staged.cut.bases[value.buffer])):
-                        self._sends.append(self._peers.start_send(flat, receiver, tag))
         for piece in turn.pieces:
             for position, ref in staged.gradients.get(piece, ()):
                 parameter, gradient = traced.inputs[position], frame.take_output(ref)
@@ -73,17 +134,7 @@ class Relay:
                     gradient = gradient.clone()
                 accumulate_gradients([parameter], [gradient])
 
-    def finish(self) -> None:
-        """Fill in the results of `loss_fn`."""
-        for microbatch, (traced, frame) in enumerate(zip(self._traced, self._frames, strict=True)):
+    def _fill_in_results(self, _: None) -> None:
+        for traced, frame in zip(self._traced, self._frames, strict=True):
             for ref, output in traced.outputs:
-                self._receive(microbatch, traced.prepared.cut.final[ref.buffer])
                 output.copy_(frame.take_output(ref).detach())
-        self._roll.confirm()
-        self._peers.wait(*self._sends)
-
-    def _receive(self, microbatch: int, value: Value) -> None:
-        if arriving := self._arriving.pop((microbatch, value), None):
-            sender, self._frames[microbatch].values[value], receiving = arriving
-            self._roll.confirm(sender)
-            self._peers.wait(*filter(None, [receiving]))

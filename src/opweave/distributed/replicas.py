@@ -7,33 +7,42 @@ program for its own batch's shape, one still being tuned, or eager autograd.
 import contextlib
 import time
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 
-from opweave.capture.optimizers import why_not_native
 from opweave.capture.recording import Capture
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Weight
 from opweave.core.picture import Picture
+from opweave.core.rank_check import check_rank_plan
 from opweave.distributed.averaging import Averaging
 from opweave.distributed.buffers import SharedBuffers
-from opweave.distributed.overlap import Overlap, weights_in
+from opweave.distributed.following import following_autograd
+from opweave.distributed.interpreter import Finish, Work
+from opweave.distributed.overlap import Overlap, OverlappedCall, inputs_among, weights_in
 from opweave.distributed.ranks import Ranks, Setup
+from opweave.distributed.sharding import OptimizerShare, ShardedUpdate
+from opweave.distributed.stale_weights import StaleWeightsGuard
 from opweave.distributed.strategies import DataParallel
 from opweave.planners.data_parallel import (
     BucketPlan,
     ExchangeProblem,
+    actions_for,
+    backward_groups,
     exchange_picture,
     first_exchange,
     forward_groups,
     ranked_exchanges,
 )
+from opweave.planners.replica_plan import ALL_GATHER, ALL_REDUCE, CALL, LOSS, REDUCE_SCATTER, UPDATE, ReplicaActions
 from opweave.reports.report import Report
+from opweave.runtime.comm.collectives import collectives_of
 from opweave.runtime.comm.links import measure_all_reduce
-from opweave.runtime.comm.roll_call import TRAINING, RollCall, fingerprint
+from opweave.runtime.comm.roll_call import CAPTURING, TRAINING, RollCall, fingerprint
 from opweave.runtime.cpu.pieces import ProfiledProgram
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.cpu.variants import MEMORY_FACTOR
@@ -45,6 +54,7 @@ _MOST_CALLS_BEFORE_PLANNING = 100
 # A warm-up loads the pieces, and waits for the previous plan's work. Each round ends in an all-reduce of the times.
 _PACE = Pace(warm_ups=1, timed=1, most_rounds=6)
 _EXCHANGES_RACED = {"auto": 3, "in-order": 2, "reverse-first-k": 2}
+_SPARE_SHARED_BYTES = 2**23  # For measuring the link, and for flags and padding.
 _DIFFERENCE = (
     "differ in which parameters need gradients, or in their buffers' sizes. "
     "Or updates are deferred and only one changed a buffer, which needs synchronize() first"
@@ -54,7 +64,7 @@ _DIFFERENCE = (
 class Replicas(Ranks):
     pairwise = False
 
-    def __init__(self, setup: Setup, strategy: DataParallel, can_defer: bool) -> None:
+    def __init__(self, setup: Setup, strategy: DataParallel, can_defer: bool, has_executor: bool) -> None:
         self._strategy, self._deferring = strategy, strategy.defer_updates and can_defer
         self._can_defer = can_defer
         self._averaging: Averaging | None = None  # Of this call.
@@ -64,6 +74,15 @@ class Replicas(Ranks):
         self._accumulations: int | None = None  # The most for one gradient in the latest eager backward pass.
         self._busy_s = 0.0
         super().__init__(setup, [*setup.model.parameters(), *setup.model.buffers()])
+        self._shards = self.peers.size * strategy.shard_optimizer
+        self._share: OptimizerShare | None = None
+        self._stale_state = StaleWeightsGuard(None, setup.optimizers, self._refuse_use_of_state)
+        if self._shards:
+            self.stale_weights = StaleWeightsGuard(setup.model, (), self.on_use_between_calls)
+        weights_bytes = sum(parameter.nbytes for parameter in setup.model.parameters())
+        self.peers.share_memory(2 * weights_bytes + _SPARE_SHARED_BYTES, has_executor)
+        self._shares_memory = self.peers.boards is not None
+        self._collectives = collectives_of(self.peers, recycles=has_executor)
         self._start_over()
         weakref.finalize(self, _finish_at_exit, weakref.ref(self))
 
@@ -75,6 +94,9 @@ class Replicas(Ranks):
         self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
         self._weights = [Weight(item.nbytes, (item.dtype, item.device.type)) for item in self._parameters]
         self._exchange = first_exchange(self._weights)
+        self._actions: dict[BucketPlan, ReplicaActions] = {}
+        if self._shards:
+            self._share = OptimizerShare(self.peers, self._parameters, self.setup.optimizers)
         self._race: Race[BucketPlan] | None = None
         self._overlaps: weakref.WeakKeyDictionary[CpuRunner, tuple[Hashable, Overlap]] = weakref.WeakKeyDictionary()
         self._basis: tuple[ProfiledProgram, list[Weight]] | None = None  # What rank 0 plans from.
@@ -95,6 +117,22 @@ class Replicas(Ranks):
     def is_whole(self) -> bool:
         return self._behind is None
 
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        self._stale_state.disarm()
+        try:
+            with super().working():
+                yield
+        finally:
+            if self._share and not self._share.is_whole:
+                self._stale_state.arm()
+
+    def _refuse_use_of_state(self) -> None:
+        raise OpweaveError(
+            self.peers.failure
+            or f"Rank {self.peers.rank} holds only a share of the optimizer's state: call synchronize() on every rank."
+        )
+
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
     ) -> tuple[Any, StepOutcome]:
@@ -102,15 +140,19 @@ class Replicas(Ranks):
         if self._what_trains() != self._trainable:
             self.catch_up()
             self._buffers.drop_what_was_sent_ahead()
+            if self._share:
+                self.call_roll(CAPTURING, (fingerprint(self._what_trains()), _DIFFERENCE)).confirm()
+                self._share.gather(with_gradients=False)
             self._start_over()
         self._roll = roll = self._open_call()
         if not self._in_pieces:
             self.catch_up()
         self._averaging = self._new_averaging() if updating else None
         self._in_pieces, computing_from = False, time.perf_counter()
-        hooks = contextlib.nullcontext(None)
+        hooks: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._averaging and self._accumulations is not None:
-            hooks = self._averaging.following_autograd(trusted=self._accumulations == 1)  # type: ignore[assignment]
+            send = self._send_up_to if self._accumulations == 1 else None
+            hooks = following_autograd(self._parameters, self._exchange, send)
         with hooks as counts:
             result, outcome = local.compute(args, kwargs, request, self)
         if updating:
@@ -139,17 +181,49 @@ class Replicas(Ranks):
             self._buffers.send_ahead(self._roll)
 
     def _new_averaging(self) -> Averaging:
-        return Averaging(self.peers, self._parameters, self._exchange, self._roll, self.setup.local.has_executor)
+        if self._share:
+            self._share.drop_gradients()
+            return ShardedUpdate(self._collectives, self._parameters, self._exchange, self._share)
+        return Averaging(self._collectives, self._parameters, self._exchange)
+
+    def _actions_of(self, exchange: BucketPlan) -> ReplicaActions:
+        if exchange not in self._actions:
+            self._actions[exchange] = actions_for(exchange, self._weights, self._deferring, self._shards)
+        return self._actions[exchange]
+
+    @property
+    def _work(self) -> Work:
+        return {
+            CALL: lambda _: None,
+            ALL_REDUCE: self._start_reduce,
+            REDUCE_SCATTER: self._start_reduce,
+            UPDATE: self._update_behind,
+        }
+
+    def _start_reduce(self, position: int) -> Finish | None:
+        if self._averaging is None:  # This call only accumulates.
+            return None
+        if position == 0:
+            self.catch_up()
+            if self._roll:
+                self._roll.confirm()
+            self._collectives.begin_round()
+        return self._averaging.start_reduce(position)
+
+    def _send_up_to(self, count: int) -> None:
+        assert self._averaging is not None
+        reduces = self._actions_of(self._averaging.exchange).reduces
+        self.interpreter.perform(reduces[len(self._averaging.buckets) : count], self._work)
+
+    def _update_behind(self, position: int) -> None:
+        if self._behind:
+            self._behind.update(position)
 
     def catch_up(self) -> None:
-        """Make the deferred updates. It needs nothing more from other ranks: they sent all before their call ended."""
-        self._apply_deferred(len(self._all_parameters))
-        self._behind = None
-
-    def _apply_deferred(self, buckets: int) -> None:
+        """Make what was deferred. It needs nothing more from other ranks: they sent all before their call ended."""
         if self._behind:
-            with self.span("deferred updates", "update"):
-                self._behind.apply(buckets, keep_gradients=False)
+            self.interpreter.perform(chain.from_iterable(self._actions_of(self._behind.exchange).tails), self._work)
+            self._behind = None
 
     def run_in_pieces(
         self, runner: CpuRunner, capture: Capture, inputs: Sequence[torch.Tensor]
@@ -157,19 +231,19 @@ class Replicas(Ranks):
         numbers = {at: self._numbers[id(item)] for at, item in enumerate(inputs) if id(item) in self._numbers}
         if capture.has_sparse_gradients:
             return None
-        overlap, exchange = self._overlap(runner, capture, numbers), self._exchange
-        if self._behind and self._behind.exchange != exchange:
+        overlap = self._overlap(runner, capture, numbers)
+        if self._behind and self._behind.exchange != self._exchange:
             self.catch_up()
 
-        def after_forward() -> None:
-            self.catch_up()
+        def after_forward(_: None) -> None:
+            self._behind = None
             if not overlap.backward_writes_inputs:
                 self._send_buffers_ahead()
 
-        send = self._averaging.ready if self._averaging else lambda _: None
-        outputs = overlap.run(inputs, self.span, self._apply_deferred, after_forward, send)
+        call = OverlappedCall(overlap, inputs)
+        self.interpreter.perform(overlap.actions, {**self._work, **call.work, LOSS: after_forward})
         self._in_pieces = True
-        return outputs
+        return call.outputs()
 
     @preparing()
     def _overlap(self, runner: CpuRunner, capture: Capture, numbers: dict[int, int]) -> Overlap:
@@ -177,25 +251,32 @@ class Replicas(Ranks):
         if runner not in self._overlaps or self._overlaps[runner][0] != key:
             profiled = runner.profiled()
             weights = weights_in(profiled, capture, numbers, self._weights)
-            forward = forward_groups(profiled.graph, weights, self._exchange)
-            if not self._deferring:
-                forward = [(len(self._exchange.buckets), range(forward[-1][1].stop))]
-            overlap = Overlap(profiled, capture, numbers, weights, forward, self._exchange)
+            exchange, actions = self._exchange, self._actions_of(self._exchange)
+            forward = forward_groups(profiled.graph, weights, exchange, self._deferring)
+            passes = forward, exchange.computed, backward_groups(profiled.graph, weights, exchange)
+            check_rank_plan(actions.calls(2, *passes))
+            gradients = inputs_among(numbers, map(exchange.buckets.__getitem__, exchange.computed))
+            overlap = Overlap(profiled, capture, actions.computing(*passes, with_tails=self._deferring), gradients)
             self._overlaps[runner], self._basis = (key, overlap), (profiled, weights)
         return self._overlaps[runner][1]
 
     def combine(self, max_norm: float | None, plain_update: bool) -> Applied:
-        began, averaging = time.perf_counter(), self._averaging or self._new_averaging()
-        self._averaging, self._follows_update = None, True
-        count = len(averaging.exchange.buckets)
-        averaging.ready(*range(count))
-        optimizers = self.setup.optimizers
-        updates = plain_update and not any(map(why_not_native, optimizers)) and averaging.prepare_updates(optimizers)
-        if updates and self._deferring:
-            self._behind = averaging
+        began = time.perf_counter()
+        self._averaging = averaging = self._averaging or self._new_averaging()
+        self.catch_up()
+        self._send_up_to(len(averaging.exchange.buckets))
+        self._averaging, self._follows_update, has_kernel = None, True, self.setup.local.has_executor
+        if isinstance(averaging, ShardedUpdate):
+            applied = self._update_share(averaging, max_norm)
         else:
-            with self.span("all-reduces and updates", "update"):
-                averaging.apply(count, keep_gradients=True)
+            applied = Applied(
+                is_complete=plain_update and has_kernel and averaging.prepare_updates(self.setup.optimizers)
+            )
+        self._behind = averaging
+        if applied.is_complete and self._deferring:
+            averaging.keeps_gradients = False
+        else:
+            self.catch_up()
         busy_s, self._busy_s = self._busy_s + time.perf_counter() - began, 0.0
         if self._race is None and self._roll and self._roll.all_voted():
             self.on_use_between_calls()
@@ -204,7 +285,16 @@ class Replicas(Ranks):
             self._race.observe(busy_s)
         if self._race:
             self._exchange = self._race.arm
-        return Applied(is_complete=updates)
+        return applied
+
+    def _update_share(self, update: ShardedUpdate, max_norm: float | None) -> Applied:
+        assert self._share is not None
+        actions = self._actions_of(update.exchange)
+        with self._share.in_optimizers(), torch.autocast("cpu", enabled=False):
+            as_they_arrive = update.prepare(max_norm, self.setup.local.has_executor)
+            chosen = chain.from_iterable(actions.updates) if as_they_arrive else actions.updates_at_once()
+            self.interpreter.perform(chosen, {UPDATE: update.update, ALL_GATHER: update.start_gather})
+        return Applied(update.grad_norm, is_complete=True)
 
     def _planned(self) -> list[BucketPlan]:
         # With three ranks or more, buckets decide the order of sums; so no timing may decide the buckets.
@@ -212,12 +302,14 @@ class Replicas(Ranks):
         if not self.peers.shared(bool(timed)):
             return [self._exchange]
         settings, cores = self.setup.context.settings, len(self.setup.context.topology.cores)
-        links = measure_all_reduce(self.peers, sum(weight.size_bytes for weight in self._weights) // 8, cores)
+        links = measure_all_reduce(self._collectives, sum(weight.size_bytes for weight in self._weights) // 8, cores)
         exchanges, gain, pictures = [], None, {}
         if self.peers.rank == 0 and self._basis:
             (profiled, weights), schedule = self._basis, self._strategy.schedule
             limit_bytes = settings.memory_limit_bytes or MEMORY_FACTOR * profiled.graph.ordinary_peak_bytes
-            problem = ExchangeProblem(profiled.graph, profiled.seconds, weights, *links, limit_bytes, self._deferring)
+            problem = ExchangeProblem(
+                profiled.graph, profiled.seconds, weights, *links, limit_bytes, self._deferring, shards=self._shards
+            )
             exchanges = ranked_exchanges(problem, schedule)[: _EXCHANGES_RACED[schedule]]
             pictures = {exchange: exchange_picture(problem, exchange) for exchange in exchanges}
             if self._can_defer and not self._deferring:
@@ -227,14 +319,21 @@ class Replicas(Ranks):
         return exchanges
 
     def make_whole(self) -> None:
+        self.finish_transfers()
+        if self._share and not self._share.is_whole:
+            if not self.peers.connected:
+                raise OpweaveError("The process group is gone. Call synchronize() or close() before destroying it.")
+            self._share.gather(with_gradients=self._follows_update)
+
+    def finish_transfers(self) -> None:
         self.on_use_between_calls()
         self._buffers.drop_what_was_sent_ahead()
 
     def on_use_between_calls(self) -> None:
         if self._behind:
+            self._behind.keeps_gradients = True
             with torch.inference_mode(False):
-                self._behind.apply(len(self._all_parameters), keep_gradients=True)
-            self._behind = None
+                self.catch_up()
             torch.clear_autocast_cache()
 
     def release(self) -> None:
@@ -252,16 +351,22 @@ class Replicas(Ranks):
             "buckets": len(self._leader.buckets),
             "reordered_gradients": self._leader.reordered,
             "defers_updates": self._deferring,
+            "shards_optimizer": self._strategy.shard_optimizer,
+            "shares_memory": self._shares_memory,
             "simulated_step_s": self._leader.step_s,
             "simulated_gain_from_defer_updates": self._gain,
         }
 
     def described(self, report: Report) -> Report:
-        return replace(super().described(report), planned=self._pictures.get(self._leader))
+        return replace(
+            super().described(report),
+            planned=self._pictures.get(self._leader),
+            simulated_peak_bytes=self._basis[0].graph.ordinary_peak_bytes if self._basis else None,
+        )
 
 
 def _finish_at_exit(replicas: "weakref.ref[Replicas]") -> None:
     """Other ranks may still need this one's part of an all-reduce."""
     if (alive := replicas()) is not None:
         with contextlib.suppress(OpweaveError):
-            alive.make_whole()
+            alive.finish_transfers()

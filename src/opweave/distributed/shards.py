@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from opweave.distributed.state_gathering import gathered_states
 from opweave.runtime.comm.broadcast import broadcast
-from opweave.runtime.comm.bucket import gradient_strides
+from opweave.runtime.comm.bucket import Stretch, gradient_strides
 from opweave.runtime.comm.peers import Peers
 
 _FIRST_TAG = 16
@@ -64,21 +64,17 @@ class Shards:
         for source in range(self._peers.size if self.holders else 0):
             numbers = sorted(number for number, ranks in self.holders.items() if ranks[0] == source)
             broadcast(self._peers, [self.tensors[number] for number in numbers], source)
-            for optimizer in self._optimizers:
-                states = self._peers.shared(
-                    self._states(optimizer, numbers) if source == self._peers.rank else {}, source
-                )
-                for number, state in states.items():
-                    if self._peers.rank not in self.holders[number]:
-                        optimizer.state[self.tensors[number]] = state
+        held = [(ranks[0], self.tensors[number]) for number, ranks in sorted(self.holders.items())]
+        parts = [(rank, Stretch(tensor, 0, tensor.numel())) for rank, tensor in held]
+        for optimizer in self._optimizers if held else ():
+            states = optimizer.state
+            own = {
+                at: states[tensor]
+                for at, (rank, tensor) in enumerate(held)
+                if rank == self._peers.rank and tensor in states
+            }
+            states.update(gathered_states(self._peers, parts, own))
         self.holders, self._freed = {}, {}
-
-    def _states(self, optimizer: Optimizer, numbers: Sequence[int]) -> dict[int, Any]:
-        return {
-            number: optimizer.state[self.tensors[number]]
-            for number in numbers
-            if self.tensors[number] in optimizer.state
-        }
 
     def sum_gradients(self, trained: set[int]) -> None:
         """Give each holder the sum of a gradient's parts, added in one order so that their weights stay equal."""

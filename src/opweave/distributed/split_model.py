@@ -18,22 +18,18 @@ from opweave.capture.program import Ref
 from opweave.capture.recording import Capture
 from opweave.core.cluster import Link
 from opweave.core.errors import OpweaveError
+from opweave.core.graph import Phase
+from opweave.core.rank_plan import RankAction
+from opweave.core.units import format_bytes
 from opweave.distributed.dry_profile import DryProfiles
 from opweave.distributed.local import PendingCall
 from opweave.distributed.microbatches import joined, outline, split
 from opweave.distributed.placing import Placing
 from opweave.distributed.ranks import Ranks, Setup
-from opweave.distributed.relay import Relay
+from opweave.distributed.relay import TURN, Relay, RelayPlan
 from opweave.distributed.shards import Shards
 from opweave.distributed.stages import StageArranger
-from opweave.distributed.staging import (
-    Arranger,
-    Staged,
-    halves_of_custom_calls,
-    require_own_memory,
-    require_reorderable,
-    users_of_written_inputs,
-)
+from opweave.distributed.staging import Arranger, Staged, require_own_memory, require_reorderable
 from opweave.distributed.strategies import Microbatch, ModelParallel, Pipeline
 from opweave.reports.report import Report
 from opweave.rewrites.shared_weights import with_partial_gradients
@@ -47,6 +43,7 @@ from opweave.runtime.updates import parameters_of
 
 _CALLS_TO_SETTLE = 5  # Until then the batches' contents are compared too.
 _OUTPUTS_FOR_THE_LOSS = 2
+_MOST_PLANS, _ROLL_CALLS_ONLY = 32, 0
 _TYPICAL_TRANSFER_BYTES = 2**20
 _IN_FULL = " (eagerly, every rank trains the whole model)"
 _DIFFERENCE = "were given different batches, or their models took different paths. All must pass the same batch"
@@ -64,12 +61,15 @@ class SplitModel(Ranks):
         self._strategy, self._shards = strategy, Shards(self.peers, state, setup.optimizers)
         self._profiles = DryProfiles(setup.context, self.peers)
         self._arranger: Arranger = (
-            StageArranger(strategy.schedule, self.peers.rank, self.peers.size, lambda: self._link, limit_bytes)
+            StageArranger(strategy.schedule, self.peers.size, lambda: self._link, limit_bytes)
             if isinstance(strategy, Pipeline)
             else Placing(strategy, self.peers, lambda: self._link, limit_bytes)
         )
         self._tracer = None if problem else setup.local.new_tracer(self._gather_for_capture, self._stage)
         self._content = self._microbatches = 0
+        self._plans: dict[tuple[Staged, ...], tuple[RelayPlan, int]] = {}
+        self._latest_plan: RelayPlan | None = None
+        self.peers.share_memory(_ROLL_CALLS_ONLY, is_able=not problem)
         if problem:
             setup.context.fall_back(problem + _IN_FULL)
 
@@ -153,29 +153,44 @@ class SplitModel(Ranks):
         program, parts = with_partial_gradients(capture)
         state = {position: tensor for position, tensor in enumerate(inputs) if id(tensor) in self._shards.numbers}
         require_reorderable(program, state, several=isinstance(self._strategy, Pipeline))
-        profiled = self._profiles.profiled(program, scratch)
-        together = [*users_of_written_inputs(profiled.program).values(), *halves_of_custom_calls(profiled.program)]
-        arrangement = self._arranger.arrange(profiled, together, self._microbatches)
+        profiled = self._profiles.profiled(self._arranger.with_units(program), scratch)
+        arrangement = self._arranger.arrange(profiled, self._microbatches)
         outputs = sum(type(output) is Ref for output in capture.outputs)
         return Staged(profiled, arrangement, outputs, parts, self.peers.rank, self.peers.size)
 
     def _run(self, traced: Sequence[PendingCall], batches: Sequence[Microbatch], loss_scale: float) -> list[Any]:
         staged: list[Staged] = [one.prepared for one in traced]
-        turns, plan = self._arranger.turns(staged)
+        plan, order = self._plan_for(tuple(staged))
         known = self._shards.numbers  # Other single numbers may be draws of Python's generator, or a rank's own.
         numbers = [item.item() for one in traced for item in one.inputs if id(item) not in known and item.dim() == 0]
-        content = fingerprint(self._content, [one.fingerprint for one in staged], plan, numbers)
+        content = fingerprint(self._content, [one.fingerprint for one in staged], order, numbers)
         roll = self.call_roll(TRAINING, (content, _DIFFERENCE))
         self._hold_what_is_needed(traced)
         work = [(one, weight * loss_scale) for one, (_, _, weight) in zip(traced, batches, strict=True)]
-        relay = Relay(self.peers, roll, content, work)
+        relay = Relay(self.peers, roll, content, plan, work)
         with _own_draws(self._seed(self.peers.rank) if any(one.draws for one in staged) else None):
-            for turn in turns:
-                relay.receive_for(turn)
-                with self.span(turn.name, turn.phase):
-                    relay.run(turn)
-        relay.finish()
+            self.interpreter.perform(plan.plan.actions[self.peers.rank], relay.work)
+        roll.confirm()
         return [one.result for one in traced]
+
+    def _plan_for(self, staged: tuple[Staged, ...]) -> tuple[RelayPlan, int]:
+        """With a fingerprint of its order."""
+        if staged not in self._plans:
+            if len(self._plans) == _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            turns = self._arranger.turns(staged)
+            plan = RelayPlan(staged, turns, self._link)
+            limit_bytes = self.setup.context.settings.memory_limit_bytes
+            if limit_bytes is not None and (needed_bytes := max(plan.peaks_bytes)) > limit_bytes:
+                self.setup.context.warn_of_memory(
+                    f"With its messages, a rank needs about {format_bytes(needed_bytes)}: more than memory_limit."
+                )
+            self._plans[staged] = plan, fingerprint(turns)
+        self._latest_plan = self._plans[staged][0]
+        return self._plans[staged]
+
+    def label_of(self, action: RankAction) -> tuple[str, Phase]:
+        return (action.subject.name, action.subject.phase) if action.name == TURN else super().label_of(action)
 
     def _hold_what_is_needed(self, traced: Sequence[PendingCall]) -> None:
         shards, written = self._shards, set()
@@ -225,13 +240,17 @@ class SplitModel(Ranks):
         if self._tracer:
             self._tracer.close()
         self._tracer = None
+        self._plans.clear()
 
     def facts(self) -> dict[str, Any]:
-        return self._arranger.facts()
+        return self._arranger.facts() | ({"simulated_step_s": self._latest_plan.step_s} if self._latest_plan else {})
 
     def described(self, report: Report) -> Report:
         return replace(
-            super().described(report), runs=tuple(filter(None, [self._profiles.run])), planned=self._arranger.planned
+            super().described(report),
+            runs=tuple(filter(None, [self._profiles.run])),
+            planned=self._arranger.planned,
+            simulated_peak_bytes=self._latest_plan.peaks_bytes[self.peers.rank] if self._latest_plan else None,
         )
 
 

@@ -2,15 +2,18 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import ClassVar
 
+from opweave.capture.dependencies import graph_of
+from opweave.capture.program import Program
 from opweave.core.cluster import Link
 from opweave.core.graph import Graph, Phase
 from opweave.core.picture import Picture
 from opweave.core.schedule import Schedule
-from opweave.distributed.staging import Arrangement, Staged, Turn
+from opweave.distributed.staging import COPIES_OF_A_WEIGHT, Arrangement, Staged, Turn, on_one_rank
 from opweave.planners.pipeline.layers import assign_layers, measure_layers
 from opweave.planners.pipeline.planner import evaluate, plan_pipeline
 from opweave.planners.pipeline.problem import PipelineProblem
@@ -18,7 +21,6 @@ from opweave.runtime.cpu.pieces import ProfiledProgram
 from opweave.runtime.cpu.variants import MEMORY_FACTOR
 
 _ACTION_S = 2e-4  # The host's time for one piece and its messages.
-_COPIES_OF_A_WEIGHT = 4  # With its gradient, and two tensors of optimizer state.
 
 
 class StageArranger:
@@ -31,20 +33,30 @@ class StageArranger:
         "B": ((1, 2), "input_grad"),
     }
 
-    def __init__(self, schedule: str, rank: int, size: int, link: Callable[[], Link], limit_bytes: int | None) -> None:
-        self._name, self._rank, self._size, self._link, self._limit_bytes = schedule, rank, size, link, limit_bytes
+    def __init__(self, schedule: str, size: int, link: Callable[[], Link], limit_bytes: int | None) -> None:
+        self._name, self._size, self._link, self._limit_bytes = schedule, size, link, limit_bytes
         self._problem: PipelineProblem | None = None
         self._schedules: dict[int, Schedule] = {}  # By the number of micro-batches; the first decided the stages.
         self._stage_of: dict[str, int] = {}
         self.planned: Picture | None = None
         self._facts: dict[str, object] = {"strategy": "Pipeline", "schedule": schedule}
 
-    def arrange(self, profiled: ProfiledProgram, together: Sequence[Sequence[int]], microbatches: int) -> Arrangement:
-        graph = profiled.graph
-        in_forward = [[op for op in ops if graph.ops[op].phase == "forward"] for ops in together]
+    def with_units(self, program: Program) -> Program:
+        graph = graph_of(program, [1] * len(program.instructions), gate_backward=False)
+        in_forward = [[op for op in ops if graph.ops[op].phase == "forward"] for ops in on_one_rank(program)]
         names, layer_of = assign_layers(graph, [(ops[0], ops[-1]) for ops in in_forward if ops])
+        pairs = zip(program.instructions, layer_of, strict=True)
+        return replace(
+            program, instructions=[replace(item, place=item.place._replace(unit=names[layer])) for item, layer in pairs]
+        )
+
+    def arrange(self, profiled: ProfiledProgram, microbatches: int) -> Arrangement:
+        graph, units = profiled.graph, [instruction.place.unit for instruction in profiled.program.instructions]
+        names = list(dict.fromkeys(filter(None, units)))
+        numbers = {name: number for number, name in enumerate(names)}
+        layer_of = [numbers.get(unit, len(names) - 1) for unit in units]  # The gate has none.
         if self._problem is None:
-            layers = measure_layers(graph, profiled.seconds, names, layer_of, _COPIES_OF_A_WEIGHT)
+            layers = measure_layers(graph, profiled.seconds, names, layer_of, COPIES_OF_A_WEIGHT)
             self._plan(PipelineProblem(layers, self._size, microbatches, self._link(), action_s=_ACTION_S))
         stages, stage = [], 0
         for name in names:
@@ -69,7 +81,7 @@ class StageArranger:
         self._facts |= {"stages": stages, "stage_ranks": list(allocation.devices)}
         self._facts |= {"simulated_step_s": figures.step_s, "simulated_bubble": figures.bubble}
 
-    def turns(self, staged: Sequence[Staged]) -> tuple[list[Turn], Hashable]:
+    def turns(self, staged: Sequence[Staged]) -> list[list[Turn]]:
         assert self._problem is not None
         if len(staged) not in self._schedules:
             allocation = next(iter(self._schedules.values())).allocation
@@ -77,11 +89,11 @@ class StageArranger:
             if self._limit_bytes is None and len(staged) > self._problem.microbatches:
                 problem = replace(problem, memory_limit_bytes=math.inf)
             self._schedules[len(staged)] = plan_pipeline(problem, self._name, allocation)
-        schedule, turns = self._schedules[len(staged)], []
-        for kind, stage, microbatch in schedule.actions[self._rank]:
-            offsets, phase = self._ACTIONS[kind]
-            turns.append(Turn(tuple(3 * stage + offset for offset in offsets), microbatch, f"stage {stage}", phase))
-        return turns, schedule.actions
+        return [list(starmap(self._turn, own)) for own in self._schedules[len(staged)].actions]
+
+    def _turn(self, kind: str, stage: int, microbatch: int) -> Turn:
+        offsets, phase = self._ACTIONS[kind]
+        return Turn(tuple(3 * stage + offset for offset in offsets), microbatch, f"stage {stage}", phase)
 
     def facts(self) -> dict[str, object]:
         return self._facts

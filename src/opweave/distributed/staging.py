@@ -1,7 +1,7 @@
-"""Turns a capture into this rank's pieces, and the messages between them and other ranks' pieces."""
+"""Turns a capture into pieces for all ranks, and loads this rank's."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,6 +14,8 @@ from opweave.core.picture import Picture
 from opweave.rewrites.uses import Uses
 from opweave.runtime.comm.roll_call import fingerprint
 from opweave.runtime.cpu.pieces import LoadedPieces, ProfiledProgram
+
+COPIES_OF_A_WEIGHT = 4  # With its gradient, and two tensors of optimizer state.
 
 
 class Turn(NamedTuple):
@@ -33,19 +35,15 @@ class Arrangement(NamedTuple):
 class Arranger(Protocol):
     planned: Picture | None
 
-    def arrange(self, profiled: ProfiledProgram, together: Sequence[Sequence[int]], microbatches: int) -> Arrangement:
-        """The operators of each entry of `together` need one rank, as when they change one tensor in place."""
+    def with_units(self, program: Program) -> Program:
+        """Marks where it may be cut, before it is rewritten."""
 
-    def turns(self, staged: Sequence["Staged"]) -> tuple[list[Turn], Hashable]:
-        """This rank's, given each micro-batch's program; and the whole plan, for comparing with other ranks."""
+    def arrange(self, profiled: ProfiledProgram, microbatches: int) -> Arrangement: ...
+
+    def turns(self, staged: Sequence["Staged"]) -> list[list[Turn]]:
+        """By rank, given each micro-batch's program."""
 
     def facts(self) -> dict[str, object]: ...
-
-
-class Message(NamedTuple):
-    value: Value
-    sender: int
-    receiver: int
 
 
 class Staged:
@@ -64,16 +62,10 @@ class Staged:
         self.cut = whole = cut(program, arrangement.groups)
         own = [piece for piece, owner in enumerate(ranks) if owner == rank]
         self.pieces = LoadedPieces(profiled, whole, own, in_order=False)
-        results = [whole.final[ref.buffer] for ref in program.outputs[:outputs]]
-        self.held = Counter(results)
-        self.messages = [  # All ranks', for one micro-batch.
-            Message(value, ranks[piece], receiver)
-            for value, piece in whole.maker.items()
-            for receiver in (
-                range(size) if value in self.held else sorted({ranks[one] for one in whole.readers[value]})
-            )
-            if receiver != ranks[piece]
-        ]
+        self.results = [whole.final[ref.buffer] for ref in program.outputs[:outputs]]
+        self.held, seconds = Counter(self.results), profiled.seconds
+        self.piece_seconds = [sum(seconds[op] for op in piece.instructions) for piece in whole.pieces]
+        self.gradient_bytes = [0] * len(whole.pieces)
         self.users = {  # By input.
             position: {ranks[piece] for piece in whole.readers.get(Value(ref.buffer), ())}
             for position, ref in enumerate(program.inputs)
@@ -84,9 +76,16 @@ class Staged:
         for position, ref in parts:
             piece = whole.maker.get(whole.final[ref.buffer], len(ranks) - 1)
             self.contributors.setdefault(position, set()).add(ranks[piece])
+            self.gradient_bytes[piece] += ref.extent_bytes
             if ranks[piece] == rank:
                 self.gradients.setdefault(piece, []).append((position, ref))
                 self.held[whole.final[ref.buffer]] += 1
+        self.weights_bytes, self.resident_bytes = [0] * size, [0] * size  # By rank. The first are those it trains.
+        for position, ref in enumerate(program.inputs):
+            is_trained = position in self.contributors
+            for user in self.users[position]:
+                self.weights_bytes[user] += ref.extent_bytes * is_trained
+                self.resident_bytes[user] += ref.extent_bytes * (COPIES_OF_A_WEIGHT if is_trained else 1)
         self.in_parts = {
             position for position, count in Counter(position for position, _ in parts).items() if count > 1
         }
@@ -106,7 +105,12 @@ def users_of_written_inputs(program: Program) -> dict[int, list[int]]:
     return {position: uses.users[program.inputs[position].buffer] for position in program.written_inputs()}
 
 
-def halves_of_custom_calls(program: Program) -> list[list[int]]:
+def on_one_rank(program: Program) -> list[list[int]]:
+    """Sets of instructions that cannot be parted, as when they change one tensor in place."""
+    return [*users_of_written_inputs(program).values(), *_halves_of_custom_calls(program)]
+
+
+def _halves_of_custom_calls(program: Program) -> list[list[int]]:
     """The token that leads from a custom operator's forward call to its backward one means nothing on another rank."""
     uses = Uses(program)
     tokens = [item.results[0] for item in program.instructions if item.op._opname == "custom_forward"]

@@ -13,10 +13,14 @@ _OF_MODULES = (*_OF_OPTIMIZERS, "_call_impl", "forward", "_apply")
 class StaleWeightsGuard:
     """It shadows methods on the instances. Hooks could not remove themselves, and Dynamo would trace them."""
 
-    def __init__(self, model: torch.nn.Module, optimizers: Sequence[Any], on_use: Callable[[], None]) -> None:
+    def __init__(self, model: torch.nn.Module | None, optimizers: Sequence[Any], on_use: Callable[[], None]) -> None:
         """`on_use` raises, or puts things right."""
         self._on_use = on_use
-        modules = [module for module in model.modules() if any(True for _ in (*module.parameters(), *module.buffers()))]
+        modules = [
+            module
+            for module in (() if model is None else model.modules())
+            if any(True for _ in (*module.parameters(), *module.buffers()))
+        ]
         owners = [(module, _OF_MODULES) for module in modules] + [(item, _OF_OPTIMIZERS) for item in optimizers]
         use = torch.compiler.disable(self._use)
         self._shadows = [(owner, {name: partial(use, owner, name) for name in names}) for owner, names in owners]

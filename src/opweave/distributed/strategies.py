@@ -19,15 +19,19 @@ class DataParallel:
         schedule: "auto", "in-order" or "reverse-first-k".
         defer_updates: Let all-reduces and updates run into the next forward pass. Calling a module or `state_dict()`
             finishes them; reading a parameter directly needs `synchronize()` first.
+        shard_optimizer: Each rank keeps and updates only its share of the optimizer's state. Until `synchronize()`,
+            `.grad` is unspecified and the optimizer's `state_dict()` raises.
     """
 
     schedule: str = "auto"
     defer_updates: bool = False
+    shard_optimizer: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("DataParallel's schedule", self.schedule, DATA_PARALLEL_SCHEDULES)
-        if not isinstance(self.defer_updates, bool):
-            raise OpweaveError(f"defer_updates must be True or False, not {self.defer_updates!r}.")
+        for name in ("defer_updates", "shard_optimizer"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise OpweaveError(f"{name} must be True or False, not {value!r}.")
 
 
 @dataclass(frozen=True)

@@ -7,48 +7,26 @@ order of weight gradients; input gradients run as they are needed.
     reverse-first-k   last layer ... k+1, then 1 ... k: what the next forward pass needs first is sent first
     auto              any buckets may join that second part, so that the link also works during the next forward pass
 
-We search k over bucket borders rather than layers. Each candidate is simulated over three steps, on one device that
-computes and one that stands for the link; those over the memory limit are dropped. Ties go to fewer changes.
+We search k over bucket borders rather than layers. Each candidate's actions are simulated over three steps;
+those over the memory limit are dropped. Ties go to fewer changes.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 
-from opweave.core.check import check_placement
-from opweave.core.cluster import Cluster, Link
-from opweave.core.costs import Costs
+from opweave.core.cluster import Link
 from opweave.core.graph import Graph, Weight
 from opweave.core.memory import peak_live_bytes
-from opweave.core.picture import Picture, op_of_task
-from opweave.core.plan import Plan
-from opweave.simulator.devices import run_in_order
+from opweave.core.picture import Picture
+from opweave.planners.replica_plan import Overheads, ReplicaActions
+from opweave.simulator.ranks import TaskRow, period_s, rows_of, simulate_rows
 
 DATA_PARALLEL_SCHEDULES = ("auto", "in-order", "reverse-first-k")
 _BUCKET_COUNTS = (1, 2, 4, 8, 16, 24)
 _FIRST_BUCKET_BYTES, _MOST_FIRST_BUCKETS = 2**23, 32
 _STEPS = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Overheads:
-    """What the host does besides the graph's operators. The defaults are this runtime's, on a nominal core."""
-
-    piece_s: float = 1e-4  # One call of the executor.
-    pack_s_per_byte: float = 3 / 20e9
-    update_s_per_byte: float = 10 / 20e9
-
-
-class TaskRow(NamedTuple):
-    """A task in a run of steps: on the rank, or an all-reduce."""
-
-    name: str
-    on_link: bool
-    ops: Sequence[int]
-    extra_s: float  # Beyond its operators.
-    after: tuple[int, ...] = ()  # Rows. Each also follows the row before it on the rank, or on the link.
 
 
 @dataclass(frozen=True)
@@ -69,6 +47,7 @@ class ExchangeProblem:
     memory_limit_bytes: float
     deferred: bool
     overheads: Overheads = field(default_factory=Overheads)
+    shards: int = 0  # Of the optimizer, if it is sharded.
 
 
 def first_exchange(weights: Sequence[Weight]) -> BucketPlan:
@@ -88,9 +67,13 @@ def ranked_exchanges(problem: ExchangeProblem, schedule: str) -> list[BucketPlan
     return list(dict.fromkeys(best))
 
 
-def forward_groups(graph: Graph, weights: Sequence[Weight], exchange: BucketPlan) -> list[tuple[int, range]]:
+def forward_groups(
+    graph: Graph, weights: Sequence[Weight], exchange: BucketPlan, deferred: bool
+) -> list[tuple[int, range]]:
     """Stretches of the forward pass, each with how many buckets must have been applied before it."""
     end = sum(op.phase == "forward" for op in graph.ops)
+    if not deferred:
+        return [(len(exchange.buckets), range(end))]
     uses = sorted(
         (use, position + 1)
         for position, bucket in enumerate(exchange.buckets)
@@ -202,64 +185,31 @@ def _peak_bytes(graph: Graph, groups: list[list[int]]) -> int:
     return peak_live_bytes(graph.memory_changes(order), graph.resident_bytes)
 
 
+def actions_for(
+    exchange: BucketPlan, weights: Sequence[Weight], deferred: bool, shards: int = 0, overheads: Overheads | None = None
+) -> ReplicaActions:
+    sizes_bytes = [sum(weights[number].size_bytes for number in bucket) for bucket in exchange.buckets]
+    return ReplicaActions(sizes_bytes, deferred, shards, overheads or Overheads())
+
+
 def rows_of_steps(
     problem: ExchangeProblem, exchange: BucketPlan, groups: list[list[int]], steps: int
 ) -> tuple[list[TaskRow], list[int]]:
-    """Also returns each step's last all-reduce. A step begins with a row named "call"."""
-    sizes = [sum(problem.weights[number].size_bytes for number in bucket) for bucket in exchange.buckets]
-    forward, overheads = forward_groups(problem.graph, problem.weights, exchange), problem.overheads
-    rows: list[TaskRow] = []
-    sent: list[int] = []
-    applied, ends = 0, []
-
-    def apply(count: int) -> int:
-        for position in range(applied, min(count, len(sent))):
-            rows.append(TaskRow("update", False, (), overheads.update_s_per_byte * sizes[position], (sent[position],)))
-        return max(applied, count)
-
-    for _ in range(steps):
-        applied = apply(0 if problem.deferred else len(sizes))
-        rows.append(TaskRow("call", False, (), 0.0))
-        for needed, ops in forward if problem.deferred else [(len(sizes), range(forward[-1][1].stop))]:
-            applied = apply(needed)
-            rows.append(TaskRow("forward", False, ops, overheads.piece_s))
-        apply(len(sizes))
-        rows.append(TaskRow("loss", False, (), 0.0))
-        sent, applied = [], 0
-        ready = set()
-        for position, group in zip(exchange.computed, groups, strict=False):
-            rows.append(TaskRow("backward", False, group, overheads.piece_s))
-            ready.add(position)
-            while len(sent) in ready:
-                size_bytes = sizes[len(sent)]
-                rows.append(TaskRow("pack", False, (), overheads.pack_s_per_byte * size_bytes))
-                sent.append(len(rows))
-                rows.append(
-                    TaskRow("all-reduce", True, (), problem.all_reduce.transfer_s(size_bytes), (len(rows) - 1,))
-                )
-                rows.append(TaskRow("receive", False, (), problem.host.transfer_s(size_bytes)))
-        rows.append(TaskRow("backward", False, groups[-1], 0.0))
-        ends.append(sent[-1])
-    return rows, ends
+    """Also returns each step's last transfer."""
+    actions = actions_for(exchange, problem.weights, problem.deferred, problem.shards, problem.overheads)
+    forward = forward_groups(problem.graph, problem.weights, exchange, problem.deferred)
+    rows = rows_of(actions.calls(steps, forward, exchange.computed, groups), problem.all_reduce, problem.host)
+    transfers = [number for number, row in enumerate(rows) if row.lane]
+    per_step = len(transfers) // steps
+    return rows, transfers[per_step - 1 :: per_step]
 
 
 def _period_s(problem: ExchangeProblem, exchange: BucketPlan, groups: list[list[int]]) -> float:
     rows, ends = rows_of_steps(problem, exchange, groups, _STEPS)
-    end_s = _simulated(problem, rows).timeline.end_s
-    return end_s[ends[-1]] - end_s[ends[-2]]
+    return period_s(rows, problem.seconds, ends)
 
 
 def exchange_picture(problem: ExchangeProblem, exchange: BucketPlan) -> Picture:
     """Two steps, since deferred updates reach into the next."""
-    groups = backward_groups(problem.graph, problem.weights, exchange)
-    return _simulated(problem, rows_of_steps(problem, exchange, groups, 2)[0])
-
-
-def _simulated(problem: ExchangeProblem, rows: list[TaskRow]) -> Picture:
-    graph = Graph(tuple(op_of_task(row.name, row.after) for row in rows))
-    costs = Costs(seconds=tuple(row.extra_s + sum([problem.seconds[op] for op in row.ops]) for row in rows))
-    plan = Plan.on_devices(np.arange(len(rows)), np.array([row.on_link for row in rows], np.int64), "exchange")
-    cluster = Cluster.uniform(2)
-    check_placement(graph, costs, plan, cluster)
-    timeline = run_in_order(graph, np.array(costs.seconds), plan, cluster, may_compile=False)
-    return Picture(graph, timeline, ("each rank", "its link"))
+    rows, _ = rows_of_steps(problem, exchange, backward_groups(problem.graph, problem.weights, exchange), 2)
+    return simulate_rows(rows, problem.seconds, ("each rank", "its link"))

@@ -116,7 +116,7 @@ class _Ring:
 
     def draw(self) -> Picture:
         outcome, workers = self._run(np.random.default_rng(0)), len(self._slowdown)
-        rows = [ALL_LINKS if row.on_link else f"worker {worker}" for worker in range(workers) for row in self._rows]
+        rows = [ALL_LINKS if row.lane else f"worker {worker}" for worker in range(workers) for row in self._rows]
         names = [
             "load" if row.name == "call" else "further calls" if row.name == "loss" else row.name for row in self._rows
         ]

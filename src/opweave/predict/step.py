@@ -11,7 +11,7 @@ from opweave.core.cluster import Device
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph, Weight
 from opweave.formats.assemble import Workload
-from opweave.planners.data_parallel import Overheads
+from opweave.planners.replica_plan import Overheads
 from opweave.predict.passes import passes_of_graph
 from opweave.predict.traced import passes_of_trace
 from opweave.predict.weights import BACKWARD

@@ -1,4 +1,4 @@
-"""One step of one worker under parameter servers, as tasks that can be repeated for every worker and step.
+"""A parameter server's worker's actions in one step, as tasks that can be repeated for every worker and step.
 
     load -> turn -> pull -> receive -> forward ... backward -> push -> take -> update -> end
 
@@ -12,8 +12,10 @@ from itertools import pairwise
 import numpy as np
 
 from opweave.core.cluster import Link
-from opweave.planners.data_parallel import BucketPlan, backward_groups, gradient_buckets
-from opweave.planners.parameter_server import forward_pieces, spread_weights
+from opweave.core.rank_plan import Kind, RankAction
+from opweave.planners.parameter_server import spread_weights
+from opweave.planners.replica_plan import BACKWARD, FORWARD
+from opweave.planners.worker_plan import plan_worker
 from opweave.predict.point import Job
 from opweave.predict.step import WorkerStep
 
@@ -43,8 +45,9 @@ class Visit:
         for server in range(job.servers * (job.sharing == "turns")):
             self._asked[server] = self._add("turn", GATE, 0.0, [self._asked[server]], server), -1
             self.holds.append(self._add("turn", GATE, 0.0, [self._asked[server]], server))
-        self.further_calls = self._add("further calls", WORKER, 0.0, self._forward(list(order), pieces))
-        self.end = self._add("end", WAIT, 0.0, self._backward(pieces))
+        actions = plan_worker(step.graph, step.seconds, step.weights, order, pieces).actions[0]
+        self.further_calls = self._add("further calls", WORKER, 0.0, self._forward(actions, pieces))
+        self.end = self._add("end", WAIT, 0.0, self._backward(actions))
         self.op_seconds = np.array([step.samples_s[:, list(ops)].sum(axis=1) for ops in self._ops]).T  # By sample.
 
     def seconds_on(self, resource: int, server: int = 0) -> float:
@@ -80,9 +83,15 @@ class Visit:
             task = self._add(name, resource, total - first, [(task, -1)], server)
         return task, total / self._receiving.bytes_per_s + np.count_nonzero(sizes) * self._receiving.latency_s
 
-    def _forward(self, order: list[int], pieces: int) -> list[tuple[int, int]]:
+    def _forward(self, actions: Sequence[RankAction], pieces: int) -> list[tuple[int, int]]:
         step = self._step
-        groups = dict(forward_pieces(step.graph, step.seconds, step.weights, order, pieces))
+        order: list[int] = []
+        groups = {}  # By how many weights have been waited for.
+        for action in actions:
+            if (action.kind, action.name) == (Kind.WAIT, "pull"):
+                order.append(action.subject)
+            elif action.name == FORWARD:
+                groups[len(order)] = action.ops
         filled = np.cumsum([step.weights[number].size_bytes for number in order])
         even = np.searchsorted(filled, filled[-1] * np.arange(1, pieces) / pieces) + 1
         borders = sorted({0, len(order), *groups, *(even.tolist() if len(groups) < pieces / 2 else ())})
@@ -95,14 +104,14 @@ class Visit:
                 awaited = [(self._add("forward", WORKER, step.overheads.piece_s, awaited, ops=groups[high]), -1)]
         return awaited
 
-    def _backward(self, pieces: int) -> list[tuple[int, int]]:
+    def _backward(self, actions: Sequence[RankAction]) -> list[tuple[int, int]]:
         step = self._step
         latest = self.further_calls
         awaited = []
-        buckets = gradient_buckets(step.graph, step.seconds, step.weights, pieces)
-        groups = backward_groups(step.graph, step.weights, BucketPlan(buckets, tuple(range(len(buckets)))))
-        for bucket, group in zip([*buckets, ()], groups, strict=True):
-            latest = self._add("backward", WORKER, step.overheads.piece_s, [(latest, -1)], ops=group)
+        for action in actions:
+            if action.name == BACKWARD:
+                latest = self._add("backward", WORKER, step.overheads.piece_s, [(latest, -1)], ops=action.ops)
+            bucket = action.subject if action.kind is Kind.SEND else ()
             for server in range(self._job.servers):
                 if sent := self._send("push", bucket, server, (latest, -1)):
                     size_bytes = self._parts[list(bucket), server].sum()

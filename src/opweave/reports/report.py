@@ -69,6 +69,9 @@ class Report:
     planned: Picture | None = None  # Simulated, on every rank or stream.
     gpu: dict[str, Any] | None = None
     gpu_profile: Run | None = None
+    measured_step_s: float | None = None  # The median of the latest settled calls.
+    peak_resident_bytes: int | None = None  # Of this rank's process, as is the next of its tensors.
+    simulated_peak_bytes: int | None = None
     findings: Findings = field(default_factory=Findings)
 
     def to_dict(self) -> dict[str, Any]:
@@ -93,6 +96,9 @@ class Report:
             "ran_eagerly": list(self.ran_eagerly),
             "costliest": self._costliest(),
             "parallel": self.parallel,
+            "measured_step_s": self.measured_step_s,
+            "peak_resident_bytes": self.peak_resident_bytes,
+            "simulated_peak_bytes": self.simulated_peak_bytes,
             "gpu": self.gpu,
             "self_check": self.findings.to_dict(),
             **self._details(),
@@ -177,10 +183,20 @@ class Report:
             return f"A parameter server; it has taken {self.parallel['pushes']:,} pushes."
         if not self.calls:
             return "Nothing has run through opweave yet."
+        if self.parallel:
+            return self._finding_of_a_rank(self.parallel)
         return " ".join(filter(None, (self._balance(), self._pace(facts))))
 
+    def _finding_of_a_rank(self, facts: dict[str, Any]) -> str:
+        simulated_s, simulated_bytes = facts.get("simulated_step_s"), self.simulated_peak_bytes
+        pace = f"a call takes {format_seconds(self.measured_step_s)}" if self.measured_step_s else "still profiling"
+        pace += f" (simulated: {format_seconds(simulated_s)})" if simulated_s else ""
+        memory = f"Its process has peaked at {format_bytes(self.peak_resident_bytes or 0)}"
+        memory += f" (simulated: {format_bytes(simulated_bytes)} of tensors)" if simulated_bytes else ""
+        return f"{facts['strategy']}, rank {facts['rank']} of {facts['ranks']}: {pace}. {memory}."
+
     def _balance(self) -> str:
-        if self.saved_s is None or self.parallel:
+        if self.saved_s is None:
             return ""
         verb = "Saved" if self.saved_s > 0 else "Lost"
         return (
@@ -188,13 +204,11 @@ class Report:
         )
 
     def _pace(self, facts: dict[str, Any]) -> str:
-        if self.settled and not self.scheduled_fraction and not self.parallel:
+        if self.settled and not self.scheduled_fraction:
             return "Nothing is scheduled."
         if facts["speedup"] is not None:
             times = f"{format_seconds(facts['step_s'])} against {format_seconds(facts['eager_s'])}"
             return f"Now {facts['speedup']:.2f}x eager's speed on {self.covers}: {times}."
-        if self.parallel and self.settled:
-            return f"{self.parallel['strategy']} on {self.parallel['ranks']} ranks; no speed-up was measured."
         if not self.settled:
             return "Still profiling; the speed-up is measured at the end."
         return "Scheduled without a race, so no speed-up was measured."
@@ -203,18 +217,21 @@ class Report:
         rows = [("scheduled", f"{self.scheduled_fraction:.0%} of the last call's operators")] if self.calls else []
         if self.hit_rate is not None:
             rows.append(("hit rate", f"{self.hit_rate:.0%} of calls found their shape already captured"))
-        if self.one_off_s is not None:
+        if self.one_off_s is not None and not self.parallel:
             repaid = "" if facts["break_even_steps"] is None else f", repaid after {facts['break_even_steps']} steps"
             rows.append(("one-off cost", format_seconds(self.one_off_s) + repaid))
         if self.runs:
             notes = ", from the cache" * self.from_cache
-            simulated = f" (simulated: {format_seconds(facts['simulated_s'])})" if facts["simulated_s"] else ""
             rows += [
                 (
                     "plan",
                     f"{self.schedule}: {facts['planner']}, {facts['ops']} operators, {facts['threads']} cores{notes}",
                 ),
                 ("rewrites", ", ".join(facts["rewrites"]) or "none"),
+            ]
+        if self.runs and not self.parallel:  # There they would be of the whole program on one rank, which never runs.
+            simulated = f" (simulated: {format_seconds(facts['simulated_s'])})" if facts["simulated_s"] else ""
+            rows += [
                 ("executor time", format_seconds(facts["makespan_s"]) + simulated),
                 ("critical path", format_seconds(facts["critical_path_s"])),
                 ("core use", f"{facts['core_use']:.0%}"),
@@ -247,7 +264,7 @@ class Report:
     def __rich__(self) -> RenderableType:
         facts = self.to_dict()
         parts: list[RenderableType] = [plain(self._finding(facts), "bold")]
-        if self.graphs:
+        if self.graphs and not self.parallel:
             parts += [
                 table(("graph", "calls", "a call", "in eager", "scheduled"), [row.cells() for row in self.graphs]),
                 "",
@@ -283,11 +300,10 @@ def _gpu_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _parallel_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    step_s = facts.get("simulated_step_s")
-    simulated = f"; a step takes {format_seconds(step_s)} (simulated)" if step_s else ""
-    rows = [
-        ("parallel", f"{facts['strategy']} ({facts['schedule']}), rank {facts['rank']} of {facts['ranks']}{simulated}")
-    ]
+    features = ", optimizer sharded" * facts.get("shards_optimizer", 0) + ", in shared memory" * facts.get(
+        "shares_memory", 0
+    )
+    rows = [("parallel", f"{facts['strategy']} ({facts['schedule']}){features}")]
     if "buckets" in facts:
         deferred = ", updates deferred" * facts["defers_updates"]
         rows.append(

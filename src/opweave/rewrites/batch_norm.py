@@ -140,7 +140,12 @@ class _Fusion:
         consumes = item.writes == (value.buffer,) or (
             not item.writes and len(users) == 1 and value.buffer not in self.uses.returned
         )
-        alike = item.phase == self.items[members[0]].phase and item.op.namespace == "aten" and is_float32(item)
+        first = self.items[members[0]]
+        alike = (
+            (item.phase, item.place.unit) == (first.phase, first.place.unit)
+            and item.op.namespace == "aten"
+            and is_float32(item)
+        )
         waits = all(self.uses.can_wait(member, number, members) for member in members)
         return number if consumes and alike and waits else None
 
@@ -159,6 +164,7 @@ class _Fusion:
             (value, wanted, made_at), before = activated, self.items[maker]
             if (
                 before.type.endswith("_backward")
+                and before.place.unit == item.place.unit
                 and (_activation_of(before), before.args[1], before.results) == (wanted, value, (gradient,))
                 and type(before.args[0]) is Ref
                 and before.args[0].sizes == gradient.sizes

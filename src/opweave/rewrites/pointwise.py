@@ -22,6 +22,7 @@ class _Domain(NamedTuple):
     sizes: tuple[int, ...]
     order: tuple[int, ...]  # The dimensions longer than 1, outermost first.
     phase: str
+    unit: str
 
     def strides(self, ref: Ref) -> list[int]:
         """In that order, with 0 where `ref` is broadcast."""
@@ -57,7 +58,7 @@ def _domain_of(instruction: Instruction) -> _Domain | None:
         return None
     target = instruction.target
     order = sorted((dim for dim, size in enumerate(target.sizes) if size > 1), key=lambda dim: -target.strides[dim])
-    domain = _Domain(target.sizes, tuple(order), instruction.phase)
+    domain = _Domain(target.sizes, tuple(order), instruction.phase, instruction.place.unit)
     if not order or target.strides[order[-1]] != 1 or not (instruction.writes or target.is_dense):
         return None
     fits = all(domain.strides(ref)[-1] <= 1 and _same_or_apart(ref, target) for ref in instruction.operands())

@@ -72,6 +72,8 @@ class _Merger:
         item, made = self.items[number], self.items[number].results[0]
         if item.phase == "forward" or made is None or any(ref.dtype != term.dtype for ref in item.operands()):
             return None
+        if item.place.unit != self.items[last].place.unit:
+            return None
         if item.op is aten.mm.default and term in (made, _transposed(made)):
             left, right = item.args if term == made else (_transposed(item.args[1]), _transposed(item.args[0]))
             small = right.sizes[0] * sum(term.sizes) < term.numel  # Joining copies less than adding would.
@@ -145,18 +147,18 @@ class _Merger:
 
 def pack_repeated_weights(program: Program) -> Program:
     """Pack the weight once in each pass, and not once in each product."""
-    products: dict[tuple[Ref, bool], list[int]] = defaultdict(list)
+    products: dict[tuple[Ref, bool, str], list[int]] = defaultdict(list)
     for number, item in enumerate(program.instructions):
         if item.op is aten.mm.default or (item.op is aten.addmm.default and adds_a_row(item)):
             left, right = item.args[:2] if item.op is aten.mm.default else item.args[1:3]
             if is_float32(item) and left.sizes[0] <= _MOST_ROWS_PACKED_FOR and right.buffer in program.parameter_names:
-                products[right, item.phase == "forward"].append(number)
+                products[right, item.phase == "forward", item.place.unit].append(number)
     repeated = {key: numbers for key, numbers in products.items() if len(numbers) >= _FEWEST_USES}
     if not repeated:
         return program
     program, uses = program.copy(), Uses(program)
     replacements: dict[int, list[Instruction]] = {}
-    for (weight, _), numbers in repeated.items():
+    for (weight, *_), numbers in repeated.items():
         if any(numbers[0] < writer < numbers[-1] for writer in uses.writers[weight.buffer]):
             continue
         packed = program.new_buffer(torch.float32, (ours.packed_floats(*weight.sizes),))

@@ -22,7 +22,6 @@ REWRITES: dict[str, Callable[[Program], Program]] = {
     "unfolded batch norm": unfold_frozen_batch_norms,
     "fused element-wise": fuse_pointwise,
 }
-WITHIN_LAYERS = ("channels_last",)  # These leave every operator with its layer, as a program spread over ranks needs.
 
 
 class Variant(NamedTuple):

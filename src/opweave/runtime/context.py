@@ -90,7 +90,10 @@ class StepContext:
     def exceed_memory(self, excess: str) -> None:
         if self.settings.strict:
             raise OpweaveError(f"{excess}. Raise memory_limit or use a smaller batch.")
-        self._warn_once("memory", f"{excess}. opweave will use no more than that.")
+        self.warn_of_memory(f"{excess}. opweave will use no more than that.")
+
+    def warn_of_memory(self, message: str) -> None:
+        self._warn_once("memory", message)
 
     def _warn_once(self, subject: str, message: str) -> None:
         if subject not in self.warned:

@@ -1,6 +1,7 @@
 """Accumulates gradients, and makes the updates that the scheduled program did not."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch.optim import Optimizer
@@ -69,12 +70,11 @@ def _step_without(optimizer: Optimizer, hidden: list[tuple[torch.Tensor, torch.T
             parameter.grad = gradient
 
 
-def kernel_update_of(view: OptimizerView, parameter: torch.Tensor, gradient: torch.Tensor) -> Update | None:
-    """None if the executor's kernel cannot make it."""
+def kernel_update_of(view: OptimizerView, parameter: torch.Tensor, gradient: torch.Tensor | None) -> Update | None:
+    """None if the executor's kernel cannot make it. A gradient still to come must have the parameter's layout."""
     is_plain = parameter.is_cpu and type(parameter) in (torch.Tensor, torch.nn.Parameter)
-    if not is_plain or gradient.layout is not torch.strided or type(gradient) is not torch.Tensor:
-        return None
-    if (update := checked_update_of(view, parameter, gradient)) is None:
+    is_unusual = gradient is not None and (gradient.layout is not torch.strided or type(gradient) is not torch.Tensor)
+    if not is_plain or is_unusual or (update := checked_update_of(view, parameter, gradient)) is None:
         return None
     layout = (parameter.dtype, parameter.shape, parameter.stride())
     alike = all(
@@ -85,13 +85,17 @@ def kernel_update_of(view: OptimizerView, parameter: torch.Tensor, gradient: tor
 
 def native_update(parameter: torch.Tensor, gradient: torch.Tensor, view: OptimizerView) -> Callable[[], None] | None:
     """The update by the executor's kernel, with the settings of `view` whenever it is made; None if it cannot."""
-    if (update := kernel_update_of(view, parameter, gradient)) is None:
-        return None
+    update = kernel_update_of(view, parameter, gradient)
+    return None if update is None else partial(_make_update, parameter, update, view, gradient)
 
-    def make_update() -> None:
-        torch.ops.opweave.update.default(
-            parameter.detach(), gradient, *update.state, view.settings[update.kind.group], update.kind.rule
-        )
-        torch.autograd.graph.increment_version(parameter)
 
-    return make_update
+def later_update(parameter: torch.Tensor, view: OptimizerView) -> Callable[[torch.Tensor], None] | None:
+    """The same, for a gradient that is given when the update is made."""
+    update = kernel_update_of(view, parameter, None)
+    return None if update is None else partial(_make_update, parameter, update, view)
+
+
+def _make_update(parameter: torch.Tensor, update: Update, view: OptimizerView, gradient: torch.Tensor) -> None:
+    settings = view.settings[update.kind.group]
+    torch.ops.opweave.update.default(parameter.detach(), gradient, *update.state, settings, update.kind.rule)
+    torch.autograd.graph.increment_version(parameter)

@@ -16,6 +16,7 @@ class Ledger:
         self.calls = self.setup_calls = 0
         self.setup_s = 0.0
         self.between_calls_s: deque[float] = deque(maxlen=32)
+        self.settled_calls_s: deque[float] = deque(maxlen=32)
         self.accounts: dict[tuple[str, Shapes | None], Account] = {}  # None stands for all other shapes.
         self.scheduled_fraction = 0.0  # Of the latest call that was not made only for comparison.
         self._ended = 0.0
@@ -43,6 +44,8 @@ class Ledger:
         if is_setup:
             self.setup_s += ended - began
             self.setup_calls += 1
+        else:
+            self.settled_calls_s.append(ended - began)
 
     def note_share(self, account: Account, scheduled_ops: int, eager_ops: int) -> None:
         self.scheduled_fraction = account.scheduled_fraction = scheduled_ops / max(scheduled_ops + eager_ops, 1)

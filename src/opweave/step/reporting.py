@@ -53,6 +53,7 @@ def step_report(summary: Summary, ledger: Ledger, schedule: str, settled: bool, 
     return replace(
         report,
         one_off_s=max(ledger.setup_s - ledger.setup_calls * report.eager_s, 0.0) if report.eager_s else None,
+        measured_step_s=median(ledger.settled_calls_s) if ledger.settled_calls_s else None,
         batch_size=ledger.batch_size,
         accumulate=ledger.accumulate,
         between_calls_s=median(ledger.between_calls_s) if ledger.between_calls_s else None,

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import optim
 
+from opweave.capture.optimizers import treats_elements_apart
 from opweave.capture.program import Ref
 from opweave.core.errors import OpweaveError
 from opweave.distributed.parameter_server.messages import Buffers, Settings, State
 from opweave.planners.parameter_server import spread_weights
+from opweave.runtime.comm.bucket import Stretch, elements_of
 from opweave.runtime.updates import parameters_of
 
-# These treat each element by itself, so they may be given a tensor in parts.
-_ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adamax, optim.NAdam)
-_ELEMENTWISE += (optim.RAdam, optim.Adadelta, optim.ASGD, optim.Rprop)  # type: ignore[assignment]
 _NUMBERS_AND_TEXT = (bool, int, float, str, type(None))
 _MEMBERS = ("params", "param_names")  # A group's other keys are its settings.
 
@@ -41,7 +40,7 @@ class Layout:
                 [parameter.numel() * (parameter.requires_grad == trained) for parameter in self.parameters],
                 [parameter.itemsize for parameter in self.parameters],
                 servers,
-                [type(owner) in _ELEMENTWISE for owner in self.owners],
+                list(map(treats_elements_apart, self.owners)),
             )
         self._first_groups = [dict(group) for group in self._groups()]
         self.parts_of: list[list[int]] = [[] for _ in self.parameters]
@@ -57,10 +56,7 @@ class Layout:
     def slice_of(self, tensor: torch.Tensor, number: int) -> torch.Tensor:
         """That part of a weight, or of a tensor shaped like it."""
         part = self.parts[number]
-        parameter = self.parameters[part.weight]
-        if tensor.stride() != parameter.stride():
-            tensor = torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach())
-        return tensor.detach().as_strided((part.stop - part.start,), (1,), tensor.storage_offset() + part.start)
+        return elements_of(tensor, Stretch(self.parameters[part.weight], part.start, part.stop))
 
     def weights_of(self, number: int) -> torch.Tensor:
         return self.slice_of(self.parameters[self.parts[number].weight], number)

@@ -11,19 +11,23 @@ import torch
 from opweave.capture.recording import Capture
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Weight
+from opweave.core.rank_check import check_rank_plan
+from opweave.core.rank_plan import Kind, RankAction
 from opweave.distributed.buffers import buffers_affecting_results
-from opweave.distributed.overlap import Overlap, weights_in
+from opweave.distributed.interpreter import Finish
+from opweave.distributed.overlap import Overlap, OverlappedCall, inputs_among, weights_in
 from opweave.distributed.parameter_server.member import Member
 from opweave.distributed.parameter_server.messages import Buffers, Close, Fetch, Pull, Push, Stop, Updated
 from opweave.distributed.parameter_server.server import CHANGED_ON_WORKER, silence
 from opweave.distributed.parameter_server.turns import PullTimer
 from opweave.distributed.ranks import Setup
 from opweave.distributed.strategies import ParameterServer
-from opweave.planners.data_parallel import BucketPlan, gradient_buckets
-from opweave.planners.parameter_server import MOST_PIECES, forward_pieces, pull_order
+from opweave.planners.parameter_server import pull_order
+from opweave.planners.replica_plan import LOSS
+from opweave.planners.worker_plan import PULL, PUSH, plan_worker, pulls
 from opweave.runtime.comm.bucket import SPARSE_REFUSED
 from opweave.runtime.comm.channel import Channel, ChannelDownError
-from opweave.runtime.comm.peers import Peers, Work
+from opweave.runtime.comm.peers import Peers
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.errors import preparing
 from opweave.runtime.runner import Applied, StepOutcome, StepRequest
@@ -37,11 +41,11 @@ class Worker(Member):
         self._order = list(range(len(self._parameters)))[:: -1 if strategy.order == "reverse" else 1]
         self._trained: set[int] = set()  # At any time so far.
         self._targets: list[torch.Tensor] = []  # By part.
-        self._arriving: dict[int, list[tuple[Channel, Work]]] = {}  # By weight.
-        self._overlaps: weakref.WeakKeyDictionary[CpuRunner, tuple[Hashable, Overlap, BucketPlan]]
+        self._arriving: list[RankAction] = []
+        self._overlaps: weakref.WeakKeyDictionary[CpuRunner, tuple[Hashable, Overlap]]
         self._overlaps = weakref.WeakKeyDictionary()
         self._has_pulled = self._has_pushed = self._pushes_early = self._is_planned = self._settled = False
-        self._is_whole, self._calls_settled, self._waited = True, 0, 0
+        self._is_whole, self._calls_settled = True, 0
         self._took_s: list[float | None] = [None] * len(self.channels)
         self._asked_at = self._pulled_at = self._bytes_per_s = 0.0
 
@@ -100,19 +104,26 @@ class Worker(Member):
             optimizer.state.clear()
         self._trained.update(number for number, parameter in enumerate(self._parameters) if parameter.requires_grad)
         wanted, buffers = [number for number in self._order if number in self._trained], self._buffers_to_share()
-        self._has_pulled, self._is_whole, self._waited, self._asked_at = True, False, 0, time.perf_counter()
+        self._has_pulled, self._is_whole, self._asked_at = True, False, time.perf_counter()
         for server, (channel, parts) in enumerate(zip(self.channels, self._by_server(wanted), strict=True)):
             channel.send(Pull(parts, changed, None if server else buffers, self._took_s[server]))
-        for number in wanted:
-            channels = [(self.channels[layout.parts[part].server], part) for part in layout.parts_of[number]]
-            self._arriving[number] = [
-                (channel, channel.start_receive(self._targets[part], part)) for channel, part in channels
-            ]
+        self._arriving = pulls(wanted, [parameter.nbytes for parameter in self._parameters])
+        self.interpreter.perform(self._arriving, {PULL: self._start_pull})
         self._took_s = PullTimer(self.channels, len(layout.parts), self._asked_at).took_s
         torch.autograd.graph.increment_version([self._parameters[number] for number in wanted])
         self.stamp = layout.stamp()
         if buffers == {}:
             layout.load_buffers(self._answer_of(self.channels[0]))
+
+    def _start_pull(self, number: int) -> Finish:
+        channels = [(self.channels[self.layout.parts[part].server], part) for part in self.layout.parts_of[number]]
+        arrivals = [(channel, channel.start_receive(self._targets[part], part)) for channel, part in channels]
+
+        def finish() -> None:
+            for channel, arrival in arrivals:
+                channel.wait(arrival)
+
+        return finish
 
     def _buffers_to_share(self) -> Buffers | None:
         """As under DDP, a synchronous step starts from the first worker's buffers."""
@@ -135,16 +146,11 @@ class Worker(Member):
 
     def catch_up(self) -> None:
         if self._arriving:
-            size_bytes = sum(self._parameters[number].nbytes for number in self._arriving)
-            self._wait_for(len(self._order))
+            size_bytes = sum(pull.size_bytes for pull in self._arriving)
+            self.interpreter.perform([pull.wait() for pull in self._arriving], {})
+            self._arriving = []
             self._pulled_at = time.perf_counter()
             self._bytes_per_s = max(self._bytes_per_s, size_bytes / (self._pulled_at - self._asked_at))
-
-    def _wait_for(self, count: int) -> None:
-        for number in self._order[self._waited : count]:
-            for channel, arrival in self._arriving.pop(number, ()):
-                channel.wait(arrival)
-        self._waited = max(self._waited, count)
 
     def run_in_pieces(
         self, runner: CpuRunner, capture: Capture, inputs: Sequence[torch.Tensor]
@@ -152,19 +158,22 @@ class Worker(Member):
         if capture.has_sparse_gradients:
             return None
         numbers = {at: self._numbers[id(item)] for at, item in enumerate(inputs) if id(item) in self._numbers}
-        overlap, exchange = self._overlap(runner, capture, numbers)
-        if not self._pushes_early:
-            return overlap.run(inputs, self.span, self._wait_for, self.catch_up, lambda _: None)
-        made = {numbers.get(at) for at, _ in capture.gradients}
-        buckets = [
-            [number for number in bucket if number in made or self._parameters[number].grad is not None]
-            for bucket in exchange.buckets
-        ]
-        self._announce([number for bucket in buckets for number in bucket])
-        return overlap.run(inputs, self.span, self._wait_for, self.catch_up, lambda at: self._push(buckets[at]))
+        overlap, made = self._overlap(runner, capture, numbers), {numbers.get(at) for at, _ in capture.gradients}
+
+        def has_gradient(number: int) -> bool:
+            return self._pushes_early and (number in made or self._parameters[number].grad is not None)
+
+        buckets = [action.subject for action in overlap.actions if action.kind is Kind.SEND]
+        pushed = {bucket: list(filter(has_gradient, bucket)) for bucket in buckets}
+        if self._pushes_early:
+            self._announce([number for bucket in pushed.values() for number in bucket])
+        call = OverlappedCall(overlap, inputs)
+        work = {**call.work, LOSS: lambda _: self.catch_up(), PUSH: lambda bucket: self._push(pushed[bucket])}
+        self.interpreter.perform(overlap.actions, work)
+        return call.outputs()
 
     @preparing()
-    def _overlap(self, runner: CpuRunner, capture: Capture, numbers: dict[int, int]) -> tuple[Overlap, BucketPlan]:
+    def _overlap(self, runner: CpuRunner, capture: Capture, numbers: dict[int, int]) -> Overlap:
         key = tuple(numbers.items())
         if runner not in self._overlaps or self._overlaps[runner][0] != key:
             profiled = runner.profiled()
@@ -172,12 +181,12 @@ class Worker(Member):
             graph, seconds, weights = profiled.graph, profiled.seconds, weights_in(profiled, capture, numbers, sizes)
             if not self._is_planned:
                 self._order = pull_order(self.strategy.order, graph, seconds, weights, self._bytes_per_s or 1e9)
-                self._is_planned, self._waited = True, 0
-            buckets = gradient_buckets(graph, seconds, weights, MOST_PIECES)
-            exchange = BucketPlan(buckets, tuple(range(len(buckets))))
-            forward = forward_pieces(graph, seconds, weights, self._order)
-            self._overlaps[runner] = key, Overlap(profiled, capture, numbers, weights, forward, exchange), exchange
-        return self._overlaps[runner][1:]
+                self._is_planned = True
+            check_rank_plan(plan := plan_worker(graph, seconds, weights, self._order))
+            actions = plan.actions[0][len(self._order) :]  # The pulls have started before the program was found.
+            gradients = inputs_among(numbers, (action.subject for action in actions if action.kind is Kind.SEND))
+            self._overlaps[runner] = key, Overlap(profiled, capture, actions, gradients)
+        return self._overlaps[runner][1]
 
     def _announce(self, weights: list[int]) -> None:
         settings = self.layout.settings()
@@ -203,8 +212,7 @@ class Worker(Member):
             weights = [number for number, parameter in enumerate(self._parameters) if parameter.grad is not None]
             self._announce(weights)
             self._push(weights)
-        with self.span("pushes and updates", "update"):
-            answers: list[Updated] = [self._answer_of(channel) for channel in self.channels]
+        answers: list[Updated] = [self._answer_of(channel) for channel in self.channels]
         for channel in self.channels:
             channel.finish_sending()
         self.staleness.add(sum(answer.staleness for answer in answers) / len(answers))

@@ -1,15 +1,23 @@
 """Several parameters' gradients, on their way to becoming the mean over all ranks."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
 from opweave.capture.program import Ref, row_major
 from opweave.core.errors import OpweaveError
-from opweave.runtime.comm.peers import Peers
+from opweave.runtime.comm.collectives import Collectives
 
 SPARSE_REFUSED = "has sparse gradients, which the parallel strategies do not take. Use sparse=False"
+
+
+class Stretch(NamedTuple):
+    """Of a parameter's elements, as they lie in its gradient's memory."""
+
+    parameter: torch.Tensor
+    start: int
+    stop: int
 
 
 def gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
@@ -18,39 +26,52 @@ def gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
     return row_major(parameter.shape)
 
 
-class Bucket:
-    """It takes the gradients from the parameters, and starts their all-reduce.
+def elements_of(tensor: torch.Tensor, stretch: Stretch) -> torch.Tensor:
+    """`tensor` has the parameter's shape. This is a view of it if it has the gradient's strides."""
+    parameter, start, stop = stretch
+    tensor = tensor.detach()
+    if tensor.stride() != (strides := gradient_strides(parameter)):
+        is_alike = Ref.like(tensor, 0).has_strides(strides)
+        tensor = tensor if is_alike else tensor.new_empty_strided(parameter.shape, strides).copy_(tensor)
+    return tensor.as_strided((stop - start,), (1,), tensor.storage_offset() + start)
 
-    A rank without a gradient adds zeros. A flag for each parameter tells if any rank had one, since otherwise it must
+
+class Bucket:
+    """It takes the gradients from the parameters, and starts their reduction.
+
+    A rank without a gradient adds zeros. A flag for each stretch tells if any rank had one, since otherwise it must
     stay None, as under DDP with `find_unused_parameters`.
     """
 
-    def __init__(self, parameters: Sequence[torch.Tensor], peers: Peers, recycled: bool) -> None:
-        self.parameters, self._peers = parameters, peers
-        first, starts = parameters[0], [0, *accumulate(parameter.numel() for parameter in parameters)]
-        count = starts[-1] + len(parameters)
-        if recycled and first.is_cpu:
-            flat = torch.ops.opweave.recycled_bytes(count * first.itemsize).view(first.dtype)
-        else:
-            flat = first.new_empty(count)
-        self.gradients = [
-            flat.as_strided(parameter.shape, gradient_strides(parameter), start)
-            for parameter, start in zip(parameters, starts, strict=False)
-        ]
-        self._had = [parameter.grad is not None for parameter in parameters]
-        for parameter, share in zip(parameters, self.gradients, strict=True):
-            if (gradient := parameter.grad) is None:
-                share.zero_()
-            elif gradient.layout is not torch.strided:
-                raise OpweaveError(f"A parameter of shape {tuple(parameter.shape)} {SPARSE_REFUSED}.")
-            else:
-                torch.mul(gradient.detach(), 1 / peers.size, out=share)
+    def __init__(self, like: torch.Tensor, shares: Sequence[Sequence[Stretch]], collectives: Collectives) -> None:
+        """`shares` has what each rank is to get; or one list, which all get."""
+        peers = collectives.peers
+        counts = [sum(stop - start + 1 for _, start, stop in share) for share in shares]
+        flat, filled = collectives.space(like, sum(counts)), 0
+        for share in shares:
+            for stretch in share:
+                target = flat[filled : (filled := filled + stretch.stop - stretch.start)]
+                if (gradient := stretch.parameter.grad) is None:
+                    target.zero_()
+                elif gradient.layout is not torch.strided:
+                    raise OpweaveError(f"A parameter of shape {tuple(gradient.shape)} {SPARSE_REFUSED}.")
+                else:
+                    torch.mul(elements_of(gradient, stretch), 1 / peers.size, out=target)
+            flags = torch.tensor([parameter.grad is not None for parameter, _, _ in share], device="cpu")
+            flat[filled : (filled := filled + len(share))].copy_(flags)
+        self.own = shares[peers.rank % len(shares)]
+        self.has_all = all(parameter.grad is not None for parameter, _, _ in self.own)
+        for share in shares:
+            for parameter, _, _ in share:
                 parameter.grad = None
-        self._flags = flat[starts[-1] :].copy_(torch.tensor(self._had, device="cpu"))
-        self._work = peers.start_sum(flat)
+        is_shared = len(shares) == 1
+        self._result = collectives.start_sum(flat) if is_shared else collectives.start_sum_of_share(flat, counts)
+        self._means: list[torch.Tensor | None] | None = None
 
     def means(self) -> list[torch.Tensor | None]:
-        """Waits for them."""
-        self._peers.wait(self._work)
-        used = self._had if all(self._had) else self._flags.tolist()
-        return [gradient if anywhere else None for gradient, anywhere in zip(self.gradients, used, strict=True)]
+        """Waits for them. Each is flat."""
+        if self._means is None:
+            *parts, flags = self._result().split([*(stop - start for _, start, stop in self.own), len(self.own)])
+            used = [True] * len(parts) if self.has_all else flags.tolist()
+            self._means = [part if anywhere else None for part, anywhere in zip(parts, used, strict=True)]
+        return self._means

@@ -14,6 +14,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from opweave.runtime.comm.board import Boards
+
 _UNUSED_TAG = 2**31 - 1
 _ANSWER_S, _VERDICT_S = 3.0, 10.0  # How long to wait for the other ranks' word, and for any verdict.
 
@@ -22,6 +24,7 @@ class Faults:
     def __init__(self, groups: Sequence[dist.ProcessGroup], lifeline: dist.ProcessGroup, timeout_s: float) -> None:
         """Nothing is ever received on `lifeline`, so its connections close only when a process ends."""
         self._groups, self._lifeline, self._timeout_s = groups, lifeline, timeout_s
+        self.boards: Boards | None = None
         self._store = lifeline.get_group_store()
         self._rank, self._size = lifeline.rank(), lifeline.size()
         self._others = [rank for rank in range(self._size) if rank != self._rank]
@@ -84,6 +87,8 @@ class Faults:
         return False
 
     def _hang_up(self) -> None:
+        if self.boards:
+            self.boards.hang_up()
         for group in self._groups:
             hang_up(group)
 

@@ -8,6 +8,7 @@ from statistics import median
 import torch
 
 from opweave.core.cluster import Link
+from opweave.runtime.comm.collectives import Collectives
 from opweave.runtime.comm.peers import Peers
 
 _SMALL, _LEAST_LARGE, _MOST_LARGE = 2**8, 2**18, 2**22  # Bytes.
@@ -15,9 +16,18 @@ _REPEATS = 3
 _TAG = 2
 
 
-def measure_all_reduce(peers: Peers, typical_bytes: int, threads: int) -> tuple[Link, Link]:
+def measure_all_reduce(collectives: Collectives, typical_bytes: int, threads: int) -> tuple[Link, Link]:
     """Its time on the clock, and the time that it takes from computing: none if this host has cores to spare."""
-    clock, processor = _measure(peers, lambda tensor: peers.wait(peers.start_sum(tensor)), typical_bytes)
+    peers = collectives.peers
+
+    def all_reduce(tensor: torch.Tensor) -> None:
+        collectives.begin_round()
+        space = collectives.space(tensor, len(tensor))
+        collectives.start_sum(space.zero_())()
+
+    clock, processor = _measure(peers, all_reduce, typical_bytes)
+    if peers.boards:  # The rank does the sum itself.
+        return Link(), clock
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     crowded = cores <= threads * int(os.environ.get("LOCAL_WORLD_SIZE", peers.size))
     return clock, processor if crowded else Link()

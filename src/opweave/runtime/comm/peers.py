@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from opweave.core.errors import OpweaveError
+from opweave.runtime.comm.board import Boards, share_boards
 from opweave.runtime.comm.faults import Faults, raised
 
 Shared = TypeVar("Shared")
@@ -32,6 +33,8 @@ class Peers:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         self.failure: str | None = None
+        self.boards: Boards | None = None
+        self._timeout_s = timeout_s
         try:
             if _default_group_serves_cpus():  # It fails at once if a rank is already dead; making a group would wait.
                 dist.all_reduce(torch.zeros(1, device="cpu"))
@@ -45,6 +48,11 @@ class Peers:
             ) from error
         self._groups = [self.control, self.bulk, lifeline]
         self._faults = Faults(self._groups[:2], lifeline, timeout_s)
+
+    def share_memory(self, space_bytes: int, is_able: bool) -> None:
+        """Every rank calls it. If all are on one machine, they then have `boards`."""
+        self.boards = share_boards(self.gathered, self.rank, space_bytes, is_able, self._timeout_s)
+        self._faults.boards = self.boards
 
     @property
     def connected(self) -> bool:
@@ -85,15 +93,14 @@ class Peers:
             for group in self._groups:
                 dist.destroy_process_group(group)
         self._groups = []
+        if self.boards:
+            self.boards.close()
+        self.boards = None
 
     def wait(self, *works: Work) -> None:
         with self.communicating():
             for work in works:
                 work.wait()
-
-    def start_sum(self, tensor: torch.Tensor) -> Work:
-        with self.communicating():
-            return self.bulk.allreduce([tensor])
 
     def start_send(self, tensor: torch.Tensor, rank: int, tag: int) -> Work:
         with self.communicating():

@@ -1,6 +1,8 @@
 """Before ranks exchange anything, each says what it is about to do. A difference is then an error and not a hang."""
 
 import zlib
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -34,30 +36,45 @@ class RollCall:
         """
         self._peers, self._complaint = peers, content[1]
         self._own = [doing, calls, content[0], vote]
-        own = torch.tensor(self._own, dtype=torch.int64, device="cpu")
-        self._answers = own.repeat(peers.size, 1)
-        self._awaited: dict[int, Work] = {}
+        self._votes = [vote]
+        self._unconfirmed = dict.fromkeys(peers.others)
         self._sends: list[Work] = []
+        self._answer_of: Callable[[int], list[int]]
+        if peers.boards:
+            self._answer_of = partial(peers.boards.answer_of, roll=peers.boards.answer_roll(self._own))
+        else:
+            self._answer_of = self._over_the_network(pairwise)
+
+    def _over_the_network(self, pairwise: bool) -> Callable[[int], list[int]]:
+        peers, own = self._peers, torch.tensor(self._own, dtype=torch.int64, device="cpu")
+        answers, awaited = own.repeat(peers.size, 1), {}
         if pairwise:
-            self._awaited = {rank: peers.start_receive(self._answers[rank], rank, _TAG) for rank in peers.others}
+            awaited = {rank: peers.start_receive(answers[rank], rank, _TAG) for rank in peers.others}
             self._sends = [peers.start_send(own, rank, _TAG) for rank in peers.others]
         elif peers.others:
             with peers.communicating():
-                work = dist.all_gather(list(self._answers), own, peers.control, async_op=True)
-            self._awaited = dict.fromkeys(peers.others, work)
+                awaited = dict.fromkeys(peers.others, dist.all_gather(list(answers), own, peers.control, async_op=True))
+
+        def answer_of(rank: int) -> list[int]:
+            awaited[rank].wait()
+            return answers[rank].tolist()
+
+        return answer_of
 
     def confirm(self, rank: int | None = None) -> None:
         """Wait for that rank's answer, or for all."""
-        for other in list(self._awaited) if rank is None else (rank,):
-            if (work := self._awaited.pop(other, None)) is not None:
-                self._peers.wait(work)
-                self._compare(other, self._answers[other].tolist())
+        for other in list(self._unconfirmed) if rank is None else self._unconfirmed.keys() & {rank}:
+            del self._unconfirmed[other]
+            with self._peers.communicating():
+                answer = self._answer_of(other)
+            self._compare(other, answer)
+            self._votes.append(bool(answer[3]))
         while rank is None and self._sends:
             self._peers.wait(self._sends.pop())
 
     def all_voted(self) -> bool:
         self.confirm()
-        return bool(self._answers[:, 3].all())
+        return all(self._votes)
 
     def _compare(self, other: int, answer: list[int]) -> None:
         if answer[:3] == self._own[:3]:

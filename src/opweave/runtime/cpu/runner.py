@@ -1,7 +1,7 @@
 """Runs a program on the native executor, under whichever plan its search asks for."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -19,7 +19,6 @@ from opweave.core.plan import Plan
 from opweave.core.timeline import Sample, Timeline
 from opweave.machine.heap import release_malloc_memory
 from opweave.reports.run import Run
-from opweave.rewrites.variants import REWRITES
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram, release_recycled_memory
 from opweave.runtime.cpu.pieces import ProfiledProgram
@@ -57,13 +56,12 @@ class CpuRunner(Runner):
         context: StepContext,
         operands: Sequence[torch.Tensor] | None,
         gate: tuple[int, int] | None = None,
-        rewrites: Collection[str] = REWRITES,
     ) -> None:
         """`operands` are the inputs for the self-check, which may raise `DryRunError`; None puts the check off.
 
         With `gate`, the counts of the graph's inputs and outputs, forward and backward are separate parts.
         """
-        self.variants = TrustedVariants(program, context, operands, rewrites, gate_backward=gate is not None)
+        self.variants = TrustedVariants(program, context, operands, gate_backward=gate is not None)
         graphs, settings = self.variants.graphs, context.settings
         self.request = Request(
             graphs, context.topology, settings.schedule, settings.memory_limit_bytes, context.races_eager

@@ -9,7 +9,7 @@ from opweave.capture.dependencies import graph_of, with_gate
 from opweave.capture.program import Program
 from opweave.machine.heap import release_malloc_memory
 from opweave.rewrites.selfcheck.dry_run import DryRunError
-from opweave.rewrites.variants import Variant
+from opweave.rewrites.variants import REWRITES, Variant
 from opweave.runtime.context import StepContext
 from opweave.runtime.errors import preparing
 
@@ -25,12 +25,11 @@ class TrustedVariants:
         program: Program,
         context: StepContext,
         operands: Sequence[torch.Tensor] | None,
-        rewrites: Collection[str],
         gate_backward: bool,
     ) -> None:
         """`operands` are the inputs for the self-check, which may raise `DryRunError`; None puts the check off."""
         self._program, self._check, self._gate_backward = program, context.self_check, gate_backward
-        self._allowed = () if torch.are_deterministic_algorithms_enabled() else rewrites
+        self._allowed: Collection[str] = () if torch.are_deterministic_algorithms_enabled() else REWRITES
         self._calls, self._is_checked = 0, False
         self._prepare(operands)
         needed_bytes = self.graphs[0].ordinary_peak_bytes

@@ -3,6 +3,7 @@
 
 #include "operators/conditions.h"
 #include "operators/convolutions.h"
+#include "operators/counters.h"
 #include "operators/normalisation.h"
 #include "operators/pointwise.h"
 #include "operators/products.h"
@@ -41,6 +42,8 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("set_random_state", set_random_state);
   library.impl("require", require);
   library.impl("gate", gate);
+  library.impl("raise_counter", raise_counter);
+  library.impl("await_counter", await_counter);
 }
 
 }  // namespace opweave

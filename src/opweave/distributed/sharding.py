@@ -1,0 +1,204 @@
+"""`shard_optimizer`: each rank keeps the state of its share of the weights, updates that, and sends it on."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from opweave.capture.optimizers import OptimizerView, mark_stepped, treats_elements_apart
+from opweave.core.errors import OpweaveError
+from opweave.distributed.averaging import Averaging
+from opweave.distributed.interpreter import Finish
+from opweave.distributed.state_gathering import State, gathered_states
+from opweave.planners.data_parallel import BucketPlan
+from opweave.planners.parameter_server import spread_weights
+from opweave.runtime.comm.bucket import Stretch, elements_of, gradient_strides
+from opweave.runtime.comm.collectives import Collectives
+from opweave.runtime.comm.peers import Peers
+from opweave.runtime.updates import native_update, parameters_of, update_remaining
+
+_GRADIENT = "\0gradient"  # It is gathered like a part of the state.
+
+
+class OptimizerShare:
+    """Between updates the optimizers list their own parameters, and have no state for those that are shared out."""
+
+    def __init__(self, peers: Peers, parameters: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]) -> None:
+        self._peers, self.optimizers = peers, optimizers
+        self._owners = {parameter: optimizer for optimizer in optimizers for parameter in parameters_of([optimizer])}
+        for parameter in parameters:
+            if parameter.stride() != gradient_strides(parameter):
+                raise OpweaveError(
+                    f"shard_optimizer needs dense parameters; one of shape {tuple(parameter.shape)} is not."
+                )
+        may_split = [treats_elements_apart(self._owners.get(parameter)) for parameter in parameters]
+        sizes = [parameter.numel() for parameter in parameters], [parameter.itemsize for parameter in parameters]
+        self.parts = [
+            (rank, Stretch(parameters[number], start, stop))
+            for number, rank, start, stop in spread_weights(*sizes, peers.size, may_split)
+        ]
+        self.parts_of: dict[torch.Tensor, list[tuple[int, Stretch]]] = defaultdict(list)
+        for part in self.parts:
+            self.parts_of[part[1].parameter].append(part)
+        self._own = {
+            stretch.parameter: number for number, (rank, stretch) in enumerate(self.parts) if rank == peers.rank
+        }
+        self.tensors: dict[torch.Tensor, torch.Tensor] = {}  # By parameter: what its optimizer updates on this rank.
+        self._states: dict[int, State] = {}  # By part, as is the next.
+        self._gradients: dict[int, torch.Tensor] = {}
+        self.is_whole = True
+
+    def _stretch_of(self, parameter: torch.Tensor) -> Stretch:
+        return self.parts[self._own[parameter]][1]
+
+    def _is_split(self, parameter: torch.Tensor) -> bool:
+        return len(self.parts_of[parameter]) > 1
+
+    def _share_out(self) -> None:
+        self.is_whole = False
+        for parameter in self.parts_of.keys() & self._owners.keys():
+            state = self._owners[parameter].state.pop(parameter, {})
+            if parameter in self._own:
+                self._states[self._own[parameter]] = {key: self._cut(value, parameter) for key, value in state.items()}
+
+    def _cut(self, value: Any, parameter: torch.Tensor) -> Any:
+        is_per_element = torch.is_tensor(value) and value.dim() and self._is_split(parameter)
+        return elements_of(value, self._stretch_of(parameter)).clone() if is_per_element else value
+
+    @contextmanager
+    def in_optimizers(self) -> Iterator[None]:
+        """Meanwhile they list this rank's `tensors` instead. A parameter that is not shared out stays."""
+        if self.is_whole:
+            self._share_out()
+        self.tensors = {
+            parameter: torch.nn.Parameter(elements_of(parameter, self._stretch_of(parameter)))
+            if self._is_split(parameter)
+            else parameter
+            for parameter in self._own
+            if parameter in self._owners
+        }
+        groups = [(group, group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
+        for group, members in groups:
+            group["params"] = [
+                self.tensors.get(item, item) for item in members if item in self.tensors or item not in self.parts_of
+            ]
+        for parameter, tensor in self.tensors.items():
+            self._owners[parameter].state[tensor] = self._states[self._own[parameter]]
+        try:
+            yield
+        finally:
+            for group, members in groups:
+                group["params"] = members
+            for parameter, tensor in self.tensors.items():
+                self._states[self._own[parameter]] = self._owners[parameter].state.pop(tensor, {})
+                tensor.grad = None
+
+    def keep_gradient(self, parameter: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
+        """Returns it in the shape of what the optimizer updates."""
+        gradient = mean if self._is_split(parameter) else mean.as_strided(parameter.shape, parameter.stride())
+        self._gradients[self._own[parameter]] = gradient
+        return gradient
+
+    def drop_gradients(self) -> None:
+        self._gradients.clear()
+
+    def gather(self, with_gradients: bool) -> None:
+        """Every rank calls it."""
+        if self.is_whole:
+            return
+        own = {number: dict(self._states.get(number, {})) for number in self._own.values()}
+        for number, gradient in self._gradients.items() if with_gradients else ():
+            own[number][_GRADIENT] = gradient
+        for parameter, state in gathered_states(self._peers, self.parts, own).items():
+            if _GRADIENT in state:
+                parameter.grad = state.pop(_GRADIENT)
+            if state:
+                self._owners[parameter].state[parameter] = state
+        self._states, self._gradients, self.tensors, self.is_whole = {}, {}, {}, True
+
+
+class ShardedUpdate(Averaging):
+    """Its updates need `share.in_optimizers()`."""
+
+    def __init__(
+        self, collectives: Collectives, parameters: Sequence[torch.Tensor], exchange: BucketPlan, share: OptimizerShare
+    ) -> None:
+        super().__init__(collectives, parameters, exchange)
+        self._share = share
+        self._shares: list[list[list[Stretch]]] = []  # By bucket and rank.
+        self._view: OptimizerView | None = None
+        self._max_norm: float | None = None
+        self._has_kernel = False
+        self.grad_norm: torch.Tensor | None = None
+
+    def _shares_of(self, members: Sequence[torch.Tensor]) -> list[list[Stretch]]:
+        self._shares.append([[] for _ in range(self._collectives.peers.size)])
+        for parameter in members:
+            for rank, stretch in self._share.parts_of.get(parameter, ()):
+                self._shares[-1][rank].append(stretch)
+        return self._shares[-1]
+
+    def prepare(self, max_norm: float | None, has_kernel: bool) -> bool:
+        """Returns whether each bucket can be updated as it arrives."""
+        optimizers, self._max_norm, self._has_kernel = self._share.optimizers, max_norm, has_kernel
+        view = OptimizerView(optimizers)
+        is_native = has_kernel and max_norm is None and view.are_all_native
+        tensors = self._share.tensors.values()
+        if is_native and all(tensor.is_cpu and view.update_of(tensor) for tensor in tensors):
+            self._view = view if all(parameter.grad is None for parameter in parameters_of(optimizers)) else None
+        return self._view is not None
+
+    def update(self, position: int) -> None:
+        bucket, share = self.buckets[position], self._share
+        assert bucket is not None
+        for (parameter, _, _), mean in zip(bucket.own, bucket.means(), strict=True):
+            if mean is not None:
+                gradient = share.keep_gradient(parameter, mean)
+                if parameter in share.tensors:
+                    self._apply(share.tensors[parameter], gradient)
+        self.buckets[position] = None
+        is_last = position == len(self.buckets) - 1
+        if is_last and self._view:
+            for optimizer in share.optimizers:
+                mark_stepped(optimizer)
+        elif is_last:
+            self._clip()
+            update_remaining(share.optimizers, (), self._has_kernel)
+
+    def _apply(self, tensor: torch.Tensor, gradient: torch.Tensor) -> None:
+        if self._view and (update := native_update(tensor, gradient, self._view)):
+            update()
+            return
+        tensor.grad = gradient
+        if self._view:  # The kernel has refused this one after all, and its bucket is about to be gathered.
+            update_remaining(self._share.optimizers, (), native=False)
+            tensor.grad = None
+
+    def _clip(self) -> None:
+        if self._max_norm is None:
+            return
+        tensors, shared = parameters_of(self._share.optimizers), set(self._share.tensors.values())
+        parts = [tensor.grad for tensor in tensors if tensor.grad is not None and tensor in shared]
+        private = [tensor.grad for tensor in tensors if tensor.grad is not None and tensor not in shared]
+        (squares,) = self._collectives.peers.summed([float(torch.nn.utils.get_total_norm(parts)) ** 2])
+        norm = (squares + float(torch.nn.utils.get_total_norm(private)) ** 2) ** 0.5
+        self.grad_norm = self._parameters[0].new_tensor(norm)
+        torch.nn.utils.clip_grads_with_norm_(tensors, self._max_norm, self.grad_norm)
+
+    def start_gather(self, position: int) -> Finish:
+        shares, rank = self._shares[position], self._collectives.peers.rank
+        members = [self._parameters[number] for number in self.exchange.buckets[position]]
+        counts = [sum(stop - start for _, start, stop in share) for share in shares]
+        own = self._collectives.space(members[0], counts[rank], max(counts))
+        if shares[rank]:
+            torch.cat([elements_of(stretch.parameter, stretch) for stretch in shares[rank]], out=own)
+
+        def deliver(other: int, flat: torch.Tensor) -> None:
+            parts = flat.split([stop - start for _, start, stop in shares[other]]) if shares[other] else ()
+            for stretch, part in zip(shares[other], parts, strict=True):
+                elements_of(stretch.parameter, stretch).copy_(part)
+
+        return self._collectives.start_gather(own, counts, deliver)

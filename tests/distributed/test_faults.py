@@ -16,12 +16,15 @@ from opweave import DataParallel, ModelParallel, Pipeline
 STRATEGIES = {
     "data": DataParallel(),
     "deferred": DataParallel(defer_updates=True),
+    "sharded": DataParallel(shard_optimizer=True),
+    "over gloo": DataParallel(),
     "pipeline": Pipeline(2, "1f1b"),
     "model": ModelParallel("hash"),
 }
 
 
 def train_until_fault(rank, strategy, fault, culprit, timeout_s=600):
+    os.environ["OPWEAVE_SHARED_MEMORY"] = "0" if strategy == "over gloo" else "1"
     ours, generator = Training(PartlyUsed().double()), torch.Generator().manual_seed(0)
     step = opweave.TrainStep(ours.model, ours.optimizer, classify, parallel=STRATEGIES[strategy], timeout_s=timeout_s)
     for call in range(12):
@@ -50,7 +53,10 @@ def errors_of_others(culprit, *args, size=3, waits=False):
     return errors
 
 
-@pytest.mark.parametrize(("strategy", "culprit"), [("data", 0), ("deferred", 2), ("pipeline", 1), ("model", 2)])
+@pytest.mark.parametrize(
+    ("strategy", "culprit"),
+    [("data", 0), ("deferred", 2), ("sharded", 1), ("over gloo", 1), ("pipeline", 1), ("model", 2)],
+)
 def test_a_killed_rank_is_named(strategy, culprit):
     for error in errors_of_others(culprit, strategy, "SIGKILL", culprit):
         assert f"because rank {culprit} died" in error

@@ -53,9 +53,10 @@ class RelayPlan:
     @cached_property
     def step_s(self) -> float:
         """Simulated, with the updates."""
-        calls = []
-        for own, size_bytes in zip(self.plan.actions, self._weights_bytes, strict=True):
-            update = RankAction(Kind.RUN, UPDATE, seconds=Overheads().update_s_per_byte * size_bytes)
+        calls, overheads = [], Overheads()
+        for own, sizes_bytes in zip(self.plan.actions, self._weights_bytes, strict=True):
+            update_s = overheads.update_s_per_byte * sum(sizes_bytes) + overheads.weight_s * len(sizes_bytes)
+            update = RankAction(Kind.RUN, UPDATE, seconds=update_s)
             calls.append([RankAction(Kind.RUN, CALL), *own, update] * _SIMULATED_CALLS)
         rows = rows_of(replace(self.plan, actions=calls), self._link, Link())
         return period_s(rows, (), [number for number, row in enumerate(rows) if (row.name, row.lane) == (UPDATE, 0)])

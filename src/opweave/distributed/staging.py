@@ -80,11 +80,12 @@ class Staged:
             if ranks[piece] == rank:
                 self.gradients.setdefault(piece, []).append((position, ref))
                 self.held[whole.final[ref.buffer]] += 1
-        self.weights_bytes, self.resident_bytes = [0] * size, [0] * size  # By rank. The first are those it trains.
+        self.weights_bytes: list[list[int]] = [[] for _ in range(size)]  # By rank: each one that it trains.
+        self.resident_bytes = [0] * size
         for position, ref in enumerate(program.inputs):
             is_trained = position in self.contributors
             for user in self.users[position]:
-                self.weights_bytes[user] += ref.extent_bytes * is_trained
+                self.weights_bytes[user] += [ref.extent_bytes] * is_trained
                 self.resident_bytes[user] += ref.extent_bytes * (COPIES_OF_A_WEIGHT if is_trained else 1)
         self.in_parts = {
             position for position, count in Counter(position for position, _ in parts).items() if count > 1

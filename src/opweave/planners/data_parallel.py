@@ -188,7 +188,7 @@ def _peak_bytes(graph: Graph, groups: list[list[int]]) -> int:
 def actions_for(
     exchange: BucketPlan, weights: Sequence[Weight], deferred: bool, shards: int = 0, overheads: Overheads | None = None
 ) -> ReplicaActions:
-    sizes_bytes = [sum(weights[number].size_bytes for number in bucket) for bucket in exchange.buckets]
+    sizes_bytes = [[weights[number].size_bytes for number in bucket] for bucket in exchange.buckets]
     return ReplicaActions(sizes_bytes, deferred, shards, overheads or Overheads())
 
 

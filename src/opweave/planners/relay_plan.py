@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from opweave.core.errors import InvalidPlanError
 from opweave.core.rank_plan import Kind, RankAction, RankPlan
+from opweave.planners.replica_plan import Overheads
 
 MESSAGE = "message"
 _LEAST_TURN_S = 1e-6
@@ -41,7 +42,9 @@ def with_messages(
     for number, message in enumerate(messages):
         value, sender, receiver = message
         made_at, read_at = makers[value][1], first_reads[message]
-        action = RankAction(Kind.SEND, MESSAGE, number, (sender, receiver), size_bytes=value_bytes[value])
+        action = RankAction(
+            Kind.SEND, MESSAGE, number, (sender, receiver), size_bytes=value_bytes[value], seconds=Overheads().message_s
+        )
         sends[sender][made_at].append(action._replace(reads=(value,)))
         posted_at = max(bisect_right(starts_s[receiver], starts_s[sender][made_at]) - 1, 0)
         receives[receiver][posted_at].append(action._replace(kind=Kind.RECEIVE, writes=(value,)))

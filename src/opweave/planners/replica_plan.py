@@ -24,11 +24,14 @@ class Overheads:
     piece_s: float = 1e-4  # One call of the executor.
     pack_s_per_byte: float = 3 / 20e9
     update_s_per_byte: float = 10 / 20e9
+    weight_s: float = 5e-5  # Python's part for one tensor: its guards, gradient and update.
+    message_s: float = 2e-4  # Starting a send or a receive.
 
 
 class ReplicaActions:
-    def __init__(self, sizes_bytes: Sequence[int], deferred: bool, shards: int, overheads: Overheads) -> None:
-        """`sizes_bytes` are the buckets', in the order of sending. `shards` is 0 unless the optimizer is sharded."""
+    def __init__(self, buckets: Sequence[Sequence[int]], deferred: bool, shards: int, overheads: Overheads) -> None:
+        """`buckets` has their weights' bytes, in the order of sending. `shards` is 0 without a sharded optimizer."""
+        sizes_bytes = list(map(sum, buckets))
         self._sizes_bytes, self._deferred, self._piece_s = sizes_bytes, deferred, overheads.piece_s
         self._weights = tuple(("weights", bucket) for bucket in range(len(sizes_bytes)))
         self.reduces: list[RankAction] = []
@@ -41,7 +44,9 @@ class ReplicaActions:
                 Kind.REDUCE, REDUCE_SCATTER if shards else ALL_REDUCE, bucket, reads=(gradient,), writes=(mean,)
             )
             self.reduces.append(reduce._replace(size_bytes=sent_bytes, seconds=overheads.pack_s_per_byte * size_bytes))
-            update_s = overheads.update_s_per_byte * size_bytes / (shards or 1)
+            update_s = overheads.update_s_per_byte * size_bytes / (shards or 1) + overheads.weight_s * len(
+                buckets[bucket]
+            )
             update = RankAction(Kind.RUN, UPDATE, bucket, reads=(mean,), frees=(mean,), seconds=update_s)
             if shards:
                 gather = RankAction(

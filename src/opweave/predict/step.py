@@ -16,7 +16,7 @@ from opweave.predict.passes import passes_of_graph
 from opweave.predict.traced import passes_of_trace
 from opweave.predict.weights import BACKWARD
 
-NO_OVERHEADS = Overheads(0.0, 0.0, 0.0)
+NO_OVERHEADS = Overheads(0.0, 0.0, 0.0, 0.0, 0.0)
 _ADAM_COPIES = 2
 _HOW_TO_RECORD = {
     "PyTorch": "Profile whole training steps, with CPU activity and record_shapes=True.",

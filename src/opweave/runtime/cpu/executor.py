@@ -70,9 +70,16 @@ class LoadedPlan:
         self, inputs: Sequence[torch.Tensor], interruptible: bool, delivery: torch.Tensor | None = None
     ) -> list[torch.Tensor]:
         """With a capture's `delivery`, the gradients are set on their leaves and not returned."""
+        return self._call(native.run.default, inputs, interruptible, delivery)
+
+    def run_piece(self, inputs: Sequence[torch.Tensor], donated: Sequence[int]) -> list[torch.Tensor]:
+        """The inputs at the `donated` positions are left empty."""
+        return self._call(native.run_piece.default, inputs, donated)
+
+    def _call(self, operator: Any, *arguments: Any) -> list[torch.Tensor]:
         _runs.append(None)
         try:
-            status, outputs = native.run.default(self._handle.number, inputs, interruptible, delivery)
+            status, outputs = operator(self._handle.number, *arguments)
         except Exception as error:
             self._explain(error)
             raise

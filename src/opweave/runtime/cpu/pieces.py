@@ -80,18 +80,20 @@ class PieceValues:
         for value, count in held.items():
             self._uses_left[value] = self._uses_left.get(value, 0) + count
         self.values = {Value(ref.buffer): tensor for ref, tensor in inputs}
+        self._lent = {*self.values, *held}  # The caller may have these very tensors.
 
     def run(self, number: int, copy_before_writing: bool) -> None:
         piece, plan = self._pieces.cut.pieces[number], self._pieces.plans[number]
         if plan is None:
             return
         inputs = [self.take(value) for value in piece.inputs]
+        donated = [at for at, value in enumerate(piece.inputs) if value not in self._lent and value not in self.values]
         if copy_before_writing:
             for value in piece.overwritten:
                 position, base = piece.inputs.index(value), self._pieces.cut.bases[value.buffer]
                 inputs[position] = view_of(flat_view(inputs[position], base).clone(), base)
         try:
-            self.values.update(zip(piece.outputs, plan.run(inputs, interruptible=False), strict=True))
+            self.values.update(zip(piece.outputs, plan.run_piece(inputs, donated), strict=True))
         except InputsRefusedError:
             raise OpweaveError("The step writes to a tensor that now shares memory with another input.") from None
 

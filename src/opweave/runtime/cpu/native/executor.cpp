@@ -150,16 +150,17 @@ void unload(int64_t handle) {
 
 enum Status : int64_t { kDone, kRefused, kInterrupted, kLeavesInUse };
 
-std::tuple<int64_t, std::vector<at::Tensor>> run(int64_t handle, std::vector<at::Tensor> inputs, bool interruptible,
-                                                 const std::optional<at::Tensor>& delivery_words) {
-  const Delivery delivery(delivery_words);
+using Ran = std::tuple<int64_t, std::vector<at::Tensor>>;
+
+Ran run_plan(int64_t handle, const std::vector<at::Tensor>& inputs, bool interruptible, const Delivery& delivery,
+             c10::IntArrayRef donated) {
   if (!delivery.suits(inputs)) return {kLeavesInUse, {}};
   Registry& known = *registry();
   std::lock_guard lock(known.mutex);
   auto found = known.plans.find(handle);
   if (known.running || found == known.plans.end() || !found->second->program->accepts(inputs)) return {kRefused, {}};
   BoundPlan& plan = *found->second;
-  Frame frame(*plan.program, inputs);
+  Frame frame(*plan.program, inputs, donated);
   TorchHost host(plan, frame);
   {
     InterruptWatch watch(interruptible);
@@ -176,6 +177,14 @@ std::tuple<int64_t, std::vector<at::Tensor>> run(int64_t handle, std::vector<at:
   auto outputs = frame.outputs();
   delivery.make(inputs, outputs);
   return {kDone, std::move(outputs)};
+}
+
+Ran run(int64_t handle, std::vector<at::Tensor> inputs, bool interruptible, const std::optional<at::Tensor>& delivery) {
+  return run_plan(handle, inputs, interruptible, Delivery(delivery), {});
+}
+
+Ran run_piece(int64_t handle, std::vector<at::Tensor> inputs, std::vector<int64_t> donated) {
+  return run_plan(handle, inputs, false, Delivery(std::nullopt), donated);
 }
 
 std::tuple<int64_t, bool> failure(int64_t handle) {
@@ -212,6 +221,7 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("resize", resize);
   library.def("unload", unload);
   library.def("run", run);
+  library.def("run_piece", run_piece);
   library.def("failure", failure);
   library.def("times", times);
   library.def("recycled_bytes", recycled_bytes);

@@ -219,13 +219,19 @@ class Program {
 // The plan's edges order every access to a slot: its producer writes it, users read it, the last one clears it.
 class Frame {
  public:
-  Frame(const Program& program, const std::vector<at::Tensor>& inputs)
+  // The `donated` inputs are left empty, so that their memory can be used again as soon as the program is done with it.
+  Frame(const Program& program, const std::vector<at::Tensor>& inputs, c10::IntArrayRef donated)
       : program_(program), slots_(program.uses.size()), uses_left_(program.uses.size()) {
     for (size_t i = 0; i < slots_.size(); ++i) uses_left_[i].store(program.uses[i], std::memory_order_relaxed);
     input_storages_.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
       slots_[program.inputs[i].buffer] = inputs[i];
       input_storages_.push_back(inputs[i].storage());
+    }
+    for (int64_t i : donated) {
+      slots_[program.inputs.at(i).buffer] = new_view(program.inputs[i]);
+      input_storages_[i] = {};
+      inputs[i].set_();
     }
   }
 

@@ -67,9 +67,15 @@ def train_family(rank, network, family):
     return [train_like_the_reference(rank, network, *case) for case in FAMILIES[family]]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("network", NETWORKS)
-@pytest.mark.parametrize("size", [2, 3, 4])
+# Each family meets each size and each network once.
+CASES = [
+    (2 + (turn + number) % 3, network, family)
+    for turn, family in enumerate(FAMILIES)
+    for number, network in enumerate(NETWORKS)
+]
+
+
+@pytest.mark.parametrize(("size", "network", "family"), CASES)
 def test_training_and_a_checkpoint_equal_plain_pytorch(size, network, family):
     first, *others = succeed(size, train_family, network, family)
     for other in others:

@@ -49,7 +49,8 @@ def sharded_like_ddp(rank, name):
                 step.synchronize()
                 gradients = ([item.grad for item in own.model.parameters()] for own in (ours, reference))
                 torch.testing.assert_close(*gradients, **FLOAT64)
-                ours.optimizer.load_state_dict(ours.optimizer.state_dict())
+                for training in (ours, reference):
+                    training.optimizer.load_state_dict(training.optimizer.state_dict())
     ours.assert_equals(reference)
     return held / sum(parameter.numel() for parameter in ours.model.parameters())
 
@@ -72,7 +73,7 @@ def boards_of(rank, can_share):
             step(*ours.model.batch(4, None))
         files = [file for file in Path("/proc/self/fd").iterdir() if "memfd:opweave" in os.path.realpath(file)]
         modes = {stat.S_IMODE(file.stat().st_mode) for file in files}
-        assert set(os.listdir("/dev/shm")) <= before
+        assert all(name.startswith("sem.") for name in set(os.listdir("/dev/shm")) - before)  # Those are Python's.
         return step.report().to_dict()["parallel"]["shares_memory"], modes
 
 
@@ -112,5 +113,5 @@ def test_stages_keep_their_fusions_and_the_report_leads_with_what_was_measured()
         assert {"fused batch norm", "fused element-wise"} <= set(facts["rewrites"])
         assert facts["self_check"]["mismatches"] == []
         assert facts["simulated_peak_bytes"] < facts["peak_resident_bytes"]
-        assert text.startswith("Pipeline, rank") and "a call takes" in text.splitlines()[0]
+        assert text.startswith("Pipeline (auto), rank") and "a call takes" in text.splitlines()[0]
         assert "executor time" not in text

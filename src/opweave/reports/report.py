@@ -193,7 +193,7 @@ class Report:
         pace += f" (simulated: {format_seconds(simulated_s)})" if simulated_s else ""
         memory = f"Its process has peaked at {format_bytes(self.peak_resident_bytes or 0)}"
         memory += f" (simulated: {format_bytes(simulated_bytes)} of tensors)" if simulated_bytes else ""
-        return f"{facts['strategy']}, rank {facts['rank']} of {facts['ranks']}: {pace}. {memory}."
+        return f"{facts['strategy']} ({facts['schedule']}), rank {facts['rank']} of {facts['ranks']}: {pace}. {memory}."
 
     def _balance(self) -> str:
         if self.saved_s is None:
@@ -300,10 +300,9 @@ def _gpu_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _parallel_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    features = ", optimizer sharded" * facts.get("shards_optimizer", 0) + ", in shared memory" * facts.get(
-        "shares_memory", 0
-    )
-    rows = [("parallel", f"{facts['strategy']} ({facts['schedule']}){features}")]
+    features = {"shards_optimizer": "the optimizer is sharded", "shares_memory": "the ranks share memory"}
+    in_use = [words for key, words in features.items() if facts.get(key)]
+    rows = [("parallel", "; ".join(in_use))] if in_use else []
     if "buckets" in facts:
         deferred = ", updates deferred" * facts["defers_updates"]
         rows.append(

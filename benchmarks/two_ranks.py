@@ -73,10 +73,18 @@ def shared_cache() -> Iterator[None]:
         yield
 
 
+def is_ready(step: object) -> bool:
+    """Whether it has settled, and its close races are over."""
+    if not isinstance(step, opweave.TrainStep):
+        return True
+    race = getattr(step._ranks, "_race", None)
+    return step.settled and (race is None or race.is_over)
+
+
 def warm_up(name: str, arm: RankArm) -> None:
     began = time.perf_counter()
     steps = 0
-    while steps < _WARM_UP_STEPS or (isinstance(arm.step, opweave.TrainStep) and not arm.step.settled):
+    while steps < _WARM_UP_STEPS or not is_ready(arm.step):
         if steps == _MOST_SETTLING_STEPS:
             raise RuntimeError(f"{name} has not settled after {steps} steps.")
         arm.step(*arm.make_batch())

@@ -98,7 +98,7 @@ class Replicas(Ranks):
         if self._shards:
             self._share = OptimizerShare(self.peers, self._parameters, self.setup.optimizers)
         self._race: Race[BucketPlan] | None = None
-        self._overlaps: weakref.WeakKeyDictionary[CpuRunner, tuple[Hashable, Overlap]] = weakref.WeakKeyDictionary()
+        self._overlaps: weakref.WeakKeyDictionary[CpuRunner, dict[Hashable, Overlap]] = weakref.WeakKeyDictionary()
         self._basis: tuple[ProfiledProgram, list[Weight]] | None = None  # What rank 0 plans from.
         self._gain: float | None = None
         self._pictures: dict[BucketPlan, Picture] = {}
@@ -248,7 +248,8 @@ class Replicas(Ranks):
     @preparing()
     def _overlap(self, runner: CpuRunner, capture: Capture, numbers: dict[int, int]) -> Overlap:
         key = (self._exchange, tuple(numbers.items()))
-        if runner not in self._overlaps or self._overlaps[runner][0] != key:
+        known = self._overlaps.setdefault(runner, {})
+        if key not in known:
             profiled = runner.profiled()
             weights = weights_in(profiled, capture, numbers, self._weights)
             exchange, actions = self._exchange, self._actions_of(self._exchange)
@@ -256,9 +257,11 @@ class Replicas(Ranks):
             passes = forward, exchange.computed, backward_groups(profiled.graph, weights, exchange)
             check_rank_plan(actions.calls(2, *passes))
             gradients = inputs_among(numbers, map(exchange.buckets.__getitem__, exchange.computed))
-            overlap = Overlap(profiled, capture, actions.computing(*passes, with_tails=self._deferring), gradients)
-            self._overlaps[runner], self._basis = (key, overlap), (profiled, weights)
-        return self._overlaps[runner][1]
+            known[key] = Overlap(profiled, capture, actions.computing(*passes, with_tails=self._deferring), gradients)
+            self._basis = profiled, weights
+        if len(known) > 1 and (self._race is None or self._race.is_over):  # Only a race comes back to another plan.
+            self._overlaps[runner] = {key: known[key]}
+        return known[key]
 
     def combine(self, max_norm: float | None, plain_update: bool) -> Applied:
         began = time.perf_counter()

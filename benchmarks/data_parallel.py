@@ -2,7 +2,10 @@
 
 import argparse
 import copy
+import os
 import sys
+import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from harness import print_table
 from models import MODELS, Workload
 from testbed import set_rate_from_rank
 from torch.nn.parallel import DistributedDataParallel
-from two_ranks import Batch, RankArm, interleave_blocks, on_two_ranks, serve_if_rank, shared_cache, speedups
+from two_ranks import RANKS, Batch, RankArm, interleave_blocks, on_two_ranks, serve_if_rank, shared_cache, speedups
 
 import opweave
 
@@ -26,6 +29,7 @@ STRATEGIES: dict[str, dict[str, Any]] = {
 ARMS = ("ddp", *STRATEGIES)
 DEFAULT_ARMS = {"limited": ("ddp", "defer", "in-order"), "loopback": ("ddp", "defaults", "sharded")}
 LINKS = ("limited", "loopback")
+_CALLS_BEFORE_TIMING = 30  # One process visits eager soon after it starts, also from a warm cache.
 _STARTING_BYTES_PER_S = 125e6  # Until the ranks have measured their compute time.
 
 
@@ -53,10 +57,18 @@ def opweave_arm(workload: Workload, strategy: str | None = None) -> RankArm:
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
     if strategy is None:
         step = opweave.TrainStep(model, optimizer, workload.loss_fn, strict=True, threads=1)
+        for _ in range(_CALLS_BEFORE_TIMING):
+            step(*workload.make_batch())
         return RankArm(step, workload.make_batch)
     parallel = opweave.DataParallel(**STRATEGIES[strategy])
     step = opweave.TrainStep(model, optimizer, workload.loss_fn, strict=True, parallel=parallel)
     return RankArm(step, workload.make_batch, step.synchronize)
+
+
+def machine_busy_s() -> float:
+    """All cores' time in programs and the kernel. The kernel's work on packets is charged to no process."""
+    user, nice, system, _, _, hard_interrupts, soft_interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + hard_interrupts + soft_interrupts) / os.sysconf("SC_CLK_TCK")
 
 
 def fit_link(workload: Workload, wire_share: float, rounds: int, steps: int) -> dict[str, float]:
@@ -74,8 +86,10 @@ def fit_link(workload: Workload, wire_share: float, rounds: int, steps: int) -> 
         for work in (dist.irecv(arriving, other), dist.isend(leaving, other)):
             work.wait()
 
-    (wire_s,) = interleave_blocks({"wire": RankArm(both_ways, tuple)}, rounds=3, steps=1).values()
-    return {"Mbit/s": 8 * bytes_per_s / 1e6, "alone ms": alone_s * 1e3, "wire ms": wire_s * 1e3}
+    began, busy_before_s = time.perf_counter(), machine_busy_s()
+    (wire_s,) = interleave_blocks({"wire": RankArm(both_ways, tuple)}, rounds=3, steps=2).values()
+    core_share = (machine_busy_s() - busy_before_s) / (time.perf_counter() - began) / RANKS
+    return {"Mbit/s": 8 * bytes_per_s / 1e6, "wire": wire_s * 1e3, "of that on a core": core_share * wire_s * 1e3}
 
 
 def measure(model: str, wire_share: float | None, chosen: list[str], flags: dict[str, Any]) -> dict[str, Any]:
@@ -87,12 +101,13 @@ def measure(model: str, wire_share: float | None, chosen: list[str], flags: dict
     buckets_mb = options.buckets if "ddp" in chosen else []
     peers = {f"DDP {size:g} MB": pytorch_arm(workload, options.channels_last, size) for size in buckets_mb}
     ours = {name: opweave_arm(workload, name) for name in chosen if name in STRATEGIES}
-    seconds = interleave_blocks(peers | ours, options.rounds, options.steps)
-    times_ms = {name: seconds[name] * 1e3 for name in ours}
+    alone = {"alone": opweave_arm(workload)} if facts else {}  # Again, since the machine's speed drifts.
+    seconds = interleave_blocks(peers | ours | alone, options.rounds, options.steps)
+    times_ms = {name: seconds[name] * 1e3 for name in alone | ours}
     row = facts | ({"best DDP": min(seconds[name] for name in peers) * 1e3} if peers else {}) | times_ms
     main_arm = next(iter(ours), "")
     if main_arm and facts:
-        row[f"{main_arm}: share of the limit"] = max(facts["alone ms"], facts["wire ms"]) / row[main_arm]
+        row[f"{main_arm}: share of the limit"] = max(row["alone"], row["wire"]) / row[main_arm]
     if main_arm and (simulated_s := ours[main_arm].step.report().to_dict()["parallel"]["simulated_step_s"]):
         row["simulated / measured"] = simulated_s / seconds[main_arm]
     return row | speedups(row, (main_arm, "best DDP"))

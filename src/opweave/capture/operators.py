@@ -16,6 +16,9 @@ _ACTIVATION = "float low, float high, float slope"
 _SCHEMAS = (
     "update(Tensor(a!) parameter, Tensor gradient, Tensor(b!)? step, Tensor(c!)? first, Tensor(d!)? second,"
     " Tensor(e!)? third, Tensor settings, int rule) -> ()",
+    "fill_bucket(Tensor(a!) bucket, Tensor[] parameters, int[] bounds, float scale) -> bool",
+    "update_from_bucket(Tensor bucket, Tensor[] parameters, Tensor?[] state, int[] kinds, Tensor settings,"
+    " bool keeps_gradients) -> ()",
     "matmul(Tensor left, Tensor right) -> Tensor",
     f"addmm{_ADDMM}",
     "pack(Tensor right) -> Tensor",

@@ -19,7 +19,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.graph import Weight
 from opweave.core.picture import Picture
 from opweave.core.rank_check import check_rank_plan
-from opweave.distributed.averaging import Averaging
+from opweave.distributed.averaging import Averaging, BucketUpdates
 from opweave.distributed.buffers import SharedBuffers
 from opweave.distributed.following import following_autograd
 from opweave.distributed.interpreter import Finish, Work
@@ -82,7 +82,7 @@ class Replicas(Ranks):
         weights_bytes = sum(parameter.nbytes for parameter in setup.model.parameters())
         self.peers.share_memory(2 * weights_bytes + _SPARE_SHARED_BYTES, has_executor)
         self._shares_memory = self.peers.boards is not None
-        self._collectives = collectives_of(self.peers, recycles=has_executor)
+        self._collectives = collectives_of(self.peers, has_executor)
         self._start_over()
         weakref.finalize(self, _finish_at_exit, weakref.ref(self))
 
@@ -94,6 +94,7 @@ class Replicas(Ranks):
         self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
         self._weights = [Weight(item.nbytes, (item.dtype, item.device.type)) for item in self._parameters]
         self._exchange = first_exchange(self._weights)
+        self._updates = BucketUpdates(self._parameters, self.setup.optimizers)
         self._actions: dict[BucketPlan, ReplicaActions] = {}
         if self._shards:
             self._share = OptimizerShare(self.peers, self._parameters, self.setup.optimizers)
@@ -272,9 +273,7 @@ class Replicas(Ranks):
         if isinstance(averaging, ShardedUpdate):
             applied = self._update_share(averaging, max_norm)
         else:
-            applied = Applied(
-                is_complete=plain_update and has_kernel and averaging.prepare_updates(self.setup.optimizers)
-            )
+            applied = Applied(is_complete=plain_update and has_kernel and averaging.prepare_updates(self._updates))
         self._behind = averaging
         if applied.is_complete and self._deferring:
             averaging.keeps_gradients = False

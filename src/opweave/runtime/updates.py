@@ -89,12 +89,6 @@ def native_update(parameter: torch.Tensor, gradient: torch.Tensor, view: Optimiz
     return None if update is None else partial(_make_update, parameter, update, view, gradient)
 
 
-def later_update(parameter: torch.Tensor, view: OptimizerView) -> Callable[[torch.Tensor], None] | None:
-    """The same, for a gradient that is given when the update is made."""
-    update = kernel_update_of(view, parameter, None)
-    return None if update is None else partial(_make_update, parameter, update, view)
-
-
 def _make_update(parameter: torch.Tensor, update: Update, view: OptimizerView, gradient: torch.Tensor) -> None:
     settings = view.settings[update.kind.group]
     torch.ops.opweave.update.default(parameter.detach(), gradient, *update.state, settings, update.kind.rule)

@@ -278,7 +278,7 @@ def test_the_samples_reach_every_kernel_and_rewritten_operator(request):
     if request.config.option.keyword or "::" in " ".join(request.config.args):
         pytest.skip("it needs all the tests above")
     others = ("update", "gate", "require", "packed_floats", "get_random_state", "set_random_state")
-    others += ("raise_counter", "await_counter")  # They compute nothing; the tests across ranks use them.
+    others += ("raise_counter", "await_counter", "fill_bucket")  # The tests across ranks use them.
     kernels = {schema.partition("(")[0] for schema in operators._SCHEMAS if not schema.startswith(others)}
     kernels = {name for name in kernels if has_onednn() or not name.startswith("onednn")}
     wanted = {f"opweave::{name}" for name in kernels} | set(formulas._FORMULAS)

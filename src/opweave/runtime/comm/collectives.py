@@ -19,15 +19,15 @@ ALIGNMENT_BYTES = 64
 
 
 class Collectives:
-    def __init__(self, peers: Peers, recycles: bool) -> None:
-        self.peers, self._recycles = peers, recycles
+    def __init__(self, peers: Peers, has_executor: bool) -> None:
+        self.peers, self.has_executor = peers, has_executor
 
     def begin_round(self) -> None:
         """Call it before an update's first transfer, once this rank has finished all earlier ones."""
 
     def space(self, like: torch.Tensor, count: int, most: int | None = None) -> torch.Tensor:
         """`most` is the largest count on any rank, if they differ."""
-        if self._recycles and like.is_cpu:
+        if self.has_executor and like.is_cpu:
             return torch.ops.opweave.recycled_bytes(count * like.itemsize).view(like.dtype)  # type: ignore[no-any-return]
         return like.new_empty(count)
 
@@ -85,7 +85,7 @@ class SharedCollectives(Collectives):
     """A transfer lies at the same place on every board. A rank reads its result from all of them, with no help."""
 
     def __init__(self, peers: Peers, boards: Boards) -> None:
-        super().__init__(peers, recycles=True)
+        super().__init__(peers, has_executor=True)
         self._boards = boards
         self._used_bytes = self._posted = self._taken = 0
         self._taken_early: set[int] = set()
@@ -157,5 +157,5 @@ class SharedCollectives(Collectives):
                 self._boards.await_counter(rank, counter, value)
 
 
-def collectives_of(peers: Peers, recycles: bool) -> Collectives:
-    return SharedCollectives(peers, peers.boards) if peers.boards else Collectives(peers, recycles)
+def collectives_of(peers: Peers, has_executor: bool) -> Collectives:
+    return SharedCollectives(peers, peers.boards) if peers.boards else Collectives(peers, has_executor)

@@ -1,6 +1,7 @@
 // The operators that opweave adds to PyTorch's. Their schemas are in capture/operators.py.
 #include <torch/library.h>
 
+#include "operators/buckets.h"
 #include "operators/conditions.h"
 #include "operators/convolutions.h"
 #include "operators/counters.h"
@@ -16,6 +17,8 @@ inline void gate() {}
 
 TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("update", update_parameter);
+  library.impl("fill_bucket", fill_bucket);
+  library.impl("update_from_bucket", update_from_bucket);
   library.impl("matmul", matmul);
   library.impl("addmm", addmm);
   library.impl("pack", pack);

@@ -31,13 +31,15 @@ def test_a_strided_product_of_few_channels_leaves_the_heap_whole(layer, sizes):
 @pytest.mark.parametrize("parents_threads", [1, 2])
 def test_a_settled_step_trains_in_a_forked_child(options, parents_threads):
     program = f"""
-        import os, shutil, signal, warnings
+        import functools, os, signal, warnings
+        from opweave.runtime.context import Settings
+        from opweave.step import backend
+        backend.Settings = functools.partial(Settings, strict=True)  # Or eager might win the race.
         warnings.simplefilter("error", opweave.OpweaveWarning)
         torch.set_num_threads({parents_threads})
         batch = lambda: (torch.randn(256, 256, dtype=torch.float64), torch.randint(3, (256,)))
         twins = Twins(nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 3)).double(), {options})
         twins.train(42, batch)
-        shutil.rmtree(os.environ["OPWEAVE_CACHE"] + "/plans")  # Eager may have won the parent's race.
         if os.fork() == 0:
             signal.alarm(60)
             torch.set_num_threads(1)

@@ -96,7 +96,7 @@ def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool
                     for buffer in touched
                     if buffer in program.parameter_names and users[buffer][0] == number
                 ),
-                estimate_s=_estimate_s(instruction, operands, results),
+                estimate_s=estimate_of(instruction),
                 kernels=kernel_counts[number],
                 origin=instruction.place.node,
             )
@@ -146,7 +146,9 @@ def _described(arg: Any) -> Any:
     return None if isinstance(arg, float | torch.Tensor) else arg
 
 
-def _estimate_s(instruction: Instruction, operands: list[Ref], results: list[Ref]) -> float:
+def estimate_of(instruction: Instruction) -> float:
+    """Seconds, from shapes alone."""
+    operands, results = list(instruction.operands()), [ref for ref in instruction.results if ref]
     kind, args, multiplications = instruction.type, instruction.args, 0
     if instruction.op._opname == "packed_matmul":
         multiplications = results[0].numel * args[1].sizes[-1]
@@ -155,6 +157,8 @@ def _estimate_s(instruction: Instruction, operands: list[Ref], results: list[Ref
     elif kind in ("convolution", "convolution_backward"):
         output, weight = (results[0], args[1]) if kind == "convolution" else (args[0], args[2])
         multiplications = output.numel * weight.numel // max(weight.sizes[0], 1)
+    elif kind == "_scaled_dot_product_flash_attention_for_cpu":
+        multiplications = 2 * args[0].numel * args[1].sizes[-2]
     elif kind.startswith("empty"):
         return estimate_s()
     touched = results * 2 if kind in ("embedding", "index_select", "index") else [*operands, *results]

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweave.capture import effects
+from opweave.capture.custom_operators import is_custom_operator
 from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.obstacles import obstacle_in
 from opweave.capture.places import dotted_name, name_place, place_of_node
@@ -61,6 +62,7 @@ class TracedGraph:
         self._is_static &= not self._leaves
         self._takes_only_tensors = len(self.tensor_positions) == len(examples)
         self.mutated = [number for number, i in enumerate(self.tensor_positions) if examples[i]._version > 0]
+        self.has_custom_operators = any(is_custom_operator(node.target) for node in self._nodes())
         restore_eager_behaviour(module)
         self.places = {
             node: place_of_node(node)._replace(node=number) for number, node in enumerate(module.graph.nodes)

@@ -40,6 +40,7 @@ class StepContext:
         self.settings = settings
         self.quiet = False  # One warning has already said that the step runs partly eagerly.
         self.races_eager = True  # Unless each call is one graph, and the front end races whole calls.
+        self.recomputes = False  # Then eager would pass the memory limit, so it is not raced.
         self.fallbacks: dict[str, None] = {}
         self.self_check = SelfCheck()
         self._tuners: dict[Hashable, list[Tuner]] = {}
@@ -78,14 +79,14 @@ class StepContext:
             if wanted != before:
                 torch.set_num_threads(before)
 
-    def check_memory_limit(self, needed_bytes: int) -> None:
-        """Tell the user if even eager's order needs more."""
+    def check_memory_limit(self, needed_bytes: int, least_bytes: int | None = None) -> None:
+        """Tell the user if even eager's order needs more. `least_bytes` would do with recomputation."""
         limit_bytes = self.settings.memory_limit_bytes
         if limit_bytes is not None and needed_bytes > limit_bytes:
-            self.exceed_memory(
-                f"memory_limit is {format_bytes(limit_bytes)}, "
-                f"but even in eager's order the step needs {format_bytes(needed_bytes)}"
-            )
+            excess = f"memory_limit is {format_bytes(limit_bytes)}, but "
+            if least_bytes is not None and least_bytes < needed_bytes:
+                excess += f"recomputing activations would take {format_bytes(least_bytes)}, and without that "
+            self.exceed_memory(f"{excess}even in eager's order the step needs {format_bytes(needed_bytes)}")
 
     def exceed_memory(self, excess: str) -> None:
         if self.settings.strict:

@@ -139,7 +139,7 @@ class FunctionStep:
         is_steady = not tracing_s and all(graph.is_steady for graph in active)
         role = Role.STEADY if is_steady and referee.settled and referee.winner is not EAGER else Role.SETUP
         if referee.is_waiting:
-            referee.wait(any(graph.is_searching for graph in active), is_timed)
+            referee.wait(any(graph.is_searching for graph in active), is_timed and not self._context.recomputes)
         elif is_timed and referee.arm is not EAGER and (is_steady or not referee.may_skip()):
             self._observe(account, shapes, ended - began)
         if self._has_begun:

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opweave.capture.errors import UncapturableError
+from opweave.capture.hollow import hollow_capture
 from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.recording import Capture, Recording
 from opweave.capture.traced import Signature, TracedGraph
 from opweave.distributed.local import Interleaver
 from opweave.rewrites.epilogue import NO_EPILOGUE, BoundEpilogue, Lowering
 from opweave.rewrites.epilogue_cpu import CpuLowering
+from opweave.rewrites.recomputation import ordinary_peak_bytes
 from opweave.rewrites.selfcheck.dry_run import DryRunError
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.runner import CpuRunner
@@ -45,9 +48,12 @@ class WholeGraph(ABC):
         """Unless the outcome includes the backward pass, the outputs are attached to an autograd graph."""
         signature = self.traced.signature(args)
         entry = self.cache.find(signature, args)
-        if entry is None:
-            if self.cache.should_record(signature):
+        if entry is None and self.cache.should_record(signature):
+            if (capture := self._capture_beyond_limit(args)) is None:
                 return self._record(signature, args, order)
+            self.cache.keep(signature, capture)
+            entry = self.cache.table.entries[signature]
+        if entry is None:
             if (hopeless := self.cache.why_hopeless()) is None:
                 return self._run_traced(args, order, Mode.TRACED)
             entry = CacheEntry(None, hopeless)
@@ -62,6 +68,18 @@ class WholeGraph(ABC):
         order.request.shield.release()
         (self._context.warn if problem == NEW_SHAPES else self._context.fall_back)(problem)
         return self._run_traced(args, order, Mode.FELL_BACK)
+
+    def _capture_beyond_limit(self, args: Sequence[Any]) -> Capture | None:
+        """Where recording a real call would pass the memory limit. A custom operator must see only real calls."""
+        traced, limit_bytes = self.traced, self._context.settings.memory_limit_bytes
+        if limit_bytes is None or traced.device.type != "cpu" or traced.has_custom_operators:
+            return None
+        try:
+            capture = hollow_capture(traced, args, self._loss_position)
+        except (UncapturableError, RuntimeError):  # The real recording will show the cause.
+            return None
+        is_loss = capture.seeded and capture.outputs[self._loss_position].numel == 1
+        return capture if is_loss and ordinary_peak_bytes(capture.program) > limit_bytes else None
 
     @abstractmethod
     def _runner_for(

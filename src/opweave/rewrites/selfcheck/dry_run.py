@@ -8,7 +8,7 @@ import torch
 from opweave.capture.pieces import GIVEN, Value
 from opweave.capture.program import Instruction, Ref, flat_view
 from opweave.rewrites.selfcheck.claims import Claim
-from opweave.rewrites.selfcheck.dataflow import Dataflow, Memory, perform
+from opweave.rewrites.selfcheck.dataflow import Dataflow, Memory, Operation, perform
 
 _WITHOUT_EFFECTS = ("get_random_state", "set_random_state", "update")  # Of ours, on copies and in a forked generator.
 
@@ -25,8 +25,13 @@ def operands_for(
     for claim in claims:
         due[claim.operation.instruction.origin].append(claim)
     operations = eager.operations[: max(due, default=-1) + 1]
-    uses_left = Counter(value for operation in operations for value in operation.reads.values())
-    uses_left.update(value for claim in claims for value in _needs(claim))
+    uses_left = Counter(value for claim in claims for value in _needs(claim))
+    unneeded = set()  # Such as most weight gradients, which would also keep their activations alive.
+    for number, (instruction, reads, makes) in reversed(list(enumerate(operations))):
+        if instruction.phase == "forward" or any(uses_left[value] for value in makes.values()):
+            uses_left.update(reads.values())
+        else:
+            unneeded.add(number)
     generator = torch.Generator().manual_seed(0)
     memory = {
         Value(ref.buffer): flat_view(tensor, ref) for ref, tensor in zip(eager.program.inputs, inputs, strict=False)
@@ -39,18 +44,19 @@ def operands_for(
             if not uses_left[value]:
                 memory.pop(value, None)
 
-    for number, operation in enumerate(operations):
+    def results_of(operation: Operation) -> Memory:
         if may_have_effects(operation.instruction):
-            made = {value: _drawn(eager.bases[buffer], generator) for buffer, value in operation.makes.items()}
-        else:
-            spent = [value for value in operation.reads.values() if uses_left[value] == 1 and value.writer != GIVEN]
-            try:
-                made = perform(operation, memory, spent)
-            except Exception as error:
-                raise DryRunError from error
-        memory |= {value: flat for value, flat in made.items() if uses_left[value]}
-        del made
-        release(list(operation.reads.values()))
+            return {value: _drawn(eager.bases[buffer], generator) for buffer, value in operation.makes.items()}
+        spent = [value for value in operation.reads.values() if uses_left[value] == 1 and value.writer != GIVEN]
+        try:
+            return perform(operation, memory, spent)
+        except Exception as error:
+            raise DryRunError from error
+
+    for number, operation in enumerate(operations):
+        if number not in unneeded:
+            memory |= {value: flat for value, flat in results_of(operation).items() if uses_left[value]}
+            release(list(operation.reads.values()))
         for claim in due[number]:
             yield claim, {value: memory[value] for value in _needs(claim) if value in memory}
             release(_needs(claim))

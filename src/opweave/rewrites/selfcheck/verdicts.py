@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 
-from opweave.capture.program import view_of
+from opweave.capture.program import Ref, row_major, view_of
 from opweave.rewrites.selfcheck.claims import Claim, Look
 from opweave.rewrites.selfcheck.comparison import Comparison, Outcome, compare
 from opweave.rewrites.selfcheck.dataflow import Dataflow, Disturb, Memory, Operation, in_layout, run
 
+_MOST_PRODUCT_BYTES, _CORNER = 2**25, 1536  # The corner is a multiple of the kernels' tiles.
+
 
 def verdicts_on(claim: Claim, operands: Memory, eager: Dataflow) -> Iterator[tuple[Any, Comparison]]:
     """First on the rewrite, with None for the kernel; then on each kernel, against the rewritten operator."""
+    if not claim.alike:
+        claim = replace(claim, operation=_corner_of(claim.operation))
     operations = [*claim.reference, *claim.preparation, claim.operation]
     dtypes = {ref.dtype for item, _, _ in operations for ref in (*item.operands(), *item.results) if ref}
     instruction = claim.operation.instruction
@@ -48,6 +52,22 @@ def verdicts_on(claim: Claim, operands: Memory, eager: Dataflow) -> Iterator[tup
             yield kernel, Comparison(Outcome.WRONG, None, repr(error))
         else:
             yield kernel, compare(actual, own, partial(_outcome, [claim.operation], prepared, made_looks), dtypes)
+
+
+def _corner_of(operation: Operation) -> Operation:
+    """A huge product is tested on a corner, with the same ragged edges. All of it would be in memory five times."""
+    instruction = operation.instruction
+    if instruction.op not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+        return operation
+    result = instruction.target
+    if max(ref.extent_bytes for ref in (result, *instruction.operands())) <= _MOST_PRODUCT_BYTES:
+        return operation
+
+    def corner(ref: Ref) -> Ref:
+        return ref._replace(sizes=tuple(min(size, _CORNER + size % _CORNER) for size in ref.sizes))
+
+    result = corner(result)._replace(strides=row_major(corner(result).sizes))
+    return operation._replace(instruction=replace(instruction, args=instruction.args_with(corner), results=(result,)))
 
 
 def _in_our_layouts(claim: Claim, operands: Memory, eager: Dataflow) -> Memory:

@@ -63,9 +63,8 @@ class CpuRunner(Runner):
         """
         self.variants = TrustedVariants(program, context, operands, gate_backward=gate is not None)
         graphs, settings = self.variants.graphs, context.settings
-        self.request = Request(
-            graphs, context.topology, settings.schedule, settings.memory_limit_bytes, context.races_eager
-        )
+        races_eager = context.races_eager and not context.recomputes
+        self.request = Request(graphs, context.topology, settings.schedule, settings.memory_limit_bytes, races_eager)
         self.tuner = context.tuner_for(self.request)
         self.size = len(graphs[0].ops)
         self._gate = gate

@@ -8,6 +8,7 @@ import torch
 from opweave.capture.dependencies import graph_of, with_gate
 from opweave.capture.program import Program
 from opweave.machine.heap import release_malloc_memory
+from opweave.rewrites.recomputation import Recomputation, ordinary_peak_bytes
 from opweave.rewrites.selfcheck.dry_run import DryRunError
 from opweave.rewrites.variants import REWRITES, Variant
 from opweave.runtime.context import StepContext
@@ -28,16 +29,27 @@ class TrustedVariants:
         gate_backward: bool,
     ) -> None:
         """`operands` are the inputs for the self-check, which may raise `DryRunError`; None puts the check off."""
-        self._program, self._check, self._gate_backward = program, context.self_check, gate_backward
+        self._check, self._gate_backward = context.self_check, gate_backward
         self._allowed: Collection[str] = () if torch.are_deterministic_algorithms_enabled() else REWRITES
         self._calls, self._is_checked = 0, False
+        # Between the passes of a region, its caller may change what a recomputation would read.
+        self._limit_bytes = None if gate_backward else context.settings.memory_limit_bytes
+        self._program, least_bytes = self._fitted(program)
+        context.recomputes |= self._program is not program
         self._prepare(operands)
         needed_bytes = self.graphs[0].ordinary_peak_bytes
-        context.check_memory_limit(needed_bytes)
+        context.check_memory_limit(needed_bytes, least_bytes)
         room_bytes = context.settings.memory_limit_bytes or MEMORY_FACTOR * needed_bytes
         if any(graph.ordinary_peak_bytes > room_bytes for graph in self.graphs[1:]):
             self._allowed = ()
             self._prepare(operands)
+
+    def _fitted(self, program: Program) -> tuple[Program, int | None]:
+        """With the recomputation that the limit calls for. If none is enough, also the least limit that would do."""
+        if self._limit_bytes is None or ordinary_peak_bytes(program) <= self._limit_bytes:
+            return program, None
+        fitting, least_bytes = Recomputation(program).within(self._limit_bytes)
+        return (fitting, None) if fitting else (program, least_bytes)
 
     def need_no_check(self) -> bool:
         """Ask once for each call. A check that was put off, or met only zeros or NaN, is made if the program recurs."""
@@ -64,7 +76,10 @@ class TrustedVariants:
             variants.append(rewritten)
         self._rejections = len(self._check.findings.rejected)
         self.rewrites = [variant.rewrites for variant in variants]
-        self.programs = [with_gate(variant.program) for variant in variants]
+        self.programs = [
+            with_gate(self._program),
+            *(with_gate(self._fitted(other.program)[0]) for other in variants[1:]),
+        ]
         self.kernels = [list(map(self._check.kernels_for, program.instructions)) for program in self.programs]
         self.graphs = [
             graph_of(program.as_now(), list(map(len, kernels)), self._gate_backward)

@@ -48,16 +48,16 @@ def regress(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
     return F.mse_loss(model(inputs), targets)
 
 
-def transformer_blocks(small: bool) -> Workload:
+def transformer_blocks(small: bool, rows: int = 8) -> Workload:
     """Equal blocks and nothing else, so that the peers' even cut is the best one. Alike on all ranks."""
-    width, tokens, batch = (16, 4, 8) if small else (256, 64, 8)
+    width, tokens = (16, 4) if small else (256, 64)
     torch.manual_seed(0)
     blocks = [nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True) for _ in range(BLOCKS)]
     generator = torch.Generator().manual_seed(0)
     return Workload(
         nn.Sequential(*blocks),
         regress,
-        lambda: tuple(torch.randn(batch, tokens, width, generator=generator) for _ in ("inputs", "targets")),
+        lambda: tuple(torch.randn(rows, tokens, width, generator=generator) for _ in ("inputs", "targets")),
     )
 
 

@@ -1,7 +1,8 @@
-"""Runs each example briefly. Two of them download a pretrained model."""
+"""Runs each example briefly. Three of them download a pretrained model."""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,3 +27,17 @@ def test_example_trains_scheduled(script, cache, tmp_path):
     assert result.returncode == 0, result.stderr
     assert "OpweaveWarning" not in result.stderr
     assert set(re.findall(r"scheduled +(\d+)% of", result.stdout)) == {"100"}, result.stdout
+
+
+@pytest.mark.timeout(400)
+def test_gpt2_is_fine_tuned_on_two_ranks(cache, tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+    command += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command += [Path(__file__).parent / "pipeline_gpt2.py", "4"]
+    environment = os.environ | {"OPWEAVE_CACHE": str(cache)}
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment, timeout=380)
+    assert result.returncode == 0, result.stderr
+    assert "OpweaveWarning" not in result.stderr
+    before, after = map(float, re.findall(r"held-out loss (\S+)", result.stdout))
+    assert after < before < 5  # Untrained, it would be near 11.
+    shutil.rmtree(tmp_path / "gpt2-checkpoint")

@@ -100,11 +100,13 @@ class Training:
 
 
 class Reference(Training):
-    """DDP if `microbatches` is None; otherwise one process that runs the micro-batches in turn."""
+    """DDP if `microbatches` is None; otherwise it runs the micro-batches in turn, alone or under DDP over a `group`."""
 
-    def __init__(self, model, microbatches=None, clip_grad_norm=None, accumulate=1, loss_fn=classify):
+    def __init__(self, model, microbatches=None, clip_grad_norm=None, accumulate=1, loss_fn=classify, group=None):
         super().__init__(copy.deepcopy(model))
-        self.wrapped = self.model if microbatches else DistributedDataParallel(self.model, find_unused_parameters=True)
+        self.wrapped = self.model
+        if group or not microbatches:
+            self.wrapped = DistributedDataParallel(self.model, process_group=group, find_unused_parameters=True)
         self.microbatches, self.max_norm, self.accumulate = microbatches, clip_grad_norm, accumulate
         self.loss_fn, self.calls, self.grad_norm = loss_fn, 0, None
 
@@ -113,12 +115,14 @@ class Reference(Training):
             self.optimizer.zero_grad()
         self.calls += 1
         updating, total = self.calls % self.accumulate == 0, 0.0
-        with nullcontext() if updating or self.microbatches else self.wrapped.no_sync():
-            for part in zip(*(tensor.tensor_split(self.microbatches or 1) for tensor in batch), strict=True):
-                if len(part[0]):
-                    loss = self.loss_fn(self.wrapped, *part) * len(part[0]) / len(batch[0])
-                    (loss / self.accumulate).backward()
-                    total += loss.detach()
+        parts = zip(*(tensor.tensor_split(self.microbatches or 1) for tensor in batch), strict=True)
+        parts = [part for part in parts if len(part[0])]
+        for part in parts:
+            averages = updating and part is parts[-1]
+            with nullcontext() if averages or self.wrapped is self.model else self.wrapped.no_sync():
+                loss = self.loss_fn(self.wrapped, *part) * len(part[0]) / len(batch[0])
+                (loss / self.accumulate).backward()
+            total += loss.detach()
         if updating:
             if self.max_norm:
                 self.grad_norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.max_norm)

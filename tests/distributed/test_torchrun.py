@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from manual import blocks, commands
 
-(EXAMPLE,) = blocks("docs/parallel.md", "python")
+_, EXAMPLE = blocks("docs/parallel.md", "python")
 NEVER_CLOSED = EXAMPLE.replace("Pipeline(microbatches=4)) as step:", "DataParallel(defer_updates=True))\nif True:")
 USERS_OWN = """
 import torch, opweave

@@ -5,7 +5,7 @@ from dataclasses import replace
 from opweave.capture.private_api import moved_api
 from opweave.core.errors import OpweaveError
 from opweave.distributed.ranks import Ranks, Setup
-from opweave.distributed.strategies import DataParallel, ParameterServer, Strategy
+from opweave.distributed.strategies import DataParallel, ModelParallel, ParameterServer, Pipeline, Strategy
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.cpu.build import executor_problem
 
@@ -22,32 +22,44 @@ def join_ranks(strategy: object, setup: Setup) -> Ranks:
     described = {key: callable(value) or value for key, value in vars(strategy).items()}
     options = {"parallel": type(strategy).__name__, **{f"parallel's {key}": value for key, value in described.items()}}
     setup = replace(setup, options=options | dict(setup.options))
+    if setup.options["grad_scaler"] and (refuser := _refuser_of_scalers(strategy)):
+        raise OpweaveError(f"{refuser} takes no grad_scaler. On a CPU, bfloat16 autocast needs none.")
+    is_replicated = isinstance(strategy, DataParallel)
+    peers = Peers(setup.timeout_s, on_cuda=is_replicated and any(item.is_cuda for item in setup.model.parameters()))
+    if refusal := next(filter(None, peers.gathered(setup.weights.problem or _misfit(strategy, peers.size))), None):
+        peers.close()
+        raise OpweaveError(refusal)
+    if not is_replicated:
+        setup.local.has_executor = problem is None
+    if isinstance(strategy, Pipeline | ModelParallel):
+        from opweave.distributed.split_model import SplitModel
+
+        setup = replace(setup, options={**setup.options, "having the executor": not problem})
+        return SplitModel(setup, strategy, peers, problem)
+    setup.weights.read_all()
     if isinstance(strategy, DataParallel):
         from opweave.distributed.replicas import Replicas
 
-        if strategy.shard_optimizer and setup.options["grad_scaler"]:
-            raise OpweaveError("shard_optimizer takes no grad_scaler. On a CPU, bfloat16 autocast needs none.")
         is_plain = setup.options["clip_grad_norm"] is None and not setup.options["grad_scaler"]
-        return Replicas(setup, strategy, can_defer=is_plain or strategy.shard_optimizer, has_executor=problem is None)
-    if setup.options["grad_scaler"]:
-        raise OpweaveError(f"{type(strategy).__name__} takes no grad_scaler. On a CPU, bfloat16 autocast needs none.")
-    setup.local.has_executor = problem is None
-    if isinstance(strategy, ParameterServer):
-        return _serve_or_work(setup, strategy)
+        return Replicas(
+            setup, strategy, peers, can_defer=is_plain or strategy.shard_optimizer, has_executor=not problem
+        )
 
-    from opweave.distributed.split_model import SplitModel
-
-    return SplitModel(replace(setup, options={**setup.options, "having the executor": not problem}), strategy, problem)
-
-
-def _serve_or_work(setup: Setup, strategy: ParameterServer) -> Ranks:
     from opweave.distributed.parameter_server.member import Serving
     from opweave.distributed.parameter_server.worker import Worker
 
-    peers = Peers(setup.timeout_s, on_cuda=False)
-    if (servers := max(peers.gathered(strategy.servers))) >= peers.size:
-        peers.close()
-        raise OpweaveError(
-            f"ParameterServer(servers={servers}) leaves no worker among {peers.size} ranks. Start more ranks."
-        )
     return (Serving if peers.rank < strategy.servers else Worker)(setup, strategy, peers)
+
+
+def _refuser_of_scalers(strategy: Strategy) -> str | None:
+    if isinstance(strategy, DataParallel):
+        return "shard_optimizer" if strategy.shard_optimizer else None
+    return type(strategy).__name__
+
+
+def _misfit(strategy: Strategy, ranks: int) -> str | None:
+    if isinstance(strategy, ParameterServer) and strategy.servers >= ranks:
+        return f"ParameterServer(servers={strategy.servers}) leaves no worker among {ranks} ranks. Start more ranks."
+    if isinstance(strategy, Pipeline) and ranks % strategy.replicas:
+        return f"Pipeline(replicas={strategy.replicas}) needs a multiple of {strategy.replicas} ranks, not {ranks}."
+    return None

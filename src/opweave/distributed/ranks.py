@@ -15,8 +15,10 @@ from opweave.core.plan import Plan
 from opweave.core.rank_plan import RankAction
 from opweave.core.timeline import Timeline
 from opweave.distributed.agreement import require_agreement
+from opweave.distributed.holdings import Holdings
 from opweave.distributed.interpreter import Interpreter
 from opweave.distributed.local import LocalWork
+from opweave.distributed.meta_weights import MetaWeights
 from opweave.distributed.stale_weights import StaleWeightsGuard
 from opweave.machine.heap import peak_resident_bytes
 from opweave.planners.replica_plan import BACKWARD, UPDATE
@@ -27,6 +29,7 @@ from opweave.runtime.comm.bucket import SPARSE_REFUSED
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import CLOSING, FLUSHING, SYNCHRONIZING, RollCall
 from opweave.runtime.context import StepContext
+from opweave.runtime.eager import EagerRunner
 from opweave.runtime.runner import Applied, StepOutcome, StepRequest
 
 _PHASES: dict[str, Phase] = {BACKWARD: "input_grad", UPDATE: "update"}
@@ -41,16 +44,18 @@ class Setup:
     context: StepContext
     timeout_s: float
     options: Mapping[str, object]  # Those that all ranks must share.
+    weights: MetaWeights
 
 
 class Ranks(ABC):
     pairwise: bool  # How roll is called.
-    is_server = False
+    is_server = has_servers = False
+    stays_apart = False  # Then closing does not make the model whole.
+    replica, replicas = 0, 1
 
-    def __init__(self, setup: Setup, shared_tensors: Sequence[torch.Tensor], peers: Peers | None = None) -> None:
+    def __init__(self, setup: Setup, shared_tensors: Sequence[torch.Tensor], peers: Peers) -> None:
         """`shared_tensors` start from rank 0's values."""
-        self.setup, self.calls = setup, 0
-        self.peers = peers or Peers(setup.timeout_s, on_cuda=any(tensor.is_cuda for tensor in shared_tensors))
+        self.setup, self.peers, self.calls = setup, peers, 0
         self.stale_weights = StaleWeightsGuard(setup.model, setup.optimizers, self.on_use_between_calls)
         self.interpreter = Interpreter()
         try:
@@ -93,6 +98,24 @@ class Ranks(ABC):
     def facts(self) -> dict[str, Any]:
         """For the report."""
 
+    def evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return EagerRunner(self.setup.model, self.setup.loss_fn).evaluate(args, kwargs)
+
+    def finish_transfers(self) -> None:  # noqa: B027
+        """Whatever earlier calls have left under way."""
+
+    @contextmanager
+    def holdings(self, loading: bool) -> Iterator[Holdings]:
+        """Meanwhile the optimizers have this rank's part of their state, and may be given another."""
+        yield Holdings(self.peers.rank)
+
+    def progress(self) -> dict[str, Any]:
+        """For a checkpoint: what `resume` needs."""
+        return {}
+
+    def resume(self, progress: Mapping[str, Any]) -> None:  # noqa: B027
+        """A checkpoint has been loaded."""
+
     @contextmanager
     def working(self) -> Iterator[None]:
         """Round anything that the other ranks take part in."""
@@ -126,7 +149,9 @@ class Ranks(ABC):
         with self.working():
             if self.peers.connected:
                 self.call_roll(CLOSING if closing else SYNCHRONIZING).confirm()
-            elif not self.is_whole and self.pairwise:
+            if closing and self.stays_apart:
+                return
+            if not self.peers.connected and not self.is_whole and self.pairwise:
                 raise OpweaveError("The process group is gone. Call synchronize() or close() before destroying it.")
             self.make_whole()
 

@@ -1,7 +1,7 @@
 """One call of a program that is spread over ranks: its plan, and the work behind this rank's actions."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,7 +18,7 @@ from opweave.distributed.staging import Staged, Turn
 from opweave.planners.relay_plan import MESSAGE, with_messages
 from opweave.planners.replica_plan import CALL, UPDATE, Overheads
 from opweave.runtime.comm.peers import Peers
-from opweave.runtime.comm.roll_call import RollCall
+from opweave.runtime.comm.roll_call import RollCall, fingerprint
 from opweave.runtime.cpu.pieces import PieceValues
 from opweave.runtime.updates import accumulate_gradients
 from opweave.simulator.ranks import period_s, rows_of
@@ -33,7 +33,8 @@ class RelayPlan:
 
     def __init__(self, staged: Sequence[Staged], turns: Sequence[Sequence[Turn]], link: Link) -> None:
         """`turns` are by rank."""
-        self._link, self._weights_bytes = link, staged[0].weights_bytes
+        self.staged, self._link, self._weights_bytes = staged, link, staged[0].weights_bytes
+        self.fingerprint = fingerprint([one.fingerprint for one in staged], turns)
         value_bytes: dict[Hashable, int] = {
             (microbatch, value): one.cut.bases[value.buffer].extent_bytes
             for microbatch, one in enumerate(staged)
@@ -46,9 +47,17 @@ class RelayPlan:
             if value in one.cut.maker
         )
         ending = RankAction(Kind.RUN, RESULTS, reads=results)
-        runs = [[*(_action_of(turn, staged[turn.microbatch]) for turn in own), ending] for own in turns]
+        runs = [[*(run for turn in own for run in _runs_of(turn, staged[turn.microbatch])), ending] for own in turns]
         self.plan, self.messages = with_messages(runs, value_bytes, staged[0].resident_bytes)
         self.peaks_bytes = check_rank_plan(self.plan)
+
+    def gradients(self, rank: int) -> Iterator[tuple[int, int, int]]:
+        """For each gradient that this rank adds: the action's position, the micro-batch, and the input."""
+        for at, action in enumerate(self.plan.actions[rank]):
+            if action.name == TURN:
+                (piece,), microbatch = action.subject[:2]
+                for position, _ in self.staged[microbatch].gradients.get(piece, ()):
+                    yield at, microbatch, position
 
     @cached_property
     def step_s(self) -> float:
@@ -62,39 +71,50 @@ class RelayPlan:
         return period_s(rows, (), [number for number, row in enumerate(rows) if (row.name, row.lane) == (UPDATE, 0)])
 
 
-def _action_of(turn: Turn, staged: Staged) -> RankAction:
-    pieces, overheads = [staged.cut.pieces[piece] for piece in turn.pieces], Overheads()
-    made = [value for piece in pieces for value in piece.outputs]
-    needed = [value for piece in pieces for value in piece.inputs if value in staged.cut.maker and value not in made]
-    seconds = sum(staged.piece_seconds[piece] + overheads.piece_s for piece in turn.pieces)
-    if turn.microbatch:  # Its gradients are added to the first one's.
-        seconds += overheads.pack_s_per_byte * sum(staged.gradient_bytes[piece] for piece in turn.pieces)
-    reads, writes = (tuple((turn.microbatch, value) for value in values) for values in (needed, made))
-    return RankAction(Kind.RUN, TURN, turn, reads=reads, writes=writes, seconds=seconds)
+def _runs_of(turn: Turn, staged: Staged) -> list[RankAction]:
+    """One for each piece. The first waits for all that the turn reads, and nothing is sent before the last ends."""
+    cut, overheads, runs = staged.cut, Overheads(), []
+    made = [value for piece in turn.pieces for value in cut.pieces[piece].outputs]
+    read = (value for piece in turn.pieces for value in cut.pieces[piece].inputs)
+    needed = [value for value in read if value in cut.maker and value not in made]
+    passed_on = [value for value in made if cut.readers[value] or value in staged.results]
+    reads, writes = (tuple((turn.microbatch, value) for value in values) for values in (needed, passed_on))
+    for piece in turn.pieces:
+        seconds, added_bytes = staged.piece_seconds[piece] + overheads.piece_s, 0
+        if turn.microbatch:  # Its gradients are added to the first one's.
+            added_bytes = staged.gradient_bytes[piece]
+            seconds += overheads.pack_s_per_byte * added_bytes
+        own = turn._replace(pieces=(piece,))
+        runs.append(RankAction(Kind.RUN, TURN, own, reads=reads, size_bytes=added_bytes, seconds=seconds))
+    return [*runs[:-1], runs[-1]._replace(writes=writes)]
 
 
 class Relay:
     def __init__(
-        self, peers: Peers, roll: RollCall, content: int, plan: RelayPlan, calls: Sequence[tuple[PendingCall, float]]
+        self,
+        peers: Peers,
+        roll: RollCall,
+        content: int,
+        plan: RelayPlan,
+        calls: Sequence[PendingCall],
+        scales: Sequence[float],
     ) -> None:
-        """`calls` has each micro-batch with the gradient that it starts from.
+        """`scales` has the gradient that each micro-batch starts from.
 
         Tags follow from `content`, the roll call's fingerprint, so ranks that disagree cannot match each other's.
         """
-        self._peers, self._roll, self._traced = peers, roll, [traced for traced, _ in calls]
+        self._peers, self._roll, self._calls, self._staged = peers, roll, calls, plan.staged
         self._messages = plan.messages
         self._first_tag = _FIRST_TAG + content % _TAGS
-        held: list[Counter[Value]] = [Counter(traced.prepared.held) for traced in self._traced]
+        held: list[Counter[Value]] = [Counter(staged.held) for staged in plan.staged]
         for (microbatch, value), sender, _ in self._messages:
             if sender == peers.rank:
                 held[microbatch][value] += 1
         self._frames: list[PieceValues] = []
-        for (traced, scale), own in zip(calls, held, strict=True):
-            refs = traced.prepared.profiled.program.inputs
-            seed = torch.full(refs[-1].sizes, scale, dtype=refs[-1].dtype, device="cpu")
-            self._frames.append(
-                PieceValues(traced.prepared.pieces, zip(refs, [*traced.inputs, seed], strict=True), own)
-            )
+        for staged, call, scale, own in zip(plan.staged, calls, scales, held, strict=True):
+            refs = staged.split.profiled.program.inputs
+            seeds = [torch.full(ref.sizes, scale, dtype=ref.dtype, device="cpu") for ref in refs[len(call.inputs) :]]
+            self._frames.append(PieceValues(staged.pieces, zip(refs, [*call.inputs, *seeds], strict=True), own))
 
     @property
     def work(self) -> Work:
@@ -103,7 +123,7 @@ class Relay:
     def _start_message(self, number: int) -> Finish:
         (microbatch, value), sender, receiver = self._messages[number]
         peers, frame, tag = self._peers, self._frames[microbatch], self._first_tag + number
-        base = self._traced[microbatch].prepared.cut.bases[value.buffer]
+        base = self._staged[microbatch].cut.bases[value.buffer]
         if sender == peers.rank:
             flat, other, start = flat_view(frame.take(value), base), receiver, peers.start_send
         else:
@@ -122,20 +142,18 @@ class Relay:
         return finish
 
     def _run(self, turn: Turn) -> None:
-        traced, frame = self._traced[turn.microbatch], self._frames[turn.microbatch]
-        staged: Staged = traced.prepared
-        for piece in turn.pieces:
-            frame.run(piece, copy_before_writing=True)
-        for piece in turn.pieces:
-            for position, ref in staged.gradients.get(piece, ()):
-                parameter, gradient = traced.inputs[position], frame.take_output(ref)
-                # Later micro-batches add to it in place, so it must not be a tensor that anything still reads.
-                shared = position in staged.in_parts or staged.cut.readers[staged.cut.final[ref.buffer]]
-                if parameter.grad is None and shared:
-                    gradient = gradient.clone()
-                accumulate_gradients([parameter], [gradient])
+        (piece,), microbatch = turn[:2]
+        staged, frame = self._staged[microbatch], self._frames[microbatch]
+        frame.run(piece, copy_before_writing=True)
+        for position, ref in staged.gradients.get(piece, ()):
+            parameter, gradient = self._calls[microbatch].inputs[position], frame.take_output(ref)
+            # Later micro-batches add to it in place, so it must not be a tensor that anything still reads.
+            shared = position in staged.in_parts or staged.cut.readers[staged.cut.final[ref.buffer]]
+            if parameter.grad is None and shared:
+                gradient = gradient.clone()
+            accumulate_gradients([parameter], [gradient])
 
     def _fill_in_results(self, _: None) -> None:
-        for traced, frame in zip(self._traced, self._frames, strict=True):
-            for ref, output in traced.outputs:
+        for call, frame in zip(self._calls, self._frames, strict=True):
+            for ref, output in call.outputs:
                 output.copy_(frame.take_output(ref).detach())

@@ -22,6 +22,7 @@ from opweave.core.rank_check import check_rank_plan
 from opweave.distributed.averaging import Averaging, BucketUpdates
 from opweave.distributed.buffers import SharedBuffers
 from opweave.distributed.following import following_autograd
+from opweave.distributed.holdings import Holdings
 from opweave.distributed.interpreter import Finish, Work
 from opweave.distributed.overlap import Overlap, OverlappedCall, inputs_among, weights_in
 from opweave.distributed.ranks import Ranks, Setup
@@ -42,6 +43,7 @@ from opweave.planners.replica_plan import ALL_GATHER, ALL_REDUCE, CALL, LOSS, RE
 from opweave.reports.report import Report
 from opweave.runtime.comm.collectives import collectives_of
 from opweave.runtime.comm.links import measure_all_reduce
+from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import CAPTURING, TRAINING, RollCall, fingerprint
 from opweave.runtime.cpu.pieces import ProfiledProgram
 from opweave.runtime.cpu.runner import CpuRunner
@@ -64,7 +66,7 @@ _DIFFERENCE = (
 class Replicas(Ranks):
     pairwise = False
 
-    def __init__(self, setup: Setup, strategy: DataParallel, can_defer: bool, has_executor: bool) -> None:
+    def __init__(self, setup: Setup, strategy: DataParallel, peers: Peers, can_defer: bool, has_executor: bool) -> None:
         self._strategy, self._deferring = strategy, strategy.defer_updates and can_defer
         self._can_defer = can_defer
         self._averaging: Averaging | None = None  # Of this call.
@@ -73,7 +75,8 @@ class Replicas(Ranks):
         self._follows_update, self._in_pieces = True, False
         self._accumulations: int | None = None  # The most for one gradient in the latest eager backward pass.
         self._busy_s = 0.0
-        super().__init__(setup, [*setup.model.parameters(), *setup.model.buffers()])
+        super().__init__(setup, [*setup.model.parameters(), *setup.model.buffers()], peers)
+        self.replica, self.replicas = peers.rank, peers.size
         self._shards = self.peers.size * strategy.shard_optimizer
         self._share: OptimizerShare | None = None
         self._stale_state = StaleWeightsGuard(None, setup.optimizers, self._refuse_use_of_state)
@@ -330,6 +333,15 @@ class Replicas(Ranks):
     def finish_transfers(self) -> None:
         self.on_use_between_calls()
         self._buffers.drop_what_was_sent_ahead()
+
+    @contextlib.contextmanager
+    def holdings(self, loading: bool) -> Iterator[Holdings]:
+        self._follows_update |= loading
+        if self._share and (loading or not self._share.is_whole):
+            with self._share.in_checkpoint() as holdings:
+                yield holdings
+        else:
+            yield Holdings(self.peers.rank)
 
     def on_use_between_calls(self) -> None:
         if self._behind:

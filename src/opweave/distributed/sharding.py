@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from opweave.capture.optimizers import OptimizerView, mark_stepped, treats_elements_apart
 from opweave.core.errors import OpweaveError
 from opweave.distributed.averaging import Averaging
+from opweave.distributed.holdings import Holdings
 from opweave.distributed.interpreter import Finish
 from opweave.distributed.state_gathering import State, gathered_states
 from opweave.planners.data_parallel import BucketPlan
@@ -95,6 +96,22 @@ class OptimizerShare:
             for parameter, tensor in self.tensors.items():
                 self._states[self._own[parameter]] = self._owners[parameter].state.pop(tensor, {})
                 tensor.grad = None
+
+    @contextmanager
+    def in_checkpoint(self) -> Iterator[Holdings]:
+        """Meanwhile the optimizers have this rank's part of each state, under the whole parameter."""
+        if self.is_whole:
+            self._share_out()
+        own = {parameter: number for parameter, number in self._own.items() if parameter in self._owners}
+        for parameter, number in own.items():
+            self._owners[parameter].state[parameter] = self._states.pop(number)
+        holders = {parameter: {rank for rank, _ in parts} for parameter, parts in self.parts_of.items()}
+        stretches = {parameter: self._stretch_of(parameter) for parameter in own if self._is_split(parameter)}
+        try:
+            yield Holdings(self._peers.rank, state_holders=holders, stretches=stretches)
+        finally:
+            for parameter, number in own.items():
+                self._states[number] = self._owners[parameter].state.pop(parameter, {})
 
     def keep_gradient(self, parameter: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
         """Returns it in the shape of what the optimizer updates."""

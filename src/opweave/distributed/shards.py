@@ -1,17 +1,21 @@
-"""Which ranks hold each of the model's tensors. The others free it, and its optimizer state, until all is gathered."""
+"""Which ranks hold each of the model's tensors. The others free it, and its optimizer state, until it moves to them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch.optim import Optimizer
 
-from opweave.distributed.state_gathering import gathered_states
-from opweave.runtime.comm.broadcast import broadcast
-from opweave.runtime.comm.bucket import Stretch, gradient_strides
+from opweave.capture.hollow import HollowMemory
+from opweave.distributed.holdings import Holdings
+from opweave.distributed.meta_weights import MetaWeights
+from opweave.distributed.moving import Move, move_tensors
+from opweave.machine.heap import release_malloc_memory
+from opweave.runtime.comm.bucket import gradient_strides
 from opweave.runtime.comm.peers import Peers
 
 _FIRST_TAG = 16
+Holders = dict[int, tuple[int, ...]]
 
 
 class Shards:
@@ -19,68 +23,116 @@ class Shards:
         """Tensors are known by their position in `tensors`."""
         self.tensors, self._peers, self._optimizers = tensors, peers, optimizers
         self.numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
-        self.holders: dict[int, tuple[int, ...]] = {}  # Every rank holds what is not here.
+        self.holders: Holders = {}  # Every rank holds what is not here. It is replaced, never changed.
         self.contributors: dict[int, set[int]] = {}  # The ranks with a part of each gradient.
-        self._freed: dict[int, tuple[tuple[int, ...], torch.Tensor]] = {}  # Its strides, and what stands in for it.
+        self.has_stray_gradients = False  # Tensors have moved since their gradients began to accumulate.
+        self.hollows = HollowMemory()
+        self._even = _even_shares(tensors, peers.size)
+        self._placed: set[int] = set()  # Those that are where a training program wanted them.
+        self._freed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # What stands in for it: in calls, and between.
 
-    def keep_only(self, needed: Mapping[int, set[int]], written: set[int]) -> None:
+    def holders_of(self, number: int) -> Sequence[int]:
+        return self.holders.get(number) or range(self._peers.size)
+
+    def home_of(self, number: int) -> Sequence[int] | None:
+        """Where work on it belongs, if anywhere."""
+        return self.holders.get(number) or self._even.get(number)
+
+    def is_absent(self, tensor: torch.Tensor) -> bool:
+        return self.numbers.get(id(tensor)) in self._freed
+
+    def holdings(self) -> Holdings:
+        """For a checkpoint. Ranks count within the pipeline, and the first pipeline writes."""
+        holders = {self.tensors[number]: ranks for number, ranks in self.holders.items()}
+        absent = {tensor for tensor, ranks in holders.items() if self._peers.rank not in ranks}
+        writers = {tensor: ranks[0] for tensor, ranks in holders.items()}
+        return Holdings(self._peers.members[self._peers.rank], absent, writers)
+
+    def read(self, weights: MetaWeights) -> None:
+        """No cut is known yet, so each rank reads an even share."""
+        self.holders = {number: ranks for number, ranks in self._even.items() if self.tensors[number].is_meta}
+        for tensor in weights.sources:
+            if self._peers.rank in self.holders_of(number := self.numbers[id(tensor)]):
+                weights.read(tensor)
+            else:
+                weights.replace(tensor, self.hollows.tensor(tensor.dtype, tensor.shape, tensor.stride()))
+                self._free(number)
+
+    def spread(self) -> None:
+        """Parameters that every rank holds go to an even share."""
+        self.move({number: ranks for number, ranks in self._even.items() if number not in self.holders})
+
+    def _changes_for(self, needed: Mapping[int, set[int]], written: Collection[int], training: bool) -> Holders:
         """`needed` gives the ranks that are about to use each tensor; `written` are those that they change."""
-        if any(
-            not ranks.issubset(held) or (number in written and len(held) > 1)
-            for number, ranks in needed.items()
-            if (held := self.holders.get(number))
-        ):
-            self.gather()
-        for number in needed.keys() - self.holders.keys():
-            self.holders[number], tensor = tuple(sorted(needed[number])), self.tensors[number]
-            if self._peers.rank in needed[number]:
-                continue
-            for optimizer in self._optimizers:
-                optimizer.state.pop(tensor, None)
-            if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point():
-                # Reading it by mistake gives NaN, where an empty storage would crash.
-                self._freed[number] = tensor.stride(), tensor.new_full((), torch.nan).expand(tensor.shape)
-                tensor.data = self._freed[number][1]
+        changes = {}
+        for number, ranks in needed.items():
+            held = set(self.holders_of(number))
+            is_decisive = number in written or (training and not (number in self._placed and ranks <= held))
+            if (wanted := ranks if is_decisive else ranks | held) != held:
+                changes[number] = tuple(sorted(wanted))
+        return changes
+
+    def would_change(self, needed: Mapping[int, set[int]], written: Collection[int], training: bool) -> bool:
+        is_new = training and not self._placed.issuperset(needed)
+        return is_new or bool(self._changes_for(needed, written, training))
+
+    def place(self, needed: Mapping[int, set[int]], written: Collection[int], training: bool) -> None:
+        self.move(changes := self._changes_for(needed, written, training))
+        if training:
+            self._placed.update(needed)
+        else:  # What an evaluation has borrowed goes again.
+            self._placed.difference_update(changes)
+
+    def gather(self) -> None:
+        self.move(dict.fromkeys(self.holders, tuple(range(self._peers.size))))
+        self._placed.clear()
+
+    def move(self, changes: Holders) -> None:
+        """Every rank calls it, with the same new holders."""
+        if not changes:
+            return
+        rank, everyone = self._peers.rank, tuple(range(self._peers.size))
+        moves = [
+            Move(number, self.tensors[number], self.holders_of(number), changes[number]) for number in sorted(changes)
+        ]
+        for move in move_tensors(self._peers, moves, self._optimizers, self._allocate):
+            if rank in move.before and rank not in move.after:
+                self._free(move.number)
+        self.holders = {number: ranks for number, ranks in (self.holders | changes).items() if ranks != everyone}
+        self.has_stray_gradients |= bool(self.contributors)
+        release_malloc_memory()
+
+    def _allocate(self, number: int) -> None:
+        if number in self._freed:
+            hollow, _ = self._freed.pop(number)
+            self.tensors[number].data = hollow.new_empty_strided(hollow.shape, hollow.stride())
+
+    def _free(self, number: int) -> None:
+        tensor = self.tensors[number]
+        for optimizer in self._optimizers:
+            optimizer.state.pop(tensor, None)
+        if _can_be_freed(tensor):
+            # Reading it by mistake gives NaN, where an empty storage would crash.
+            unreadable = tensor.new_full((), torch.nan).expand(tensor.shape)
+            self._freed[number] = self.hollows.tensor(tensor.dtype, tensor.shape, tensor.stride()), unreadable
+            tensor.data = unreadable
 
     @contextmanager
-    def with_usual_strides(self, zeroed: bool = False) -> Iterator[None]:
-        """For Dynamo's guards. Unless it is `zeroed`, the memory is never touched, so it is not made resident."""
-        self._allocate()
-        if zeroed:
-            for number in self._freed:
-                self.tensors[number].data.zero_()
+    def with_usual_strides(self) -> Iterator[None]:
+        """For Dynamo's guards, and for recordings: meanwhile the freed tensors are hollow."""
+        for number, (hollow, _) in self._freed.items():
+            self.tensors[number].data = hollow
         try:
             yield
         finally:
-            for number, (_, stand_in) in self._freed.items():
-                self.tensors[number].data = stand_in
-
-    def _allocate(self) -> None:
-        for number, (strides, stand_in) in self._freed.items():
-            self.tensors[number].data = stand_in.new_empty_strided(stand_in.shape, strides)
-
-    def gather(self) -> None:
-        self._allocate()
-        for source in range(self._peers.size if self.holders else 0):
-            numbers = sorted(number for number, ranks in self.holders.items() if ranks[0] == source)
-            broadcast(self._peers, [self.tensors[number] for number in numbers], source)
-        held = [(ranks[0], self.tensors[number]) for number, ranks in sorted(self.holders.items())]
-        parts = [(rank, Stretch(tensor, 0, tensor.numel())) for rank, tensor in held]
-        for optimizer in self._optimizers if held else ():
-            states = optimizer.state
-            own = {
-                at: states[tensor]
-                for at, (rank, tensor) in enumerate(held)
-                if rank == self._peers.rank and tensor in states
-            }
-            states.update(gathered_states(self._peers, parts, own))
-        self.holders, self._freed = {}, {}
+            for number, (_, unreadable) in self._freed.items():
+                self.tensors[number].data = unreadable
 
     def sum_gradients(self, trained: set[int]) -> None:
         """Give each holder the sum of a gradient's parts, added in one order so that their weights stay equal."""
         peers, works, parts_of = self._peers, [], {}
         for number in sorted(trained & self.contributors.keys()):
-            tensor, senders, holders = self.tensors[number], sorted(self.contributors[number]), self._holders_of(number)
+            tensor, senders, holders = self.tensors[number], sorted(self.contributors[number]), self.holders_of(number)
             if list(holders) == senders and len(senders) == 1:
                 continue
             if peers.rank in senders:
@@ -102,19 +154,37 @@ class Shards:
             tensor.grad = (
                 total if total.stride() == strides else total.new_empty_strided(total.shape, strides).copy_(total)
             )
-        self.contributors = {}
+        self.forget_gradients()
+
+    def forget_gradients(self) -> None:
+        self.contributors, self.has_stray_gradients = {}, False
 
     def clip(self, parameters: Sequence[torch.Tensor], max_norm: float) -> torch.Tensor:
         """One norm over all ranks, in which a shared weight counts once."""
         counted = [
             parameter.grad
             for parameter in parameters
-            if parameter.grad is not None and self._holders_of(self.numbers[id(parameter)])[0] == self._peers.rank
+            if parameter.grad is not None and self.holders_of(self.numbers[id(parameter)])[0] == self._peers.rank
         ]
         (squares,) = self._peers.summed([float(torch.nn.utils.get_total_norm(counted)) ** 2])
         norm = parameters[0].new_tensor(squares**0.5)
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
 
-    def _holders_of(self, number: int) -> Sequence[int]:
-        return self.holders.get(number) or range(self._peers.size)
+
+def _can_be_freed(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
+
+
+def _even_shares(tensors: Sequence[torch.Tensor], size: int) -> Holders:
+    """Consecutive parameters, by their bytes. A vector stays with the tensor before it, whose bias it may be."""
+    parameters = {number: tensor for number, tensor in enumerate(tensors) if _can_be_freed(tensor)}
+    share_bytes = sum(tensor.nbytes for tensor in parameters.values()) // size + 1
+    shares: Holders = {}
+    rank = before_bytes = 0
+    for number, tensor in parameters.items():
+        if tensor.dim() > 1:
+            rank = (before_bytes + tensor.nbytes // 2) // share_bytes
+        shares[number] = (rank,)
+        before_bytes += tensor.nbytes
+    return shares if size > 1 else {}

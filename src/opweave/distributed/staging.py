@@ -1,21 +1,24 @@
 """Turns a capture into pieces for all ranks, and loads this rank's."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from opweave.capture.dynamo import UncapturableError
 from opweave.capture.pieces import Value, cut
 from opweave.capture.program import Program, Ref
+from opweave.core.cluster import Link
 from opweave.core.graph import Phase
 from opweave.core.picture import Picture
 from opweave.rewrites.uses import Uses
+from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import fingerprint
 from opweave.runtime.cpu.pieces import LoadedPieces, ProfiledProgram
 
 COPIES_OF_A_WEIGHT = 4  # With its gradient, and two tensors of optimizer state.
+Homes = Mapping[int, Sequence[int]]  # By an input's buffer: the ranks that hold it.
 
 
 class Turn(NamedTuple):
@@ -30,35 +33,53 @@ class Turn(NamedTuple):
 class Arrangement(NamedTuple):
     groups: list[list[int]]  # The instructions of each piece.
     ranks: list[int]  # By piece.
+    parts: Sequence[range] = ()  # In a pipeline: the pieces of each stage's three kinds of action.
+
+
+class Machines(NamedTuple):
+    """What a program is arranged for."""
+
+    peers: Peers
+    replicas: Peers | None  # The ranks at this one's place in all pipelines.
+    limit_bytes: int | None
+    saves_memory: bool  # Even without a limit.
+    measure: Callable[[], tuple[Link, tuple[float, ...]]]  # The link, and each rank's speed if they differ.
 
 
 class Arranger(Protocol):
     planned: Picture | None
 
-    def with_units(self, program: Program) -> Program:
-        """Marks where it may be cut, before it is rewritten."""
+    def fitted(self, program: Program, microbatches: int) -> Program:
+        """Prepares it for its cuts and the memory limit, before it is rewritten."""
 
-    def arrange(self, profiled: ProfiledProgram, microbatches: int) -> Arrangement: ...
+    def arrange(self, profiled: ProfiledProgram, microbatches: int, homes: Homes) -> Arrangement: ...
 
-    def turns(self, staged: Sequence["Staged"]) -> list[list[Turn]]:
-        """By rank, given each micro-batch's program."""
+    def turns(self, staged: Sequence["Staged"], spare_bytes: float) -> list[list[Turn]]:
+        """By rank, given each micro-batch's program. If it can, it leaves that much of the memory limit unused."""
+
+    def basis(self) -> dict[str, Any]:
+        """For a checkpoint: what `resume` needs to arrive at the same arrangement."""
+
+    def resume(self, basis: Mapping[str, Any]) -> None: ...
 
     def facts(self) -> dict[str, object]: ...
 
 
-class Staged:
-    def __init__(
-        self,
-        profiled: ProfiledProgram,
-        arrangement: Arrangement,
-        outputs: int,
-        parts: Sequence[tuple[int, Ref]],
-        rank: int,
-        size: int,
-    ) -> None:
+class SplitProgram:
+    def __init__(self, profiled: ProfiledProgram, outputs: int, parts: Sequence[tuple[int, Ref]], trains: bool) -> None:
         """The program's first `outputs` go to every rank; the rest are the gradients' `parts`, as (input, part)."""
+        self.profiled, self.outputs, self.parts, self.trains = profiled, outputs, parts, trains
+        self.written = users_of_written_inputs(profiled.program)
+        self.draws = any(instruction.ordered for instruction in profiled.program.instructions)
+        self.staged: Staged | None = None
+        self.arranged_for: object = None  # The holders at that time.
+
+
+class Staged:
+    def __init__(self, split: SplitProgram, arrangement: Arrangement, rank: int, size: int) -> None:
+        profiled, outputs, parts = split.profiled, split.outputs, split.parts
         program, ranks = profiled.program, arrangement.ranks
-        self.profiled, self.ranks = profiled, ranks
+        self.split, self.ranks, self.parts = split, ranks, arrangement.parts
         self.cut = whole = cut(program, arrangement.groups)
         own = [piece for piece, owner in enumerate(ranks) if owner == rank]
         self.pieces = LoadedPieces(profiled, whole, own, in_order=False)
@@ -70,7 +91,6 @@ class Staged:
             position: {ranks[piece] for piece in whole.readers.get(Value(ref.buffer), ())}
             for position, ref in enumerate(program.inputs)
         }
-        self.written = users_of_written_inputs(program)
         self.contributors: dict[int, set[int]] = {}
         self.gradients: dict[int, list[tuple[int, Ref]]] = {}  # By piece.
         for position, ref in parts:
@@ -90,7 +110,6 @@ class Staged:
         self.in_parts = {
             position for position, count in Counter(position for position, _ in parts).items() if count > 1
         }
-        self.draws = any(instruction.ordered for instruction in program.instructions)
         constants = [
             arg if isinstance(arg, float) else arg.flatten()[:8].tolist()
             for instruction in program.instructions

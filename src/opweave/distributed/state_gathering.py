@@ -12,7 +12,7 @@ from opweave.runtime.comm.peers import Peers
 State = dict[str, Any]
 
 
-class _Outline(NamedTuple):
+class Outline(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
     device_type: str
@@ -22,9 +22,7 @@ def gathered_states(
     peers: Peers, parts: Sequence[tuple[int, Stretch]], own: Mapping[int, State]
 ) -> dict[torch.Tensor, State]:
     """`parts` has the rank that holds each stretch. `own` is this rank's state, by position in `parts`."""
-    outlines = peers.gathered(
-        {number: {key: _outlined(value) for key, value in state.items()} for number, state in own.items()}
-    )
+    outlines = peers.gathered({number: outline_of(state) for number, state in own.items()})
     states: dict[torch.Tensor, State] = {}
     for source, outline in enumerate(outlines):
         targets = []
@@ -33,7 +31,7 @@ def gathered_states(
             whole = states.setdefault(stretch.parameter, {})
             for key, value in state.items():
                 held = own[number][key] if source == peers.rank else None
-                if isinstance(value, _Outline):
+                if isinstance(value, Outline):
                     targets.append(_target(whole, key, value, stretch, held))
                 else:
                     whole.setdefault(key, value)
@@ -41,25 +39,30 @@ def gathered_states(
     return states
 
 
+def outline_of(state: State) -> State:
+    return {key: _outlined(value) for key, value in state.items()}
+
+
+def empty_state_for(parameter: torch.Tensor, outline: Outline) -> torch.Tensor:
+    device = parameter.device if outline.device_type == parameter.device.type else "cpu"
+    if outline.shape != parameter.shape:
+        return torch.empty(outline.shape, dtype=outline.dtype, device=device)
+    return torch.empty_strided(parameter.shape, gradient_strides(parameter), dtype=outline.dtype, device=device)
+
+
 def _outlined(value: Any) -> Any:
     is_large = isinstance(value, torch.Tensor) and value.dim() and value.layout is torch.strided
-    return _Outline(value.dtype, value.shape, value.device.type) if is_large else value
+    return Outline(value.dtype, value.shape, value.device.type) if is_large else value
 
 
-def _target(whole: State, key: str, outline: _Outline, stretch: Stretch, held: torch.Tensor | None) -> torch.Tensor:
+def _target(whole: State, key: str, outline: Outline, stretch: Stretch, held: torch.Tensor | None) -> torch.Tensor:
     """Where a tensor goes in the whole state. On the rank that has `held` it, it is already there."""
     parameter, start, stop = stretch
     is_whole = stop - start == parameter.numel()
     if is_whole and held is not None:
         whole[key] = held
     elif key not in whole:
-        device = parameter.device if outline.device_type == parameter.device.type else "cpu"
-        if is_whole and outline.shape != parameter.shape:
-            whole[key] = torch.empty(outline.shape, dtype=outline.dtype, device=device)
-        else:
-            whole[key] = torch.empty_strided(
-                parameter.shape, gradient_strides(parameter), dtype=outline.dtype, device=device
-            )
+        whole[key] = empty_state_for(parameter, outline if is_whole else outline._replace(shape=parameter.shape))
     if is_whole:
         return whole[key]  # type: ignore[no-any-return]
     target = elements_of(whole[key], stretch)

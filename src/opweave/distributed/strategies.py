@@ -42,15 +42,17 @@ class Pipeline:
         microbatches: Into how many parts tensors are split, on dimension 0.
         schedule: "auto", "gpipe", "1f1b", "fast-forward" or "modulo".
         split_fn: Splits a batch in another way: `split_fn(n, *args, **kwargs)` yields `(args, kwargs, weight)`.
+        replicas: How many pipelines, of consecutive ranks. Each takes its own batches, averaged as by DDP.
     """
 
     microbatches: int
     schedule: str = "auto"
     split_fn: Callable[..., Iterable[Microbatch]] | None = None
+    replicas: int = 1
 
     def __post_init__(self) -> None:
-        if type(self.microbatches) is not int or self.microbatches < 1:
-            raise OpweaveError(f"microbatches must be a positive whole number, not {self.microbatches!r}.")
+        _check_count("microbatches", self.microbatches)
+        _check_count("replicas", self.replicas)
         _check_choice("Pipeline's schedule", self.schedule, PIPELINE_SCHEDULES)
         if self.split_fn is not None and not callable(self.split_fn):
             raise OpweaveError(f"split_fn must be callable as split_fn(n, *batch), not {type(self.split_fn).__name__}.")
@@ -83,14 +85,18 @@ class ParameterServer:
     order: str = "auto"
 
     def __post_init__(self) -> None:
-        if type(self.servers) is not int or self.servers < 1:
-            raise OpweaveError(f"servers must be a positive whole number, not {self.servers!r}.")
+        _check_count("servers", self.servers)
         if not isinstance(self.asynchronous, bool):
             raise OpweaveError(f"asynchronous must be True or False, not {self.asynchronous!r}.")
         _check_choice("ParameterServer's order", self.order, PULL_ORDERS)
 
 
 Strategy = DataParallel | Pipeline | ModelParallel | ParameterServer
+
+
+def _check_count(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise OpweaveError(f"{name} must be a positive whole number, not {value!r}.")
 
 
 def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:

@@ -26,6 +26,10 @@ class EagerRunner:
             raise
         return result
 
+    def evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with torch.no_grad():
+            return self.loss_fn(self.model, *args, **kwargs)
+
     def forward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if is_compiled_in_place(self.model):  # That must not pass for eager.
             with torch.compiler.set_stance("force_eager"):

@@ -28,8 +28,8 @@ class LocalStep:
         check_schedule(context.settings.schedule, on_gpu=gpu is not None)
         self.model, self._context, self._optimizers = model, context, optimizers
         self._gpu = None if context.settings.parallel else gpu
-        self._eager = EagerRunner(model, loss_fn)
-        self.route = Route(self._eager)
+        self.eager = EagerRunner(model, loss_fn)
+        self.route = Route(self.eager)
         self.has_executor = False
         if problem := moved_api():
             context.fall_back(problem)
@@ -48,19 +48,19 @@ class LocalStep:
         try:
             result, outcome = self._forward(args, kwargs, request, interleaver)
             if not outcome.includes_backward:
-                self._eager.backward(result, request.loss_scale)
+                self.eager.backward(result, request.loss_scale)
         except Exception as error:
-            self._eager.explain(error)
+            self.eager.explain(error)
             raise
         return result, outcome
 
     def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], outcome: StepOutcome, step_s: float) -> None:
         self.route.finished(args, kwargs, outcome, step_s)
 
-    def new_tracer(self, make_whole: Callable[[], None], prepare: Prepare) -> Tracer:
+    def new_tracer(self, before_recording: Callable[[], None], prepare: Prepare) -> Tracer:
         from opweave.step.stand_ins import StandInTracer
 
-        return StandInTracer(self._eager, make_whole, prepare)
+        return StandInTracer(self.eager, before_recording, prepare)
 
     def close(self) -> None:
         settled = self.settled
@@ -73,7 +73,7 @@ class LocalStep:
         else:
             from opweave.step.whole_route import WholeRoute
 
-            self.route = WholeRoute(self._eager, self._context, self._optimizers, self._gpu)
+            self.route = WholeRoute(self.eager, self._context, self._optimizers, self._gpu)
             self.has_executor = not self._gpu
         self._capture_is_untried = False
 
@@ -89,7 +89,7 @@ class LocalStep:
             self._take_next_route(failure)
             return self.route.forward(args, kwargs, request, interleaver)
         # If the user's code is at fault, eager raises the real error here, and the next call is captured afresh.
-        result, _ = Route(self._eager).forward(args, kwargs, request, interleaver)
+        result, _ = Route(self.eager).forward(args, kwargs, request, interleaver)
         self._take_next_route(failure)
         return result, PLAIN
 
@@ -102,9 +102,9 @@ class LocalStep:
         if in_pieces:
             from opweave.step.pieces_route import PiecesRoute
 
-            self.route = PiecesRoute(self._eager, self._context)
+            self.route = PiecesRoute(self.eager, self._context)
 
     def _close_route(self) -> None:
         self.route.close()
         self._context.close()
-        self.route = Route(self._eager)
+        self.route = Route(self.eager)

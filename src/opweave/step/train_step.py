@@ -16,6 +16,7 @@ from opweave.capture.tracing_time import tracing
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
 from opweave.core.units import parse_bytes
+from opweave.distributed.meta_weights import MetaWeights
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.updates import update_findings
@@ -35,6 +36,9 @@ from opweave.step.updater import Updater
 if TYPE_CHECKING:
     from opweave.distributed.ranks import Ranks
     from opweave.distributed.strategies import Strategy
+    from opweave.step.checkpoints import Checkpoints
+
+_CLOSED = "This TrainStep is closed. Make a new one to go on training."
 
 
 class TrainStep:
@@ -52,6 +56,7 @@ class TrainStep:
         threads: Cores to use; by default what affinity, quota and `torch.get_num_threads()` allow.
         memory_limit: Bytes, or a size such as "8GiB"; by default 1.25 times the ordinary peak, or 1.1 on a GPU.
         parallel: `DataParallel()`, `Pipeline(microbatches)`, `ModelParallel()` or `ParameterServer()`, under torchrun.
+        weights: A safetensors file, or a folder of them, with the values of the parameters on the meta device.
         timeout_s: How long to wait for a stalled rank. A single process never waits.
         strict: Raise `OpweaveError` instead of falling back to eager.
     """
@@ -69,18 +74,23 @@ class TrainStep:
         threads: int | None = None,
         memory_limit: int | str | None = None,
         parallel: "Strategy | None" = None,
+        weights: FilePath | None = None,
         timeout_s: float = 1800,
         strict: bool = False,
     ) -> None:
         check_options(loss_fn, clip_grad_norm, accumulate, grad_scaler, threads, timeout_s)
         limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
         optimizers = checked_optimizers(optimizer)
+        model = checked_model(model)
+        meta_weights = MetaWeights(model, optimizers, weights)
+        if parallel is None and meta_weights.problem:
+            raise OpweaveError(meta_weights.problem)
         self._accumulate = accumulate
         self._updater = updater = Updater(optimizers, clip_grad_norm, grad_scaler)
         may_update_in_program = accumulate == 1 and updater.scaler is None and parallel is None
         self._reader = OptimizerReader(optimizers) if may_update_in_program else None
         self._context = StepContext(Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None))
-        self._local = LocalStep(checked_model(model), loss_fn, self._context, optimizers)
+        self._local = LocalStep(model, loss_fn, self._context, optimizers)
         self._ledger = Ledger(accumulate)
         self._lock = threading.RLock()  # Threads take turns.
         self._pending = 0  # Calls since the last update.
@@ -88,7 +98,9 @@ class TrainStep:
         self._release = weakref.finalize(self, self._local.close)  # Dynamo's caches would keep it all alive.
         self._release.atexit = False
         self._ranks: Ranks | None = None
-        if parallel is not None:
+        if parallel is None:
+            meta_weights.read_all()
+        else:
             from opweave.distributed.joining import join_ranks
             from opweave.distributed.ranks import Setup
 
@@ -99,7 +111,7 @@ class TrainStep:
                 "memory_limit": limit_bytes,
                 "strict": bool(strict),
             }
-            setup = Setup(self._local.model, optimizers, loss_fn, self._local, self._context, timeout_s, options)
+            setup = Setup(model, optimizers, loss_fn, self._local, self._context, timeout_s, options, meta_weights)
             self._ranks = join_ranks(parallel, setup)
 
     @property
@@ -122,6 +134,16 @@ class TrainStep:
         """Whether this rank is one of a `ParameterServer`'s servers, which call `serve()` instead of training."""
         return self._ranks is not None and self._ranks.is_server
 
+    @property
+    def replica(self) -> int:
+        """Which of the `replicas` different batches this rank takes: the `rank` of a `DistributedSampler`."""
+        return self._ranks.replica if self._ranks else 0
+
+    @property
+    def replicas(self) -> int:
+        """How many different batches a call takes over all ranks."""
+        return self._ranks.replicas if self._ranks else 1
+
     def serve(self) -> None:
         """Serve weights until every worker has closed. Afterwards this rank has the final model and optimizer state."""
         if self._ranks is None or not self._ranks.is_server:
@@ -132,7 +154,7 @@ class TrainStep:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
             if self._final_report is not None:
-                raise OpweaveError("This TrainStep is closed. Make a new one to go on training.")
+                raise OpweaveError(_CLOSED)
             began, was_settled = time.perf_counter(), self.settled
             train = self._train_with_ranks if self._ranks else self._train
             if torch.are_deterministic_algorithms_enabled():
@@ -212,6 +234,46 @@ class TrainStep:
                 self._updater.scale_gradients(self._accumulate / self._pending)
                 self._update(StepOutcome(Mode.TRACED))
 
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """`loss_fn` without gradients, in the mode that the model is in.
+
+        Under `Pipeline` and `ModelParallel` every rank calls it, and nothing is gathered.
+        """
+        with self._lock:
+            self._require_available("evaluate")
+            result = (self._ranks or self._local.eager).evaluate(args, kwargs)
+            tracing.claim()  # It is no training call's.
+            return detached(result)
+
+    def save_checkpoint(self, folder: FilePath) -> None:
+        """Write the model, the optimizers and the generators as `torch.distributed.checkpoint`. Every rank calls it."""
+        with self._lock:
+            checkpoints = self._checkpoints("save_checkpoint")
+            if self._pending:
+                raise OpweaveError(
+                    f"A checkpoint cannot hold the gradients of {self._pending} of {self._accumulate} calls. "
+                    "Save when step.updated is true, or after flush()."
+                )
+            checkpoints.save(folder)
+
+    def load_checkpoint(self, folder: FilePath) -> None:
+        """Resume from a checkpoint of any strategy and number of ranks. Every rank calls it."""
+        with self._lock:
+            self._checkpoints("load_checkpoint").load(folder)
+            self._pending = 0
+
+    def _checkpoints(self, method: str) -> "Checkpoints":
+        from opweave.step.checkpoints import Checkpoints
+
+        self._require_available(method)
+        return Checkpoints(self._local.model, self._updater.optimizers, self._updater.scaler, self._ranks)
+
+    def _require_available(self, method: str) -> None:
+        if self._final_report is not None:
+            raise OpweaveError(_CLOSED)
+        if self._ranks and self._ranks.has_servers:
+            raise OpweaveError(f"A ParameterServer has no {method}(). Use the model and the optimizer themselves.")
+
     def report(self) -> Report:
         """What scheduling has gained so far, and what ran eagerly. Print it, or use `save` or `to_dict`."""
         with self._lock:
@@ -247,7 +309,10 @@ class TrainStep:
                 self._ranks.synchronize()
 
     def close(self) -> None:
-        """Synchronize, and release threads and memory. The report stays; accumulated gradients are not applied."""
+        """Synchronize, and release threads and memory. The report stays; accumulated gradients are not applied.
+
+        A model that came from the meta device is not made whole.
+        """
         with self._lock:
             self._close(None)
 

@@ -21,13 +21,14 @@ from opweave.runtime.runner import Applied, StepOutcome, StepRequest
 class Member(Ranks):
     """Each worker has a process group of its own with the servers, so that its failure closes no other's channels."""
 
-    pairwise = True
+    pairwise = has_servers = True
 
     def __init__(self, setup: Setup, strategy: ParameterServer, peers: Peers) -> None:
         self.strategy, self.layout = strategy, Layout(setup.model, setup.optimizers, strategy.servers)
         tensors = (*setup.model.parameters(), *self.layout.parameters, *setup.model.buffers())
         super().__init__(setup, list({id(tensor): tensor for tensor in tensors}.values()), peers)
         servers, rank = range(strategy.servers), peers.rank
+        self.replica, self.replicas = max(rank - len(servers), 0), peers.size - len(servers)
         self.channels: list[Channel] = []
         for worker in range(strategy.servers, peers.size):
             if group := peers.subgroup([*servers, worker], setup.timeout_s):

@@ -8,6 +8,7 @@ stages on a device, boundaries then move while that evens out the devices. It kn
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,12 @@ _MOST_PLACES = 400
 _MOST_TABLE_CELLS = 10**8
 _MOST_MOVES_TRIED = 1000
 _ROUNDING = 1 + 1e-9
+
+
+class _StageKind(NamedTuple):
+    sharing: int  # How many stages its device has.
+    in_flight: int
+    speed: float
 
 
 def most_stages(problem: PipelineProblem) -> int:
@@ -47,21 +54,28 @@ def balance(problem: PipelineProblem, devices: tuple[int, ...], in_flight: Seque
     if count * len(places) ** 2 > _MOST_TABLE_CELLS:
         return Allocation(tuple(stage * len(problem.layers) // count for stage in range(count)), devices)
     low, high = places[:, None], places[None, :]
-    cost_s = np.where(low < high, sums.cost_s(low, high), np.inf)
     # Stages of one device should share its load, so each counts as if all were like it.
     sharing = Counter(devices)
-    kinds = [(sharing[device], held) for device, held in zip(devices, in_flight or [1] * count, strict=True)]
+    pairs = zip(devices, in_flight or [1] * count, strict=True)
+    kinds = [_StageKind(sharing[device], held, problem.speed_of(device)) for device, held in pairs]
+    cost_s = {
+        speed: np.where(low < high, sums.cost_s(low, high, speed), np.inf) for speed in {kind.speed for kind in kinds}
+    }
     need_bytes = {
-        kind: np.where(low < high, kind[0] * sums.need_bytes(low, high, kind[1]), np.inf) for kind in {*kinds}
+        kind: np.where(low < high, kind.sharing * sums.need_bytes(low, high, kind.in_flight), np.inf)
+        for kind in {*kinds}
     }
     limit_bytes = problem.memory_limit_bytes
     if count > problem.devices:
         limit_bytes = np.inf  # Only `_even_out` sees a device's stages together.
     elif limit_bytes < np.inf:
         limit_bytes = max(limit_bytes, _cheapest([need_bytes[kind] for kind in kinds], np.maximum)[0])
-    costs = {kind: np.where(need <= limit_bytes, kind[0] * cost_s, np.inf) for kind, need in need_bytes.items()}
+    costs = {
+        kind: np.where(need <= limit_bytes, kind.sharing * cost_s[kind.speed], np.inf)
+        for kind, need in need_bytes.items()
+    }
     bottleneck_s = _cheapest([costs[kind] for kind in kinds], np.maximum)[0] * _ROUNDING
-    squares = {kind: np.where(cost <= bottleneck_s, cost**2 / kind[0], np.inf) for kind, cost in costs.items()}
+    squares = {kind: np.where(cost <= bottleneck_s, cost**2 / kind.sharing, np.inf) for kind, cost in costs.items()}
     first_layers = places[_cheapest([squares[kind] for kind in kinds], np.add)[1]]
     allocation = Allocation(tuple(first_layers.tolist()), devices)
     return _even_out(sums, allocation) if count > problem.devices else allocation
@@ -95,8 +109,8 @@ class _Sums:
         by_work = np.searchsorted(self.work_s, np.linspace(0, self.work_s[-1], most // 2)).clip(0, layers)
         return np.union1d(np.arange(most // 2 + 1) * layers // (most // 2), by_work)
 
-    def cost_s(self, low: Ints, high: Ints) -> Floats:
-        work_s, sending_s = self.work_s[high] - self.work_s[low], self.sending_s[low] + self.sending_s[high]
+    def cost_s(self, low: Ints, high: Ints, speed: float | Floats) -> Floats:
+        work_s, sending_s = (self.work_s[high] - self.work_s[low]) / speed, self.sending_s[low] + self.sending_s[high]
         cost_s: Floats = np.maximum(work_s, sending_s) + (work_s + sending_s) / self.problem.microbatches
         return cost_s
 
@@ -126,10 +140,11 @@ def _even_out(sums: _Sums, allocation: Allocation) -> Allocation:
     def unevenness(candidate: Allocation) -> tuple[float, float]:
         bounds = np.array([*candidate.first_layers, layers])
         need_bytes = np.bincount(devices, sums.need_bytes(bounds[:-1], bounds[1:], 1))
-        load_s = np.bincount(devices, sums.cost_s(bounds[:-1], bounds[1:]))
+        load_s = np.bincount(devices, sums.cost_s(bounds[:-1], bounds[1:], speeds))
         return np.maximum(need_bytes - sums.problem.memory_limit_bytes, 0).sum(), (load_s**4).sum() ** 0.25
 
     layers, devices = len(sums.problem.layers), np.array(allocation.devices)
+    speeds = np.array([sums.problem.speed_of(device) for device in allocation.devices])
     best, tries = unevenness(allocation), 0
     while tries < _MOST_MOVES_TRIED:
         scored = [(unevenness(other), other) for step in (1, 2) for other in moved_boundaries(allocation, layers, step)]

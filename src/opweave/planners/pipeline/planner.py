@@ -9,7 +9,7 @@ from opweave.planners.pipeline.auto import NAMED, auto
 from opweave.planners.pipeline.evaluation import Evaluation, evaluate
 from opweave.planners.pipeline.problem import PipelineProblem
 
-__all__ = ["Evaluation", "check_size", "evaluate", "plan_and_evaluate", "plan_pipeline"]
+__all__ = ["Evaluation", "check_layers", "check_size", "evaluate", "plan_and_evaluate", "plan_pipeline"]
 
 MOST_DEVICES, MOST_FORWARDS = 512, 2**17
 
@@ -23,7 +23,7 @@ def plan_and_evaluate(problem: PipelineProblem, name: str, allocation: Allocatio
     if name not in PIPELINE_SCHEDULES:
         raise OpweaveError(f"The schedule must be one of {', '.join(PIPELINE_SCHEDULES)}; not {name!r}.")
     check_size(problem.devices, len(allocation.devices) if allocation else problem.devices, problem.microbatches)
-    _check(problem, allocation)
+    check_layers(problem, allocation)
     if name == "auto":
         return auto(problem, allocation)
     stages, sequence = NAMED[name](problem, allocation)
@@ -42,7 +42,7 @@ def check_size(devices: int, stages: int, microbatches: int) -> None:
         )
 
 
-def _check(problem: PipelineProblem, allocation: Allocation | None) -> None:
+def check_layers(problem: PipelineProblem, allocation: Allocation | None = None) -> None:
     layers, devices = len(problem.layers), problem.devices
     if devices > layers:
         raise OpweaveError(

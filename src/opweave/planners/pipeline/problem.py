@@ -28,3 +28,7 @@ class PipelineProblem:
     link: Link = field(default_factory=Link)  # Each device's connection.
     memory_limit_bytes: float = math.inf  # Per device, inclusive.
     action_s: float = 0.0  # What the host spends on each action, whatever its size.
+    speeds: tuple[float, ...] = ()  # By device, if they differ. The layers' times are at speed 1.
+
+    def speed_of(self, device: int) -> float:
+        return self.speeds[device] if self.speeds else 1.0

@@ -26,9 +26,10 @@ class Stages:
         self.count = count = len(allocation.devices)
         self.moves = 2 * count
         parts = [problem.layers[low:high] for low, high in pairwise((*allocation.first_layers, len(problem.layers)))]
-        self.forward_s = [sum([layer.forward_s for layer in part]) for part in parts]
-        self.input_grad_s = [sum([layer.input_grad_s for layer in part]) for part in parts]
-        self.weight_grad_s = [sum([layer.weight_grad_s for layer in part]) for part in parts]
+        timed = list(zip(parts, map(problem.speed_of, allocation.devices), strict=True))
+        self.forward_s = [sum([layer.forward_s for layer in part]) / speed for part, speed in timed]
+        self.input_grad_s = [sum([layer.input_grad_s for layer in part]) / speed for part, speed in timed]
+        self.weight_grad_s = [sum([layer.weight_grad_s for layer in part]) / speed for part, speed in timed]
         self.saved_bytes = [sum([layer.saved_bytes for layer in part]) for part in parts]
         self.saved_for_weight_bytes = [sum([layer.saved_for_weight_bytes for layer in part]) for part in parts]
         self.resident_bytes = [sum([layer.resident_bytes for layer in part]) for part in parts]

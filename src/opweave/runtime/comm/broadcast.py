@@ -20,7 +20,8 @@ class Broadcast:
         if self._receives:
             self._flats = [batch[0].new_empty(sum(map(torch.numel, batch))) for batch in self._batches]
         with peers.communicating():
-            self._works = [dist.broadcast(_bytes(flat), source, peers.control, async_op=True) for flat in self._flats]
+            sender = peers.members[source]
+            self._works = [dist.broadcast(_bytes(flat), sender, peers.control, async_op=True) for flat in self._flats]
 
     def unchanged(self) -> set[int]:
         """The ids of the tensors that still have the values they had here."""

@@ -23,7 +23,7 @@ _ANSWER_S, _VERDICT_S = 3.0, 10.0  # How long to wait for the other ranks' word,
 class Faults:
     def __init__(self, groups: Sequence[dist.ProcessGroup], lifeline: dist.ProcessGroup, timeout_s: float) -> None:
         """Nothing is ever received on `lifeline`, so its connections close only when a process ends."""
-        self._groups, self._lifeline, self._timeout_s = groups, lifeline, timeout_s
+        self.groups, self._lifeline, self._timeout_s = list(groups), lifeline, timeout_s
         self.boards: Boards | None = None
         self._store = lifeline.get_group_store()
         self._rank, self._size = lifeline.rank(), lifeline.size()
@@ -89,7 +89,7 @@ class Faults:
     def _hang_up(self) -> None:
         if self.boards:
             self.boards.hang_up()
-        for group in self._groups:
+        for group in self.groups:
             hang_up(group)
 
 

@@ -32,6 +32,7 @@ class Peers:
         _join_default_group(backend, self._patience)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.others = [rank for rank in range(self.size) if rank != self.rank]
+        self.members: Sequence[int] = range(self.size)  # Their ranks in the whole job.
         self.failure: str | None = None
         self.boards: Boards | None = None
         self._timeout_s = timeout_s
@@ -85,6 +86,18 @@ class Peers:
         self._groups += [group] * (self.rank in ranks)
         return group if self.rank in ranks else None
 
+    def as_grid(self, rows: int) -> tuple["Peers", "Peers"]:
+        """Every rank calls it. Returns its row, of consecutive ranks, and its column."""
+        width = self.size // rows
+        own_row = self._part([range(first, first + width) for first in range(0, self.size, width)])
+        return own_row, self._part([range(first, self.size, width) for first in range(width)])
+
+    def _part(self, parts: Sequence[range]) -> "Peers":
+        groups = [self.subgroup(list(ranks), self._timeout_s) for ranks in parts for _ in ("control", "bulk")]
+        control, bulk = filter(None, groups)
+        self._faults.groups += (control, bulk)
+        return _SomePeers(self, next(ranks for ranks in parts if self.rank in ranks), control, bulk)
+
     def close(self, together: bool = True) -> None:
         if self.connected:
             with contextlib.suppress(RuntimeError):  # Nobody hangs up before all have heard the last message.
@@ -130,8 +143,23 @@ class Peers:
                 self.wait(*[self.start_send(ready, rank, _READY_TAG) for rank in self.others])
             else:
                 self.start_receive(ready, source, _READY_TAG).wait(self._patience)
-            dist.broadcast_object_list(box, source, self.control)
+            dist.broadcast_object_list(box, self.members[source], self.control)
         return box[0]
+
+
+class _SomePeers(Peers):
+    """Numbered from 0. A failure among them is the whole job's."""
+
+    def __init__(self, job: Peers, members: Sequence[int], control: dist.ProcessGroup, bulk: dist.ProcessGroup) -> None:
+        self._job, self.members, self.control, self.bulk = job, members, control, bulk
+        self.rank, self.size = members.index(job.rank), len(members)
+        self.others = [rank for rank in range(self.size) if rank != self.rank]
+        self.boards, self._patience = None, job._patience
+
+    @contextlib.contextmanager
+    def communicating(self) -> Iterator[None]:
+        with self._job.communicating():
+            yield
 
 
 def _default_group_serves_cpus() -> bool:

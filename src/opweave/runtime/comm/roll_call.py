@@ -10,13 +10,16 @@ import torch.distributed as dist
 from opweave.core.errors import OpweaveError
 from opweave.runtime.comm.peers import Peers, Work
 
-TRAINING, CAPTURING, FLUSHING, SYNCHRONIZING, CLOSING = range(5)
+TRAINING, CAPTURING, FLUSHING, SYNCHRONIZING, CLOSING, EVALUATING, SAVING, LOADING = range(8)
 _DOINGS = (
     "is in call {}",
     "is in call {} with a new shape",
     "called flush() after call {}",
     "called synchronize() after call {}",
     "called close() after call {}",
+    "called evaluate() after call {}",
+    "called save_checkpoint() after call {}",
+    "called load_checkpoint() after call {}",
 )
 _TAG = 0
 
@@ -79,8 +82,9 @@ class RollCall:
     def _compare(self, other: int, answer: list[int]) -> None:
         if answer[:3] == self._own[:3]:
             return
-        (first, first_answer), (second, second_answer) = sorted([(self._peers.rank, self._own), (other, answer)])
-        if answer[1] == self._own[1] and {answer[0], self._own[0]} <= {TRAINING, CAPTURING}:
+        own, other = self._peers.members[self._peers.rank], self._peers.members[other]
+        (first, first_answer), (second, second_answer) = sorted([(own, self._own), (other, answer)])
+        if answer[1] == self._own[1] and {answer[0], self._own[0]} <= {TRAINING, CAPTURING, EVALUATING}:
             raise OpweaveError(f"In call {answer[1]}, rank {first} and rank {second} {self._complaint}.")
         one, another = (_DOINGS[doing].format(calls) for doing, calls, *_ in (first_answer, second_answer))
         raise OpweaveError(

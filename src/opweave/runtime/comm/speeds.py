@@ -2,29 +2,33 @@
 
 import time
 from collections.abc import Callable, Sequence
+from statistics import median
 
 from opweave.runtime.comm.peers import Peers
 
-_WINDOWS, _WINDOW_S = 2, 0.4
+_WINDOW_S, _MOST_WINDOWS = 0.4, 10
 _LEAST_WORK_S = 5e-3  # Below this, messages decide a step's time.
 _UNEQUAL = 1.35  # Equal machines differ by less, and a cut that follows their noise would stay for good.
 
 
 def measure_speeds(peers: Peers, work: Callable[[], object], profiled_s: float) -> tuple[float, ...]:
-    """By rank, where 1 takes `profiled_s` for the work. Empty unless a rank is clearly slower in every window."""
+    """By rank, where 1 takes `profiled_s` for the work. Empty as soon as no rank looks clearly slower."""
     if profiled_s < _LEAST_WORK_S or not peers.others:
         return ()
     peers.summed([0.0])  # They begin together.
-    return speeds_from([peers.gathered(_mean_s(work)) for _ in range(_WINDOWS)], profiled_s)
+    windows_s = [peers.gathered(_mean_s(work))]
+    while (speeds := speeds_from(windows_s, profiled_s)) and len(windows_s) < _MOST_WINDOWS:
+        windows_s.append(peers.gathered(_mean_s(work)))
+    return speeds
 
 
 def speeds_from(windows_s: Sequence[Sequence[float]], profiled_s: float) -> tuple[float, ...]:
     """`windows_s` has each rank's time for the work, in each window."""
-    lags = [[seconds / min(window) for seconds in window] for window in windows_s]
-    slowness = [lag if lag > _UNEQUAL else 1.0 for lag in map(min, zip(*lags, strict=True))]
-    if max(slowness) == 1:
+    typical_s = list(map(median, zip(*windows_s, strict=True)))
+    fastest_s = min(typical_s)
+    if max(typical_s) <= _UNEQUAL * fastest_s:
         return ()
-    return tuple(profiled_s / min(map(min, windows_s)) / own for own in slowness)
+    return tuple(profiled_s / (own_s if own_s > _UNEQUAL * fastest_s else fastest_s) for own_s in typical_s)
 
 
 def _mean_s(work: Callable[[], object]) -> float:

@@ -156,6 +156,7 @@ ARMS = {  # With their ranks.
     "resumed-pipeline": (resumed_pipeline, 2),
     "resumed-plain": (resumed_plain, 1),
     "fsdp2": (fsdp2, 4),
+    "fsdp2-mmap": (fsdp2, 4),  # With a malloc that gives every freed tensor back.
     "synchronized": (synchronized, 2),
 }
 
@@ -185,7 +186,10 @@ def run_arm(arm: str, size: str, folder: Path, limit_bytes: int = 0) -> list[dic
     """By rank; None if it failed."""
     try:
         with Testbed(ARMS[arm][1], None) as testbed:
-            testbed.run([sys.executable, __file__, "--as-rank", arm, size, str(folder), str(limit_bytes)])
+            setting = ["MALLOC_MMAP_THRESHOLD_=65536"] if arm.endswith("mmap") else []
+            testbed.run(
+                ["env", *setting, sys.executable, __file__, "--as-rank", arm, size, str(folder), str(limit_bytes)]
+            )
     except TestbedError:
         return None
     return [json.loads((folder / f"{arm}-{rank}.json").read_text()) for rank in range(ARMS[arm][1])]

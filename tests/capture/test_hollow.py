@@ -17,7 +17,7 @@ def captures_of(loss_fn, model, *batch):
     def runner_for(traced, position):
         def run(args, _):
             state = [tensor.clone() for tensor in (torch.get_rng_state(), *model.buffers())]
-            found.append(hollow_capture(traced, args, position))
+            found.append(hollow_capture(traced, args, position, trains=True))
             assert all(map(torch.equal, state, (torch.get_rng_state(), *model.buffers())))
             recording = Recording(traced, args)
             recording.backward({position: torch.ones(())})

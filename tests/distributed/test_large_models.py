@@ -82,6 +82,36 @@ def test_a_model_from_the_meta_device_trains_and_evaluates_in_parts(size, name, 
     assert max(succeed(size, train_from_the_meta_device, name, strategy, tmp_path)) < 1
 
 
+class Probabilistic(nn.Module):
+    """Made-up values for `spread` would fail the distribution's validation."""
+
+    def __init__(self):
+        super().__init__()
+        self.spread = nn.Parameter(torch.ones(8, 7, dtype=torch.float64))
+        self.layers = nn.Sequential(*(nn.Linear(7, 7) for _ in range(4))).double()
+
+    def forward(self, x):
+        with torch.enable_grad():
+            return torch.distributions.Normal(x, self.spread[: len(x)]).log_prob(self.layers(x))
+
+
+def train_with_validation(rank, folder):
+    torch.manual_seed(0)
+    reference = Reference(Probabilistic(), 2)
+    with torch.device("meta"):
+        ours = Training(Probabilistic())
+    with step_of(ours, Pipeline(2), weights=folder) as step:
+        for rows in (8, 6, 4):
+            torch.testing.assert_close(step.evaluate(*(batch := deep_batch(rows))), evaluation_of(reference, *batch))
+            torch.testing.assert_close(step(*batch), reference(*batch), **FLOAT64)
+            ours.scheduler.step()
+
+
+def test_the_stand_ins_for_absent_weights_raise_no_error_of_their_own(tmp_path):
+    save_file(Probabilistic().state_dict(), tmp_path / "model.safetensors")
+    succeed(2, train_with_validation, tmp_path)
+
+
 def batch_of(call):
     return NETWORKS["tied"].batch(None, 6, torch.Generator().manual_seed(call))
 
@@ -214,6 +244,24 @@ def plan_memory(rank):
 
 def test_a_pipelines_memory_is_bounded_by_its_schedule_and_its_limit():
     succeed(2, plan_memory)
+
+
+def recompute_across_ranks(rank, strategy, limit_bytes):
+    runs = []
+    for memory_limit in (None, limit_bytes):
+        with step_of(Training(deep_network(16).eval()), strategy, memory_limit=memory_limit) as step:
+            runs.append([step(*deep_batch(1024, 16)).item() for _ in range(30)])
+            operators = step.report().to_dict()["ops"]
+        runs[-1].append(operators)
+    assert runs[1][:-1] == pytest.approx(runs[0][:-1], rel=1e-8)
+    assert runs[1][-1] > runs[0][-1]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "limit"), [(DataParallel(defer_updates=True), "2600KiB"), (Pipeline(4, "1f1b"), "1MiB")]
+)
+def test_recomputing_ranks_have_the_same_losses(strategy, limit):
+    succeed(2, recompute_across_ranks, strategy, limit)
 
 
 def cut_for_a_slow_rank(rank):

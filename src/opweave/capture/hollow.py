@@ -20,6 +20,7 @@ from opweave.capture.recording import Capture, Recording
 from opweave.capture.schemas import schema_of
 from opweave.capture.traced import TracedGraph
 
+VALUE_ERRORS = RuntimeError, IndexError, ValueError, AssertionError  # What made-up values can make an operator raise.
 _LEAST_HOLLOW_BYTES = 2**15
 _LEAST_MAPPED_BYTES, _ALWAYS_DRAWN_BYTES = 2**20, 2**24
 _DRAWN_RANGE = 0.05  # About that of trained weights.
@@ -69,7 +70,7 @@ class HollowRecorder(Recorder):
     def _perform(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         try:
             result = op(*args, **kwargs)
-        except (RuntimeError, IndexError, ValueError, AssertionError):  # The values are not the step's.
+        except VALUE_ERRORS:
             result = _zeros_for(op, args, kwargs)
         if schema_of(op).written:
             self._memory.clear()
@@ -121,12 +122,12 @@ def scratch_for(traced: TracedGraph, inputs: Sequence[torch.Tensor]) -> list[tor
     return scratch
 
 
-def hollow_capture(traced: TracedGraph, args: Sequence[Any], loss_position: int) -> Capture:
-    """It changes nothing. The backward pass is recorded if the loss has one. Raises `UncapturableError`."""
+def hollow_capture(traced: TracedGraph, args: Sequence[Any], loss_position: int, trains: bool) -> Capture:
+    """It changes nothing. If it `trains`, the loss's backward pass is recorded too. Raises `UncapturableError`."""
     with torch.random.fork_rng(devices=[]):
         scratch = scratch_for(traced, traced.tensors(args))
         recording = Recording(traced, traced.with_tensors(args, scratch), HollowRecorder())
-        if (loss := recording.outputs[loss_position]).requires_grad:
+        if trains and (loss := recording.outputs[loss_position]).requires_grad:
             recording.backward({loss_position: torch.ones_like(loss)})
     if recording.problem:
         raise UncapturableError(recording.problem)

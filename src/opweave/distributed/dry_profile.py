@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from opweave.capture.dependencies import graph_of, with_gate
-from opweave.capture.hollow import HollowMemory
+from opweave.capture.hollow import VALUE_ERRORS, HollowMemory
 from opweave.capture.program import Program
 from opweave.core.costs import Costs
 from opweave.core.timeline import Timeline
@@ -21,7 +21,7 @@ from opweave.rewrites.variants import REWRITES
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.speeds import measure_speeds
 from opweave.runtime.context import StepContext
-from opweave.runtime.cpu.executor import release_recycled_memory
+from opweave.runtime.cpu.executor import in_recycled_memory, release_recycled_memory
 from opweave.runtime.cpu.pieces import ProfiledProgram
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.errors import InputsRefusedError
@@ -64,7 +64,7 @@ class DryProfiles:
     def _passes_check(self, program: Program, inputs: Sequence[torch.Tensor]) -> bool:
         """All ranks must run one program, so none uses what any has rejected. False if any could not run it."""
         check, has_run = self._context.self_check, False
-        with suppress(DryRunError):  # If the drawn weights are not the cause, the call itself will raise.
+        with in_recycled_memory(), suppress(DryRunError):  # Unless drawn weights are the cause, the call will raise.
             check.verify(program, REWRITES, inputs)
             has_run = True
         release_malloc_memory()
@@ -76,7 +76,7 @@ class DryProfiles:
     def _measure(self, program: Program, inputs: Sequence[torch.Tensor], is_first: bool) -> _Choices:
         choices, repeat, run = _Choices(), None, None
         with torch.random.fork_rng(devices=[]):
-            with suppress(InputsRefusedError):
+            with suppress(InputsRefusedError, *VALUE_ERRORS):
                 runner = _DryRunner(program, self._unlimited, inputs)
                 trial, run = _profile_dry(runner, inputs)
                 choices = _Choices(trial.variant, trial.kernels, run.costs)

@@ -99,6 +99,7 @@ class Ranks(ABC):
         """For the report."""
 
     def evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.on_use_between_calls()
         return EagerRunner(self.setup.model, self.setup.loss_fn).evaluate(args, kwargs)
 
     def finish_transfers(self) -> None:  # noqa: B027

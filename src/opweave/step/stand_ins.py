@@ -19,6 +19,7 @@ from opweave.capture.recording import Capture
 from opweave.capture.traced import TracedGraph
 from opweave.core.errors import OpweaveError
 from opweave.distributed.local import PendingCall, Prepare
+from opweave.runtime.cpu.executor import in_recycled_memory
 from opweave.runtime.eager import EagerRunner
 from opweave.runtime.results import check_loss
 from opweave.step.front_end import FrontEnd, GraphRunner
@@ -51,17 +52,25 @@ class StandInTracer:
     def _add_graph(self, traced: TracedGraph, loss_position: int) -> GraphRunner[bool, PendingCall]:
         if traced.problem:
             raise UncapturableError(traced.problem)
-        self._caches.append(ProgramCache(traced))
-        return partial(self._stand_in, traced, loss_position, self._caches[-1])
+        caches = {trains: ProgramCache(traced) for trains in (True, False)}
+        self._caches += caches.values()
+        return partial(self._stand_in, traced, loss_position, caches)
 
     def _stand_in(
-        self, traced: TracedGraph, loss_position: int, cache: ProgramCache, args: Sequence[Any], trains: bool
+        self,
+        traced: TracedGraph,
+        loss_position: int,
+        caches: Mapping[bool, ProgramCache],
+        args: Sequence[Any],
+        trains: bool,
     ) -> tuple[list[Any], PendingCall]:
+        cache = caches[trains]
         signature, inputs = traced.signature(args), traced.tensors(args)
         entry, scratch = cache.find(signature, args), None
         if entry is None:
             self._before_recording()
-            cache.keep(signature, hollow_capture(traced, args, loss_position))
+            with in_recycled_memory():
+                cache.keep(signature, hollow_capture(traced, args, loss_position, trains))
             entry, scratch = cache.table.entries[signature], scratch_for(traced, inputs)
         if (capture := entry.capture) is None:
             raise UncapturableError(entry.problem)

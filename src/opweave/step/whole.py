@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opweave.capture.errors import UncapturableError
 from opweave.capture.hollow import hollow_capture
 from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.recording import Capture, Recording
@@ -48,7 +47,7 @@ class WholeGraph(ABC):
         """Unless the outcome includes the backward pass, the outputs are attached to an autograd graph."""
         signature = self.traced.signature(args)
         entry = self.cache.find(signature, args)
-        if entry is None and self.cache.should_record(signature):
+        if entry is None and (self.cache.should_record(signature) or self._context.recomputes):
             if (capture := self._capture_beyond_limit(args)) is None:
                 return self._record(signature, args, order)
             self.cache.keep(signature, capture)
@@ -75,8 +74,8 @@ class WholeGraph(ABC):
         if limit_bytes is None or traced.device.type != "cpu" or traced.has_custom_operators:
             return None
         try:
-            capture = hollow_capture(traced, args, self._loss_position)
-        except (UncapturableError, RuntimeError):  # The real recording will show the cause.
+            capture = hollow_capture(traced, args, self._loss_position, trains=True)
+        except Exception:  # The real recording will show the cause.
             return None
         is_loss = capture.seeded and capture.outputs[self._loss_position].numel == 1
         return capture if is_loss and ordinary_peak_bytes(capture.program) > limit_bytes else None

@@ -1,7 +1,8 @@
 """A program loaded into the native executor, and the plans it can run under."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -116,3 +117,14 @@ def release_recycled_memory() -> None:
     _unload()
     with unseen_by_modes():
         native.trim()
+
+
+@contextmanager
+def in_recycled_memory() -> Iterator[None]:
+    """For dry runs. In malloc's heap, Python's small objects would break up the gaps that their tensors leave."""
+    before = native.set_recycling(True)
+    try:
+        yield
+    finally:
+        native.set_recycling(before)
+        release_recycled_memory()

@@ -60,6 +60,7 @@ class Arena {
       uintptr_t first = round_up(address, page_), last = (address + size) / page_ * page_;
       if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
     }
+    shrink();
   }
 
   std::mutex mutex;  // Public so that it can be held across fork().
@@ -84,6 +85,17 @@ class Arena {
     merge_free(end_, bytes);
     end_ += bytes;
     return true;
+  }
+
+  // A limit on a process's data counts writable addresses, even those without pages.
+  void shrink() {
+    if (by_address_.empty()) return;
+    auto [address, size] = *by_address_.rbegin();
+    const uintptr_t new_end = round_up(address, kGrowth);
+    if (address + size != end_ || mprotect(reinterpret_cast<void*>(new_end), end_ - new_end, PROT_NONE) != 0) return;
+    remove_free(address, size);
+    if (new_end > address) add_free(address, new_end - address);
+    end_ = new_end;
   }
 
   void merge_free(uintptr_t address, size_t size) {

@@ -211,6 +211,12 @@ at::Tensor recycled_bytes(int64_t count) {
   return at::detail::empty_cpu({count}, at::kByte);
 }
 
+// For this thread's allocations. Returns the earlier setting.
+bool set_recycling(bool is_on) {
+  RecyclingAllocator::installed();
+  return std::exchange(RecyclingAllocator::active, is_on);
+}
+
 void trim() { RecyclingAllocator::installed().arena.trim(); }
 
 }  // namespace
@@ -225,6 +231,7 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("failure", failure);
   library.def("times", times);
   library.def("recycled_bytes", recycled_bytes);
+  library.def("set_recycling", set_recycling);
   library.def("trim", trim);
 }
 

@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_the_guides_examples_run(code, capsys, tmp_path):
     (tmp_path / "example.py").write_text(code)
     runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
-    assert "x eager's speed" in capsys.readouterr().out
+    assert "so far against eager" in capsys.readouterr().out  # Either may win the race.
 
 
 def test_the_placement_guides_commands_run(opweave, monkeypatch):

@@ -54,7 +54,7 @@ def test_the_readmes_walk_from_one_process_to_two_ranks(opweave, capsys):
     loop, saving = blocks("README.md", "python")
     Path("alone.py").write_text(USERS_OWN + loop + saving)
     runpy.run_path("alone.py", run_name="__main__")
-    assert "x eager's speed" in capsys.readouterr().out
+    assert "so far against eager" in capsys.readouterr().out
     Path("cluster.toml").write_text(*blocks("README.md", "toml"))
     predicted, advised = (json.loads(opweave(*command, "--json")) for command in commands("README.md"))
     assert [point["workers"] for point in predicted["points"]] == list(range(1, 17))

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from twins import Lambda, Twins, classify, small_batch, small_network
+
+from opweave.runtime.context import Settings
 
 both_routes = pytest.mark.parametrize("route", ["step", "backend"])
 may_fall_back = pytest.mark.filterwarnings("ignore::opweave.OpweaveWarning")
@@ -402,7 +405,8 @@ def test_checkpointing_keeps_its_memory_saving():
 
 
 @both_routes
-def test_a_float_that_keeps_changing(route):
+def test_a_float_that_keeps_changing(route, monkeypatch):
+    monkeypatch.setattr("opweave.step.backend.Settings", partial(Settings, strict=True))  # Or eager might win the race.
     twins = Twins(small_network(), lambda model, x, y, weight: weight * classify(model, x, y), route=route)
     for weight in [0.5 + step / 64 for step in range(30)] + [0.25] * 10:
         twins(*small_batch(), weight)

@@ -12,6 +12,7 @@ from networks import PartlyUsed, Training, classify
 
 import opweave
 from opweave import DataParallel, ModelParallel, Pipeline
+from opweave.runtime.comm.faults import Faults
 
 STRATEGIES = {
     "data": DataParallel(),
@@ -69,6 +70,17 @@ def test_a_killed_rank_is_named(strategy, culprit):
 def test_a_rank_that_raises_is_named_with_its_error(strategy, fault, culprit, words):
     for error in errors_of_others(culprit, strategy, fault, culprit):
         assert f"because rank {culprit} raised {words}" in error
+
+
+def hear_the_verdict_late(rank):
+    if rank == 2:
+        inquire = Faults._inquire
+        Faults._inquire = lambda *arguments: time.sleep(1.5) or inquire(*arguments)
+    train_until_fault(rank, "data", "own error", 1)
+
+
+def test_rank_0_keeps_the_store_until_the_last_rank_has_the_verdict():
+    assert "because rank 1 raised KeyError" in run_ranks(3, hear_the_verdict_late, limit_s=45)[2].error
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,9 @@ class Faults:
 
     def announce(self, verdict: str) -> None:
         """This rank is the cause."""
-        _attempt(lambda: self._settle_on(verdict))
+        is_named = _attempt(lambda: self._settle_on(verdict)) == verdict
         self._hang_up()
-        _attempt(lambda: self._linger(self._size))
+        _attempt(lambda: self._linger(is_named))
 
     def diagnose(self, error: Exception) -> str:
         """Communication failed with `error`; say which rank is the cause."""
@@ -41,7 +41,7 @@ class Faults:
         answered = _attempt(self._answer, _ANSWER_S)
         self._hang_up()
         if answered and (verdict := _attempt(lambda: self._inquire(timed_out), _VERDICT_S + _ANSWER_S)):
-            _attempt(lambda: self._linger(self._size - 1))
+            _attempt(lambda: self._linger(is_named=False))
             return verdict
         if ended := [rank for rank in self._others if self._has_ended(rank)]:
             return _died(ended)
@@ -71,10 +71,13 @@ class Faults:
     def _settle_on(self, verdict: str) -> str:
         return self._store.compare_set("verdict", "", verdict).decode()
 
-    def _linger(self, ranks: int) -> str:
-        """The store may end with this process, and torchrun ends all ranks with the first."""
-        deadline, told = time.monotonic() + _ANSWER_S, self._store.add("told", 1)
-        while told < ranks and time.monotonic() < deadline:
+    def _linger(self, is_named: bool) -> str:
+        """The store may end with this process, and torchrun ends all ranks with the first.
+
+        So each waits until all have the verdict but the rank that it names, which may be dead and is never counted.
+        """
+        deadline, told = time.monotonic() + _ANSWER_S, self._store.add("told", 0 if is_named else 1)
+        while told < self._size - 1 and time.monotonic() < deadline:
             time.sleep(0.05)
             told = self._store.add("told", 0)
         return "told"

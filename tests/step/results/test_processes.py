@@ -42,13 +42,15 @@ def test_a_settled_step_trains_in_a_forked_child(options, parents_threads):
         twins.train(42, batch)
         if os.fork() == 0:
             signal.alarm(60)
+            str(twins.report())  # The latest scheduled call is still the parent's.
             torch.set_num_threads(1)
             print(twins.train(4, batch).scheduled_fraction, flush=True)
             os._exit(0)
         print(os.wait()[1])
         twins.train(2, batch)
     """
-    assert run(program)[0].split() == ["1.0", "0"]
+    output, errors = run(program)
+    assert output.split() == ["1.0", "0"], errors
 
 
 def test_a_later_thread_count_is_followed():

@@ -1,5 +1,6 @@
 """Runs a program on the native executor, under whichever plan its search asks for."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -68,6 +69,7 @@ class CpuRunner(Runner):
         self.tuner = context.tuner_for(self.request)
         self.size = len(graphs[0].ops)
         self._gate = gate
+        self._process = os.getpid()  # A forked child has none of the loaded plans.
         self._is_tuned_shape = self.tuner.request is self.request  # Otherwise it shares a nearby shape's search.
         self._lengths = program.lengths
         self._growth = _growth_of(program)
@@ -149,7 +151,7 @@ class CpuRunner(Runner):
         return ProfiledProgram(variants.programs[variant], request.graphs[variant], kernels, verdict.costs, *settings)
 
     def latest_run(self) -> Run | None:
-        if (loaded := self._reported) is None:
+        if (loaded := self._reported) is None or self._process != os.getpid():
             return None
         if (winner := self.winner) in self._loaded and self._loaded[winner].calls:  # It has just won a race.
             loaded = self._loaded[winner]

@@ -7,11 +7,13 @@ import torch
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opweave.rewrites.kernels import has_onednn
 
 aten, ours = torch.ops.aten, torch.ops.opweave
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
+TILED_FILTERS = [(3, 3), (5, 5), (1, 3)]
 VIEWS = [
     lambda m: m,
     lambda m: m.mT.contiguous().mT,
@@ -58,6 +60,9 @@ def check_convolution(batch, channels, size, kernel, stride, padding, dilation, 
     if {*kernel, *stride, groups} == {1} and not any(padding) and not transposed:
         close(ours.blas_convolution(x, weight, bias, *options), ours.convolution(x, weight, bias, *options))
         close(ours.blas_convolution_backward(gradient, x, weight, *rest), expected)
+    if kernel in TILED_FILTERS and stride == (1, 1):
+        close(ours.tiled_convolution(x, weight, bias, *options), ours.convolution(x, weight, bias, *options))
+        close(ours.tiled_convolution_backward(gradient, x, weight, *rest), expected)
 
 
 @given(
@@ -72,6 +77,34 @@ def test_any_convolution(batch, channels, size, kernel, stride, padding, dilatio
         assume((length - 1) * step + overhang >= 0 if transposed else length > overhang)
     assume(groups < 19 or max(channels) < 4)
     check_convolution(batch, channels, size, kernel, stride, padding, dilation, groups, transposed, last)
+
+
+@given(
+    st.integers(1, 3),
+    *(pairs(1, 140), pairs(9, 20), st.sampled_from(TILED_FILTERS), pairs(0, 4), pairs(1, 2)),
+    *(st.integers(1, 2), st.booleans(), st.booleans()),
+)
+def test_convolutions_in_tiles(batch, channels, size, kernel, padding, dilation, groups, transposed, last):
+    check_convolution(batch, channels, size, kernel, (1, 1), padding, dilation, groups, transposed, last)
+
+
+@pytest.mark.parametrize("kernel", TILED_FILTERS)
+@pytest.mark.parametrize("background", [0, 1e-9])
+def test_a_bright_pixel_leaves_the_rest_of_its_tile_alone(kernel, background):
+    """Zeros must stay zeros, or a ReLU would pass gradients that eager's stops."""
+    x, weight = image(2, 70, 13, 14) * background, torch.randn(70, 70, *kernel)
+    x[:, :, 5, 6] = torch.randn(2, 70)
+    options = ((1, 1), [size // 2 for size in kernel], (1, 1), False, (0, 0), 1)
+    rest = (None, *options, [True, False, False])
+    pairs = [
+        (ours.tiled_convolution(x, weight, None, *options), aten.convolution(*doubled(x, weight), None, *options)),
+        (
+            ours.tiled_convolution_backward(x, x, weight, *rest)[0],
+            aten.convolution_backward(*doubled(x, x, weight), *rest)[0],
+        ),
+    ]
+    for actual, expected in pairs:
+        assert ((actual - expected).norm(dim=1) <= 1e-4 * expected.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -146,6 +179,70 @@ def test_a_large_mean_does_not_cancel_the_variance():
     _, mean, inverse_deviation, _ = ours.batch_norm(x, *[None] * 5, 0.1, 1e-5, math.nan, math.nan, 0)
     torch.testing.assert_close(mean, x.double().mean(0).float())
     torch.testing.assert_close(inverse_deviation, (x.double().var(0, False) + 1e-5).rsqrt().float(), rtol=1e-5, atol=0)
+
+
+@given(st.integers(1, 4), pairs(1, 12), pairs(2, 30), st.booleans())
+def test_group_norm(batch, channels_by_group, size, affine):
+    groups, channels = channels_by_group[0], math.prod(channels_by_group)
+    x, gradient = image(batch, channels, *size) * 2 + 3, image(batch, channels, *size)
+    weight, bias = torch.randn(2, channels) if affine else (torch.ones(channels), torch.zeros(channels))
+    scales, counts = (weight, bias) if affine else (None, None), (batch, channels, math.prod(size), groups)
+    leaves = [item.requires_grad_() for item in doubled(x.contiguous(), weight, bias)]
+    expected = aten.native_group_norm(*leaves, *counts, 1e-5)
+    actual = ours.group_norm(x, *scales, *counts, 1e-5)
+    close(actual, [item.detach() for item in expected])
+    wanted = torch.autograd.grad(expected[0], leaves, gradient.double().contiguous())
+    close(ours.group_norm_backward(gradient, x, *actual[1:], scales[0], *counts, [True] * 3), wanted)
+
+
+def test_a_large_mean_does_not_cancel_a_groups_variance():
+    x = image(1, 4, 50, 50) + 1e4
+    inverse_deviation = ours.group_norm(x, None, None, 1, 4, 2500, 1, 1e-5)[2]
+    close(inverse_deviation.flatten(), (x.double().var(correction=0) + 1e-5).rsqrt()[None])
+
+
+@given(
+    *(pairs(1, 3), st.integers(1, 3), pairs(1, 150), st.integers(1, 70), st.sampled_from(VIEWS)),
+    st.sampled_from(["none", "causal", "padding", "scores"]),
+)
+def test_attention(counts, group, lengths, depth, view, masking):
+    (batch, heads), (queries, keys) = counts, lengths
+    query, gradient = (view(torch.randn(batch, queries, heads * group, depth).transpose(1, 2)) for _ in range(2))
+    key, value = (view(torch.randn(batch, heads, keys, depth)) for _ in range(2))
+    mask = None
+    if masking == "padding":
+        mask = torch.zeros(batch, 1, 1, keys).masked_fill(torch.rand(batch, 1, 1, keys) < 0.6, -math.inf)
+    if masking == "scores":
+        mask = torch.randn(queries, keys) + torch.full((queries, keys), -math.inf).triu(0)  # The first sees nothing.
+    leaves = [item.requires_grad_() for item in doubled(query, key, value)]
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = F.scaled_dot_product_attention(*leaves, *doubled(mask), 0, masking == "causal", enable_gqa=True)
+    options = (0.0, masking == "causal", mask, None)
+    output, log_sums = ours.attention(query, key, value, *options)
+    close(output, expected.detach())
+    wanted = torch.autograd.grad(expected, leaves, gradient.double())
+    close(ours.attention_backward(gradient, query, key, value, output, log_sums, *options), wanted, 1e-4)
+
+
+@given(st.integers(1, 3000), pairs(1, 50), pairs(1, 20), st.booleans(), st.booleans(), st.booleans())
+def test_sums_over_edges(count, nodes, columns_by_head, gathers, scales, starts):
+    heads, columns = columns_by_head[0], math.prod(columns_by_head)
+    sources, targets = torch.stack([torch.randint(size, (count,)) for size in nodes], 1).t()
+    rows, start = torch.randn(nodes[0] if gathers else count, columns), torch.randn(columns, nodes[1]).t() * starts
+    weights = torch.randn(heads, count).t() if scales else torch.ones(count, heads)
+    messages = (rows[sources] if gathers else rows).view(count, heads, -1).double() * weights[..., None]
+    optional = [item if is_given else None for item, is_given in ((sources, gathers), (weights, scales))]
+    actual = ours.sum_over_edges(rows, *optional, targets, start if starts else None, nodes[1], 0, 0)
+    close(actual, start.double().index_add(0, targets, messages.flatten(1)))
+
+
+@given(st.integers(1, 3), st.integers(1, 300), st.integers(1, 70))
+def test_transposing_copies_and_column_sums(batch, rows, columns):
+    x = torch.randn(batch, rows, columns + 1)
+    copy = ours.transposing_clone(x[..., 1:].mT, torch.contiguous_format)
+    assert copy.is_contiguous()
+    assert torch.equal(copy, x[..., 1:].mT)
+    close(ours.column_sum(x.mT, [0, -1], True, None), x.double().mT.sum([0, -1], True))
 
 
 @pytest.mark.parametrize("columns", [1, 5, 16, 45, 3000])

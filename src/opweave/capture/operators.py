@@ -11,6 +11,10 @@ _CONVOLUTION_BACKWARD = (
     f"(Tensor gradient, Tensor input, Tensor weight, int[]? bias_sizes, {_WINDOW}, bool[3] wanted)"
     " -> (Tensor, Tensor, Tensor)"
 )
+_CONVOLUTIONS = ("convolution", "tiled_convolution", "blas_convolution")
+_GROUPS = "int batch, int channels, int pixels, int groups"
+_HEADS = "Tensor query, Tensor key, Tensor value"
+_SCORES = "float dropout, bool is_causal, Tensor? mask, float? scale"
 _POOL = "Tensor input, int[] kernel, int[] stride, int[] padding, bool ceil_mode, bool counts_padding, int? divisor"
 _ACTIVATION = "float low, float high, float slope"
 _SCHEMAS = (
@@ -26,8 +30,8 @@ _SCHEMAS = (
     "packed_matmul(Tensor? bias, Tensor left, Tensor packed, int columns) -> Tensor",
     "onednn_matmul(Tensor left, Tensor right) -> Tensor",
     f"onednn_addmm{_ADDMM}",
-    *(f"{name}{_CONVOLUTION}" for name in ("convolution", "blas_convolution")),
-    *(f"{name}_backward{_CONVOLUTION_BACKWARD}" for name in ("convolution", "blas_convolution")),
+    *(f"{name}{_CONVOLUTION}" for name in _CONVOLUTIONS),
+    *(f"{name}_backward{_CONVOLUTION_BACKWARD}" for name in _CONVOLUTIONS),
     f"avg_pool2d({_POOL}) -> Tensor",
     f"avg_pool2d_backward(Tensor gradient, {_POOL}) -> Tensor",
     # Like PyTorch's own, it does not declare that it writes the running statistics, so their versions stay.
@@ -35,6 +39,16 @@ _SCHEMAS = (
     f" Tensor? residual, float momentum, float eps, {_ACTIVATION}) -> (Tensor, Tensor, Tensor, Tensor)",
     "batch_norm_backward(Tensor gradient, Tensor input, Tensor mean, Tensor inverse_deviation, Tensor affine,"
     f" {_ACTIVATION}, bool wants_input) -> (Tensor, Tensor, Tensor)",
+    f"group_norm(Tensor input, Tensor? weight, Tensor? bias, {_GROUPS}, float eps) -> (Tensor, Tensor, Tensor)",
+    "group_norm_backward(Tensor gradient, Tensor input, Tensor mean, Tensor inverse_deviation, Tensor? weight,"
+    f" {_GROUPS}, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
+    f"attention({_HEADS}, {_SCORES}) -> (Tensor, Tensor)",
+    f"attention_backward(Tensor gradient, {_HEADS}, Tensor output, Tensor log_sums, {_SCORES})"
+    " -> (Tensor, Tensor, Tensor)",
+    "sum_over_edges(Tensor rows, Tensor? sources, Tensor? weights, Tensor targets, Tensor? start, int count,"
+    " int gathering, int scattering) -> Tensor",
+    "transposing_clone(Tensor source, MemoryFormat? layout) -> Tensor",
+    "column_sum(Tensor source, int[]? dims, bool keeps_dims, ScalarType? dtype) -> Tensor",
     "softmax(Tensor input, int dim, bool half_to_float) -> Tensor",
     "safe_softmax(Tensor input, int dim, ScalarType? dtype) -> Tensor",
     "log_softmax(Tensor input, int dim, bool half_to_float) -> Tensor",

@@ -1,4 +1,4 @@
-"""Keep the activations of 2-D convolutions in channels_last, without touching the user's tensors.
+"""Keep the activations of 1-D and 2-D convolutions in channels_last, without touching the user's tensors.
 
 Convolutions start the layout, and operators that are tested to agree across layouts pass it on. Every other operator
 reads a copy in the recorded layout, so views, random draws and outputs see exactly what eager saw. A buffer
@@ -11,6 +11,8 @@ import torch
 
 from opweave.capture.program import Instruction, Program, Ref, row_major
 from opweave.capture.schemas import schema_of
+from opweave.rewrites.kernels import is_float32
+from opweave.rewrites.sequences import as_image, as_sequence, on_images
 
 _CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 _PASS_IT_ON = frozenset(
@@ -22,19 +24,23 @@ _PASS_IT_ON = frozenset(
     )
     for suffix in ("", "_", "_backward")
 )
+# PyTorch's own lose the variance in channels_last where the mean is large.
+_OWN_KERNELS = {"native_group_norm": "group_norm", "native_group_norm_backward": "group_norm_backward"}
 _READ_ANY_STRIDES = frozenset({"mean", "sum", "amax"})
 _CHANNEL_BLOCK = 16
 
 
 def to_channels_last(program: Program) -> Program:
-    if not any(_is_convolution(item) and not _is_channels_last(item.args[0]) for item in program.instructions):
+    images = [item.args[0] for item in program.instructions if _is_convolution(item)]
+    if all(len(image.sizes) == 4 and _is_channels_last(image) for image in images):
         return program
     return _Relayout(program).rewrite()
 
 
 def channels_last_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    _, channels, height, width = sizes
-    return (height * width * channels, 1, width * channels, channels)
+    batch, channels, *axes = sizes
+    between_images, *between_pixels, _ = row_major((batch, *axes, channels))
+    return (between_images, 1, *between_pixels)
 
 
 def _is_channels_last(ref: Ref) -> bool:
@@ -45,8 +51,10 @@ def _is_convolution(instruction: Instruction) -> bool:
     """Of those that may run in channels_last."""
     if instruction.type not in _CONVOLUTIONS or instruction.op.namespace != "aten":
         return False
-    on_images = all(type(ref) is Ref and len(ref.sizes) == 4 and ref.numel for ref in instruction.args[:2])
-    return on_images and not _corrupts_memory(instruction)
+    if not all(type(ref) is Ref and len(ref.sizes) in (3, 4) and ref.numel for ref in instruction.args[:2]):
+        return False
+    lifted = on_images(instruction)
+    return lifted is not None and not _corrupts_memory(lifted)
 
 
 def _corrupts_memory(convolution: Instruction) -> bool:
@@ -63,7 +71,11 @@ def _passes_it_on(instruction: Instruction) -> bool:
         return False
     if instruction.type.startswith("upsample") and not _scales_by_whole_numbers(instruction):
         return False
-    return instruction.type in _PASS_IT_ON or schema_of(instruction.op).pointwise
+    if instruction.type in _OWN_KERNELS:
+        is_known = is_float32(instruction) and len(instruction.args[0].sizes) in (3, 4)
+    else:
+        is_known = instruction.type in _PASS_IT_ON or schema_of(instruction.op).pointwise
+    return is_known and on_images(instruction) is not None
 
 
 def _scales_by_whole_numbers(upsampling: Instruction) -> bool:
@@ -80,6 +92,10 @@ def _scales_by_whole_numbers(upsampling: Instruction) -> bool:
 
 def _moved(ref: Ref, base: Ref) -> Ref | None:
     """The same box of elements once the row-major `base` is channels_last; None if `ref` is no such box."""
+    if len(ref.sizes) == 3:
+        image = _moved(as_image(ref), base)
+        return image and as_sequence(image)
+    base = as_image(base)
     if ref.dtype != base.dtype or len(ref.sizes) != 4 or not ref.has_strides(base.strides):
         return None
     strides, offset, rest = channels_last_strides(base.sizes), 0, ref.offset
@@ -89,6 +105,17 @@ def _moved(ref: Ref, base: Ref) -> Ref | None:
             return None
         offset += start * new
     return ref._replace(offset=offset, strides=strides)
+
+
+def _in_order_of(layout: torch.memory_format, image: Ref, source: Ref) -> Ref:
+    """With its dimensions as that layout has them in memory, and one for all pixels if the `source` allows it."""
+    batch, channels, height, width = zip(image.sizes, image.strides, strict=True)
+    pixels = [height, width]
+    if source.strides[2] == source.sizes[3] * source.strides[3]:
+        pixels = [(image.sizes[2] * image.sizes[3], image.strides[3])]
+    dims = (batch, *pixels, channels) if layout is torch.channels_last else (batch, channels, *pixels)
+    sizes, strides = zip(*dims, strict=True)
+    return image._replace(sizes=sizes, strides=strides)
 
 
 class _Relayout:
@@ -115,12 +142,12 @@ class _Relayout:
 
     def _can_move(self, ref: Ref) -> bool:
         base = self.bases[ref.buffer]
-        movable = len(base.sizes) == 4 and base.numel > 0 and base.has_strides(row_major(base.sizes))
+        movable = len(base.sizes) in (3, 4) and base.numel > 0 and base.has_strides(row_major(base.sizes))
         return movable and _moved(ref, base) is not None
 
     def _rewritten(self, instruction: Instruction) -> Instruction:
         operands = list(instruction.operands())
-        relaid_sizes = {ref.sizes for ref in operands if ref.buffer in self.relaid and self._can_move(ref)}
+        relaid_sizes = {as_image(ref).sizes for ref in operands if ref.buffer in self.relaid and self._can_move(ref)}
         convolution = _is_convolution(instruction)
         if not convolution and not (relaid_sizes and _passes_it_on(instruction)):
             any_strides = instruction.type in _READ_ANY_STRIDES
@@ -128,6 +155,11 @@ class _Relayout:
                 instruction, args=instruction.args_with(lambda ref: self._read(ref, instruction, any_strides))
             )
 
+        lifted = on_images(instruction)
+        assert lifted is not None
+        instruction = lifted
+        if name := _OWN_KERNELS.get(instruction.type):
+            instruction = replace(instruction, op=getattr(torch.ops.opweave, name).default, label=instruction.type)
         # Filters keep their layout, as do their gradients: our kernel reads either, and PyTorch's copies them itself.
         filters = instruction.args[1 + instruction.type.endswith("_backward")] if convolution else None
 
@@ -153,10 +185,9 @@ class _Relayout:
     def _result(self, ref: Ref | None) -> Ref | None:
         if ref is None or ref.buffer in self.fixed or not self._can_move(ref):
             return ref
-        moved = _moved(ref, ref)
-        assert moved is not None
-        self.relaid[ref.buffer] = moved
-        return moved
+        base = self.bases[ref.buffer]
+        self.relaid[ref.buffer] = base._replace(strides=channels_last_strides(base.sizes))
+        return _moved(ref, base)
 
     def _read(self, ref: Ref, reader: Instruction, any_strides: bool) -> Ref:
         if ref.buffer not in self.relaid:
@@ -166,7 +197,7 @@ class _Relayout:
             return moved
         if _is_channels_last(base):  # The two layouts are the same bytes.
             return ref
-        whole = base._replace(strides=channels_last_strides(base.sizes))
+        whole = as_image(self.relaid[ref.buffer])
         return ref._replace(buffer=self._copy(whole, torch.contiguous_format, reader).buffer)
 
     def _copy(self, ref: Ref, layout: torch.memory_format, reader: Instruction) -> Ref:
@@ -174,6 +205,8 @@ class _Relayout:
         if (ref, layout) not in copies:
             strides = channels_last_strides(ref.sizes) if layout is torch.channels_last else None
             copies[ref, layout] = copy = self.program.new_buffer(ref.dtype, ref.sizes, strides)
-            clone = Instruction(torch.ops.aten.clone.default, (ref, layout), (copy,), (), reader.phase, reader.place)
+            args = (_in_order_of(layout, ref, ref), torch.contiguous_format)
+            results = (_in_order_of(layout, copy, ref),)
+            clone = Instruction(torch.ops.aten.clone.default, args, results, (), reader.phase, reader.place)
             self.program.instructions.append(replace(clone, origin=reader.origin))
         return copies[ref, layout]

@@ -15,6 +15,12 @@ _SOFTMAXES = {  # Ours, and the position of the dimension.
     aten._softmax_backward_data.default: ("softmax_backward", 2),
     aten._log_softmax_backward_data.default: ("log_softmax_backward", 2),
 }
+_ATTENTIONS = {  # Ours, and the position of the queries.
+    aten._scaled_dot_product_flash_attention_for_cpu.default: ("attention", 0),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: ("attention_backward", 1),
+}
+_TILED_FILTERS = ((3, 3), (5, 5), (1, 3))
+_LEAST_TILED_CHANNELS = 8  # With fewer, the transforms cost more than they save.
 
 
 def kernels_for(instruction: Instruction) -> list[Any]:
@@ -46,9 +52,14 @@ def _alternatives(instruction: Instruction) -> list[str]:
     if op is aten.addmm.default and adds_a_row(instruction):
         return ["addmm", *["onednn_addmm"] * _suit_onednn(args[1:3])]
     if op in (aten.convolution.default, aten.convolution_backward.default):
-        image, weight, _, stride, padding, _, transposed, _, groups = args[op is not aten.convolution.default :][:9]
-        is_product = {*weight.sizes[2:], *stride, groups} == {1} and not any(padding) and not transposed
-        return [instruction.type, *[f"blas_{instruction.type}"] * is_product] * _is_image(image)
+        return _convolutions_for(instruction)
+    if op in _ATTENTIONS:
+        name, first = _ATTENTIONS[op]
+        return [name] * (args[-4] == 0 and suit_attention(*args[first : first + 3]))
+    if op is aten.clone.default and type(args[0]) is Ref and args[1] is torch.contiguous_format:
+        return ["transposing_clone"] * (len(args[0].sizes) == 3 and args[0].strides[1] == 1)
+    if op is aten.sum.dim_IntList and _sums_columns(*args[:2]):
+        return ["column_sum"]
     if op in (aten.avg_pool2d.default, aten.avg_pool2d_backward.default):
         image, _, _, padding, ceil_mode, counts_padding, divisor = args[-7:]
         one_divisor = not ceil_mode and divisor is None and (counts_padding or not any(padding))
@@ -59,6 +70,38 @@ def _alternatives(instruction: Instruction) -> list[str]:
     if op is aten.bernoulli_.float and args[0].has_strides(row_major(args[0].sizes)) and _draws_alike():
         return ["bernoulli_"]
     return []
+
+
+def _convolutions_for(instruction: Instruction) -> list[str]:
+    kind = instruction.type
+    image, weight, _, stride, padding, dilation, transposed, _, groups = instruction.args[kind != "convolution" :][:9]
+    if not _is_image(image):
+        return []
+    if {*weight.sizes[2:], *stride, groups} == {1} and not any(padding) and not transposed:
+        return [kind, f"blas_{kind}"]
+    is_wide = min(weight.sizes[0] // groups, weight.sizes[1]) >= _LEAST_TILED_CHANNELS
+    if weight.sizes[2:] not in _TILED_FILTERS or set(stride) != {1} or not is_wide:
+        return [kind]
+    # A tap that only meets padding must get a gradient of exactly zero, or Adam would make much of the rounding.
+    reaches = [step * (taps - 1) for step, taps in zip((dilation[0], dilation[-1]), weight.sizes[2:], strict=True)]
+    has_room = all(size > reach for size, reach in zip(image.sizes[2:], reaches, strict=True))
+    return [kind, *[f"tiled_{kind}"] * has_room]
+
+
+def suit_attention(*heads: Any) -> bool:
+    """Of queries, keys and values."""
+    if not all(type(ref) is Ref and len(ref.sizes) == 4 for ref in heads):
+        return False
+    query, key, value = (ref.sizes for ref in heads)
+    return bool(query[0] == key[0] and key[:3] == value[:3] and query[1] % key[1] == 0)
+
+
+def _sums_columns(source: Any, dims: list[int] | None) -> bool:
+    if type(source) is not Ref or not source.sizes or not source.is_dense or not dims:
+        return False
+    summed = {dim % len(source.sizes) for dim in dims}
+    kept = [source.strides[dim] for dim, size in enumerate(source.sizes) if dim not in summed and size != 1]
+    return kept == [1]
 
 
 def _is_image(ref: Any) -> bool:

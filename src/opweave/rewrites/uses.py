@@ -37,6 +37,10 @@ class Uses:
         """Nothing writes it after that instruction."""
         return max(self.writers[buffer], default=-1) <= number
 
+    def stays(self, buffer: int, since: int, until: int) -> bool:
+        """Nothing writes it between those instructions."""
+        return not any(since < writer < until for writer in self.writers[buffer])
+
     def can_wait(self, number: int, until: int, company: Collection[int] = ()) -> bool:
         """Whether an instruction may run at a later position instead, where its `company` goes too."""
         instruction = self.program.instructions[number]

@@ -32,11 +32,14 @@ from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
 
 ACTIVATION_NAMES = "relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu gelu elu mish threshold softplus"
 LAYER_NAMES = """conv2d conv_transpose2d avg_pool2d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d batch_norm linear
-    dropout prelu scaled_dot_product_attention interpolate.nearest interpolate.nearest-exact interpolate.bilinear"""
+    dropout prelu scaled_dot_product_attention interpolate.nearest interpolate.nearest-exact interpolate.bilinear
+    conv1d conv_transpose1d max_pool1d avg_pool1d group_norm"""
 ELEMENTWISE_NAMES = "add sub rsub mul div neg pow exp tanh sigmoid maximum"
 OTHER_NAMES = "clone cat constant_pad_nd to mean sum amax where clamp mm bmm addmm matmul softmax log_softmax"
+EDGE_NAMES = "index_add scatter_add index_put"
 ELEMENTWISE = [*ELEMENTWISE_NAMES.split(), *(f"nn.functional.{name}" for name in ACTIVATION_NAMES.split())]
-OPERATORS = [*ELEMENTWISE, *OTHER_NAMES.split(), *(f"nn.functional.{name}" for name in LAYER_NAMES.split())]
+LAYERS = [f"nn.functional.{name}" for name in LAYER_NAMES.split()]
+OPERATORS = [*ELEMENTWISE, *OTHER_NAMES.split(), *EDGE_NAMES.split(), *LAYERS]
 SPECIAL_VALUES = [None, math.nan, math.inf, -math.inf, 1e4]
 RESEEDING = {f"nn.functional.{name}": getattr(F, name) for name in ("dropout", "scaled_dot_product_attention")}
 MOST_SAMPLES = 60  # Max pooling has thousands.
@@ -53,9 +56,10 @@ def op_db():
 
 def through_a_convolution(tensor):
     """It changes no value, but starts channels_last."""
-    if not (torch.is_tensor(tensor) and tensor.dim() == 4 and tensor.dtype is torch.float32 and tensor.numel()):
+    if not (torch.is_tensor(tensor) and tensor.dim() in (3, 4) and tensor.dtype is torch.float32 and tensor.numel()):
         return tensor
-    return F.conv2d(tensor, torch.ones(tensor.shape[1], 1, 1, 1), groups=tensor.shape[1])
+    convolve, channels = F.conv2d if tensor.dim() == 4 else F.conv1d, tensor.shape[1]
+    return convolve(tensor, torch.ones(channels, *[1] * (tensor.dim() - 1)), groups=channels)
 
 
 def record(function, tensors):
@@ -155,7 +159,7 @@ def check_sample(op, arguments, context):
         return list(map(around, tree_flatten(op(*args, **kwargs))[0]))
 
     layouts = {"as given": lambda tensor: tensor}
-    if any(flat[at].dim() == 4 for at in places):
+    if any(flat[at].dim() in (3, 4) for at in places):
         layouts["channels_last"] = through_a_convolution
     values = SPECIAL_VALUES
     if "gelu" in context and arguments[1].get("approximate", "none") == "none":
@@ -262,6 +266,91 @@ ON_IMAGES = {
 @pytest.mark.parametrize("sizes", [(2, 5, 4, 6), (1, 19, 1, 7), (3, 4, 2, 1)])
 def test_what_the_samples_lack(name, sizes):
     assert check_sample(ON_IMAGES[name], ((leaf(*sizes), leaf(*sizes)), {}), name)
+
+
+ON_SEQUENCES = {
+    "cat": lambda x, y: [torch.cat([x, y], dim) for dim in (0, 1, 2, -1)],
+    "a write to some channels": overwritten,
+    "broadcasting": lambda x, y: x * y[0, :, :1] + y[0, 0] - y.sum(),
+    "with an image": lambda x, y: x * y[:, None],
+    "padding": lambda x, y: (F.pad(x, (2, 0)), F.pad(y, (0, -1, 1, 2), value=3)),
+    "pooling as one image": lambda x, y: (F.max_pool2d(x, 2), F.avg_pool2d(y, 2)),
+    "batch norm and relu": lambda x, y: (F.batch_norm(x, None, None, training=True) + y).relu(),
+}
+
+
+@pytest.mark.parametrize("name", ON_SEQUENCES)
+@pytest.mark.parametrize("sizes", [(2, 5, 6), (1, 19, 7), (4, 4, 4)])
+def test_sequences(name, sizes):
+    assert check_sample(ON_SEQUENCES[name], ((leaf(*sizes), leaf(*sizes)), {}), name)
+
+
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+@pytest.mark.parametrize("kernel", [(3, 3), (5, 5), (1, 3)])
+def test_convolutions_wide_enough_for_tiles(convolve, kernel):
+    arguments = (leaf(2, 9, 7, 10), leaf(9, 9, *kernel), leaf(9)), {"padding": (kernel[0] // 2, 1)}
+    assert check_sample(convolve, arguments, f"{kernel}")
+
+
+def by_element(indices, like):
+    return indices.view(-1, *[1] * (like.dim() - 1)).expand(-1, *like.shape[1:])
+
+
+GATHERS = [
+    lambda x, at: x.index_select(0, at),
+    lambda x, at: x.gather(0, by_element(at, x)),
+    lambda x, at: x[at],
+]
+SCATTERS = [
+    lambda x, at, messages: torch.zeros_like(x).index_add_(0, at, messages),
+    lambda x, at, messages: messages.new_zeros(x.shape).scatter_add_(0, by_element(at, x), messages),
+    lambda x, at, messages: torch.zeros(x.shape).index_put_((at,), messages, accumulate=True),
+    lambda x, at, messages: x.index_add(0, at, messages),
+    lambda x, at, messages: torch.zeros(x.shape).add_(1).index_add_(0, at, messages),
+    lambda x, at, messages: x.index_add(0, at, messages, alpha=2),
+    lambda x, at, messages: (x.index_add(0, at, messages), messages),
+]
+
+
+@pytest.mark.parametrize("gather", GATHERS)
+@pytest.mark.parametrize("scatter", SCATTERS)
+@pytest.mark.parametrize(("row", "weight"), [((5,), (1,)), ((5,), (5,)), ((2, 9), (2, 1)), ((2, 9), (1, 1))])
+def test_message_passing(gather, scatter, row, weight):
+    def propagate(x, weights, edges):
+        return scatter(x, edges[1], gather(x, edges[0]) * weights)
+
+    assert check_sample(propagate, ((leaf(7, *row), leaf(30, *weight), torch.randint(7, (2, 30))), {}), "edges")
+
+
+def test_rows_that_change_after_they_were_gathered():
+    def propagate(x, edges):
+        rows = x * 2
+        messages = rows[edges[0]]
+        rows.add_(1)
+        return rows.index_add(0, edges[1], messages)
+
+    assert check_sample(propagate, ((leaf(7, 5), torch.randint(7, (2, 30))), {}), "changed rows")
+
+
+@pytest.mark.parametrize("gather", GATHERS)
+@pytest.mark.parametrize("scatter", SCATTERS[:3])
+@pytest.mark.parametrize("end", [0, 1])
+@pytest.mark.parametrize("index", [-1, 7])
+def test_an_index_out_of_range_does_what_it_does_in_eager(gather, scatter, end, index):
+    def propagate(x, edges):
+        return scatter(x, edges[1], gather(x, edges[0]))
+
+    x, edges = torch.randn(7, 5), torch.randint(7, (2, 30))
+    program = rewritten(record(propagate, [x, edges])[0], REWRITES).program
+    assert len(program.instructions) == 1
+    edges[end, 3] = index
+    try:
+        expected = propagate(x, edges)
+    except (IndexError, RuntimeError):
+        with pytest.raises(Exception, match=r"out of (range|bounds)"):
+            execute(program, 0, [x, edges])
+    else:
+        assert_agrees(execute(program, 0, [x, edges]), [expected], "wrapped")
 
 
 def test_a_weight_that_many_steps_use():

@@ -32,7 +32,6 @@ _NATIVE_ARCH = "-march=native" if platform.machine() in ("x86_64", "AMD64") else
 _OPTIMISED = ["-O2", _NATIVE_ARCH, "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
 _FLAGS_BY_SOURCE = {  # Slowest first: it gets a core to itself.
     "executor.cpp": ["-O1"],
-    "operators.cpp": ["-O1"],
     "math.cpp": [*_OPTIMISED, "-ffp-contract=fast", "-ftree-vectorize", "-fvisibility=hidden"],
     "update.cpp": [*_OPTIMISED, "-ffp-contract=off"],
 }

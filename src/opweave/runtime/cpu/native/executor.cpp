@@ -8,6 +8,7 @@
 
 #include "allocator.h"
 #include "leaves.h"
+#include "operators.h"  // Built together with the rest, since reading PyTorch's headers takes most of the time.
 #include "parallel.h"
 #include "program.h"
 #include "scheduler.h"

@@ -1,8 +1,12 @@
 // All that math/kernels.h declares, but the update.
+#include "math/attention.h"
 #include "math/batch_norm.h"
 #include "math/convolutions.h"
 #include "math/depthwise.h"
+#include "math/edges.h"
+#include "math/group_norm.h"
 #include "math/pointwise.h"
 #include "math/products.h"
 #include "math/softmax.h"
 #include "math/twister.h"
+#include "math/winograd.h"

@@ -4,61 +4,11 @@
 
 #include <cmath>
 
-#include "products.h"
+#include "columns.h"
 
 namespace opweave {
 
-constexpr int64_t kRowsPerSum = 256;  // Summed in float32; these sums are then added in float64.
-constexpr int64_t kRowsAtOnce = 4;
 constexpr double kMostCancellation = 16;  // The variance may lose four bits.
-
-inline int parts_for(const Matrix& matrix) {
-  return std::min<int64_t>(threads_for(matrix.rows * matrix.columns * 16), matrix.rows);
-}
-
-// Calls `body(rows, column, lanes)` through `range`, in nearly the order of memory.
-template <typename Body>
-OPWEAVE_INLINE void each_vector(Range range, int64_t columns, Body body) {
-  for (int64_t row = range.begin; row < range.end; row += kRowsAtOnce) {
-    const Range rows{row, std::min(row + kRowsAtOnce, range.end)};
-    for (int64_t column = 0; column < columns; column += kLanes) body(rows, column, First(columns - column));
-  }
-}
-
-// A second pass starts with the rows that the first left in the cache.
-template <typename Body>
-void latest_first(const Matrix& matrix, Body body) {
-  const int parts = parts_for(matrix);
-  const int64_t rows_together = ceil_div(32 << 10, matrix.columns);
-  in_parts(parts, [&](int64_t part) {
-    const Range own = part_of({0, matrix.rows}, part, parts);
-    for (int64_t end = own.end; end > own.begin; end -= rows_together) body(Range{std::max(end - rows_together, own.begin), end});
-  });
-}
-
-struct ColumnSums;
-
-// `add(rows, first, second)` adds to two zeroed rows of floats; `carry` adds those to `Totals` rows of doubles.
-template <int Totals, typename Add, typename Carry>
-std::vector<double> sum_columns(const Matrix& matrix, Add add, Carry carry) {
-  const int64_t parts = parts_for(matrix), pitch = whole_vectors(matrix.columns);
-  std::vector<double> totals(parts * Totals * pitch);
-  in_parts(parts, [&](int64_t part) {
-    const Range own = part_of({0, matrix.rows}, part, parts);
-    float* sums = scratch<ColumnSums>(2 * pitch);
-    for (int64_t row = own.begin; row < own.end; row += kRowsPerSum) {
-      const Range rows{row, std::min(row + kRowsPerSum, own.end)};
-      std::fill_n(sums, 2 * pitch, 0.f);
-      add(rows, sums, sums + pitch);
-      carry(rows, sums, sums + pitch, &totals[part * Totals * pitch]);
-    }
-  });
-  for (int64_t part = 1; part < parts; ++part) {
-#pragma omp simd
-    for (int64_t i = 0; i < Totals * pitch; ++i) totals[i] += totals[part * Totals * pitch + i];
-  }
-  return totals;
-}
 
 // In float64 and two passes, for up to a vector of columns.
 inline void find_moments_exactly(const Matrix& input, Range columns, float* means, float* variances) {
@@ -189,26 +139,19 @@ void batch_norm_backward(const Matrix& gradient, const Matrix& input, const Norm
   const int64_t columns = input.columns, pitch = whole_vectors(columns);
   const Passed shared{gradient, input, norm.affine, activation};
   const float* means = norm.mean;
-  const auto totals = sum_columns<2>(
-      input,
-      [&](Range range, float* sums, float* products) {
-        const Passed passed = shared;
-        each_vector(range, columns, [&](Range rows, int64_t at, First lanes) {
-          const Vec mean = lanes.load(means + at);
-          Vec sum{}, product{};
-          passed.each(rows, at, lanes, [&](int64_t, Vec x, Vec before) {
-            sum += before;
-            product += before * (x - mean);
-          });
-          store(sums + at, load(sums + at) + sum);
-          store(products + at, load(products + at) + product);
-        });
-      },
-      [=](Range, const float* sums, const float* products, double* all_sums) {
-        double* all_products = all_sums + pitch;
-#pragma omp simd
-        for (int64_t i = 0; i < columns; ++i) all_sums[i] += sums[i], all_products[i] += products[i];
+  const auto totals = sum_column_pairs(input, [&](Range range, float* sums, float* products) {
+    const Passed passed = shared;
+    each_vector(range, columns, [&](Range rows, int64_t at, First lanes) {
+      const Vec mean = lanes.load(means + at);
+      Vec sum{}, product{};
+      passed.each(rows, at, lanes, [&](int64_t, Vec x, Vec before) {
+        sum += before;
+        product += before * (x - mean);
       });
+      store(sums + at, load(sums + at) + sum);
+      store(products + at, load(products + at) + product);
+    });
+  });
 #pragma omp simd
   for (int64_t i = 0; i < columns; ++i) {
     of_bias[i] = totals[i];

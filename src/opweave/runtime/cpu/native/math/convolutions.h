@@ -10,11 +10,16 @@ namespace opweave {
 constexpr int64_t kPixelsPerBlock = 256;
 constexpr int64_t kPixelsSorted = 2048;
 
+inline Lines lines_of(const Window& window, Towards towards, int64_t depth, const Filters& filters) {
+  Lines lines{filters.data, window.taps(), depth, filters.tap_stride, filters.input_stride, filters.output_stride};
+  if (towards == Towards::kInput) std::swap(lines.depth_stride, lines.column_stride);
+  return lines;
+}
+
 void convolve(const Window& window, Towards towards, const Matrix& source, const Filters& filters, const float* bias,
               const Matrix& target) {
   const PixelSorter sorter(window, towards, source, target);
-  Lines right{filters.data, window.taps(), source.columns, filters.tap_stride, filters.input_stride, filters.output_stride};
-  if (towards == Towards::kInput) std::swap(right.depth_stride, right.column_stride);
+  const Lines right = lines_of(window, towards, source.columns, filters);
   in_shares(sorter.lines(), sorter.width(), target.columns, right.taps * right.depth, [&](Range lines, Range columns) {
     std::vector<Run> runs;
     each_block(right, columns, lines.size() * sorter.width(), kMostLines, [&](Range depths, std::span<const Panel> panels) {
@@ -28,6 +33,13 @@ void convolve(const Window& window, Towards towards, const Matrix& source, const
 }
 
 struct FilterSums;
+
+// From a row of whole vectors for each tap and input channel.
+inline void store_filters(float* sums, int64_t taps, Range channels, Range columns, const Filters& result) {
+  float* corner = result.data + channels.begin * result.input_stride + columns.begin * result.output_stride;
+  move_transposed<false>({corner, taps, channels.size(), result.tap_stride, result.input_stride, result.output_stride},
+                         {sums, 0, columns.size()}, whole_vectors(columns.size()));
+}
 
 // One block of the gradient, from some lines of the output: a row of sums per tap and input channel.
 inline void sum_filters(const Window& window, const Matrix& input, const Matrix& gradient, const Filters& result,
@@ -64,20 +76,16 @@ inline void sum_filters(const Window& window, const Matrix& input, const Matrix&
       multiply_rows(own, panels, {runs, step, nullptr, first > lines.begin});
     }
   }
-  float* corner = result.data + channels.begin * result.input_stride + columns.begin * result.output_stride;
-  move_transposed<false>(
-      {corner, window.taps(), channels.size(), result.tap_stride, result.input_stride, result.output_stride},
-      {sums, 0, columns.size()}, pitch);
+  store_filters(sums, window.taps(), channels, columns, result);
 }
 
-// Threads take blocks of the result. If there are too few of those they also take lines, into results of their own.
-void filter_gradient(const Window& window, const Matrix& input, const Matrix& gradient, const Filters& result) {
-  const int64_t size = window.taps() * input.columns * gradient.columns, lines = window.batch * window.y.output;
-  const int threads = threads_for(size * gradient.rows);
-  const int64_t column_parts = ceil_div(gradient.columns, 2 * kPanelColumns);
-  const int64_t channel_parts =
-      std::min(ceil_div(size, column_parts * kBlockFloats * 2 / 3), ceil_div(input.columns, kRowsTogether));
-  const int64_t blocks = column_parts * channel_parts;
+// Calls `body(result, channels, columns, lines)`. Threads take blocks of the result. If there are too few of those they
+// also take lines, into results of their own.
+template <typename Body>
+void in_filter_blocks(const Filters& result, int64_t taps, const std::vector<Range>& channels,
+                      const std::vector<Range>& columns, int64_t lines, int64_t pixels, Body body) {
+  const int64_t size = taps * channels.back().end * columns.back().end, blocks = channels.size() * columns.size();
+  const int threads = threads_for(size * pixels);
   const int64_t line_parts = blocks >= 2 * threads ? 1 : std::min(threads / std::gcd<int64_t>(blocks, threads), lines);
   std::vector<float> partial((line_parts - 1) * size);
   in_parts(threads, [&](int64_t thread) {
@@ -86,16 +94,25 @@ void filter_gradient(const Window& window, const Matrix& input, const Matrix& gr
       const int64_t block = task % blocks, part = task / blocks;
       Filters own = result;
       if (part > 0) own.data = &partial[(part - 1) * size];
-      sum_filters(window, input, gradient, own,
-                  part_of({0, input.columns}, block % channel_parts, channel_parts, kRowsTogether),
-                  part_of({0, gradient.columns}, block / channel_parts, column_parts, kLanes),
-                  part_of({0, lines}, part, line_parts));
+      body(own, channels[block % channels.size()], columns[block / channels.size()], part_of({0, lines}, part, line_parts));
     }
   });
   for (int64_t part = 1; part < line_parts; ++part) {
 #pragma omp simd
     for (int64_t i = 0; i < size; ++i) result.data[i] += partial[(part - 1) * size + i];
   }
+}
+
+void filter_gradient(const Window& window, const Matrix& input, const Matrix& gradient, const Filters& result) {
+  const auto columns = blocks_of({0, gradient.columns}, 2 * kPanelColumns);
+  const int64_t size = window.taps() * input.columns * gradient.columns;
+  std::vector<Range> channels(
+      std::min(ceil_div(size, columns.size() * kBlockFloats * 2 / 3), ceil_div(input.columns, kRowsTogether)));
+  for (size_t i = 0; i < channels.size(); ++i) channels[i] = part_of({0, input.columns}, i, channels.size(), kRowsTogether);
+  in_filter_blocks(result, window.taps(), channels, columns, window.batch * window.y.output, gradient.rows,
+                   [&](const Filters& own, Range own_channels, Range own_columns, Range lines) {
+                     sum_filters(window, input, gradient, own, own_channels, own_columns, lines);
+                   });
 }
 
 }  // namespace opweave

@@ -26,6 +26,14 @@ OPWEAVE_INLINE Vec exp(Vec x) {
   return vanishes ? Vec{} : (rest + 1) * two_to_the(power >> 1) * two_to_the(power - (power >> 1));
 }
 
+// For x up to about 0. What would be a subnormal number is 0.
+OPWEAVE_INLINE Vec exp_of_negative(Vec x) {
+  const Ints vanishes = x < -87.f;
+  Ints power;
+  const Vec rest = reduced_exp(vanishes ? Vec{} : x, power), scale = two_to_the(power);
+  return vanishes ? Vec{} : rest * scale + scale;
+}
+
 OPWEAVE_INLINE Vec tanh(Vec x) {
   Ints power;
   const Vec size = magnitude(x), rest = reduced_exp(size > 10.f ? splat(20) : 2 * size, power);

@@ -46,6 +46,11 @@ enum class Towards { kOutput, kInput };
 void convolve(const Window&, Towards, const Matrix& source, const Filters&, const float* bias, const Matrix& target);
 void filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, const Filters& result);
 
+// The same with fewer multiplications, for filters of 3 x 3, 5 x 5 or 1 x 3 and a stride of 1. False if a result is not
+// finite: one such pixel spoils its whole tile, so the work must be done again in the plain way.
+bool convolve_in_tiles(const Window&, Towards, const Matrix& source, const Filters&, const float* bias, const Matrix& target);
+bool filter_gradient_in_tiles(const Window&, const Matrix& input, const Matrix& gradient, const Filters& result);
+
 // With one filter per channel, as [channel][tap].
 void convolve_channels(const Window&, Towards, const Matrix& source, const float* filters, const float* bias,
                        const Matrix& target);
@@ -71,13 +76,65 @@ void batch_norm(const Matrix& input, const Matrix& residual, const Normalisation
 void batch_norm_backward(const Matrix& gradient, const Matrix& input, const Normalisation&, Activation,
                          const Matrix& of_input, float* of_weight, float* of_bias);
 
+// For one image. It takes `weight` and `bias` by channel, and `mean` and `inverse_deviation` by group.
+void group_norm(const Matrix& input, int64_t groups, const Normalisation&, double eps, const Matrix& output);
+void group_norm_backward(const Matrix& gradient, const Matrix& input, int64_t groups, const Normalisation&,
+                         const Matrix& of_input, float* of_weight, float* of_bias);
+
+void sum_rows(const Matrix&, float* sums);
+
+// Both have a column stride of 1.
+void copy_transposed(const Matrix& from, const Matrix& to);
+
 // Over each row; `result` may be the first argument itself. kSafe gives zeros for a row that is all minus infinity.
 enum class Softmax { kPlain, kSafe, kLog };
 void softmax(Softmax, const Matrix& input, const Matrix& result);
 void softmax_backward(Softmax, const Matrix& gradient, const Matrix& output, const Matrix& result);
 
-// Runs the element-wise program that capture/rewrites/formulas.py writes. Every view has `sizes`, and a last stride
-// of 0 or 1.
+// A matrix for each sample and head. One of its strides is 1; in results, that is the columns'.
+struct Heads {
+  Matrix first;
+  int64_t sample_stride, head_stride;
+
+  Matrix at(int64_t sample, int64_t head) const {
+    Matrix own = first;
+    own.data += sample * sample_stride + head * head_stride;
+    return own;
+  }
+};
+
+struct Attention {
+  int64_t batch, heads, group;  // A group of heads shares its keys and values.
+  Heads query, key, value;
+  Heads mask, kept;  // Added to the scores, and multiplied with the weights. Either may have no data.
+  float scale;
+  bool is_causal;
+};
+
+// False if a value is not finite. Where that shows depends on the order of the work, so PyTorch must do it instead.
+bool attend(const Attention&, const Heads& output, const Heads& log_sums);
+bool attend_backward(const Attention&, const Heads& gradient, const Heads& output, const Heads& log_sums,
+                     const Heads& of_query, const Heads& of_key, const Heads& of_value);
+
+struct Indices {
+  const int64_t* data;
+  int64_t stride;
+
+  int64_t operator[](int64_t index) const { return data[index * stride]; }
+};
+
+// Without data for `sources`, each edge has a row of its own. Each weight is for an equal share of the columns.
+struct Edges {
+  int64_t count;
+  Indices sources, targets;
+  Matrix weights;  // May have no data.
+};
+
+// sums[target] = start[target] + the sum of weight * rows[source]. `start` may have no data.
+// False, with nothing done, if an index is negative or too large.
+bool add_over_edges(const Edges&, const Matrix& rows, const Matrix& start, const Matrix& sums);
+
+// Runs the element-wise program that rewrites/formulas.py writes. Every view has `sizes`, and a last stride of 0 or 1.
 struct View {
   float* data;
   const int64_t* strides;

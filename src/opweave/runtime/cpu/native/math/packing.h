@@ -1,6 +1,7 @@
 // Moves a right-hand side into panels, and a result back out of them.
 #pragma once
 
+#include "kernels.h"
 #include "tiles.h"
 
 namespace opweave {
@@ -53,6 +54,23 @@ void move_transposed(const Lines& from, const Panel& panel, int64_t pitch) {
         if (++o == outer || !joined) break;
       }
       move_square<Packs>(memory, from.column_stride, columns, lines, count);
+    }
+  }
+}
+
+void copy_transposed(const Matrix& from, const Matrix& to) {
+  for (int64_t row = 0; row < from.rows; row += kLanes) {
+    for (int64_t column = 0; column < from.columns; column += kLanes) {
+      const int64_t rows = from.rows - row, columns = from.columns - column;
+      const First read(columns), written(rows);
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = i < rows ? read.load(from.row(row + i) + column) : Vec{};
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < columns) written.store(to.row(column + i) + row, square[i]);
+      }
     }
   }
 }

@@ -23,6 +23,13 @@ inline Range part_of(Range whole, int64_t index, int64_t parts, int64_t unit = 1
   return {border(index), border(index + 1)};
 }
 
+// Nearly equal blocks of whole vectors, none longer than `most`.
+inline std::vector<Range> blocks_of(Range whole, int64_t most) {
+  std::vector<Range> blocks(ceil_div(ceil_div(whole.size(), kLanes), most / kLanes));
+  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = part_of(whole, i, blocks.size(), kLanes);
+  return blocks;
+}
+
 inline int threads_for(int64_t terms) { return std::clamp<int64_t>(terms / kTermsWorthAThread, 1, thread_count()); }
 
 // Calls `body(rows, columns)` for each thread's share, chosen so that it reads least. A row that stands for `height`
@@ -74,18 +81,20 @@ inline Lines lines_of(const Matrix& right) {
   return {right.data, 1, right.rows, 0, right.row_stride, right.column_stride};
 }
 
-inline std::vector<Row> rows_of(const Matrix& left, const Matrix& result, Range range) {
-  std::vector<Row> rows(range.size());
-  for (int64_t i = 0; i < range.size(); ++i) rows[i] = {left.row(range.begin + i), result.row(range.begin + i)};
-  return rows;
+inline void multiply_range(const Matrix& left, const Matrix& result, Range range, std::span<const Panel> panels, const Sum& sum) {
+  for (int64_t first = range.begin; first < range.end; first += kRowsTogether) {
+    const size_t count = std::min(kRowsTogether, range.end - first);
+    Row rows[kRowsTogether];
+    for (size_t i = 0; i < count; ++i) rows[i] = {left.row(first + i), result.row(first + i)};
+    multiply_rows({rows, count}, panels, sum);
+  }
 }
 
 void multiply(const Matrix& left, const Matrix& right, const float* bias, const Matrix& result) {
-  in_shares(left.rows, 1, right.columns, right.rows, [&](Range own_rows, Range columns) {
-    const auto rows = rows_of(left, result, own_rows);
+  in_shares(left.rows, 1, right.columns, right.rows, [&](Range rows, Range columns) {
     each_block(lines_of(right), columns, rows.size(), left.column_stride == 1 ? kMostLines : kMostStridedLines, [&](Range depths, std::span<const Panel> panels) {
       const Run run{depths.begin * left.column_stride, 0, depths.size()};
-      multiply_rows(rows, panels, {{&run, 1}, left.column_stride, bias, depths.begin > 0});
+      multiply_range(left, result, rows, panels, {{&run, 1}, left.column_stride, bias, depths.begin > 0});
     });
   });
 }
@@ -101,13 +110,12 @@ void pack_matrix(const Matrix& right, float* packed) {
 
 void multiply_packed(const Matrix& left, const float* packed, const float* bias, const Matrix& result) {
   const auto panels = panels_over(const_cast<float*>(packed), left.columns, 0, result.columns);
-  const auto rows = rows_of(left, result, {0, left.rows});
   const Run run{0, 0, left.columns};
   const int threads = threads_for(left.rows * left.columns * result.columns);
   in_parts(threads, [&](int64_t part) {
     const Range own = part_of({0, std::ssize(panels)}, part, threads);
     for (int64_t i = own.begin; i < own.end; ++i) {
-      multiply_rows(rows, {&panels[i], 1}, {{&run, 1}, left.column_stride, bias, false});
+      multiply_range(left, result, {0, left.rows}, {&panels[i], 1}, {{&run, 1}, left.column_stride, bias, false});
     }
   });
 }

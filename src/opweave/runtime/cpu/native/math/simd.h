@@ -52,9 +52,13 @@ class First {
 #else
   OPWEAVE_INLINE Vec load(const float* from) const {
     if (count_ == kLanes) return opweave::load(from);
+#if defined(__AVX2__)
+    return _mm256_maskload_ps(from, __m256i(lanes()));  // Its counterpart for stores is slow on AMD's processors.
+#else
     Vec value{};
     for (int lane = 0; lane < count_; ++lane) value[lane] = from[lane];
     return value;
+#endif
   }
   OPWEAVE_INLINE void store(float* to, Vec value) const {
     if (count_ == kLanes) return opweave::store(to, value);
@@ -105,6 +109,10 @@ OPWEAVE_INLINE Vec across_lanes(Vec value, Combine combine) {
     value = combine(interleave<0>(value, value, kEveryLane), interleave<kLanes / 2>(value, value, kEveryLane));
   }
   return value;
+}
+
+OPWEAVE_INLINE Vec sum_of_lanes(Vec value) {
+  return across_lanes(value, [](Vec a, Vec b) { return a + b; });
 }
 
 // Memory that a thread keeps between calls, aligned for vectors. Each `Purpose` has its own.

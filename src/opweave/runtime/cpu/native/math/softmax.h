@@ -9,10 +9,6 @@
 
 namespace opweave {
 
-OPWEAVE_INLINE Vec sum_of_lanes(Vec value) {
-  return across_lanes(value, [](Vec a, Vec b) { return a + b; });
-}
-
 void softmax(Softmax kind, const Matrix& input, const Matrix& result) {
   const int64_t columns = input.columns;
   auto larger = [](Vec a, Vec b) { return a > b ? a : b; };

@@ -15,11 +15,15 @@ inline Window window_between(Sizes input, Sizes output, Sizes kernel, Sizes stri
           {input[3], output[3], kernel.back(), stride.back(), padding.back(), dilation.back()}};
 }
 
+enum class Method { kPlain, kTiled };  // The latter is offered only for the filters that it has transforms for.
+
 // A transposed convolution is a plain one run backwards, so `narrow` is its input and `wide` its output.
 class Convolution {
  public:
-  Convolution(Sizes wide, Sizes narrow, const Tensor& weight, Sizes stride, Sizes padding, Sizes dilation, int64_t groups)
-      : window_(window_between(wide, narrow, weight.sizes().slice(2), stride, padding, dilation)),
+  Convolution(Method method, Sizes wide, Sizes narrow, const Tensor& weight, Sizes stride, Sizes padding, Sizes dilation,
+              int64_t groups)
+      : is_tiled_(method == Method::kTiled),
+        window_(window_between(wide, narrow, weight.sizes().slice(2), stride, padding, dilation)),
         weight_(weight.is_contiguous(at::MemoryFormat::ChannelsLast) ? weight : weight.contiguous()),
         groups_(groups),
         by_channel_(groups == wide[1] && groups == narrow[1]) {}
@@ -29,7 +33,9 @@ class Convolution {
     if (by_channel_) convolve_channels(window_, towards, source, floats(weight_), floats(bias), target);
     for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
       const float* own_bias = bias.defined() ? floats(bias) + i * target.columns / groups_ : nullptr;
-      convolve(window_, towards, source.group(i, groups_), filters(weight_, i), own_bias, target.group(i, groups_));
+      const Matrix from = source.group(i, groups_), to = target.group(i, groups_);
+      if (is_tiled_ && convolve_in_tiles(window_, towards, from, filters(weight_, i), own_bias, to)) continue;
+      convolve(window_, towards, from, filters(weight_, i), own_bias, to);
     }
     return target.tensor;
   }
@@ -42,7 +48,9 @@ class Convolution {
       return result;  // Large enough that not having to transpose it matters.
     }
     for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
-      filter_gradient(window_, wide.group(i, groups_), narrow.group(i, groups_), filters(result, i));
+      const Matrix input = wide.group(i, groups_), gradient = narrow.group(i, groups_);
+      if (is_tiled_ && filter_gradient_in_tiles(window_, input, gradient, filters(result, i))) continue;
+      filter_gradient(window_, input, gradient, filters(result, i));
     }
     return result;
   }
@@ -79,14 +87,16 @@ class Convolution {
     return {floats(weight) + group * weight.numel() / groups_, inputs * taps, taps_inside ? taps : 1, taps_inside ? 1 : inputs};
   }
 
+  bool is_tiled_;
   Window window_;
   Tensor weight_;
   int64_t groups_;
   bool by_channel_;
 };
 
-inline Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes stride, Sizes padding,
-                          Sizes dilation, bool transposed, Sizes output_padding, int64_t groups) {
+template <Method By>
+Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes stride, Sizes padding,
+                   Sizes dilation, bool transposed, Sizes output_padding, int64_t groups) {
   at::DimVector output{input.size(0), transposed ? weight.size(1) * groups : weight.size(0)};
   for (int axis : {0, 1}) {
     auto own = [&](Sizes values) { return axis ? values.back() : values.front(); };
@@ -95,15 +105,16 @@ inline Tensor convolution(const Tensor& input, const Tensor& weight, const Maybe
                                 : (size - overhang - 1) / own(stride) + 1);
   }
   const Sizes wide = transposed ? Sizes(output) : input.sizes(), narrow = transposed ? input.sizes() : Sizes(output);
-  return Convolution(wide, narrow, weight, stride, padding, dilation, groups)
+  return Convolution(By, wide, narrow, weight, stride, padding, dilation, groups)
       .apply(transposed ? Towards::kInput : Towards::kOutput, Pixels(input), dense_or_none(bias), output);
 }
 
-inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(
+template <Method By>
+std::tuple<Tensor, Tensor, Tensor> convolution_backward(
     const Tensor& gradient, const Tensor& input, const Tensor& weight, at::OptionalIntArrayRef, Sizes stride,
     Sizes padding, Sizes dilation, bool transposed, Sizes output_padding, int64_t groups, std::array<bool, 3> wanted) {
-  const Convolution plain((transposed ? gradient : input).sizes(), (transposed ? input : gradient).sizes(), weight, stride,
-                          padding, dilation, groups);
+  const Convolution plain(By, (transposed ? gradient : input).sizes(), (transposed ? input : gradient).sizes(), weight,
+                          stride, padding, dilation, groups);
   const Pixels after(gradient);
   Tensor of_input, of_weight;
   if (wanted[0]) of_input = plain.apply(transposed ? Towards::kOutput : Towards::kInput, after, {}, input.sizes());
@@ -118,7 +129,9 @@ inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(
           c10::fromIntArrayRefSlow(output_padding), groups, {false, true, false}));
     }
   }
-  return {of_input, of_weight, wanted[2] ? after.tensor.sum(Sizes{0, 2, 3}) : Tensor()};
+  const Tensor of_bias = wanted[2] ? new_floats({after.columns}) : Tensor();
+  if (wanted[2]) sum_rows(after, floats(of_bias));
+  return {of_input, of_weight, of_bias};
 }
 
 // These two are offered only where the image already is the matrix: 1 x 1, with one group and no stride or padding.

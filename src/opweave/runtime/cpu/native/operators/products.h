@@ -17,13 +17,6 @@ inline Tensor new_product(const Tensor& left, int64_t columns) {
   return new_floats(sizes);
 }
 
-inline Matrix matrix_of(const Tensor& matrices, int64_t index = 0) {
-  return {floats(matrices) + index * matrices.stride(0), matrices.size(-2), matrices.size(-1), matrices.stride(-2),
-          matrices.stride(-1)};
-}
-
-inline Tensor packable(const Tensor& right) { return right.stride(-1) == 1 || right.stride(-2) == 1 ? right : right.contiguous(); }
-
 inline Tensor biased_product(const Tensor& bias, const Tensor& left, const Tensor& any_right) {
   const Tensor right = packable(any_right), result = new_product(left, right.size(-1));
   auto one = [&](int64_t i) { multiply(matrix_of(left, i), matrix_of(right, i), floats(bias), matrix_of(result, i)); };

@@ -32,6 +32,13 @@ inline bool is_spent(const Tensor& tensor) {
          tensor.storage().nbytes() == tensor.nbytes() && tensor.is_non_overlapping_and_dense();
 }
 
+inline Matrix matrix_of(const Tensor& matrices, int64_t index = 0) {
+  return {floats(matrices) + index * matrices.stride(0), matrices.size(-2), matrices.size(-1), matrices.stride(-2),
+          matrices.stride(-1)};
+}
+
+inline Tensor packable(const Tensor& right) { return right.stride(-1) == 1 || right.stride(-2) == 1 ? right : right.contiguous(); }
+
 // A matrix with a row per pixel. It keeps its tensor alive.
 struct Pixels : Matrix {
   explicit Pixels(const Tensor& image) : Matrix{}, tensor(image) {
@@ -44,6 +51,11 @@ struct Pixels : Matrix {
 
   Matrix group(int64_t index, int64_t groups) const {
     return {data + index * columns / groups, rows, columns / groups, row_stride, 1};
+  }
+
+  Matrix image(int64_t index) const {
+    const int64_t pixels = rows / tensor.size(0);
+    return {row(index * pixels), pixels, columns, row_stride, 1};
   }
 
   Tensor tensor;

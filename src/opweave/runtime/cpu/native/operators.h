@@ -1,10 +1,15 @@
 // The operators that opweave adds to PyTorch's. Their schemas are in capture/operators.py.
+#pragma once
+
 #include <torch/library.h>
 
+#include "operators/attention.h"
 #include "operators/buckets.h"
 #include "operators/conditions.h"
 #include "operators/convolutions.h"
 #include "operators/counters.h"
+#include "operators/edges.h"
+#include "operators/layouts.h"
 #include "operators/normalisation.h"
 #include "operators/pointwise.h"
 #include "operators/products.h"
@@ -26,14 +31,23 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("packed_matmul", packed_matmul);
   library.impl("onednn_matmul", onednn_matmul);
   library.impl("onednn_addmm", onednn_addmm);
-  library.impl("convolution", convolution);
-  library.impl("convolution_backward", convolution_backward);
+  library.impl("convolution", convolution<Method::kPlain>);
+  library.impl("convolution_backward", convolution_backward<Method::kPlain>);
+  library.impl("tiled_convolution", convolution<Method::kTiled>);
+  library.impl("tiled_convolution_backward", convolution_backward<Method::kTiled>);
   library.impl("blas_convolution", blas_convolution);
   library.impl("blas_convolution_backward", blas_convolution_backward);
   library.impl("avg_pool2d", avg_pool2d);
   library.impl("avg_pool2d_backward", avg_pool2d_backward);
   library.impl("batch_norm", fused_batch_norm);
   library.impl("batch_norm_backward", fused_batch_norm_backward);
+  library.impl("group_norm", group_norm_of);
+  library.impl("group_norm_backward", group_norm_gradient);
+  library.impl("attention", attention);
+  library.impl("attention_backward", attention_backward);
+  library.impl("sum_over_edges", sum_over_edges);
+  library.impl("transposing_clone", transposing_clone);
+  library.impl("column_sum", column_sum);
   library.impl("softmax", softmax_of<Softmax::kPlain, bool>);
   library.impl("safe_softmax", softmax_of<Softmax::kSafe, std::optional<at::ScalarType>>);
   library.impl("log_softmax", softmax_of<Softmax::kLog, bool>);

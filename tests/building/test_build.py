@@ -47,13 +47,32 @@ def test_only_kernels_that_an_older_processor_can_run_are_tried(onednn, aten):
     assert run(program, ONEDNN_MAX_CPU_ISA=onednn, ATEN_CPU_CAPABILITY=aten)[0] == "1.0\n"
 
 
+def assert_kernels_are_right(**variables):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/rewrites/test_kernels.py"]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+@pytest.mark.timeout(420)
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_the_kernels_are_right_with_narrower_vectors(flag):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/rewrites/test_kernels.py"]
-    env = os.environ | {"CXX": f"g++ {flag}"}
-    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=170)
-    assert result.returncode == 0, result.stdout[-3000:]
+    assert_kernels_are_right(CXX=f"g++ {flag}")
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.skipif(not shutil.which("clang++"), reason="clang is not installed")
+def test_the_kernels_are_right_under_clang():
+    assert_kernels_are_right(CXX="clang++")
+
+
+@pytest.mark.timeout(420)
+def test_the_kernels_stay_within_their_memory():
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    assert_kernels_are_right(CXX="g++ -fsanitize=address", LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
 
 
 def copy_of(cache, folder):

@@ -268,3 +268,24 @@ def test_masks_are_the_twisters_draws(probability):
         assert torch.equal(ours.bernoulli_(torch.empty(count), probability, own), expected.float())
         assert torch.equal(torch.rand(1, generator=theirs), torch.rand(1, generator=own))  # It takes one word.
         assert torch.equal(theirs.get_state(), own.get_state())
+
+
+@pytest.mark.parametrize(("steps", "batch", "width"), [(1, 1, 1), (7, 9, 19), (30, 16, 32), (3, 5, 300)])
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_lstm(steps, batch, width, is_reversed):
+    cell_layer, sequence = torch.nn.LSTMCell(5, width).double(), torch.randn(steps, batch, 5)
+    first = [torch.randn(batch, width, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    state, outputs = first, {}
+    for step in range(steps)[:: -1 if is_reversed else 1]:
+        state = cell_layer(sequence[step].double(), state)
+        outputs[step] = state[0]
+    expected = [torch.stack([outputs[step] for step in range(steps)]), *state]
+    seeds = [torch.randn(result.shape) for result in expected]
+    gradients = torch.autograd.grad(expected, [cell_layer.bias_hh, cell_layer.weight_hh, *first], seeds)
+
+    operands = [tensor.detach().float() for tensor in (*cell_layer.parameters(), *first)]
+    *actual, saved = torch.ops.opweave.lstm(sequence, *operands, is_reversed)
+    of_gates, *others = torch.ops.opweave.lstm_backward(*seeds, operands[1], saved, is_reversed)
+    torch.testing.assert_close(
+        [*actual, of_gates.sum((0, 1)), *others], [*expected, *gradients], rtol=1e-4, atol=2e-5, check_dtype=False
+    )

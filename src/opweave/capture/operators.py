@@ -45,6 +45,10 @@ _SCHEMAS = (
     f"attention({_HEADS}, {_SCORES}) -> (Tensor, Tensor)",
     f"attention_backward(Tensor gradient, {_HEADS}, Tensor output, Tensor log_sums, {_SCORES})"
     " -> (Tensor, Tensor, Tensor)",
+    "lstm(Tensor input, Tensor input_weights, Tensor weights, Tensor input_bias, Tensor bias, Tensor hidden,"
+    " Tensor cell, bool is_reversed) -> (Tensor, Tensor, Tensor, Tensor)",
+    "lstm_backward(Tensor? of_outputs, Tensor? of_hidden, Tensor? of_cell, Tensor weights, Tensor saved,"
+    " bool is_reversed) -> (Tensor, Tensor, Tensor, Tensor)",
     "sum_over_edges(Tensor rows, Tensor? sources, Tensor? weights, Tensor targets, Tensor? start, int count,"
     " int gathering, int scattering) -> Tensor",
     "transposing_clone(Tensor source, MemoryFormat? layout) -> Tensor",

@@ -10,7 +10,8 @@ import torch
 from opweave.capture.program import Instruction, Ref
 from opweave.capture.sizes import Size
 
-_COPY, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _IF_AT_MOST, _IF_BELOW, _EXP, _TANH, _ERF = range(10)
+_COPY, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _IF_AT_MOST, _IF_BELOW = range(7)
+_EXP, _TANH, _SIGMOID, _GELU, _GELU_SLOPE = range(7, 12)
 _OPERANDS = 4
 _CUBIC, _ROOT_TWO_OVER_PI = 0.044715, math.sqrt(2 / math.pi)  # Of GELU's approximation by tanh.
 
@@ -55,21 +56,22 @@ def _if_below(*operands: Term | float) -> Term:
 
 
 def _sigmoid(x: Term) -> Term:
-    return 1 / (1 + Term(_EXP, (x * -1,)))
+    return Term(_SIGMOID, (x,))
 
 
-def _gelu_gate(x: Term, approximate: str) -> Term:
-    if approximate == "tanh":
-        return Term(_TANH, ((x + x * x * x * _CUBIC) * _ROOT_TWO_OVER_PI,))
-    return Term(_ERF, (x * math.sqrt(0.5),))
+def _tanh_gate(x: Term) -> Term:
+    return Term(_TANH, ((x + x * x * x * _CUBIC) * _ROOT_TWO_OVER_PI,))
+
+
+def _gelu(x: Term, approximate: str) -> Term:
+    return x * 0.5 * (_tanh_gate(x) + 1) if approximate == "tanh" else Term(_GELU, (x,))
 
 
 def _gelu_backward(gradient: Term, x: Term, approximate: str) -> Term:
-    gate, square = _gelu_gate(x, approximate), x * x
-    if approximate == "tanh":
-        slope = (1 - gate * gate) * (square * (1.5 * _CUBIC * _ROOT_TWO_OVER_PI) + _ROOT_TWO_OVER_PI / 2)
-    else:
-        slope = Term(_EXP, (square * -0.5,)) * (_ROOT_TWO_OVER_PI / 2)
+    if approximate != "tanh":
+        return gradient * Term(_GELU_SLOPE, (x,))
+    gate = _tanh_gate(x)
+    slope = (1 - gate * gate) * (x * x * (1.5 * _CUBIC * _ROOT_TWO_OVER_PI) + _ROOT_TWO_OVER_PI / 2)
     return gradient * ((gate + 1) * 0.5 + x * slope)
 
 
@@ -97,9 +99,9 @@ _FORMULAS: dict[str, Callable[..., Term | None]] = {
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
     "sigmoid": _sigmoid,
     "sigmoid_backward": lambda gradient, y: gradient * (1 - y) * y,
-    "silu": lambda x: x / (1 + Term(_EXP, (x * -1,))),
+    "silu": lambda x: x * _sigmoid(x),
     "silu_backward": _silu_backward,
-    "gelu": lambda x, approximate: x * 0.5 * (_gelu_gate(x, approximate) + 1),
+    "gelu": _gelu,
     "gelu_backward": _gelu_backward,
     "relu": lambda x: _if_at_most(x, 0, 0, x),
     "threshold_backward": lambda gradient, x, limit: _if_at_most(x, limit, 0, gradient),

@@ -122,15 +122,9 @@ def _can_join(a: _Chain, b: _Chain) -> bool:
     return all(_same_or_apart(one, other) for ones, others in pairs for one in ones for other in others)
 
 
-def _is_faster_alone(instruction: Instruction) -> bool:
-    """PyTorch has a plain copy for one, and oneDNN's generated code for the exact GELU."""
-    exact_gelu = instruction.type in ("gelu", "gelu_backward") and instruction.args[-1] == "none"
-    return exact_gelu or instruction.type == "clone"
-
-
 def _fused(chain: _Chain, uses: Uses) -> Instruction | None:
     members = [uses.program.instructions[number] for number in chain.members]
-    if len(members) == 1 and _is_faster_alone(members[0]):
+    if len(members) == 1 and members[0].type == "clone":  # PyTorch has a plain copy for that.
         return None
     terms: dict[Ref, Term] = {}
     for member in members:

@@ -10,6 +10,7 @@ from opweave.rewrites.batch_norm import fuse_batch_norms
 from opweave.rewrites.channels_last import to_channels_last
 from opweave.rewrites.edges import fuse_edges
 from opweave.rewrites.frozen_batch_norm import unfold_frozen_batch_norms
+from opweave.rewrites.lstm import replace_lstm_layers
 from opweave.rewrites.pointwise import fuse_pointwise
 from opweave.rewrites.repeated_weights import merge_weight_gradients, pack_repeated_weights
 
@@ -18,6 +19,7 @@ from opweave.rewrites.repeated_weights import merge_weight_gradients, pack_repea
 REWRITES: dict[str, Callable[[Program], Program]] = {
     "channels_last": to_channels_last,
     "fused edges": fuse_edges,
+    "own LSTM": replace_lstm_layers,
     "merged weight gradients": merge_weight_gradients,
     "packed weights": pack_repeated_weights,
     "fused batch norm": fuse_batch_norms,

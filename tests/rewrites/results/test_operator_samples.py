@@ -353,6 +353,24 @@ def test_an_index_out_of_range_does_what_it_does_in_eager(gather, scatter, end, 
         assert_agrees(execute(program, 0, [x, edges]), [expected], "wrapped")
 
 
+@pytest.mark.parametrize(("steps", "batch", "width"), [(1, 1, 1), (5, 3, 7), (4, 9, 19)])
+@pytest.mark.parametrize(
+    "options", [{}, {"bidirectional": True, "num_layers": 2}, {"batch_first": True}, {"bias": False}]
+)
+@pytest.mark.parametrize("used", [slice(0, 1), slice(1, 2), slice(2, 3), slice(0, 3)])
+def test_lstm_layers(steps, batch, width, options, used):
+    layer = nn.LSTM(4, width, **options)
+    weights = dict(layer.named_parameters())
+    states = (layer.num_layers * (1 + layer.bidirectional), steps if layer.batch_first else batch, width)
+
+    def recur(x, hidden, cell, *values):
+        outputs, last = torch.func.functional_call(layer, dict(zip(weights, values, strict=True)), (x, (hidden, cell)))
+        return (outputs, *last)[used]
+
+    operands = leaf(steps, batch, 4), leaf(*states), leaf(*states), *weights.values()
+    assert check_sample(recur, (operands, {}), "lstm")
+
+
 def test_a_weight_that_many_steps_use():
     def cell(state, weight, bias):
         for _ in range(5):

@@ -321,12 +321,9 @@ def test_an_error_after_an_update_leaves_the_weights_as_eager_does():
 
 
 def test_train_step_holds_derivatives(small_trainer):
-    twins = Twins(small_trainer("pinn").net, lambda net, *batch: type(pinn).loss(Holder(net), *batch))
     pinn = small_trainer("pinn")
+    twins = Twins(pinn.net, pinn.loss_of)
     assert twins.train(10, lambda: pinn.batch(0)).scheduled_fraction == 1
-
-
-Holder = collections.namedtuple("Holder", "net")
 
 
 @pytest.mark.parametrize("route", ["step", "backend"])

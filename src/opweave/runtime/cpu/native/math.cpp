@@ -5,6 +5,7 @@
 #include "math/depthwise.h"
 #include "math/edges.h"
 #include "math/group_norm.h"
+#include "math/lstm.h"
 #include "math/pointwise.h"
 #include "math/products.h"
 #include "math/softmax.h"

@@ -10,6 +10,7 @@
 #include "operators/counters.h"
 #include "operators/edges.h"
 #include "operators/layouts.h"
+#include "operators/lstm.h"
 #include "operators/normalisation.h"
 #include "operators/pointwise.h"
 #include "operators/products.h"
@@ -45,6 +46,8 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("group_norm_backward", group_norm_gradient);
   library.impl("attention", attention);
   library.impl("attention_backward", attention_backward);
+  library.impl("lstm", lstm);
+  library.impl("lstm_backward", lstm_backward);
   library.impl("sum_over_edges", sum_over_edges);
   library.impl("transposing_clone", transposing_clone);
   library.impl("column_sum", column_sum);

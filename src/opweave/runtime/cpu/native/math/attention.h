@@ -73,7 +73,6 @@ struct Scores {
     const Matrix mask = attention.mask.first.data ? transposed(attention.mask) : Matrix{};
     while (mask.data && keys.size() > 1 && is_hidden(mask, keys.end - 1)) --keys.end;
     while (mask.data && keys.size() > 1 && is_hidden(mask, keys.begin)) ++keys.begin;
-    if (attention.kept.first.data) kept = rows_in(transposed(attention.kept), keys);
     const Matrix query = transposed(attention.query);
     has_finite_queries = is_finite(query);
     values = product(memory, rows_in(all_keys, keys), query);
@@ -98,7 +97,7 @@ struct Scores {
   }
 
   Range keys;
-  Matrix values, kept{};
+  Matrix values;
   bool has_finite_queries;
 };
 
@@ -110,7 +109,7 @@ bool each_head(const Attention& attention, Body body) {
   std::atomic<bool> is_good = true;
   in_parallel(attention.batch * heads, attention.query.first.rows * keys, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      Workspace memory(2 * keys * depth + kPanelColumns * (4 * keys + 6 * depth + 1));
+      Workspace memory(2 * keys * depth + kPanelColumns * (3 * keys + 6 * depth + 1));
       const int64_t sample = task / heads, head = task % heads;
       const Matrix key = memory.copy_of(attention.key.at(sample, head)), value = memory.copy_of(attention.value.at(sample, head));
       if (!is_finite(key) || !is_finite(value) || !body(memory, sample, head, key, value)) is_good = false;
@@ -121,7 +120,7 @@ bool each_head(const Attention& attention, Body body) {
 
 // Turns scores into weights that still lack their divisor, and writes its reciprocal and logarithm.
 inline void weigh(const Scores& scores, const Matrix& factors, const Matrix& log_sums) {
-  const Matrix lines = scores.values, kept = scores.kept;
+  const Matrix lines = scores.values;
   for (int64_t at = 0; at < lines.columns; at += kLanes) {
     Vec largest = splat(-INFINITY), sum{};
     for (int64_t key = 0; key < lines.rows; ++key) {
@@ -132,7 +131,7 @@ inline void weigh(const Scores& scores, const Matrix& factors, const Matrix& log
     for (int64_t key = 0; key < lines.rows; ++key) {
       const Vec weight = exp_of_negative(load(lines.row(key) + at) - largest);
       sum += weight;
-      store(lines.row(key) + at, kept.data ? weight * load(kept.row(key) + at) : weight);
+      store(lines.row(key) + at, weight);
     }
     sum = sum == 0 ? splat(1) : sum;
     store(factors.data + at, 1 / sum);
@@ -168,15 +167,15 @@ bool attend(const Attention& attention, const Heads& output, const Heads& log_su
 // Turns scores into the weights that the values got, and `slopes` from those weights' gradient into the scores'.
 inline void differentiate(const Scores& scores, float scale, const Matrix& log_sums, const Matrix& gradient, const Matrix& output,
                           const Matrix slopes) {
-  const Matrix lines = scores.values, kept = scores.kept;
+  const Matrix lines = scores.values;
   for (int64_t at = 0; at < lines.columns; at += kLanes) {
     Vec mean_slope{}, log_sum = splat(INFINITY);  // Which gives lanes without a query no weight.
     for (int64_t row = 0; row < output.rows; ++row) mean_slope += load(gradient.row(row) + at) * load(output.row(row) + at);
     for (int64_t lane = 0; lane < std::min<int64_t>(kLanes, lines.columns - at); ++lane) log_sum[lane] = *log_sums.row(at + lane);
     for (int64_t key = 0; key < lines.rows; ++key) {
-      const Vec weight = exp_of_negative(load(lines.row(key) + at) - log_sum), share = kept.data ? load(kept.row(key) + at) : splat(1);
-      store(lines.row(key) + at, weight * share);
-      store(slopes.row(key) + at, weight * scale * (load(slopes.row(key) + at) * share - mean_slope));
+      const Vec weight = exp_of_negative(load(lines.row(key) + at) - log_sum);
+      store(lines.row(key) + at, weight);
+      store(slopes.row(key) + at, weight * scale * (load(slopes.row(key) + at) - mean_slope));
     }
   }
 }

@@ -1,4 +1,4 @@
-// exp, tanh and erf on vectors, over the whole range of float32.
+// exp, tanh and their kin on vectors, over the whole range of float32.
 #pragma once
 
 #include "simd.h"
@@ -34,6 +34,11 @@ OPWEAVE_INLINE Vec exp_of_negative(Vec x) {
   return vanishes ? Vec{} : rest * scale + scale;
 }
 
+OPWEAVE_INLINE Vec sigmoid(Vec x) {
+  const Vec small = exp_of_negative(-magnitude(x));
+  return (x < 0 ? small : splat(1)) / (1 + small);
+}
+
 OPWEAVE_INLINE Vec tanh(Vec x) {
   Ints power;
   const Vec size = magnitude(x), rest = reduced_exp(size > 10.f ? splat(20) : 2 * size, power);
@@ -41,11 +46,18 @@ OPWEAVE_INLINE Vec tanh(Vec x) {
   return with_sign_of(x, size > 10.f ? splat(1) : less_one / (less_one + 2));
 }
 
-// Abramowitz and Stegun's formula 7.1.26. Its error of 1.5e-7 is absolute, which suits GELU's 1 + erf.
-OPWEAVE_INLINE Vec erf(Vec x) {
-  const Vec size = magnitude(x) > 6.f ? splat(6) : magnitude(x), t = 1 / (1 + 0.3275911f * size);
-  const Vec series = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
-  return with_sign_of(x, magnitude(1 - series * t * exp(-size * size)));
-}
+// The standard normal distribution, by Abramowitz and Stegun's formula 7.1.26. Its error of 1e-7 is absolute, which
+// suits GELU.
+struct Normal {
+  OPWEAVE_INLINE explicit Normal(Vec x) {
+    const Vec bell = exp_of_negative(x * x * -0.5f), t = 1 / (1 + 0.3275911f * 0.70710678f * magnitude(x));
+    const Vec series = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
+    const Vec tail = 0.5f * series * t * bell;
+    density = bell * 0.39894228f;
+    below = x < 0 ? tail : 1 - tail;
+  }
+
+  Vec density, below;
+};
 
 }  // namespace opweave

@@ -106,7 +106,7 @@ struct Heads {
 struct Attention {
   int64_t batch, heads, group;  // A group of heads shares its keys and values.
   Heads query, key, value;
-  Heads mask, kept;  // Added to the scores, and multiplied with the weights. Either may have no data.
+  Heads mask;  // Added to the scores. It may have no data.
   float scale;
   bool is_causal;
 };
@@ -115,6 +115,21 @@ struct Attention {
 bool attend(const Attention&, const Heads& output, const Heads& log_sums);
 bool attend_backward(const Attention&, const Heads& gradient, const Heads& output, const Heads& log_sums,
                      const Heads& of_query, const Heads& of_key, const Heads& of_value);
+
+// What an LSTM keeps of each sample and step: the four gates in PyTorch's order, and the state that it began with.
+enum Saved { kAdmit, kForget, kCandidate, kShow, kHiddenBefore, kCellBefore, kSavedParts };
+
+struct Recurrence {
+  int64_t steps, batch;
+  bool is_reversed;
+  Matrix weights;  // From the hidden state to the gates.
+  Matrix saved;    // A row for each step and sample.
+};
+
+// The saved gates begin as the input's share of their sums. `hidden` and `cell` go from first to last state.
+void run_lstm(const Recurrence&, const float* bias, float* hidden, float* cell, float* outputs);
+// `of_hidden` and `of_cell` go from the last state's gradients to the first's. `of_outputs` may be null.
+void run_lstm_backward(const Recurrence&, const float* of_outputs, float* of_hidden, float* of_cell, float* of_gates);
 
 struct Indices {
   const int64_t* data;

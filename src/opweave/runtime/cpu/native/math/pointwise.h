@@ -14,8 +14,8 @@
 
 namespace opweave {
 
-enum Operation { kCopy, kAdd, kSubtract, kMultiply, kDivide, kIfAtMost, kIfBelow, kExp, kTanh, kErf };
-constexpr int64_t kStepWords = 6, kBlock = 16 * kLanes;
+enum Operation { kCopy, kAdd, kSubtract, kMultiply, kDivide, kIfAtMost, kIfBelow, kExp, kTanh, kSigmoid, kGelu, kGeluSlope };
+constexpr int64_t kStepWords = 6, kBlock = 256;
 
 struct Slot {
   float* data;
@@ -41,7 +41,9 @@ inline void run_step(const int64_t* words, const Slot* slots, float* target, int
     case kIfBelow: return apply([](Vec x, Vec limit, Vec then, Vec otherwise) { return x < limit ? then : otherwise; });
     case kExp: return apply([](Vec x, Vec, Vec, Vec) { return exp(x); });
     case kTanh: return apply([](Vec x, Vec, Vec, Vec) { return tanh(x); });
-    case kErf: return apply([](Vec x, Vec, Vec, Vec) { return erf(x); });
+    case kSigmoid: return apply([](Vec x, Vec, Vec, Vec) { return sigmoid(x); });
+    case kGelu: return apply([](Vec x, Vec, Vec, Vec) { return x * Normal(x).below; });
+    case kGeluSlope: return apply([](Vec x, Vec, Vec, Vec) { return Normal(x).below + x * Normal(x).density; });
   }
 }
 

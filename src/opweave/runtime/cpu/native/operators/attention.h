@@ -33,7 +33,7 @@ class AttentionCall {
                 std::optional<double> scale)
       : query_(query), key_(key), value_(value), mask_(by_score(mask)) {
     const float factor = scale.value_or(1 / std::sqrt(double(query.size(3))));
-    attention_ = {query.size(0), query.size(1), query.size(1) / key.size(1), query_, key_, value_, mask_, {}, factor, is_causal};
+    attention_ = {query.size(0), query.size(1), query.size(1) / key.size(1), query_, key_, value_, mask_, factor, is_causal};
   }
 
   std::optional<std::tuple<Tensor, Tensor>> forward() const {

@@ -15,9 +15,11 @@ from opweave.machine.cores import processor
 from opweave.runtime.cpu.build import executor_problem
 
 
-def arm_of(trainer: Trainer, is_compiled: bool, make_batch: Callable[[], Any] | None = None) -> Arm:
+def arm_of(
+    trainer: Trainer, is_compiled: bool, make_batch: Callable[[], Any] | None = None, schedule: str = "auto"
+) -> Arm:
     trainer, calls = copy.deepcopy(trainer), count()
-    step = opweave.compile(trainer.step, strict=True) if is_compiled else trainer.step
+    step = opweave.compile(trainer.step, schedule=schedule, strict=True) if is_compiled else trainer.step
     arm = Arm(step, make_batch or (lambda: trainer.batch(next(calls))))
     if is_compiled:
         settle(arm)

@@ -35,9 +35,11 @@ def empty_cache(variable: str) -> Iterator[str]:
         yield folder
 
 
-def parse_arguments(description: str | None, **defaults: int | str) -> argparse.Namespace:
+def parse_arguments(
+    description: str | None, models: Sequence[str] = tuple(MODELS), **defaults: int | str
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=models, default=list(models))
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     return parser.parse_args()

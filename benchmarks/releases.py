@@ -11,6 +11,7 @@ from statistics import geometric_mean, median
 
 import torch
 from arms import interleave, scheduled
+from families import FAMILIES
 from harness import parse_arguments, print_table
 from models import MODELS
 from versions import Child, Version, child_in, two_versions
@@ -19,6 +20,7 @@ from opweave.machine.cores import processor
 from opweave.runtime.cpu.build import executor_problem
 
 _DETERMINISTIC_STEPS = 6
+_WORKLOADS = MODELS | FAMILIES
 
 
 def serve(model: str, mode: str) -> None:
@@ -26,7 +28,7 @@ def serve(model: str, mode: str) -> None:
     assert executor_problem() is None
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(mode == "deterministic")
-    arm = scheduled(MODELS[model](), "auto")
+    arm = scheduled(_WORKLOADS[model](), "auto")
     if mode == "deterministic":
         print(json.dumps([arm.step(*arm.make_batch()).item().hex() for _ in range(_DETERMINISTIC_STEPS)]))
         return
@@ -75,7 +77,7 @@ def deterministic_losses(model: str, version: Version) -> list[str]:
 
 
 def main() -> None:
-    options = parse_arguments(__doc__, commit="ebf69e9", rounds=10, repeats=3)
+    options = parse_arguments(__doc__, list(_WORKLOADS), commit="ebf69e9", rounds=10, repeats=3)
     rows = {}
     with two_versions(options.commit) as (earlier, now):
         versions = {"earlier": earlier, "now": now}

@@ -117,16 +117,17 @@ class Pinn(Trainer):
     def batch(self, _: int) -> tuple[Tensor, Tensor]:
         return torch.rand(self.rows, 2), torch.rand(self.rows // 4, 2)
 
-    def loss(self, points: Tensor, boundary: Tensor) -> Tensor:
-        u = self.net(points.requires_grad_())
+    @staticmethod
+    def loss_of(net: nn.Module, points: Tensor, boundary: Tensor) -> Tensor:
+        u = net(points.requires_grad_())
         (slopes,) = torch.autograd.grad(u, points, torch.ones_like(u), create_graph=True)
         (curvature,) = torch.autograd.grad(slopes[:, 0].sum(), points, create_graph=True)
         residual = slopes[:, 1] + u[:, 0] * slopes[:, 0] - 0.01 * curvature[:, 0]
-        return residual.square().mean() + F.mse_loss(self.net(boundary), boundary[:, :1].sin())
+        return residual.square().mean() + F.mse_loss(net(boundary), boundary[:, :1].sin())
 
     def step(self, points: Tensor, boundary: Tensor) -> Tensor:
         self.optimizers[0].zero_grad()
-        loss = self.loss(points, boundary)
+        loss = self.loss_of(self.net, points, boundary)
         loss.backward()
         self.optimizers[0].step()
         return loss

@@ -14,7 +14,7 @@ import optax
 import torch
 from arms import LEARNING_RATE, Tuning, finish_close_races, interleave, plain_loop, scheduled, settle
 from harness import empty_cache, in_child, parse_arguments, print_table, serve_if_child
-from twins import TWINS, Twins, Weights, as_jax_batch, as_jax_weight
+from jax_networks import TWINS, Twins, Weights, as_jax_batch, as_jax_weight
 
 from opweave.machine.cores import processor
 from opweave.runtime.cpu.build import load_executor

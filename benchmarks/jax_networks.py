@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -77,7 +78,7 @@ def pinn() -> Twins:
 class _ConvNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        pairs = zip(_CHANNELS, _CHANNELS[1:], strict=False)
+        pairs = pairwise(_CHANNELS)
         self.convolutions = nn.ModuleList(nn.Conv2d(*pair, 3, padding=1) for pair in pairs)
         self.head = nn.Linear(_CHANNELS[-1], 10)
 

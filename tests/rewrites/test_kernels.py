@@ -107,6 +107,22 @@ def test_a_bright_pixel_leaves_the_rest_of_its_tile_alone(kernel, background):
         assert ((actual - expected).norm(dim=1) <= 1e-4 * expected.norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("kernel", TILED_FILTERS)
+@pytest.mark.parametrize("channels", [[3], [0, 66], list(range(70))])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_tap_that_meets_only_zeros_gets_no_gradient(kernel, channels, layout):
+    """Adam would turn any rounding into a whole step."""
+    x, weight = image(2, 70, 13, 14), torch.randn(40, 70, *kernel).contiguous(memory_format=layout)
+    x[:, channels] = 0
+    x[0, channels, 0, 0] = 5
+    options = ((1, 1), [size // 2 for size in kernel], (1, 1), False, (0, 0), 1)
+    gradient, rest = image(2, 40, 13, 14), (None, *options, [False, True, False])
+    actual = ours.tiled_convolution_backward(gradient, x, weight, *rest)[1]
+    expected = aten.convolution_backward(*doubled(gradient, x, weight), *rest)[1]
+    close(actual, expected)
+    assert (expected == 0).any() and not actual[expected == 0].any()
+
+
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
     ("batch", "channels", "size", "kernel", "padding", "groups"),

@@ -165,6 +165,10 @@ def check_sample(op, arguments, context):
     if "gelu" in context and arguments[1].get("approximate", "none") == "none":
         # Eager has no one answer: on some processors oneDNN's GELU of infinity is NaN, and every other kernel's is not.
         values = [value for value in values if value != math.inf]
+    if "conv_transpose1d" in context:  # Some of eager's kernels multiply the padding by a NaN, and others skip it.
+        values = [None, 1e4]
+    if "attention" in context:  # Once a softmax is saturated, eager's gradient is its rounding times the huge value.
+        values = [30.0 if value == 1e4 else value for value in values]
     for value, (name, around) in itertools.product(values, layouts.items()):
         tensors = [with_special(flat[at], value if at == places[0] else None, generator) for at in places]
         checked += check(functools.partial(function, around), tensors, f"{context} with {value}, {name}")

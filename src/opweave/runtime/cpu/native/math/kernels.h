@@ -46,8 +46,8 @@ enum class Towards { kOutput, kInput };
 void convolve(const Window&, Towards, const Matrix& source, const Filters&, const float* bias, const Matrix& target);
 void filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, const Filters& result);
 
-// The same with fewer multiplications, for filters of 3 x 3, 5 x 5 or 1 x 3 and a stride of 1. False if a result is not
-// finite: one such pixel spoils its whole tile, so the work must be done again in the plain way.
+// The same with fewer multiplications, for filters of 3 x 3, 5 x 5 or 1 x 3 and a stride of 1. False if the work must
+// be done again in the plain way, as when a pixel that is not finite has spoilt its whole tile.
 bool convolve_in_tiles(const Window&, Towards, const Matrix& source, const Filters&, const float* bias, const Matrix& target);
 bool filter_gradient_in_tiles(const Window&, const Matrix& input, const Matrix& gradient, const Filters& result);
 

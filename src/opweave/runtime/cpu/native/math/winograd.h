@@ -3,8 +3,8 @@
 // Tiles of 6 x 6 pixels and the filters are transformed, multiplied point by point as matrices over the channels, and
 // transformed back. That saves 4 times the work for 3 x 3 filters, 2.8 for 5 x 5 and 2 for 1 x 3. Channels go in blocks
 // whose transforms stay in the cache, so none is ever stored whole. Rounding errors follow the largest values of a tile,
-// so a tile with far fainter pixels, or exact zeros, is done in the plain way. Weakness: errors are still about ten times
-// a plain convolution's, and those of a filter's gradient follow its largest tap.
+// so a tile with far fainter pixels, or exact zeros, is done in the plain way. So is the filters' gradient for a channel
+// with far fainter taps. Weakness: errors are still about ten times a plain convolution's.
 #pragma once
 
 #include <atomic>
@@ -18,6 +18,8 @@ namespace opweave {
 constexpr int64_t kTileColumns = 128, kTileDepth = 64;
 constexpr int64_t kTilesMultiplied = 24, kTilesSummed = 48;
 constexpr float kMostContrast = 128;  // Between a tile's pixels. The faintest then keeps about 14 bits.
+constexpr float kMostTapContrast = 32;
+constexpr int64_t kChannelsPerPlainOne = 8;  // If more are uneven, it is quicker to do all in the plain way.
 
 // The transforms for one shape of filter.
 struct Scheme {
@@ -239,10 +241,36 @@ bool convolve_in_tiles(const Window& window, Towards towards, const Matrix& sour
   return is_finite;
 }
 
+// Whether one tap's gradients for an input channel are all far below another's, as when only a corner of it is bright.
+inline bool has_faint_tap(float* const* taps, int64_t count, int64_t first, int64_t columns) {
+  float faintest = INFINITY, brightest = 0;
+  for (int64_t tap = 0; tap < count; ++tap) {
+    float largest = 0;
+#pragma omp simd reduction(max : largest)
+    for (int64_t i = first; i < first + columns; ++i) {
+      const float size = std::abs(taps[tap][i]);
+      largest = size > largest ? size : largest;
+    }
+    faintest = std::min(faintest, largest);
+    brightest = std::max(brightest, largest);
+  }
+  return faintest * kMostTapContrast < brightest;
+}
+
+inline void redo_plainly(const Window& window, const Matrix& input, const Matrix& gradient, const Filters& result,
+                         int64_t channel) {
+  const int64_t taps = window.taps();
+  std::vector<float> dense(gradient.columns * taps);
+  filter_gradient(window, {input.data + channel, input.rows, 1, input.row_stride, 1}, gradient, {dense.data(), taps, taps, 1});
+  float* own = result.data + channel * result.input_stride;
+  for (size_t i = 0; i < dense.size(); ++i) own[i / taps * result.output_stride + i % taps * result.tap_stride] = dense[i];
+}
+
 bool filter_gradient_in_tiles(const Window& window, const Matrix& input, const Matrix& gradient, const Filters& result) {
   const Scheme scheme = scheme_for(window);
   const Tiling shared(window, scheme);
   std::atomic<bool> is_finite = true;
+  std::vector<std::atomic<bool>> is_uneven(input.columns);
 
   auto sum_block = [&](const Filters& own, Range channels, Range columns, Range tiles) {
     Tiling tiling = shared;
@@ -271,11 +299,18 @@ bool filter_gradient_in_tiles(const Window& window, const Matrix& input, const M
     float *by_tap = scratch<FilterSums>(window.taps() * size), *taps[kPoints * kPoints];
     for (int64_t tap = 0; tap < window.taps(); ++tap) taps[tap] = by_tap + tap * size;
     if (!scheme.collect_filters(sums.data, sums.pitch, size, nullptr, false, taps)) is_finite = false;
+    for (int64_t i = 0; i < channels.size(); ++i) {
+      if (has_faint_tap(taps, window.taps(), i * sums.width, columns.size())) is_uneven[channels.begin + i] = true;
+    }
     store_filters(by_tap, window.taps(), channels, columns, own);
   };
   in_filter_blocks(result, window.taps(), blocks_of({0, input.columns}, kTileDepth), blocks_of({0, gradient.columns}, kTileColumns),
                    shared.count(), gradient.rows, sum_block);
-  return is_finite;
+  if (!is_finite || std::count(is_uneven.begin(), is_uneven.end(), true) * kChannelsPerPlainOne > input.columns) return false;
+  for (int64_t channel = 0; channel < input.columns; ++channel) {
+    if (is_uneven[channel]) redo_plainly(window, input, gradient, result, channel);
+  }
+  return true;
 }
 
 }  // namespace opweave

@@ -30,7 +30,12 @@ _SCHEDULES = ("serial", "auto")
 
 def _inductor_step(trainer: Trainer) -> Arm:
     trainer, calls = copy.deepcopy(trainer), count()
-    return Arm(torch.compile(trainer.step), lambda: trainer.batch(next(calls)))
+
+    def make_batch() -> tuple[Any, ...]:
+        getattr(trainer, "log", []).clear()  # Or Dynamo would compile anew for each length of it.
+        return trainer.batch(next(calls))
+
+    return Arm(torch.compile(trainer.step), make_batch)
 
 
 def _inductor_arms(make: Callable[[], Arm]) -> dict[str, Arm]:

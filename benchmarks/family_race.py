@@ -32,7 +32,7 @@ def _inductor_step(trainer: Trainer) -> Arm:
     trainer, calls = copy.deepcopy(trainer), count()
 
     def make_batch() -> tuple[Any, ...]:
-        getattr(trainer, "log", []).clear()  # Or Dynamo would compile anew for each length of it.
+        trainer.log.clear()  # Or Dynamo would compile anew for each length of it.
         return trainer.batch(next(calls))
 
     return Arm(torch.compile(trainer.step), make_batch)

@@ -5,22 +5,24 @@ All ranks start the same transfers in the same order.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle
 
 import torch
 import torch.distributed as dist
 
 from opweave.runtime.comm.board import POSTED, TAKEN, Boards
-from opweave.runtime.comm.peers import Peers
+from opweave.runtime.comm.peers import Peers, Work
 
 Result = Callable[[], torch.Tensor]
 Deliver = Callable[[int, torch.Tensor], None]  # Takes a rank's part of a gather, and must not keep it.
 ALIGNMENT_BYTES = 64
+_TAGS = 2**12
 
 
 class Collectives:
     def __init__(self, peers: Peers, has_executor: bool) -> None:
         self.peers, self.has_executor = peers, has_executor
+        self._tags = cycle(range(_TAGS))
 
     def begin_round(self) -> None:
         """Call it before an update's first transfer, once this rank has finished all earlier ones."""
@@ -45,11 +47,10 @@ class Collectives:
         """`flat` has each rank's share in turn. Gloo's own reduce-scatter sends as much as an all-reduce."""
         own, size = counts[self.peers.rank], self.peers.size
         arriving = Collectives.space(self, flat, own * size)
-        with self.peers.communicating():
-            work = dist.all_to_all_single(arriving, flat, [own] * size, list(counts), self.peers.bulk, async_op=True)
+        works = self._start_all_to_all(arriving, flat, [own] * size, list(counts))
 
         def result() -> torch.Tensor:
-            self.peers.wait(work)
+            self.peers.wait(*works)
             return self._summed(list(arriving.view(size, own)))
 
         return result
@@ -60,16 +61,29 @@ class Collectives:
         got = [0 if rank == peers.rank else count for rank, count in enumerate(counts)]
         arriving = Collectives.space(self, own, sum(got))
         leaving = own if len(peers.others) == 1 else own.repeat(len(peers.others))
-        with peers.communicating():
-            work = dist.all_to_all_single(arriving, leaving, got, sent, peers.bulk, async_op=True)
+        works = self._start_all_to_all(arriving, leaving, got, sent)
 
         def finish() -> None:
-            peers.wait(work)
+            peers.wait(*works)
             for rank, part in enumerate(arriving.split(got)):
                 if rank != peers.rank:
                     deliver(rank, part)
 
         return finish
+
+    def _start_all_to_all(
+        self, arriving: torch.Tensor, leaving: torch.Tensor, got: list[int], sent: list[int]
+    ) -> list[Work]:
+        """Gloo's own sends first, so that its request for the other's part waits, and a link works one way at a time."""
+        peers = self.peers
+        with peers.communicating():
+            if not arriving.is_cpu:
+                return [dist.all_to_all_single(arriving, leaving, got, sent, peers.bulk, async_op=True)]
+            targets, sources, tag = arriving.split(got), leaving.split(sent), next(self._tags)
+            works = [peers.bulk.recv([targets[rank]], rank, tag) for rank in peers.others if got[rank]]
+            works += [peers.bulk.send([sources[rank]], rank, tag) for rank in peers.others if sent[rank]]
+        targets[peers.rank].copy_(sources[peers.rank])
+        return works
 
     def _summed(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         """In the order of the ranks, so that all get the same bits."""

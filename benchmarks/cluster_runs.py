@@ -9,33 +9,48 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from testbed import Testbed, set_rate_from_rank
-from waiting_models import BATCH, WAITING_MODELS
+from cluster_models import CLUSTER_MODELS
+from testbed import Testbed
 
 import opweave
 
 _RANK_FLAG = "--as-rank"
-_MOST_SETTLING_CALLS, _PROFILED_CALLS = 300, 24
-_WARM_UP_UPDATES, _TIMED_UPDATES = 1, 3
-_WARM_UP_S = 2.5
+_MOST_SETTLING_CALLS, _PROFILED_CALLS = 300, 32
+_WARM_UP_UPDATES, _WARM_UP_S = 1, 1.5
+_BLOCKS = 3
+STEP = "step = opweave.TrainStep(model, optimizer, loss_fn, parallel=opweave.{})"
+
+
+@dataclass(frozen=True)
+class Network:
+    link: str = "jumbo"
+    bytes_per_s: float | None = None  # None is one host.
+
+    def testbed(self, hosts: int) -> Testbed:
+        return Testbed(hosts, self.bytes_per_s, self.link)
 
 
 @dataclass(frozen=True)
 class Run:
-    """`code` makes `step`. Each turn is (bytes a second, workers); further asynchronous workers sit it out."""
+    """`code` makes `step`. Each turn is a count of workers; further asynchronous workers sit it out."""
 
     model: str
     hosts: int
     code: str
-    turns: Sequence[tuple[float, int]]
-    batch: int = BATCH
-    asynchronous_s: float = 0.0  # How long each turn is timed, if the workers do not keep in step.
+    turns: Sequence[int]
+    batch: int
+    updates: int = 0  # How many are timed in each block, if the workers keep in step.
+    seconds: float = 0.0  # How long each block is timed, if they do not.
+    profile: str = ""  # Where to save one that is taken in turns with the timed blocks, since machines drift.
+    profile_threads: int = 1
 
 
 def command(*arguments: object) -> Any:
@@ -44,31 +59,39 @@ def command(*arguments: object) -> Any:
     return json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)
 
 
+class LoneProcess:
+    """Trains alone, to be profiled."""
+
+    def __init__(self, model: str, threads: int) -> None:
+        self._workload, self._threads = CLUSTER_MODELS[model](), threads
+        optimizer = torch.optim.Adam(self._workload.model.parameters())
+        self.step = opweave.TrainStep(self._workload.model, optimizer, self._workload.loss_fn, strict=True)
+        while not self.step.settled:
+            self.train(1)
+        self.train(_PROFILED_CALLS)
+
+    def train(self, calls: int) -> None:
+        torch.set_num_threads(self._threads)
+        for _ in range(calls):
+            self.step(*self._workload.make_batch())
+        torch.set_num_threads(1)
+
+
+_lone_process = cache(LoneProcess)
+
+
 def save_profile(model: str, path: Path) -> None:
-    """From one process on one thread. The second step is as a rank's, and leaves its plan in the cache for them."""
-    torch.set_num_threads(1)
-    for accumulate in (2, 1):
-        workload = WAITING_MODELS[model]()
-        optimizer = torch.optim.Adam(workload.model.parameters())
-        with opweave.TrainStep(workload.model, optimizer, workload.loss_fn, strict=True, accumulate=accumulate) as step:
-            while not step.settled:
-                step(*workload.make_batch())
-            for _ in range(_PROFILED_CALLS * (accumulate == 1)):
-                step(*workload.make_batch())
-            step.save_profile(path)
+    LoneProcess(model, threads=1).step.save_profile(path)
 
 
-def save_calibration(bytes_per_s: float, path: Path) -> None:
-    with Testbed(2, bytes_per_s) as testbed:
+def save_calibration(network: Network, hosts: int, path: Path) -> None:
+    with network.testbed(hosts) as testbed:
         testbed.run([sys.executable, "-m", "opweave", "calibrate", "--output", str(path)])
 
 
-def measure(runs: Sequence[Run]) -> list[list[float]]:
+def measure(network: Network, runs: Sequence[Run]) -> list[list[float]]:
     """By run and turn: the calls that all workers together finish in a second."""
-    with (
-        Testbed(max(run.hosts for run in runs), runs[0].turns[0][0]) as testbed,
-        tempfile.TemporaryDirectory() as folder,
-    ):
+    with network.testbed(max(run.hosts for run in runs)) as testbed, tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "runs.json")
         path.write_text(json.dumps([asdict(run) for run in runs]))
         testbed.run([sys.executable, __file__, _RANK_FLAG, str(path)], timeout_s=300 + 120 * len(runs))
@@ -83,13 +106,13 @@ def _meet(store: dist.Store, name: str, count: int) -> None:
 
 def _take_turn(run: Run, step: opweave.TrainStep, make_batch: Any) -> float:
     began, ends, updates = time.monotonic(), [0.0], 0
-    if run.asynchronous_s:
-        window = [_WARM_UP_S, _WARM_UP_S + run.asynchronous_s]
+    if run.seconds:
+        window = [_WARM_UP_S, _WARM_UP_S + run.seconds]
         while ends[-1] < window[1]:
             step(*make_batch())
             ends.append(time.monotonic() - began)
-        return float(np.diff(np.interp(window, ends, np.arange(len(ends))))[0]) / run.asynchronous_s
-    while updates < _WARM_UP_UPDATES + _TIMED_UPDATES:
+        return float(np.diff(np.interp(window, ends, np.arange(len(ends))))[0]) / run.seconds
+    while updates < _WARM_UP_UPDATES + run.updates:
         step(*make_batch())
         updates += step.updated
         ends = [time.monotonic()] if step.updated and updates == _WARM_UP_UPDATES else [*ends, time.monotonic()]
@@ -98,7 +121,7 @@ def _take_turn(run: Run, step: opweave.TrainStep, make_batch: Any) -> float:
 
 def _train(run: Run, store: dist.Store, rank: int) -> None:
     torch.manual_seed(0)
-    workload = WAITING_MODELS[run.model](run.batch)
+    workload = CLUSTER_MODELS[run.model](run.batch)
     names = {"opweave": opweave, "model": workload.model, "loss_fn": workload.loss_fn}
     exec(
         run.code[:-1] + ", strict=True)",
@@ -112,14 +135,17 @@ def _train(run: Run, store: dist.Store, rank: int) -> None:
             step(*workload.make_batch())
             if step.settled and step.updated:
                 break
-        workers = max(count for _, count in run.turns)
-        for turn, (bytes_per_s, count) in enumerate(run.turns):
-            _meet(store, f"before {turn}", workers)
-            if rank == run.hosts - 1:
-                set_rate_from_rank(bytes_per_s)
-            _meet(store, f"turn {turn}", workers)
+        workers, is_profiler = max(run.turns), run.profile and rank == run.hosts - 1
+        blocks = _BLOCKS if run.profile else 1
+        for block, (turn, count) in product(range(blocks), enumerate(run.turns)):
+            _meet(store, f"before {block} {turn}", workers)
+            if is_profiler:
+                _lone_process(run.model, run.profile_threads).train(_PROFILED_CALLS // blocks // len(run.turns) + 1)
+            _meet(store, f"turn {block} {turn}", workers)
             if rank >= run.hosts - count:
-                store.add(f"rate {turn}", round(1e6 * _take_turn(run, step, workload.make_batch)))
+                store.add(f"rate {turn}", round(1e6 * _take_turn(run, step, workload.make_batch) / blocks))
+        if is_profiler:
+            _lone_process(run.model, run.profile_threads).step.save_profile(run.profile)
         _meet(store, "end", workers)
 
 
@@ -130,8 +156,6 @@ def _serve(path: Path) -> None:
     everyone = dist.TCPStore(*address, hosts, rank == 0, timedelta(minutes=10))
     for number, run in enumerate(Run(**fields) for fields in json.loads(path.read_text())):
         store = dist.PrefixStore(f"run {number}", everyone)
-        if rank == 0:
-            set_rate_from_rank(run.turns[0][0])
         _meet(store, "start", hosts)
         if rank < run.hosts:
             dist.init_process_group("gloo", store=store, rank=rank, world_size=run.hosts)

@@ -42,9 +42,7 @@ def alone(runs: list[PastRun]) -> dict[str, float]:
 
 
 def opweave(known: list[PastRun], wanted: list[PastRun]) -> Floats:
-    found = fit_calibration(known).calibration
-    costs = [1 / found.bandwidth_bytes_per_s, found.latency_s, found.receive_s_per_byte, found.receive_s_per_message]
-    return PastRunPredictor(wanted).simulated(np.array(costs))[0]
+    return PastRunPredictor(wanted).simulated(fit_calibration(known).calibration)[0]
 
 
 def linear(known: list[PastRun], wanted: list[PastRun]) -> Floats:

@@ -43,8 +43,9 @@ class Plan:
 
     def predicted_s(self, link: Link, action_s: float = 0.0) -> float:
         stages, site = len(self.first_layers), replace(Site.uniform(link), action_s=action_s)
-        model = PipelineModel(self.step, site, Job("pipeline", microbatches=self.microbatches, schedule="1f1b"))
-        point = model.predict(stages, Allocation(self.first_layers, tuple(range(stages))), self.replicas)
+        job = Job("pipeline", microbatches=self.microbatches, schedule="1f1b", replicas=self.replicas)
+        allocation = Allocation(self.first_layers, tuple(range(stages)))
+        point = PipelineModel(self.step, site, job).predict(stages * self.replicas, allocation)
         return point.batches_per_update / point.steps_per_s
 
     def transfer_s(self, link: Link) -> float:

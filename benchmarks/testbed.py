@@ -21,22 +21,36 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 from opweave import OpweaveError
 from opweave.core.units import parse_bytes_per_s
 
 _PREFIX = "opweave-testbed"
 _NAMESPACE = re.compile(rf"{_PREFIX}-(?P<pid>\d+)-[0-9a-f]+-(switch|host\d+)")
-_NAME_VARIABLE = "OPWEAVE_TESTBED"
+_NAME_VARIABLE, _LINK_VARIABLE = "OPWEAVE_TESTBED", "OPWEAVE_TESTBED_LINK"
 _SUBNET = "10.77.0"
 _MOST_HOSTS = 254
 _INTERFACE = "eth0"
 _PORT = 29500
-_MTU = 9000  # Headers then take under 1% of the rate.
-# An idle link sends one burst for free, so it is far below a step's bytes; a smaller one costs more timer interrupts.
-_BURST_BYTES = 256 * 1024
 _TOOL_TIMEOUT_S = 20
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class LinkKind(NamedTuple):
+    mtu: int
+    tcp: str | None  # None is the kernel's default.
+    queue_ms: int
+    burst_bytes: int  # An idle link sends that much for free. A smaller burst costs more timer interrupts.
+
+
+LINK_KINDS = {
+    "jumbo": LinkKind(9000, "reno", 100, 2**18),
+    "stock": LinkKind(1500, None, 100, 2**18),
+    "strict": LinkKind(1500, None, 100, 2**12),
+    "shallow": LinkKind(1500, "reno", 5, 2**15),
+    "jumbo-shallow": LinkKind(9000, None, 10, 2**16),
+}
 
 
 class TestbedError(Exception):
@@ -55,11 +69,10 @@ class Testbed:
 
     __test__ = False
 
-    def __init__(self, hosts: int, bytes_per_s: float | None = None, is_stock: bool = False) -> None:
-        """A stock network has MTU 1500 and the kernel's default TCP."""
+    def __init__(self, hosts: int, bytes_per_s: float | None = None, link: str = "jumbo") -> None:
         if not 1 <= hosts <= _MOST_HOSTS:
             raise TestbedError(f"A testbed has 1 to {_MOST_HOSTS} hosts, not {hosts}.")
-        self.hosts, self._is_stock = hosts, is_stock
+        self.hosts, self._link = hosts, link
         self._initial_bytes_per_s = bytes_per_s
         self._name = "" if bytes_per_s is None else f"{_PREFIX}-{os.getpid()}-{secrets.token_hex(3)}"
 
@@ -80,7 +93,7 @@ class Testbed:
         self._cleanup.close()
 
     def set_rate(self, bytes_per_s: float) -> None:
-        _limit_links(self._name, self.hosts, bytes_per_s)
+        _limit_links(self._name, self.hosts, bytes_per_s, self._link)
 
     def run(self, command: Sequence[str], timeout_s: float = 1800) -> None:
         """Runs one rank on each host. The first failure, or the timeout, ends them all and raises."""
@@ -101,7 +114,7 @@ class Testbed:
                     process.wait()
 
     def _connect_hosts(self) -> None:
-        switch, mtu = f"{self._name}-switch", 1500 if self._is_stock else _MTU
+        switch, (mtu, tcp, *_) = f"{self._name}-switch", LINK_KINDS[self._link]
         _call(f"ip netns add {switch}")
         _call(f"ip -n {switch} link add name bridge mtu {mtu} up type bridge")
         for index in range(self.hosts):
@@ -111,8 +124,8 @@ class Testbed:
             _call(f"ip -n {switch} link set port{index} mtu {mtu} master bridge up")
             _call(f"ip -n {host} address add {_SUBNET}.{index + 1}/24 dev {_INTERFACE}")
             _call(f"ip -n {host} link set {_INTERFACE} mtu {mtu} up")
-            if not self._is_stock:  # The machine's default may be BBR, which stalls a flow for 200 ms every 10 s.
-                _call(f"ip netns exec {host} sysctl -qw net.ipv4.tcp_congestion_control=reno")
+            if tcp:
+                _call(f"ip netns exec {host} sysctl -qw net.ipv4.tcp_congestion_control={tcp}")
             _call(f"ip -n {host} link set lo up")
 
     def _start(self, command: Sequence[str], rank: int, port: int) -> subprocess.Popen[bytes]:
@@ -127,6 +140,7 @@ class Testbed:
             "MASTER_PORT": port,
             "GLOO_SOCKET_IFNAME": _INTERFACE if apart else "lo",
             _NAME_VARIABLE: self._name,
+            _LINK_VARIABLE: self._link,
         }
         environment = {"OMP_NUM_THREADS": "1", **os.environ} | {key: str(value) for key, value in variables.items()}
         # No handler sees SIGKILL, so the kernel is asked to end the ranks with their launcher.
@@ -142,13 +156,15 @@ class Testbed:
 
 def set_rate_from_rank(bytes_per_s: float) -> None:
     """Changes every link of the testbed that launched this process. One rank calls it."""
-    _limit_links(os.environ.get(_NAME_VARIABLE, ""), int(os.environ.get("WORLD_SIZE", 0)), bytes_per_s)
+    name, link = os.environ.get(_NAME_VARIABLE, ""), os.environ.get(_LINK_VARIABLE, "")
+    _limit_links(name, int(os.environ.get("WORLD_SIZE", 0)), bytes_per_s, link)
 
 
-def _limit_links(name: str, hosts: int, bytes_per_s: float) -> None:
+def _limit_links(name: str, hosts: int, bytes_per_s: float, link: str) -> None:
     if not name:
         raise TestbedError("Loopback has no rate to change. Start the testbed with a rate.")
-    bucket = f"root tbf rate {round(8 * bytes_per_s)}bit burst {_BURST_BYTES} latency 100ms"
+    kind = LINK_KINDS[link]
+    bucket = f"root tbf rate {round(8 * bytes_per_s)}bit burst {kind.burst_bytes} latency {kind.queue_ms}ms"
     for index in range(hosts):
         _call(f"tc -n {name}-host{index} qdisc replace dev {_INTERFACE} {bucket}")
         _call(f"tc -n {name}-switch qdisc replace dev port{index} {bucket}")
@@ -249,11 +265,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--hosts", type=int, default=2)
     parser.add_argument("--rate", type=_parse_rate, help="of each host in each direction: 1gbit, 125MB/s")
+    parser.add_argument("--link", choices=LINK_KINDS, default="jumbo")
     parser.add_argument("--timeout", type=float, default=1800, help="seconds until the ranks are ended")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     try:
-        with Testbed(options.hosts, options.rate) as testbed:
+        with Testbed(options.hosts, options.rate, options.link) as testbed:
             testbed.run(options.command, options.timeout)
     except TestbedError as error:
         sys.exit(str(error))

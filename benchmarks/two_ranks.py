@@ -57,7 +57,7 @@ def serve_if_rank(measure: Callable[..., dict[str, Any]]) -> None:
 def on_two_ranks(bytes_per_s: float | None, /, **arguments: Any) -> dict[str, Any]:
     """What this script's measurement returns on rank 0, over a link of that rate or else over loopback."""
     try:
-        with Testbed(RANKS, bytes_per_s, is_stock=True) as testbed, tempfile.TemporaryDirectory() as folder:
+        with Testbed(RANKS, bytes_per_s, "stock") as testbed, tempfile.TemporaryDirectory() as folder:
             result = Path(folder, "result.json")
             testbed.run([sys.executable, sys.argv[0], _RANK_FLAG, str(result), json.dumps(arguments)])
             return json.loads(result.read_text())

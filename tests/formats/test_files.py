@@ -103,6 +103,7 @@ def one(name="a", **fields):
         ('{"some": "thing"}', "neither a trace nor a graph"),
         (b"PK\x03\x04 pickled weights", "zip archive"),
         (b"", "empty"),
+        (b"\n\xc1\x02\x12\t/host:CPU\x1a\x00", "save_tensorflow_profile"),
         ("Dear reader", "none of the formats"),
     ],
     ids=lambda value: "" if len(value) > 45 else None,

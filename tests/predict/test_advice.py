@@ -15,12 +15,14 @@ MB = 10**6
 
 @pytest.fixture
 def files(tmp_path):
-    def write(weights=MB, outputs=MB, saved=0, bandwidth="10Gbit/s", count=4, device="price_per_hour = 1.8"):
+    def write(
+        weights=MB, outputs=MB, saved=0, bandwidth="10Gbit/s", count=4, device="price_per_hour = 1.8", kind="cpu"
+    ):
         table, cluster = tmp_path / "layers.csv", tmp_path / "cluster.toml"
         rows = "".join(f"layer{number},10,20,{weights},{outputs},{saved}\n" for number in range(LAYERS))
         table.write_text("name,forward_ms,backward_ms,parameter_bytes,output_bytes,saved_bytes\n" + rows)
         cluster.write_text(
-            f'[network]\nbandwidth = "{bandwidth}"\n[[device]]\nname = "gpu"\nkind = "gpu"\ncount = {count}\n{device}\n'
+            f'[network]\nbandwidth = "{bandwidth}"\n[[device]]\nname = "{kind}"\ncount = {count}\n{device}\n'
         )
         return table, "--cluster", cluster
 
@@ -32,7 +34,7 @@ def advise(opweave, files):
     def run(*flags, **setting):
         facts = json.loads(opweave("advise", *files(**setting), "--batch-size", BATCH, "--json", *flags))
         rates = [option["samples_per_s"] for option in facts["options"]]
-        assert rates == sorted(rates, reverse=True)
+        assert rates[1:] == sorted(rates[1:], reverse=True)
         assert all(0 < each["samples_per_s"] <= ALONE * each["workers"] * (1 + 1e-9) for each in facts["options"])
         return facts
 
@@ -82,7 +84,7 @@ def test_every_option_keeps_the_global_batch(advise, size):
     assert not any("batch size" in change for option in facts["options"] for change in option["changes"])
     assert any(item["workers"] == [3] and "does not divide" in item["reason"] for item in facts["dropped"])
     pipeline = next(option for option in facts["options"] if option["strategy"] == "pipeline")
-    assert pipeline["batch_per_call"] == size
+    assert pipeline["batch_per_call"] * pipeline["replicas"] == size
     assert pipeline["samples_per_s"] > ALONE
 
 
@@ -128,12 +130,62 @@ def test_the_terminal_and_the_files_show_the_winner(opweave, files, tmp_path, se
     assert any(event["ph"] == "X" for event in json.loads(trace.read_text())["traceEvents"])
 
 
+def test_a_change_to_the_mathematics_must_win_by_more_than_its_interval(advise):
+    """On this link a second worker gains a few percent, by doubling the batch."""
+    facts = advise("--workers", "1-2", count=2, outputs=1000 * MB, bandwidth="160Mbit/s")
+    first, second = facts["options"][:2]
+    assert (first["strategy"], first["changes"]) == ("single", [])
+    assert second["changes"] and second["interval"][0] < first["steps_per_s"] < second["steps_per_s"]
+
+
+def test_what_is_too_large_recomputes(advise):
+    (option,) = advise("--workers", 1, count=1, saved=100 * MB, device='memory = "250MB"')["options"]
+    assert (option["recomputed"], option["peak_bytes"]) == (0.5, 216 * MB)
+    assert option["samples_per_s"] == pytest.approx(ALONE * 30 / 35)
+    assert "memory_limit=250000000" in option["code"]
+
+
+def test_ranks_have_their_devices_and_layers(advise):
+    options = advise(device="per_host = 2")["options"]
+    twice = next(option for option in options if option["replicas"] == 2)
+    assert [(rank["node"], rank["device"]) for rank in twice["ranks"]] == [(n // 2, f"cpu{n}") for n in range(4)]
+    first, second, *others = (rank["layers"] for rank in twice["ranks"])
+    assert sorted(first + second) == [f"layer{number}" for number in range(LAYERS)] and others == [first, second]
+    served = next(option for option in options if (option["servers"], option["workers"]) == (1, 3))
+    assert [rank["role"] for rank in served["ranks"]] == ["server", "worker", "worker", "worker"]
+    assert f"--nnodes {served['ranks'][-1]['node'] + 1} " in served["command"]
+
+
+@pytest.mark.parametrize("kind", ["gpu", "a100", "nvidia-t4"])
+def test_gpus_get_no_code_that_runs_only_on_cpus(advise, kind):
+    options = advise("--global-batch", 256, kind=kind)["options"]
+    codes = {option["strategy"]: option["code"] for option in options}
+    assert "DistributedDataParallel" in codes["all-reduce"] and "--export" in codes["pipeline"]
+    assert all(("opweave.TrainStep" in code) == (strategy == "single") for strategy, code in codes.items())
+    assert all(option["command"] for option in options)
+
+
+def test_tensorflow_gets_its_own_strategies(opweave, files, data):
+    options = json.loads(opweave("advise", data / "tensorflow-net/xor.meta", *files(count=2)[1:], "--json"))["options"]
+    assert all(option["code"].startswith("# Use") and "tf." in option["code"] for option in options)
+    assert not any("torch" in option["code"] + option["command"] for option in options)
+
+
+def test_a_page_has_its_notes_first_and_one_row_for_equal_workers(opweave, files, tmp_path):
+    opweave("advise", *files(count=3, weights=1000, outputs=100 * MB), "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert page.index("<th>note</th>") < page.index('<section id="figure-0">')
+    opweave("predict", files()[0], "--strategy", "sync-ps", "--workers", 9, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "worker 0 (x9)" in page and "worker 1" not in page
+
+
 def test_a_kind_without_times_is_named(opweave, files, tmp_path):
     forward = {"name": "f", "seconds": {"cpu": 1}, "phase": "forward", "parameter_bytes": 8}
     backward = {"name": "b", "seconds": {"cpu": 1}, "phase": "weight_grad", "inputs": ["f"]}
     graph = tmp_path / "graph.json"
     graph.write_text(json.dumps({"format": "opweave-graph", "version": 1, "ops": [forward, backward]}))
-    facts = json.loads(opweave("advise", graph, *files(count=2)[1:], "--json"))
+    facts = json.loads(opweave("advise", graph, *files(count=2, kind="gpu")[1:], "--json"))
     assert any("none for the kind 'gpu'" in note for note in facts["notes"])
 
 

@@ -115,8 +115,8 @@ def test_a_pipeline_meets_the_closed_form(predict, tmp_path, schedule, microbatc
 
 def test_replicas_of_a_pipeline_add_the_first_stages_all_reduce(tmp_path):
     step = step_of(read_graph(write_table(tmp_path, ["10,20,100000000"] * 2, ",parameter_bytes")))
-    model = PipelineModel(step, Site.uniform(Link(1e9)), Job("pipeline", microbatches=8, schedule="1f1b"))
-    assert model.predict(2, replicas=4).steps_per_s == pytest.approx(4 * 8 / (9 * 0.03 + 2 * 3 / 4 * 0.1))
+    model = PipelineModel(step, Site.uniform(Link(1e9)), Job("pipeline", microbatches=8, schedule="1f1b", replicas=4))
+    assert model.predict(8).steps_per_s == pytest.approx(4 * 8 / (9 * 0.03 + 2 * 3 / 4 * 0.1))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opweave.cli.options import CostsPath, GraphPath, Html, Json, Output, check_count, check_outputs, show
+from opweave.cli.options import (
+    BytesPerParameter,
+    CostsPath,
+    GraphPath,
+    Html,
+    Json,
+    Output,
+    check_bytes_per_parameter,
+    check_count,
+    check_outputs,
+    show,
+)
 from opweave.cli.scaling import (
     BatchSize,
     CalibrationPath,
@@ -30,6 +41,7 @@ def advise(
     calibration: CalibrationPath = None,
     batch_size: BatchSize = None,
     loading: Loading = None,
+    bytes_per_parameter: BytesPerParameter = None,
     costs: CostsPath = None,
     as_json: Json = False,
     html: Html = None,
@@ -42,6 +54,7 @@ def advise(
     """
     check_count("--global-batch", global_batch, 2**40)
     counts = None if workers is None else parse_workers(workers)
+    check_bytes_per_parameter(bytes_per_parameter)
     check_outputs(html, trace, output, inputs=(file, costs, cluster, calibration))
 
     import msgspec
@@ -63,7 +76,12 @@ def advise(
         ]
     elif cluster:
         ranking = _ranked(
-            file, cluster, calibration, checked_step(file, workload, batch_size, loading), counts, global_batch
+            file,
+            cluster,
+            calibration,
+            checked_step(file, workload, batch_size, loading, bytes_per_parameter),
+            counts,
+            global_batch,
         )
     if trace and not ranking:
         raise OpweaveError("--trace saves the winner of a ranking, and there is none.")

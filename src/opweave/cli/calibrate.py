@@ -16,7 +16,7 @@ def calibrate(
     as_json: Json = False,
     html: Html = None,
 ) -> None:
-    """Measure latency, bandwidth and the hosts' cost of receiving: torchrun --nnodes 2 ... -m opweave calibrate."""
+    """Measure what training's traffic costs on your hosts: torchrun --nnodes 2 ... -m opweave calibrate."""
     if runs or os.environ.get("RANK", "0") == "0":
         check_outputs(html, output, inputs=(runs,))
 

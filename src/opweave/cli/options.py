@@ -11,10 +11,14 @@ from opweave.core.errors import OpweaveError
 
 GraphPath = Annotated[Path, typer.Argument(metavar="FILE", help="A graph, profile, layer table, trace or model.")]
 CostsPath = Annotated[Path | None, typer.Option("--costs", help="A trace whose measured times replace the graph's.")]
+BytesPerParameter = Annotated[
+    float | None, typer.Option(help="A weight with its gradient and optimizer state. Else the profile's, or 16.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Html = Annotated[Path | None, typer.Option(help="Save the report as one HTML page, with its figures.")]
 Output = Annotated[Path | None, typer.Option(help="Save the result as JSON.")]
 Trace = Annotated[Path | None, typer.Option(help="Save a Chrome trace for Perfetto.")]
+_MOST_BYTES_PER_PARAMETER = 1024
 
 
 def check_outputs(*paths: Path | None, inputs: Sequence[Path | None] = ()) -> None:
@@ -31,6 +35,13 @@ def check_outputs(*paths: Path | None, inputs: Sequence[Path | None] = ()) -> No
 def check_count(flag: str, count: int | None, most: int = 2**20) -> None:
     if count is not None and not 1 <= count <= most:
         raise OpweaveError(f"{flag} must be from 1 to {most:,}, not {count}.")
+
+
+def check_bytes_per_parameter(size: float | None) -> None:
+    if size is not None and not 0 < size <= _MOST_BYTES_PER_PARAMETER:
+        raise OpweaveError(
+            f"--bytes-per-parameter must be above 0 and at most {_MOST_BYTES_PER_PARAMETER}, not {size}."
+        )
 
 
 def check_choice(flag: str, value: str, choices: Sequence[str]) -> None:

@@ -1,12 +1,25 @@
 """`opweave pipeline`."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from opweave.cli.options import CostsPath, GraphPath, Html, Json, Output, Trace, check_choice, check_outputs, show
+from opweave.cli.options import (
+    BytesPerParameter,
+    CostsPath,
+    GraphPath,
+    Html,
+    Json,
+    Output,
+    Trace,
+    check_bytes_per_parameter,
+    check_choice,
+    check_outputs,
+    show,
+)
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
 from opweave.core.units import parse_bytes, parse_bytes_per_s, parse_seconds
@@ -16,14 +29,16 @@ from opweave.planners.names import PIPELINE_SCHEDULES
 
 def pipeline(
     file: GraphPath,
-    devices: Annotated[int | None, typer.Option(help="How many devices. With --score, the CSV says.")] = None,
+    devices: Annotated[int | None, typer.Option(help="How many devices. Else the cluster or --score says.")] = None,
+    cluster: Annotated[Path | None, typer.Option(help="A TOML file. Stages take its devices in order.")] = None,
     microbatches: Annotated[int | None, typer.Option(help="How many in a step. With --score, the CSV says.")] = None,
     schedule: Annotated[str | None, typer.Option(help=f"{', '.join(PIPELINE_SCHEDULES)}.  [default: auto]")] = None,
-    latency: Annotated[str, typer.Option(help="The delay of each transfer, such as 50us.")] = "0",
+    latency: Annotated[str | None, typer.Option(help="The delay of each transfer, such as 50us.")] = None,
     bandwidth: Annotated[str | None, typer.Option(help="Each device's link, such as 10Gbit/s. Else unlimited.")] = None,
     activation_memory: Annotated[str | None, typer.Option(help="The most saved bytes on a device: 16GiB.")] = None,
     export: Annotated[Path | None, typer.Option(help="Save the schedule as PyTorch's compute-only CSV.")] = None,
     score: Annotated[Path | None, typer.Option(help="Time the schedule in this CSV instead of planning one.")] = None,
+    bytes_per_parameter: BytesPerParameter = None,
     costs: CostsPath = None,
     as_json: Json = False,
     html: Html = None,
@@ -35,21 +50,24 @@ def pipeline(
         check_choice("--schedule", schedule, PIPELINE_SCHEDULES)
         if score:
             raise OpweaveError("--score times the schedule in its file, so leave out --schedule.")
+    if devices is None and not (score or cluster):
+        raise OpweaveError("--devices is needed, unless --cluster lists them or --score names a schedule.")
+    if microbatches is None and not score:
+        raise OpweaveError("--microbatches is needed, unless --score names a schedule.")
     for flag, count in (("--devices", devices), ("--microbatches", microbatches)):
-        if count is None and not score:
-            raise OpweaveError(f"{flag} is needed, unless --score names a schedule.")
         if count is not None and count < 1:
             raise OpweaveError(f"{flag} must be at least 1, not {count}.")
-    if (latency_s := parse_seconds(latency, "--latency")) > MAX_QUANTITY:
+    if (latency_s := parse_seconds("0" if latency is None else latency, "--latency")) > MAX_QUANTITY:
         raise OpweaveError(f"--latency is too large: {latency!r}.")
     bytes_per_s = math.inf if bandwidth is None else parse_bytes_per_s(bandwidth, "--bandwidth")
     limit_bytes = math.inf if activation_memory is None else parse_bytes(activation_memory, "--activation-memory", 0)
-    check_outputs(html, trace, output, export, inputs=(file, costs, score))
+    check_bytes_per_parameter(bytes_per_parameter)
+    check_outputs(html, trace, output, export, inputs=(file, costs, score, cluster))
 
     import msgspec
 
-    from opweave.core.cluster import Link
     from opweave.formats.chrome_trace import encode_trace
+    from opweave.formats.cluster_file import read_cluster
     from opweave.formats.opening import blamed_on
     from opweave.formats.pipeline_csv import encode_pipeline_csv, read_pipeline_csv
     from opweave.formats.read import read_graph
@@ -57,33 +75,48 @@ def pipeline(
     from opweave.planners.pipeline.planner import plan_and_evaluate
     from opweave.planners.pipeline.problem import PipelineProblem
     from opweave.predict.layers import layers_of
+    from opweave.predict.memory import footprint_of
+    from opweave.predict.pipeline import on_cluster
     from opweave.reports.pipeline import PipelineReport
 
-    workload, link = read_graph(file, costs), Link(bytes_per_s, latency_s)
+    workload, machines = read_graph(file, costs), read_cluster(cluster) if cluster else None
     with blamed_on(file):
-        layers, notes = layers_of(workload)
+        footprint = footprint_of(workload, bytes_per_parameter)
+        layers, notes = layers_of(workload, footprint.copies)
+    if footprint.weight_bytes:
+        notes += footprint.notes
     notes += ["Optimizer updates are left out."] * any(op.phase == "update" for op in workload.graph.ops)
     if activation_memory and not any(layer.saved_bytes or layer.saved_for_weight_bytes for layer in layers):
         notes.append("No layer has saved_bytes, so --activation-memory limits nothing.")
     if bandwidth and not any(layer.output_bytes for layer in layers):
         notes.append("No layer sends any output_bytes, so --bandwidth changes nothing.")
-    if score:
-        given = read_pipeline_csv(score)
+    given = read_pipeline_csv(score) if score else None
+    if score and given:
         _check_agrees(score, "--devices", devices, len(given.actions), "ranks")
         _check_agrees(score, "--microbatches", microbatches, given.microbatches, "micro-batches")
-        problem, notes = (
-            PipelineProblem(layers, len(given.actions), given.microbatches, link, limit_bytes),
-            notes + given.notes,
-        )
-        with blamed_on(f"{score} for {file}"):
+        devices, microbatches, notes = len(given.actions), given.microbatches, notes + given.notes
+    elif machines and devices is None:
+        devices = min(len(machines.devices), len(layers))
+    assert devices and microbatches
+    problem = PipelineProblem(layers, devices, microbatches)
+    if machines:
+        with blamed_on(str(cluster)):
+            problem = on_cluster(problem, machines, notes)
+    if activation_memory is not None or problem.memory_limit_bytes == math.inf:
+        bare = tuple(replace(layer, resident_bytes=0) for layer in layers)
+        problem = replace(problem, layers=bare, memory_limit_bytes=limit_bytes)
+    if bandwidth is not None:
+        problem = replace(problem, link=replace(problem.link, bytes_per_s=bytes_per_s))
+    if latency is not None:
+        problem = replace(problem, link=replace(problem.link, latency_s=latency_s))
+    with blamed_on(f"{score} for {file}" if score else file):
+        if score and given:
             evaluation = evaluate_given(problem, given.devices, given.actions, score.name)
-    else:
-        assert devices and microbatches
-        problem = PipelineProblem(layers, devices, microbatches, link, limit_bytes)
-        with blamed_on(file):
+        else:
             evaluation = plan_and_evaluate(problem, schedule or "auto")
 
-    report = PipelineReport(problem, workload.file.source, evaluation, notes)
+    resident_bytes, used = [layer.resident_bytes for layer in layers], machines.devices[:devices] if machines else ()
+    report = PipelineReport(problem, workload.file.source, evaluation, notes, resident_bytes, used)
     if export:
         write_atomically(export, encode_pipeline_csv(evaluation.schedule))
     if trace:

@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from opweave.cli.options import CostsPath, GraphPath, Html, Json, Trace, check_choice, check_outputs, show
+from opweave.cli.options import (
+    BytesPerParameter,
+    CostsPath,
+    GraphPath,
+    Html,
+    Json,
+    Trace,
+    check_bytes_per_parameter,
+    check_choice,
+    check_outputs,
+    show,
+)
 from opweave.core.files import write_atomically
 from opweave.core.units import parse_seconds
 from opweave.planners.names import AUTO, PARTITIONERS, SCHEDULERS
@@ -22,6 +33,7 @@ def place(
     budget: Annotated[str, typer.Option(help="How long auto may search.")] = "15s",
     seed: Annotated[int, typer.Option(help="Seeds the search.")] = 0,
     iterations: Annotated[int | None, typer.Option(min=0, help="Search this much instead: repeatable.")] = None,
+    bytes_per_parameter: BytesPerParameter = None,
     costs: CostsPath = None,
     as_json: Json = False,
     html: Html = None,
@@ -33,12 +45,14 @@ def place(
     check_choice("--partitioner", partitioner, (AUTO, *PARTITIONERS))
     check_choice("--scheduler", scheduler, (AUTO, *SCHEDULERS))
     budget_s = parse_seconds(budget, "--budget")
+    check_bytes_per_parameter(bytes_per_parameter)
     check_outputs(html, trace, output, device_map, inputs=(file, cluster, costs))
 
     import msgspec
     from rich.console import Console
 
     from opweave.core.check import check_placement
+    from opweave.core.compiled import compiling_aside
     from opweave.formats.chrome_trace import encode_trace
     from opweave.formats.cluster_file import read_cluster
     from opweave.formats.dot import encode_dot
@@ -48,13 +62,15 @@ def place(
     from opweave.planners.placement.instance import Instance
     from opweave.planners.placement.placer import Placer
     from opweave.planners.placement.search import Effort, search
+    from opweave.predict.memory import with_training_memory
     from opweave.reports.placement import PlacementReport
 
     machines, workload = read_cluster(cluster), read_graph(file, costs)
-    waiting = "Placing. The first search after installing also compiles itself, which takes some 20 s."
-    with blamed_on(f"{file} on {cluster}"), Console(stderr=True).status(waiting):
-        blocks = Blocks(workload.graph, workload.file.profile.tensors) if device_map else None
-        instance = Instance(blocks.colocated() if blocks else workload.graph, workload.costs, machines)
+    graph, notes = with_training_memory(workload, bytes_per_parameter)
+    is_timed = partitioner == AUTO and iterations is None
+    with blamed_on(f"{file} on {cluster}"), Console(stderr=True).status("Placing."), compiling_aside(is_timed) as late:
+        blocks = Blocks(graph, workload.file.profile.tensors) if device_map else None
+        instance = Instance(blocks.colocated() if blocks else graph, workload.costs, machines)
         placer = Placer(instance)
         compared = placer.every_pair() if compare else []
         if partitioner == AUTO:
@@ -63,8 +79,10 @@ def place(
         else:
             placement, heft = placer.place(partitioner, scheduler), None
         check_placement(instance.graph, instance.costs, placement.plan, machines)
+        if late:
+            notes.append("The search was still being compiled, as it is once after installing. Later ones get further.")
         report = PlacementReport(
-            instance, workload.file.source, placement, placer.bound, heft, compared, workload.unphased
+            instance, workload.file.source, placement, placer.bound, heft, compared, workload.unphased, notes
         )
 
     facts, timeline = report.facts, placement.timeline

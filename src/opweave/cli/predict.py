@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from opweave.cli.options import CostsPath, GraphPath, Html, Json, Output, check_choice, check_count, check_outputs, show
+from opweave.cli.options import (
+    BytesPerParameter,
+    CostsPath,
+    GraphPath,
+    Html,
+    Json,
+    Output,
+    check_bytes_per_parameter,
+    check_choice,
+    check_count,
+    check_outputs,
+    show,
+)
 from opweave.cli.scaling import (
     BatchSize,
     CalibrationPath,
@@ -34,6 +46,8 @@ def predict(
     sharing: Annotated[str | None, typer.Option(help="Of a server's link: turns or equal. Else by the file.")] = None,
     whole_tensors: Annotated[bool, typer.Option("--whole-tensors", help="Split none between servers.")] = False,
     defer_updates: Annotated[bool, typer.Option("--defer-updates", help="As in DataParallel.")] = False,
+    shard_optimizer: Annotated[bool, typer.Option("--shard-optimizer", help="As in DataParallel.")] = False,
+    replicas: Annotated[int | None, typer.Option(help="How many pipelines share the workers.  [default: 1]")] = None,
     schedule: Annotated[str | None, typer.Option(help="A pipeline's, as in opweave pipeline.")] = None,
     bandwidth: Annotated[str | None, typer.Option(help="Each host's link, such as 10Gbit/s.")] = None,
     latency: Annotated[str | None, typer.Option(help="One way, such as 50us.")] = None,
@@ -41,6 +55,7 @@ def predict(
     calibration: CalibrationPath = None,
     batch_size: BatchSize = None,
     loading: Loading = None,
+    bytes_per_parameter: BytesPerParameter = None,
     costs: CostsPath = None,
     as_json: Json = False,
     html: Html = None,
@@ -55,8 +70,10 @@ def predict(
     check_count("--servers", servers, _MOST_SERVERS)
     check_count("--accumulate", accumulate)
     check_count("--microbatches", microbatches)
+    check_count("--replicas", replicas)
     counts = parse_workers(workers)
     window_bytes = math.inf if flow_control in (None, "off") else parse_bytes(str(flow_control), "--flow-control")
+    check_bytes_per_parameter(bytes_per_parameter)
     check_outputs(html, trace, output, inputs=(file, costs, cluster, calibration))
 
     import msgspec
@@ -69,7 +86,7 @@ def predict(
     from opweave.reports.scaling import ScalingReport
 
     site, notes = read_site(cluster, calibration, bandwidth, latency)
-    step = checked_step(file, read_graph(file, costs), batch_size, loading)
+    step = checked_step(file, read_graph(file, costs), batch_size, loading, bytes_per_parameter)
     own_flags: dict[str, dict[str, object]] = {
         "-ps": {
             "--servers": servers,
@@ -78,8 +95,8 @@ def predict(
             "--flow-control": flow_control,
             "--whole-tensors": whole_tensors,
         },
-        "all-reduce": {"--defer-updates": defer_updates},
-        "pipeline": {"--microbatches": microbatches, "--schedule": schedule},
+        "all-reduce": {"--defer-updates": defer_updates, "--shard-optimizer": shard_optimizer},
+        "pipeline": {"--microbatches": microbatches, "--schedule": schedule, "--replicas": replicas},
     }
     for kind, flags in own_flags.items():
         notes += [
@@ -99,6 +116,8 @@ def predict(
         microbatches or _MICROBATCHES,
         schedule or "auto",
         sharing,
+        shard_optimizer,
+        (replicas or 1) if strategy == "pipeline" else 1,
     )
     with blamed_on(file):
         report = ScalingReport(predict_curve(step, site, job, counts), notes)

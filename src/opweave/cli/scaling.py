@@ -1,5 +1,6 @@
 """What `predict` and `advise` share: counts of workers, the step, and the network."""
 
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +43,9 @@ def _time_s(text: str, flag: str) -> float:
     return seconds
 
 
-def checked_step(file: Path, workload: "Workload", batch_size: int | None, loading: str | None) -> "WorkerStep":
+def checked_step(
+    file: Path, workload: "Workload", batch_size: int | None, loading: str | None, bytes_per_parameter: float | None
+) -> "WorkerStep":
     from opweave.formats.opening import blamed_on
     from opweave.predict.step import step_of
 
@@ -50,24 +53,25 @@ def checked_step(file: Path, workload: "Workload", batch_size: int | None, loadi
     loading_s = None if loading is None else _time_s(loading, "--loading")
     with blamed_on(file):
         if batch_size and (recorded := workload.file.profile.batch_size) and recorded != batch_size:
-            note = f"The profile records a batch of {recorded:,}. --batch-size renames that, and changes no time."
-            workload.file.source.notes.append(note)
-        return step_of(workload, batch_size, loading_s)
+            workload.file.source.notes.append(
+                f"The profile records a batch of {recorded:,}. --batch-size renames that, and changes no time: "
+                f"for the rate with batches of {batch_size:,}, profile those."
+            )
+        return step_of(workload, batch_size, loading_s, bytes_per_parameter)
 
 
 def read_site(
     cluster: Path | None, calibration: Path | None, bandwidth: str | None = None, latency: str | None = None
 ) -> tuple["Site", list[str]]:
     """Flags overrule a calibration, and that a cluster's network. Also returns notes."""
-    from opweave.core.cluster import Cluster, Link
+    from opweave.core.cluster import Cluster, Device, Link
     from opweave.formats.calibration import read_calibration
     from opweave.formats.cluster_file import read_cluster
     from opweave.predict.site import Site
 
-    machines, measured = (
-        read_cluster(cluster) if cluster else Cluster.uniform(1),
-        calibration and read_calibration(calibration),
-    )
+    measured = read_calibration(calibration) if calibration else None
+    inside = (measured and measured.host_bandwidth_bytes_per_s) or math.inf
+    machines = read_cluster(cluster, inside) if cluster else Cluster((Device("device0", 0, host_bytes_per_s=inside),))
     network = measured.network if measured else machines.network
     if bandwidth is not None:
         network = replace(network, bytes_per_s=parse_bytes_per_s(bandwidth, "--bandwidth"))
@@ -79,5 +83,11 @@ def read_site(
     ]
     if network.bytes_per_s == Link().bytes_per_s:
         notes = ["No bandwidth was given, so links are unlimited. Give one in a flag, the cluster or a calibration."]
+    is_one_host = bool(measured and measured.hosts == 1 and not cluster and bandwidth is None and latency is None)
+    if is_one_host:
+        notes = ["All ranks are taken to share the calibrated host. For several hosts, give --cluster or --bandwidth."]
     notes += measured.notes if measured else ["Receiving costs the hosts nothing; opweave calibrate measures that."]
-    return Site(replace(machines, network=network), measured.receiving if measured else Link()), notes
+    hosts = {device.host for device in machines.devices}
+    if measured and measured.cores_per_host and (is_one_host or len(hosts) < len(machines.devices)):
+        notes.append(f"CPU ranks divide their host's {measured.cores_per_host} cores: set OMP_NUM_THREADS to a share.")
+    return Site(replace(machines, network=network), measured, is_one_host=is_one_host), notes

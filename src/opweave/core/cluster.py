@@ -1,6 +1,7 @@
 """Devices and the links between them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,11 @@ from functools import cached_property
 import numpy as np
 
 from opweave.core.arrays import Floats, Ints
+
+_ACCELERATORS = re.compile(
+    r"gpu|cuda|tpu|xpu|npu|rocm|nvidia|tesla|geforce|radeon|gaudi|rtx|gtx"
+    r"|(?<![a-z0-9])(t4|l4|l40s?|k80|p100|v100|a10g?|a[34]0|a100|a6000|g?[hb][128]00|mi[23][0-9]{2}x?)(?![a-z0-9])"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +36,11 @@ class Device:
     memory_bytes: float = math.inf
     host_bytes_per_s: float = math.inf  # To other devices of its host.
     price_per_hour: float | None = None
+
+    @property
+    def is_accelerator(self) -> bool:
+        """As far as its kind tells."""
+        return bool(_ACCELERATORS.search(self.kind))
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,13 @@ class Graph:
     def ordinary_peak_bytes(self) -> int:
         return peak_live_bytes(self._ordinary_changes, self.resident_bytes)
 
+    @cached_property
+    def activation_bytes(self) -> int:
+        """The most that is in use at one time in program order, without residents and weights' gradients."""
+        makers = {(weight.gradient, weight.size_bytes) for weight in self.weights}
+        others = tuple(buffer for buffer in self.buffers if (buffer.producer, buffer.size_bytes) not in makers)
+        return Graph(self.ops, others).ordinary_peak_bytes
+
     def remaining_path_s(self, seconds: Sequence[float]) -> list[float]:
         """For each operator, the longest path that starts with it."""
         remaining = list(seconds)

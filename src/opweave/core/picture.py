@@ -1,5 +1,7 @@
 """A timeline with all that is needed to draw it."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
@@ -9,10 +11,11 @@ from opweave.core.timeline import Timeline
 
 _TASK_PHASES: dict[str, Phase] = {"backward": "input_grad", "update": "update"}
 _TASK_TYPES = {
-    **dict.fromkeys(("pull", "push", "all-reduce", "pack", "receive"), "collective"),
+    **dict.fromkeys(("pull", "push", "all-reduce", "reduce-scatter", "all-gather", "pack", "receive"), "collective"),
     **dict.fromkeys(("call", "load", "turn", "end", "further calls"), "host"),
 }
 _KINDS = {"collective": "transfer", "host": "other"}
+_WORKER = re.compile(r"worker (\d+)")
 
 
 class Sending(NamedTuple):
@@ -27,6 +30,24 @@ class Picture(NamedTuple):
     graph: Graph
     timeline: Timeline
     rows: Sequence[str]  # The names of the cores, streams, ranks or devices that its lanes count.
+
+    def folded(self, paces: Sequence[float]) -> "Picture":
+        """Of the workers that have one pace, only the first is drawn. `paces` are by the number in their rows."""
+        if not paces:
+            return self
+        alike, names = Counter(paces), {}
+        for row, name in enumerate(self.rows):
+            worker = int(match[1]) if (match := _WORKER.search(name)) else None
+            if worker is None or alike[paces[worker]] == 1:
+                names[row] = name
+            elif paces.index(paces[worker]) == worker:
+                names[row] = f"{name} (x{alike[paces[worker]]})"
+        graph, timeline, _ = self
+        places = {row: place for place, row in enumerate(names)}
+        kept = [op for op, (row,) in enumerate(timeline.lanes) if row in places]
+        start_s, end_s = ([times[op] for op in kept] for times in (timeline.start_s, timeline.end_s))
+        lanes = [(places[timeline.lanes[op][0]],) for op in kept]
+        return Picture(Graph(tuple(graph.ops[op] for op in kept)), Timeline(start_s, end_s, lanes), [*names.values()])
 
     def links(self) -> tuple[list[str], list[Sending]]:
         """The rows for transfers, and the transfers. A sender has as many rows as it has transfers at once."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+from decimal import Decimal
 
 from opweave.core.errors import OpweaveError
 
@@ -62,15 +63,18 @@ def format_bytes(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def format_number(value: float, digits: int = 3) -> str:
+    """With at least that many significant digits, and never with an exponent."""
+    if abs(value) >= 10**digits:
+        return f"{value:,.0f}"
+    return f"{Decimal(f'{value:.{digits}g}'):,f}"
+
+
 def format_bytes_per_s(bytes_per_s: float) -> str:
     bits = 8 * bytes_per_s
-    return (
-        "unlimited"
-        if bits == math.inf
-        else f"{bits / 1e9:.3g} Gbit/s"
-        if bits >= 9.995e8
-        else f"{bits / 1e6:.3g} Mbit/s"
-    )
+    if bits == math.inf:
+        return "unlimited"
+    return f"{format_number(bits / 1e9)} Gbit/s" if bits >= 9.995e8 else f"{format_number(bits / 1e6)} Mbit/s"
 
 
 def format_seconds(seconds: float) -> str:

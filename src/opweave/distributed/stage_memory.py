@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from statistics import median
 
 from opweave.capture.dependencies import graph_of
 from opweave.capture.program import Program
@@ -20,7 +19,6 @@ from opweave.rewrites.uses import Uses
 PIECE_BYTES = 2**23  # Of the weight gradients that one piece makes.
 _SHARES_SAVED = (0.8, 0.65, 0.5, 0.35, 0.2, 0.0)
 _CLUSTERS_PER_RANK = 4
-_MESSAGES_IN_FLIGHT = 4  # One in and one out, in each direction.
 
 
 def layers_of(program: Program, graph: Graph, seconds: Sequence[float]) -> tuple[tuple[Layer, ...], list[int]]:
@@ -52,12 +50,6 @@ def least_limit_bytes(problem: PipelineProblem, name: str) -> int:
     return max(evaluate(unlimited, plan_pipeline(unlimited, name, allocation)).peak_bytes)
 
 
-def unplanned_bytes(problem: PipelineProblem) -> float:
-    """What a rank needs beyond its schedule's figure: messages, and one backward pass's results beside its operands."""
-    messages_bytes = _MESSAGES_IN_FLIGHT * median(layer.output_bytes for layer in problem.layers)
-    return messages_bytes + sum(layer.saved_for_weight_bytes for layer in problem.layers) / problem.devices
-
-
 def fitting(
     program: Program,
     with_units: Callable[[Program], Program],
@@ -75,7 +67,7 @@ def fitting(
         graph = graph_of(candidate, [1] * len(candidate.instructions), gate_backward=False)
         layers, _ = layers_of(candidate, graph, [op.estimate_s for op in graph.ops])
         problem = replace(bare, layers=layers, memory_limit_bytes=math.inf)
-        room_bytes = bare.memory_limit_bytes - unplanned_bytes(problem)
+        room_bytes = bare.memory_limit_bytes - problem.unplanned_bytes
         if planned and schedule and len(planned.layers) == len(layers):
             return max(evaluate(problem, schedule).peak_bytes) <= room_bytes
         return least_limit_bytes(problem, name) <= room_bytes

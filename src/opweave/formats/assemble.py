@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from itertools import islice
 
+from msgspec.structs import asdict
+
 from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph, Op
@@ -96,7 +98,10 @@ def _check_profile(profile: Profile) -> None:
     for field, value in (*times, *(("calls_s", value) for value in profile.calls_s)):
         if value is not None and not 0 <= value <= MAX_QUANTITY:
             raise OpweaveError(f"The profile has {field} {value:g}, which is not a possible time.")
-    for field, count, least in (("accumulate", profile.accumulate, 1), ("batch_size", profile.batch_size, 0)):
+    counts = [("accumulate", profile.accumulate, 1), ("batch_size", profile.batch_size, 0)]
+    if profile.memory:
+        counts += [(field, size, 0) for field, size in asdict(profile.memory).items()]
+    for field, count, least in counts:
         if count is not None and not least <= count <= MAX_QUANTITY:
             raise OpweaveError(f"The profile has {field} {count}, which is not a possible count.")
 

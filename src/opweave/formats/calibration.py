@@ -14,6 +14,8 @@ from opweave.formats.problems import explain
 from opweave.formats.text import decode_text
 
 CALIBRATION_FORMAT, CALIBRATION_VERSION = "opweave-calibration", 1
+_LEAST = {"hosts": 1, "cores_per_host": 1}
+_MOST = {"crowding": 100, "straggling": 100, "error": 100}
 
 
 class Calibration(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -23,6 +25,21 @@ class Calibration(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     latency_s: float = 0.0
     receive_s_per_byte: float = 0.0
     receive_s_per_message: float = 0.0
+    # Of a link in each direction, under other traffic than one stream. None is `bandwidth_bytes_per_s`.
+    pair_bandwidth_bytes_per_s: float | None = None  # An all-reduce between two hosts.
+    ring_bandwidth_bytes_per_s: float | None = None  # Out to one host, and in from another.
+    fan_in_bandwidth_bytes_per_s: float | None = None  # Many into one.
+    server_bandwidth_bytes_per_s: float | None = None  # Many into one, which sends to them as well.
+    ring_latency_s: float | None = None  # Of each turn. None is `latency_s`.
+    has_trees: bool | None = None  # Whether all-reduces take a tree where that is faster. None: those of GPUs do.
+    host_bandwidth_bytes_per_s: float | None = None
+    copy_bytes_per_s: float | None = None  # Read or written by one core.
+    lost_s_per_byte: float | None = None  # Of computing, while a byte goes each way. None is `receive_s_per_byte`.
+    hosts: int | None = None
+    cores_per_host: int | None = None
+    crowding: float = 0.0  # The share by which computing slows for each further rank on a host.
+    straggling: float = 0.0  # The standard deviation of workers' computing times, as a share.
+    error: float | None = None  # That of the time spent communicating.
     notes: list[str] = []  # How it was made.
 
     @property
@@ -48,7 +65,8 @@ def read_calibration(path: FilePath) -> Calibration:
         except msgspec.ValidationError as error:
             raise OpweaveError(explain(error, document, Calibration)) from None
         for field, value in msgspec.structs.asdict(calibration).items():
-            least = 1e-9 if field == "bandwidth_bytes_per_s" else 0
-            if isinstance(value, float) and not least <= value <= MAX_QUANTITY:
-                raise OpweaveError(f"{field} is {value:g}, but must be from {least:g} to {MAX_QUANTITY:g}.")
+            least = 1e-9 if field.endswith("bytes_per_s") else _LEAST.get(field, 0)
+            most = _MOST.get(field, MAX_QUANTITY)
+            if isinstance(value, float | int) and not least <= value <= most:
+                raise OpweaveError(f"{field} is {value!s:.30}, but must be from {least:g} to {most:g}.")
         return calibration

@@ -30,7 +30,7 @@ class _Device(msgspec.Struct, forbid_unknown_fields=True):
     speed: float = 1.0
     memory: float | str = math.inf
     per_host: int = 1
-    host_bandwidth: float | str = math.inf
+    host_bandwidth: float | str | None = None
     price_per_hour: float | None = None
 
 
@@ -48,15 +48,16 @@ class _ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
     link: list[_Link] = []
 
 
-def read_cluster(path: FilePath) -> Cluster:
+def read_cluster(path: FilePath, host_bytes_per_s: float = math.inf) -> Cluster:
+    """`host_bytes_per_s` is for the devices that give no `host_bandwidth`."""
     with blamed_on(path):
         text = decode_text(read_bytes(path, MAX_CLUSTER_BYTES))
         if text is None:
             raise OpweaveError("This is not text; a cluster file is TOML.")
-        return parse_cluster(text)
+        return parse_cluster(text, host_bytes_per_s)
 
 
-def parse_cluster(text: str) -> Cluster:
+def parse_cluster(text: str, host_bytes_per_s: float = math.inf) -> Cluster:
     try:
         document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except ValueError as error:
@@ -74,7 +75,7 @@ def parse_cluster(text: str) -> Cluster:
     except msgspec.ValidationError as error:
         raise OpweaveError(explain(error, document, _ClusterFile)) from None
     network = _link(file.network.bandwidth, file.network.latency, "the network")
-    devices = _devices(file.device)
+    devices = _devices(file.device, host_bytes_per_s)
     return Cluster(tuple(devices), network, file.network.contention, _links(file.link, devices, network))
 
 
@@ -84,7 +85,7 @@ def _link(bandwidth: float | str, latency: float | str, owner: str) -> Link:
     )
 
 
-def _devices(entries: list[_Device]) -> list[Device]:
+def _devices(entries: list[_Device], host_bytes_per_s: float) -> list[Device]:
     if not entries:
         raise OpweaveError("There is no [[device]].")
     devices: list[Device] = []
@@ -104,7 +105,9 @@ def _devices(entries: list[_Device]) -> list[Device]:
         if len(devices) + count > MAX_DEVICES:
             raise OpweaveError(f"There are more than {MAX_DEVICES} devices.")
         memory = math.inf if entry.memory == math.inf else parse_bytes(entry.memory, f"The memory of {name!r}", 0)
-        inside = parse_bytes_per_s(entry.host_bandwidth, f"The host_bandwidth of {name!r}")
+        inside = host_bytes_per_s
+        if entry.host_bandwidth is not None:
+            inside = parse_bytes_per_s(entry.host_bandwidth, f"The host_bandwidth of {name!r}")
         first_host = devices[-1].host + 1 if devices else 0
         devices += [
             Device(

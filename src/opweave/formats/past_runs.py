@@ -1,6 +1,7 @@
 """Reading past runs: a CSV with a row per run, its throughput, and a profile or the model's sizes."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,10 +27,11 @@ _NUMBERS = {  # What a column holds, its least value and its greatest; times are
     "tensors": (_COUNT, 1, 100_000),
     "compute_ms": (Measure({"": 1e-3, "ms": 1e-3, "s": 1, "us": 1e-6}, "ms"), 1e-9, 1e6),
 }
-_COLUMNS = {column.replace("_", ""): column for column in (*_NUMBERS, "strategy", "profile", "model")}
+_COLUMNS = {column.replace("_", ""): column for column in (*_NUMBERS, "strategy", "profile", "model", "per_host")}
 _ALIASES = dict.fromkeys(("stepss", "stepssec", "stepspersec", "stepspersecond"), "steps_per_s")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
-_MOST_RUNS, _MISSPELT = 1000, 0.8
+_MOST_RUNS, _MISSPELT = 2000, 0.8
+_HOST_COUNT = re.compile(r"\s*([0-9]{1,4})(?:[.,]0+)?\s*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,11 @@ class PastRun:
     parameter_bytes: int = 0
     tensors: int = 0
     compute_s: float | None = None  # Else it follows from the model's run with one worker.
+    per_host: tuple[int, ...] = ()  # The workers on each host. Empty if each has its own.
+
+    @property
+    def hosts(self) -> tuple[int, ...]:
+        return self.per_host or (1,) * self.workers
 
     @property
     def subject(self) -> tuple[object, ...]:
@@ -158,4 +165,18 @@ def _run(row: SheetRow, places: dict[str, int], cells: dict[str, float | None], 
         round(values.get("parameter_bytes", 0)),
         int(values.get("tensors", 0)),
         values.get("compute_ms"),
+        _per_host(row.cells[places["per_host"]] if "per_host" in places else "", int(values["workers"]), row.line),
     )
+
+
+def _per_host(cell: str, workers: int, line: int) -> tuple[int, ...]:
+    matches = [_HOST_COUNT.fullmatch(part) for part in (cell.lstrip("'") or "1").split("+")]
+    counts = [int(match[1]) if match else 0 for match in matches]
+    if 0 in counts:
+        raise OpweaveError(f"line {line}: per_host is {quoted(cell)}, but must be a count such as 4, or 4+2+1.")
+    if len(counts) == 1:
+        full_hosts, rest = divmod(workers, counts[0])
+        counts = counts * full_hosts + ([rest] if rest else [])
+    if sum(counts) != workers:
+        raise OpweaveError(f"line {line}: per_host adds up to {sum(counts)}, but workers is {workers}.")
+    return tuple(counts) if max(counts) > 1 else ()

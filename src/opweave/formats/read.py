@@ -28,6 +28,10 @@ from opweave.formats.with_costs import with_costs
 _JSON_START = re.compile(rb'\s*(\{\s*["}\']|\{\s*$|\[\s*[\[\]{])')
 _TRACE_EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _OWN_FORMAT = re.compile(rb'"format"\s*:\s*"(opweave-[\w-]+)"')
+_XPLANE_START = re.compile(rb"\n.{1,16}?\x12.(/host:|/device:|Task Environment)", re.DOTALL)
+_XPLANE = (
+    "an XPlane profile, which has no graph. Record the step with opweave.save_tensorflow_profile(), and name its file"
+)
 _ARCHIVES = {
     b"PK\x03\x04": "a zip archive (a checkpoint, a Keras model or a workbook). Save a profile or a trace, or a CSV",
     b"\x89HDF": "an HDF5 file. Export the model as a SavedModel",
@@ -50,6 +54,8 @@ def read_graph(path: FilePath, costs_path: FilePath | None = None) -> Workload:
 def _read(path: Path) -> GraphFile:
     if path.is_dir():
         inside = [path / name for name in ("saved_model.pb", "saved_model.pbtxt") if (path / name).is_file()]
+        if not inside and any(path.glob("plugins/profile/*/*.xplane.pb")):
+            raise OpweaveError(f"This folder holds {_XPLANE}.")
         if not inside:
             raise OpweaveError("This is a folder with no saved_model.pb in it. Name a file.")
         path = inside[0]
@@ -60,6 +66,8 @@ def parse_graph(data: bytes) -> GraphFile:
     for magic, description in _ARCHIVES.items():
         if data.startswith(magic):
             raise OpweaveError(f"This is {description}.")
+    if _XPLANE_START.match(data):
+        raise OpweaveError(f"This is {_XPLANE}.")
     if _JSON_START.match(data) and b"\0" not in data[:4] and data.isascii():  # Spares a large trace two copies.
         return _parse_json(data)
     text = decode_text(data)

@@ -44,6 +44,14 @@ class FileWeight(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     gradient: str
 
 
+class FileMemory(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    parameters: int  # How many are trained.
+    weight_bytes: int  # With frozen ones and buffers.
+    gradient_bytes: int
+    optimizer_bytes: int
+    activation_bytes: int  # The most at one time.
+
+
 class Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     threads: int | None = None
     machine: str = ""
@@ -54,6 +62,7 @@ class Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
     tensors: list[str] = []  # The names of a PyTorch model's parameters and buffers.
     weights: list[FileWeight] = []  # Those that are trained, in the model's order.
     calls_s: list[float] = []  # The whole call, for each of the operators' `samples_s`.
+    memory: FileMemory | None = None
 
 
 class Source(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -1,7 +1,7 @@
 """Ranks the ways to train on a cluster by predicted throughput.
 
-A job takes the fastest devices that have room for it, and parameter servers are further devices of the cluster. Ties
-go to fewer changes to the mathematics, then to fewer devices. Planning a pipeline's schedule or deferred updates takes
+A job takes the fastest devices that have room for it, and parameter servers are further devices of the cluster. What
+does not fit is tried again with more and more recomputation. Planning a pipeline's schedule or deferred updates takes
 seconds, so counts of workers are compared under 1F1B and without deferring. Only the fastest count and the largest,
 which has most to gain, get the full planner; a count between them that would gain more is missed.
 """
@@ -9,41 +9,28 @@ which has most to gain, get the full planner; a count between them that would ga
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from opweave.core.cluster import Cluster, Device
+from opweave.core.cluster import Cluster
 from opweave.core.errors import OpweaveError
 from opweave.core.units import format_bytes
 from opweave.planners.pipeline.stages import MemoryLimitError
 from opweave.predict.curve import model_of
 from opweave.predict.model_parallel import predict_model_parallel
+from opweave.predict.options import ASYNCHRONOUS, MODEL_PARALLEL, SINGLE, Option, by_speed, ranked
 from opweave.predict.pipeline import PipelineModel
 from opweave.predict.point import COMPUTE, LOADING, Job, Point, picture
 from opweave.predict.serving import ServingModel
 from opweave.predict.site import Site
 from opweave.predict.step import WorkerStep
+from opweave.predict.uncertainty import with_errors
 
-SINGLE, MODEL_PARALLEL = "single", "model-parallel"
 _MOST_SPREAD = 32  # Devices for one model; planning more takes long, and seldom pays.
+_REPLICATED_LENGTHS = (2, 4, 8, 16, 32)
 _MICROBATCHES_PER_STAGE, _LEAST_MICROBATCHES_PER_STAGE = 4, 2
-
-
-@dataclass(frozen=True)
-class Option:
-    job: Job
-    step: WorkerStep  # With the batch of one call, or one micro-batch.
-    point: Point
-    devices: tuple[Device, ...]  # Workers, then servers.
-    peak_bytes: float
-    profiled_batches_per_s: float
-    changes: tuple[str, ...]  # To the mathematics.
-
-    @property
-    def price_per_hour(self) -> float | None:
-        prices = [device.price_per_hour for device in self.devices]
-        return None if None in prices else sum(price or 0.0 for price in prices)
+_SHARES_KEPT = (0.75, 0.5, 0.35)  # Of the activations.
 
 
 class Adviser:
@@ -62,14 +49,17 @@ class Adviser:
         if served := sum(job.strategy == "async-ps" for job, _ in jobs):
             ServingModel(self._step, self._site, Job("async-ps", order="arrival")).expect(served)
         options = self._feasible(self._quick_option, jobs)
-        for job in (Job("pipeline"), Job("all-reduce", defer_updates=True)):
-            tried = [option for option in options if option.job.strategy == job.strategy]
-            for quick in _fastest_and_largest(tried):
-                if job.defer_updates or quick.job.schedule != job.schedule:
-                    planned = self._feasible(self._option, [(job, quick.point.workers)])
-                    replaces = planned and not job.defer_updates
-                    options = [option for option in options if not (replaces and option is quick)] + planned
-        return sorted(options, key=_rank)
+        for quick in _fastest_and_largest([option for option in options if option.job.strategy == "pipeline"]):
+            job = Job("pipeline", replicas=quick.job.replicas)
+            if quick.job.schedule != job.schedule and (
+                planned := self._feasible(self._fitting_option, [(job, quick.point.workers)])
+            ):
+                options = [option for option in options if option is not quick] + planned
+        replicated = [option for option in options if option.job.strategy == "all-reduce" and option.is_opweaves]
+        for quick in _fastest_and_largest(replicated):
+            job = Job("all-reduce", defer_updates=True, shard_optimizer=quick.job.shard_optimizer)
+            options += self._feasible(self._fitting_option, [(job, quick.point.workers)])
+        return ranked(options)
 
     def _feasible(self, predict: Callable[[Job, int], Option], jobs: Sequence[tuple[Job, int]]) -> list[Option]:
         """The others are noted in `dropped`."""
@@ -87,14 +77,35 @@ class Adviser:
         if job.strategy == "pipeline":
             with suppress(MemoryLimitError):  # The search may find a schedule that fits.
                 return self._option(replace(job, schedule="1f1b"), workers)
-        return self._option(job, workers)
+        return self._fitting_option(job, workers)
+
+    def _fitting_option(self, job: Job, workers: int) -> Option:
+        """With as little recomputation as lets it fit."""
+        try:
+            return self._option(job, workers)
+        except MemoryLimitError:
+            quick = replace(job, schedule="1f1b") if job.strategy == "pipeline" else job
+            for kept in _SHARES_KEPT if self._step.footprint.activation_bytes else ():
+                with suppress(MemoryLimitError):
+                    option = self._option(quick, workers, kept)
+                    if option.on_accelerators and option.is_opweaves:  # TrainStep recomputes only on CPUs.
+                        break
+                    return option
+            raise
 
     def _jobs(self, workers: int) -> Iterator[Job]:
         if workers == 1:
             yield Job(SINGLE)
         else:
             yield Job("all-reduce")
-            yield from (Job(strategy) for strategy in ("pipeline", MODEL_PARALLEL) if workers <= _MOST_SPREAD)
+            if workers <= _MOST_SPREAD:
+                yield Job(MODEL_PARALLEL)
+            if not self._step.is_tensorflow:  # tf.distribute has neither sharded optimizers nor pipelines.
+                yield Job("all-reduce", shard_optimizer=True)
+                lengths = [length for length in _REPLICATED_LENGTHS if length < workers and workers % length == 0]
+                if workers <= _MOST_SPREAD:
+                    lengths.append(workers)
+                yield from (Job("pipeline", replicas=workers // length) for length in lengths)
         spare = min(len(self._site.cluster.devices) - workers, workers)
         if spare > 0:
             for servers in sorted({1, spare}):
@@ -105,30 +116,30 @@ class Adviser:
 
         A pipeline's micro-batches are also small enough to give every stage work.
         """
-        step, side_by_side = self._step, workers if job.strategy in ("all-reduce", "sync-ps") else 1
+        step, side_by_side = self._step, workers if job.strategy in ("all-reduce", "sync-ps") else job.replicas
+        stages = workers // job.replicas if job.strategy == "pipeline" else 0
         if self._global_batch and step.batch_size:
             share, left_over = divmod(self._global_batch, side_by_side)
             if left_over:
                 raise OpweaveError(f"The global batch of {self._global_batch:,} does not divide among the workers.")
-            least_calls = _LEAST_MICROBATCHES_PER_STAGE * workers if job.strategy == "pipeline" else 1
+            least_calls = max(_LEAST_MICROBATCHES_PER_STAGE * stages, 1)
             size = _largest_divisor(share, min(max(share // least_calls, 1), step.batch_size))
             calls, step = share // size, step if size == step.batch_size else step.with_batch(size)
         else:
-            calls = max(self._accumulate, _MICROBATCHES_PER_STAGE * workers * (job.strategy == "pipeline"))
+            calls = max(self._accumulate, _MICROBATCHES_PER_STAGE * stages)
         return replace(job, **{"microbatches" if job.strategy == "pipeline" else "accumulate": calls}), step  # type: ignore[arg-type]
 
-    def _option(self, job: Job, workers: int) -> Option:
+    def _option(self, job: Job, workers: int, kept: float = 1.0) -> Option:
         job, step = self._batches(job, workers)
-        serves, spreads = job.strategy.endswith("-ps"), job.strategy in ("pipeline", MODEL_PARALLEL)
-        copies = 2 + (job.strategy == "all-reduce" and job.defer_updates)
-        need_bytes = copies * step.weight_bytes + step.optimizer_bytes * (not serves) + step.activation_bytes
-        # A server keeps the model that it began with, and a copy of its share for each worker.
-        server_bytes = step.weight_bytes + (step.optimizer_bytes + workers * step.weight_bytes) / job.servers
+        step = step.keeping(kept) if kept < 1 else step
         who = "A worker that defers updates" if job.defer_updates else "A worker"
-        chosen = self._choose(workers, 0 if spreads else need_bytes, (), who)
-        servers = self._choose(job.servers, server_bytes, chosen, "A server") if serves else []
-        site = replace(self._site, cluster=_part_of(self._site.cluster, chosen + servers))
-        site = replace(site, server_devices=tuple(range(workers, workers + len(servers))))
+        if job.shard_optimizer:
+            who += " with a sharded optimizer"
+        chosen = self._choose(workers, _worker_bytes(job, step, workers), (), who)
+        if job.strategy.endswith("-ps"):
+            chosen += self._choose(job.servers, step.footprint.server_bytes(workers, job.servers), chosen, "A server")
+        cluster = _part_of(self._site.cluster, chosen)
+        site = replace(self._site, cluster=cluster, server_devices=tuple(range(workers, len(chosen))))
         if job.strategy == SINGLE:
             point = _alone(step, site, job)
         elif job.strategy == MODEL_PARALLEL:
@@ -138,16 +149,14 @@ class Adviser:
             point = PipelineModel(step, site, job, within_memory=True).predict(workers)
         else:
             point = model_of(step, site, job).predict(workers)
-        peak_bytes = point.peak_bytes if point.peak_bytes is not None else max(need_bytes, server_bytes * serves)
-        return Option(
-            job,
-            step,
-            point,
-            site.cluster.devices,
-            peak_bytes,
-            float(f"{point.steps_per_s * step.scale:.12g}"),  # So that rounding errors break no ties.
-            self._changes(job, point),
-        )
+        starts_apart = False
+        if job.strategy in ("pipeline", MODEL_PARALLEL):
+            start_bytes = step.footprint.start_bytes
+            starts_apart = any(device.memory_bytes < start_bytes for device in cluster.devices)
+            if not starts_apart:
+                point = replace(point, memory_bytes=[max(own, start_bytes) for own in point.memory_bytes])
+        point = with_errors(point, step, site)
+        return Option(job, step, point, cluster.devices, self._changes(job, point), starts_apart)
 
     def _choose(self, count: int, need_bytes: float, taken: Sequence[int], who: str) -> list[int]:
         devices = self._site.cluster.devices
@@ -155,7 +164,7 @@ class Adviser:
             number for number, device in enumerate(devices) if number not in taken and device.memory_bytes >= need_bytes
         ]
         if len(fitting) < count:
-            raise OpweaveError(f"{who} needs {format_bytes(need_bytes)} of memory, and too few devices have that.")
+            raise MemoryLimitError(f"{who} needs {format_bytes(need_bytes)} of memory, and too few devices have that.")
         if taken:
             return sorted(fitting, key=lambda number: devices[number].price_per_hour or 0.0)[:count]
         return sorted(sorted(fitting, key=lambda number: self._step.slowdown_on(devices[number]))[:count])
@@ -163,20 +172,26 @@ class Adviser:
     def _changes(self, job: Job, point: Point) -> tuple[str, ...]:
         changes = []
         if job.strategy == "async-ps" and point.workers > 1:
-            changes.append(f"asynchronous: gradients are about {point.workers - 1} updates stale")
+            changes.append(f"{ASYNCHRONOUS}: gradients are about {point.workers - 1} updates stale")
         if not self._global_batch and point.batches_per_update != self._accumulate:
             changes.append(f"batch size: {point.batches_per_update / self._accumulate:g}x the profile's")
         return tuple(changes)
 
 
-def _rank(option: Option) -> tuple[float, int, int]:
-    return -option.profiled_batches_per_s, len(option.changes), len(option.devices)
+def _worker_bytes(job: Job, step: WorkerStep, workers: int) -> float:
+    """0 where it depends on how the model is cut."""
+    footprint = step.footprint
+    if job.strategy == "all-reduce":
+        return footprint.replica_bytes(workers if job.shard_optimizer else 0, job.defer_updates)
+    if job.strategy == SINGLE:
+        return footprint.alone_bytes
+    return footprint.worker_bytes if job.strategy.endswith("-ps") else 0
 
 
 def _fastest_and_largest(options: list[Option]) -> list[Option]:
     if not options:
         return []
-    fastest, largest = min(options, key=_rank), max(options, key=lambda option: option.point.workers)
+    fastest, largest = min(options, key=by_speed), max(options, key=lambda option: option.point.workers)
     return [fastest] if fastest is largest else [fastest, largest]
 
 
@@ -186,11 +201,11 @@ def _largest_divisor(number: int, most: int) -> int:
 
 
 def _alone(step: WorkerStep, site: Site, job: Job) -> Point:
-    computing_s = (step.compute_s + step.update_s / job.accumulate) * step.slowdown_on(site.cluster.devices[0])
+    computing_s = (step.compute_s + step.update_s / job.accumulate) * float(site.slowdowns(step, site.cluster, 1)[0])
     rate, times_s = 1 / (computing_s + step.loading_s), np.cumsum([0.0, step.loading_s, computing_s])
     drawn = picture(["load", "step"], ["worker 0"] * 2, times_s[:2], times_s[1:], np.arange(2))
     shares = {COMPUTE: computing_s * rate, LOADING: step.loading_s * rate}
-    return Point(1, rate, (rate, rate), job.accumulate, shares, None, lambda: drawn)
+    return Point(1, rate, (rate, rate), job.accumulate, shares, None, lambda: drawn, [step.footprint.alone_bytes])
 
 
 def _part_of(cluster: Cluster, numbers: list[int]) -> Cluster:

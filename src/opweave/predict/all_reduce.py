@@ -1,7 +1,6 @@
 """Throughput of data parallelism, with the buckets and order that `DataParallel` would plan.
 
-An all-reduce goes round a ring, so each of n workers sends 2 (n - 1) / n of the bytes in 2 (n - 1) turns. It begins
-when the last worker has its bucket, and workers draw profiled steps at random, so stragglers count.
+An all-reduce begins when the last worker has its bucket. Workers draw profiled steps at random, so stragglers count.
 """
 
 import math
@@ -9,12 +8,13 @@ import math
 import numpy as np
 
 from opweave.core.arrays import Floats, Ints
-from opweave.core.cluster import Link
+from opweave.core.cluster import Cluster
 from opweave.core.picture import Picture
 from opweave.planners.data_parallel import BucketPlan, ExchangeProblem, backward_groups, ranked_exchanges, rows_of_steps
 from opweave.predict import point
 from opweave.predict.point import ALL_LINKS, Job, Point, picture, summarised
-from opweave.predict.site import Site, slowest_link
+from opweave.predict.reduction import reduction_among
+from opweave.predict.site import Site
 from opweave.predict.step import WorkerStep
 from opweave.simulator.events import TaskTimes, run_tasks
 from opweave.simulator.tasks import Tasks
@@ -26,15 +26,6 @@ _LEAST_RUNS = 3
 _MOST_RUNS = 24
 
 
-def round_the_ring(link: Link, workers: int) -> Link:
-    """What an all-reduce costs, given what a message to a neighbour does."""
-    return (
-        Link(link.bytes_per_s * workers / (2 * workers - 2), (2 * workers - 2) * link.latency_s)
-        if workers > 1
-        else Link()
-    )
-
-
 class AllReduceModel:
     def __init__(self, step: WorkerStep, site: Site, job: Job) -> None:
         step.require_weights()
@@ -43,20 +34,22 @@ class AllReduceModel:
         self._job = job
         self._exchanges: dict[object, BucketPlan] = {}
 
-    def predict(self, workers: int) -> Point:
+    def predict(self, workers: int, cluster: Cluster | None = None) -> Point:
+        """`cluster` has exactly the workers, if they are not the site's first."""
         step = self._step
         job = self._job
-        cluster = self._site.for_job(workers)
-        slowdown = np.sort([step.slowdown_on(device) for device in cluster.devices])[-_MOST_SIMULATED:]
-        link = round_the_ring(slowest_link(cluster, [*range(workers), 0]), workers)
+        cluster = cluster or self._site.for_job(workers)
+        slowdown = np.sort(self._site.slowdowns(step, cluster, workers))[-_MOST_SIMULATED:]
+        slowdown *= self._site.waiting_factor(workers)
+        link, host = reduction_among(range(workers), cluster, self._site, step)
         seconds = (np.array(step.seconds) * slowdown[-1]).tolist()
-        host = round_the_ring(self._site.receiving, workers)
+        shards = workers if job.shard_optimizer else 0
+        overheads = self._site.overheads_of(step)
         problem = ExchangeProblem(
-            step.graph, seconds, step.weights, link, host, math.inf, job.defer_updates, step.overheads
+            step.graph, seconds, step.weights, link, host, math.inf, job.defer_updates, overheads, shards
         )
-        alike = tuple(
-            round(3 * math.log2(cost or 1e-30)) for cost in (1 / link.bytes_per_s, link.latency_s, slowdown[-1])
-        )
+        costs = 1 / link.bytes_per_s, link.latency_s, slowdown[-1]
+        alike = tuple(round(3 * math.log2(cost or 1e-30)) for cost in costs)
         if alike not in self._exchanges:
             self._exchanges[alike] = ranked_exchanges(problem, "auto" if job.defer_updates else "in-order")[0]
         exchange = self._exchanges[alike]
@@ -65,13 +58,24 @@ class AllReduceModel:
         generator, batches = np.random.default_rng(workers), workers * job.accumulate
         rate, interval = summarised([batches / ring.period_s(generator) for _ in range(runs)])
         parts_s = {
-            point.COMPUTE: (step.compute_s * job.accumulate + step.update_s) * slowdown[-1],
+            point.COMPUTE: (step.compute_s * job.accumulate + step.update_s / (shards or 1)) * slowdown[-1],
             point.LOADING: step.loading_s * job.accumulate,
-            point.WORKER_LINKS: step.weight_bytes / link.bytes_per_s,
+            point.WORKER_LINKS: step.weight_bytes / min(link.bytes_per_s, host.bytes_per_s),
             point.LATENCY: len(exchange.buckets) * link.latency_s,
         }
         shares = {name: min(float(part_s) * rate / batches, 1.0) for name, part_s in parts_s.items()}
-        return Point(workers, rate, interval, batches, shares, batches / float(sum(parts_s.values())), ring.draw)
+        memory_bytes = step.footprint.replica_bytes(shards, job.defer_updates) if workers > 1 else None
+        return Point(
+            workers,
+            rate,
+            interval,
+            batches,
+            shares,
+            batches / float(sum(parts_s.values())),
+            ring.draw,
+            memory_bytes=[memory_bytes or step.footprint.alone_bytes] * workers,
+            paces=slowdown.tolist(),
+        )
 
 
 class _Ring:
@@ -92,7 +96,7 @@ class _Ring:
         self._extra_s = (
             np.array([row.extra_s for row in rows]) * np.where(names == "update", self._slowdown, 1) + loading_s
         )
-        on_link, offsets = names == "all-reduce", np.arange(len(self._slowdown))[:, None] * len(rows)
+        on_link, offsets = np.array([row.lane > 0 for row in rows]), np.arange(len(self._slowdown))[:, None] * len(rows)
         pairs = [(earlier, later) for later, row in enumerate(rows) for earlier in row.after]
         for own in (np.flatnonzero(on_link), np.flatnonzero(~on_link)):
             pairs += zip(own[:-1].tolist(), own[1:].tolist(), strict=True)

@@ -11,6 +11,7 @@ from opweave.predict.point import Job, Point
 from opweave.predict.serving import ServingModel
 from opweave.predict.site import Site
 from opweave.predict.step import WorkerStep
+from opweave.predict.uncertainty import with_errors
 
 WORTH_ADDING = 0.25  # Of what one worker does alone.
 _MOST_SIMULATED = 24
@@ -53,14 +54,8 @@ def predict_curve(step: WorkerStep, site: Site, job: Job, counts: Sequence[int])
     """`counts` rise. Of a long list, only some are simulated."""
     model, notes = model_of(step, site, job), list(step.notes)
     if isinstance(model, PipelineModel):
-        layers, notes = len(model.layers), notes + model.notes
-        if counts[0] > layers:
-            raise OpweaveError(
-                f"It has {layers} layers, and each worker of a pipeline needs one. Use at most {layers}."
-            )
-        if counts[-1] > layers:
-            notes.append(f"A pipeline of {layers} layers has no use for more than {layers} workers.")
-        counts = [count for count in counts if count <= layers]
+        notes += model.notes
+        counts = _pipeline_counts(len(model.layers), job.replicas, counts, notes)
     chosen = [counts[0]]
     for count in counts[1:]:
         few = len(counts) <= _MOST_SIMULATED or count <= _ALWAYS_SIMULATED
@@ -69,13 +64,38 @@ def predict_curve(step: WorkerStep, site: Site, job: Job, counts: Sequence[int])
     if isinstance(model, ServingModel):
         model.expect(len(chosen))
         notes.append(_SHARING_NOTES[model.job.sharing])
-    points = {count: model.predict(count) for count in chosen}
+    points = {count: _judged(model.predict(count), step, site, job) for count in chosen}
     for low, high in pairwise(chosen):
         points |= {count: _between(points[low], points[high], count) for count in counts if low < count < high}
-    slowdown = step.slowdown_on(site.for_job(1).devices[0])
+    slowdown = float(site.slowdowns(step, site.for_job(1), 1)[0])
+    one = points.get(1) or model_of(step, site, replace(job, replicas=1)).predict(1)
     calls = job.accumulate * (job.microbatches if isinstance(model, PipelineModel) else 1)
     alone_s = (step.compute_s + step.update_s / calls) * slowdown + step.loading_s
-    return Curve(step, job, [points[count] for count in counts], points.get(1) or model.predict(1), 1 / alone_s, notes)
+    return Curve(step, job, [points[count] for count in counts], one, 1 / alone_s, notes)
+
+
+def _pipeline_counts(layers: int, replicas: int, counts: Sequence[int], notes: list[str]) -> list[int]:
+    whole = [count for count in counts if count % replicas == 0]
+    if not whole:
+        raise OpweaveError(f"--workers counts the ranks of all {replicas} replicas, so give multiples of {replicas}.")
+    if len(whole) < len(counts):
+        notes.append(f"Counts that do not divide into {replicas} replicas are left out.")
+    most = layers * replicas
+    if whole[0] > most:
+        raise OpweaveError(f"It has {layers} layers, and each worker of a pipeline needs one. Use at most {most}.")
+    if whole[-1] > most:
+        notes.append(f"A pipeline of {layers} layers has no use for more than {layers} workers.")
+    return [count for count in whole if count <= most]
+
+
+def _judged(point: Point, step: WorkerStep, site: Site, job: Job) -> Point:
+    """With its whole interval, and whether it fits."""
+    devices = site.for_job(point.workers, len(point.memory_bytes) - point.workers).devices
+    needs_bytes = point.memory_bytes
+    if job.strategy == "pipeline":
+        needs_bytes = [max(need_bytes, step.footprint.start_bytes) for need_bytes in needs_bytes]
+    fits = all(need_bytes <= device.memory_bytes for need_bytes, device in zip(needs_bytes, devices, strict=True))
+    return replace(with_errors(point, step, site), memory_bytes=needs_bytes, fits=fits)
 
 
 def _between(low: Point, high: Point, workers: int) -> Point:
@@ -92,4 +112,6 @@ def _between(low: Point, high: Point, workers: int) -> Point:
         shares={name: blend(share, high.shares.get(name, share)) for name, share in low.shares.items()},
         queueing_steps_per_s=None if queueing[0] is None or queueing[1] is None else blend(queueing[0], queueing[1]),
         draw=None,
+        memory_bytes=[blend(low.peak_bytes, high.peak_bytes)],
+        fits=low.fits and high.fits,
     )

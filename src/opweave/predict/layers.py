@@ -1,11 +1,17 @@
 """A file's step as the layers of a pipeline."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
+from typing import TypeVar
 
 from opweave.core.errors import OpweaveError
+from opweave.core.schedule import Allocation
 from opweave.formats.assemble import Workload
 from opweave.planners.pipeline.layers import NO_LAYER, assign_layers, measure_layers
 from opweave.planners.pipeline.problem import Layer
+
+Item = TypeVar("Item")
 
 
 def layers_of(workload: Workload, bytes_per_weight: float = 0) -> tuple[tuple[Layer, ...], list[str]]:
@@ -35,3 +41,10 @@ def layers_of(workload: Workload, bytes_per_weight: float = 0) -> tuple[tuple[La
             for layer, first, then in zip(layers, saved, for_weight, strict=True)
         )
     return layers, notes
+
+
+def layers_by_device(layers: Sequence[Item], allocation: Allocation, devices: int) -> list[list[Item]]:
+    own: list[list[Item]] = [[] for _ in range(devices)]
+    for device, (low, high) in zip(allocation.devices, pairwise((*allocation.first_layers, len(layers))), strict=True):
+        own[device] += layers[low:high]
+    return own

@@ -25,10 +25,10 @@ def predict_model_parallel(step: WorkerStep, site: Site, job: Job, workers: int)
         raise OpweaveError("It has no data flow, so what would cross between devices is unknown.")
     message_s = site.receiving.latency_s + MESSAGE_S * step.is_own_profile
     cluster = replace(cluster, network=replace(cluster.network, latency_s=cluster.network.latency_s + message_s))
-    held = sum(op.memory_bytes for op in workload.graph.ops)
-    unlisted = max(2 * step.weight_bytes + step.optimizer_bytes + step.activation_bytes / step.scale - held, 0) / (
-        step.weight_bytes or 1
-    )
+    footprint, graph = step.footprint, workload.graph
+    whole_bytes = footprint.alone_bytes + footprint.activation_bytes * (1 / step.scale - 1)
+    unlisted_bytes = max(whole_bytes - sum(op.memory_bytes for op in graph.ops), 0)
+    unlisted = unlisted_bytes / (sum(op.parameter_bytes for op in graph.ops) or 1)
     ops = tuple(
         replace(
             op,
@@ -37,7 +37,8 @@ def predict_model_parallel(step: WorkerStep, site: Site, job: Job, workers: int)
         )
         for op in workload.graph.ops
     )
-    factor = (step.compute_s + step.update_s / job.accumulate) / sum(workload.costs.fastest_s())
+    sharing = float(max(site.slowdowns(step, cluster, workers) / list(map(step.slowdown_on, cluster.devices))))
+    factor = sharing * (step.compute_s + step.update_s / job.accumulate) / sum(workload.costs.fastest_s())
     seconds = tuple(
         time * factor if isinstance(time, float | int) else {kind: own * factor for kind, own in time.items()}
         for time in workload.costs.seconds
@@ -54,10 +55,19 @@ def predict_model_parallel(step: WorkerStep, site: Site, job: Job, workers: int)
         point.WORKER_LINKS: placement.makespan_s - computing_s,
     }
     drawn = Picture(placer.instance.graph, placement.timeline, [device.name for device in cluster.devices])
-    shares, peak = (
+    layers: list[dict[str, None]] = [{} for _ in range(workers)]
+    for op, (device,) in zip(graph.ops, placement.timeline.lanes, strict=True):
+        if op.parameter_bytes:
+            layers[device][op.layer or op.name] = None
+    predicted = Point(
+        workers,
+        1 / period_s,
+        (1 / period_s, 1 / period_s),
+        job.accumulate,
         {name: part_s / period_s for name, part_s in parts_s.items()},
-        max(peak_bytes_by_device(drawn.graph, drawn.timeline, workers)),
+        None,
+        lambda: drawn,
+        memory_bytes=peak_bytes_by_device(drawn.graph, drawn.timeline, workers),
+        layers=list(map(list, layers)),
     )
-    return Point(
-        workers, 1 / period_s, (1 / period_s, 1 / period_s), job.accumulate, shares, None, lambda: drawn, peak
-    ), placement.partitioner
+    return predicted, placement.partitioner

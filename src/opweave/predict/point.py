@@ -31,6 +31,8 @@ class Job:
     sharing: str | None = (
         None  # Of a server's link: "turns", as ParameterServer does, or "equal". None goes by the file.
     )
+    shard_optimizer: bool = False
+    replicas: int = 1  # Of a pipeline.
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,18 @@ class Point:
     shares: Mapping[str, float]  # Of the time in which each resource is busy, or is waited for.
     queueing_steps_per_s: float | None  # The baseline in which nothing overlaps.
     draw: Callable[[], Picture] | None = None  # None if the point is interpolated.
-    peak_bytes: float | None = None  # Of a pipeline's fullest device.
+    memory_bytes: Sequence[float] = ()  # The peak of each worker, and then of each server.
+    layers: Sequence[Sequence[str]] = ()  # By worker, if each has only some.
+    paces: Sequence[float] = ()  # By worker in the picture, if those of one pace do the same.
+    fits: bool = True
+
+    @property
+    def peak_bytes(self) -> float:
+        return max(self.memory_bytes, default=0.0)
+
+    @property
+    def share_beyond_computing(self) -> float:
+        return max(1 - sum(self.shares.get(name, 0.0) for name in (COMPUTE, LOADING, BUBBLE)), 0.0)
 
     @property
     def bottleneck(self) -> str:

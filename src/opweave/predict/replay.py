@@ -1,6 +1,5 @@
 """Predicts past runs under given costs: by simulation, and by a closed form that is rough but cheap."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -9,23 +8,24 @@ from pathlib import Path
 import numpy as np
 
 from opweave.core.arrays import Floats
-from opweave.core.cluster import Link
+from opweave.core.cluster import Cluster, Device
 from opweave.core.errors import OpweaveError
 from opweave.formats.assemble import assemble
+from opweave.formats.calibration import Calibration
 from opweave.formats.layer_table import read_layer_table
 from opweave.formats.opening import blamed_on
 from opweave.formats.past_runs import PastRun
 from opweave.formats.read import read_graph
-from opweave.predict.curve import Model, model_of
+from opweave.predict.all_reduce import AllReduceModel
 from opweave.predict.point import Job
+from opweave.predict.reduction import USUAL_BUCKETS
 from opweave.predict.serving import ServingModel
-from opweave.predict.site import Site
+from opweave.predict.site import Site, expected_maximum
 from opweave.predict.step import WorkerStep, step_of
 
-_LAYERS = 32
+_LAYERS, _MOST_BUCKETS = 32, 24
 _LEAST_COMPUTE = 1e-3  # Of a step, where communication alone would take all of it.
 _KNEE = 8  # How sharply the slowest of overlapping things takes over.
-_BUCKETS = 4
 
 
 @cache
@@ -42,9 +42,13 @@ def even_step(parameter_bytes: int, tensors: int) -> WorkerStep:
     return replace(step, weights=tuple(weights))
 
 
-class PastRunPredictor:
-    """Costs are seconds: per byte of a link, of latency, per byte received, and per message received."""
+def step_of_run(run: PastRun, compute_s: float) -> WorkerStep:
+    """For a run without a profile."""
+    step = even_step(run.parameter_bytes, run.tensors)
+    return replace(step, samples_s=step.samples_s * compute_s)
 
+
+class PastRunPredictor:
     def __init__(self, runs: Sequence[PastRun]) -> None:
         self.runs, read = runs, cache(_read_step)
         self._steps, self._jobs = list[WorkerStep](), list[Job]()
@@ -61,6 +65,8 @@ class PastRunPredictor:
         self.is_anchor = self._anchors == np.arange(len(runs))  # It gives its model's computing time.
         self.measured = np.array([run.steps_per_s for run in runs])
         self.workers = np.array([run.workers for run in runs])
+        self.hosts = np.array([len(run.hosts) for run in runs])
+        self._slowest = np.array([expected_maximum(run.workers) for run in runs])
         self.calls, self._servers = np.array([(job.accumulate, job.servers) for job in self._jobs]).T
         self.size_bytes, self.tensors, self._compute_s, self._loading_s, self._update_s = np.array(
             [
@@ -69,32 +75,29 @@ class PastRunPredictor:
             ]
         ).T
         self._compute_s *= [1 if run.profile else run.compute_s or 1 for run in runs]
-        self._in_ring, self._in_step = (
+        self.in_ring, self._in_step = (
             np.array([run.strategy == name for run in runs]) for name in ("all-reduce", "sync-ps")
         )
 
-    def simulated(self, costs: Floats) -> tuple[Floats, Floats]:
+    def simulated(self, costs: Calibration) -> tuple[Floats, Floats]:
         """Each run's steps per second, and its computing time."""
-        per_link, latency_s, per_byte, per_message = costs.tolist()
-        site = Site.uniform(
-            *(Link(1 / s if s else math.inf, fixed) for s, fixed in ((per_link, latency_s), (per_byte, per_message)))
-        )
-        compute_s, models = self._compute_s.copy(), dict[object, Model]()
+        compute_s = self._compute_s.copy()
         for anchor in np.flatnonzero(self.is_anchor).tolist():
             compute_s[self._anchors == anchor] = _solved(
-                lambda seconds, anchor=anchor: 1 / self._model(anchor, seconds, site).predict(1).steps_per_s,  # type: ignore[misc]
+                lambda seconds, anchor=anchor: 1 / self._rate(anchor, seconds, costs, {}),  # type: ignore[misc]
                 1 / self.measured[anchor],
             )
-        rates = []
+        models: _Models = {}
+        rates: dict[object, float] = {}
+        keys = []
         for number, (run, job) in enumerate(zip(self.runs, self._jobs, strict=True)):
-            if (run.subject, job) not in models:
-                models[run.subject, job] = self._model(number, compute_s[number], site)
-            if isinstance(model := models[run.subject, job], ServingModel):
-                model.expect(10 * len(self.runs))
-            rates.append(model.predict(run.workers).steps_per_s)
-        return np.array(rates), compute_s
+            # A ring takes as long however its workers are divided among as many hosts.
+            keys.append((run.subject, job, run.workers, len(run.hosts) if self.in_ring[number] else run.hosts))
+            if keys[-1] not in rates:
+                rates[keys[-1]] = self._rate(number, compute_s[number], costs, models)
+        return np.array([rates[key] for key in keys]), compute_s
 
-    def rough(self, costs: Floats) -> Floats:
+    def rough(self, costs: Calibration) -> Floats:
         compute_s, derived = self._compute_s, self._anchors >= 0
         if derived.any():
             compute_s = np.where(derived, 1 / self.measured[self._anchors], compute_s)
@@ -104,14 +107,24 @@ class PastRunPredictor:
                 compute_s = np.maximum(compute_s - excess_s * derived, least_s)
         return self._rough(costs, compute_s)
 
-    def _model(self, number: int, compute_s: float, site: Site) -> Model:
-        step = self._steps[number]
-        if not self.runs[number].profile:
-            step = replace(step, samples_s=step.samples_s * compute_s)
-        return model_of(step, site, self._jobs[number])
+    def _rate(self, number: int, compute_s: float, costs: Calibration, models: "_Models") -> float:
+        run, job, step = self.runs[number], self._jobs[number], self._steps[number]
+        hosts = np.repeat(np.arange(len(run.hosts)), run.hosts).tolist()
+        inside = costs.host_bandwidth_bytes_per_s or np.inf
+        cluster = Cluster(tuple(Device("worker", host, host_bytes_per_s=inside) for host in hosts), costs.network)
+        key = run.subject, job, () if self.in_ring[number] else run.per_host
+        if key not in models:
+            step = step if run.profile else step_of_run(run, compute_s)
+            models[key] = (AllReduceModel if self.in_ring[number] else ServingModel)(step, Site(cluster, costs), job)
+        if isinstance(model := models[key], AllReduceModel):
+            return model.predict(run.workers, cluster).steps_per_s
+        model.expect(10 * len(self.runs))
+        return model.predict(run.workers).steps_per_s
 
-    def _rough(self, costs: Floats, compute_s: Floats) -> Floats:
-        per_link, latency_s, per_byte, per_message = costs
+    def _rough(self, costs: Calibration, compute_s: Floats) -> Floats:
+        per_link, latency_s = 1 / costs.bandwidth_bytes_per_s, costs.latency_s
+        per_byte, per_message = costs.receive_s_per_byte, costs.receive_s_per_message
+        compute_s = compute_s * (1 + costs.straggling * self._slowest * (self.in_ring | self._in_step))
         workers = self.workers
         forward_s = compute_s / 3
         backward_s = 2 * compute_s / 3
@@ -125,15 +138,28 @@ class PastRunPredictor:
         # The fewer the tensors, the less can overlap.
         serial_s = rest_s + 4 * latency_s + compute_s + host_s + 2 * at_once * link_s + workers * server_s
         cycle_s += (serial_s - cycle_s) / self.tensors
-        turns = 2 * (workers - 1)
-        ring_s = rest_s + forward_s + self._update_s + turns * (per_byte * self.size_bytes / workers + per_message)
-        sending_s = turns * (link_s / workers + np.minimum(self.tensors, _BUCKETS) * latency_s)
-        overlapped_s = _slowest(backward_s, sending_s)
-        ring_s += overlapped_s + (backward_s + sending_s - overlapped_s) / self.tensors
-        rates: Floats = (
-            workers * self.calls / np.where(self._in_ring, ring_s, np.where(self._in_step, cycle_s, crowd_s))
-        )
+        cycle_s = np.where(self._in_step, cycle_s, crowd_s)
+        rates: Floats = workers * self.calls / np.where(self.in_ring, rest_s + self._ring_s(costs, compute_s), cycle_s)
         return rates
+
+    def _ring_s(self, costs: Calibration, compute_s: Floats) -> Floats:
+        workers, crosses, backward_s = self.workers, self.hosts > 1, 2 * compute_s / 3
+        turns, buckets = 2 * (workers - 1), np.minimum(self.tensors, USUAL_BUCKETS)
+        pair = costs.pair_bandwidth_bytes_per_s or costs.bandwidth_bytes_per_s
+        between = np.where(self.hosts == 2, 1 / pair, 1 / costs.bandwidth_bytes_per_s) * crosses
+        inside = (workers > self.hosts) / (costs.host_bandwidth_bytes_per_s or np.inf)
+        link_s, latency_s = np.maximum(between, inside) * self.size_bytes, buckets * costs.latency_s * crosses
+        sending_s = turns * (link_s / workers + latency_s)
+        if costs.has_trees:
+            sending_s = np.minimum(sending_s, 2 * (link_s + np.ceil(np.log2(self.hosts)) * latency_s))
+        receiving_s = costs.receive_s_per_byte * self.size_bytes / workers + buckets * costs.receive_s_per_message
+        backward_s = backward_s + turns * receiving_s * crosses
+        overlapped_s = _slowest(backward_s, sending_s)
+        unhidden_s = (backward_s + sending_s - overlapped_s) / np.minimum(self.tensors, _MOST_BUCKETS)
+        return np.asarray(compute_s / 3 + self._update_s + overlapped_s + unhidden_s)
+
+
+_Models = dict[object, AllReduceModel | ServingModel]
 
 
 def _read_step(path: Path) -> WorkerStep:

@@ -10,12 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from opweave.core.arrays import Floats, Ints
+from opweave.core.cluster import Cluster
 from opweave.core.picture import Picture
 from opweave.planners.parameter_server import MOST_PIECES, pull_order
 from opweave.predict import point
 from opweave.predict.baselines import mean_value_analysis
 from opweave.predict.point import Job, Point, picture, summarised
-from opweave.predict.site import Site
+from opweave.predict.site import Site, with_share_of_network
 from opweave.predict.step import WorkerStep
 from opweave.predict.visit import GATE, PULL, PUSH, SERVER, WAIT, WORKER, Visit
 from opweave.simulator.devices import transfer_tasks
@@ -48,7 +49,7 @@ class ServingModel:
         crowd = workers * self.job.servers
         pieces = MOST_PIECES if crowd <= 16 else 8 if crowd <= 48 else 4 if crowd <= 512 else 2
         if pieces not in self._visits:
-            self._visits[pieces] = Visit(self.step, self.job, self.site.receiving, self._order, pieces)
+            self._visits[pieces] = Visit(self.step, self.job, self.site, self._order, pieces)
         return _Crowd(self, self._visits[pieces], workers).point()
 
 
@@ -59,8 +60,11 @@ class _Crowd:
         self._visit = visit
         self._workers = workers
         self._asynchronous = model.job.strategy == "async-ps"
-        self._cluster = cluster = model.site.for_job(workers, model.job.servers)
-        self._slowdown = np.array([model.step.slowdown_on(device) for device in cluster.devices[:workers]])
+        cluster = model.site.for_job(workers, model.job.servers)
+        self._slowdown = model.site.slowdowns(model.step, cluster, workers)
+        if not self._asynchronous:
+            self._slowdown *= model.site.waiting_factor(workers)
+        self._cluster = cluster = with_share_of_network(cluster, self._share_of_link(model.site, cluster))
         self._latency_s = cluster.latencies_s[:workers, workers:]
         self._link_s = cluster.seconds_per_byte[:workers, workers:] * visit.bytes_by_server  # By worker and server.
         updates_s = model.step.overheads.update_s_per_byte * visit.bytes_by_server
@@ -79,6 +83,22 @@ class _Crowd:
         self._steps = self._steps if self._asynchronous else np.ones(workers, np.int64)
         self._worker_of = np.repeat(np.arange(workers), self._steps)  # By visit.
         self._firsts = np.cumsum(self._steps) - self._steps
+
+    def _share_of_link(self, site: Site, cluster: Cluster) -> float:
+        """A server's link carries less while others also push to it, and less again while it is busy both ways."""
+        others, costs = self._workers - 1, site.costs
+        link_s = float((cluster.seconds_per_byte[: self._workers, self._workers :] * self._visit.bytes_by_server).max())
+        if not (others and link_s):
+            return 1.0
+        own_s = self._step.compute_s * self._job.accumulate * float(self._slowdown.mean())
+        if self._asynchronous:
+            both_ways = min(others * link_s / max(own_s, link_s), 1.0)
+        elif self._job.sharing == "turns":  # The first workers push while the last still pull.
+            both_ways = max(others * link_s - own_s / 3, 0.0) / (self._workers * link_s)
+        else:
+            both_ways = 0.0
+        one_way = (1 + site.share_of_link(costs.fan_in_bandwidth_bytes_per_s)) / 2
+        return one_way + both_ways * (site.share_of_link(costs.server_bandwidth_bytes_per_s) - one_way)
 
     @property
     def _busiest_s(self) -> float:
@@ -194,7 +214,18 @@ class _Crowd:
         }
         shares = {name: min(float(share), 1.0) for name, share in shares.items()}
         batches = calls * (1 if self._asynchronous else workers)
-        return Point(workers, rate, interval, batches, shares, calls * self._without_overlap(), self._draw)
+        footprint, servers = self._step.footprint, self._job.servers
+        return Point(
+            workers,
+            rate,
+            interval,
+            batches,
+            shares,
+            calls * self._without_overlap(),
+            self._draw,
+            memory_bytes=[footprint.worker_bytes] * workers + [footprint.server_bytes(workers, servers)] * servers,
+            paces=self._slowdown.tolist(),
+        )
 
     def _without_overlap(self) -> float:
         link_s, server_s = float(self._shared_s.max()), float(self._server_s.max())

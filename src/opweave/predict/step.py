@@ -3,21 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 
 from opweave.core.arrays import Floats
 from opweave.core.cluster import Device
+from opweave.core.costs import curve_s
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph, Weight
 from opweave.formats.assemble import Workload
 from opweave.planners.replica_plan import Overheads
+from opweave.predict.memory import Footprint, footprint_of
 from opweave.predict.passes import passes_of_graph
 from opweave.predict.traced import passes_of_trace
 from opweave.predict.weights import BACKWARD
 
 NO_OVERHEADS = Overheads(0.0, 0.0, 0.0, 0.0, 0.0)
-_ADAM_COPIES = 2
+_QUARTILE_RANGE = 1.349  # Of a normal distribution.
+_NOISY = 0.1
 _HOW_TO_RECORD = {
     "PyTorch": "Profile whole training steps, with CPU activity and record_shapes=True.",
     "TensorFlow": "Give the training graph (GraphDef or MetaGraph) as FILE and the trace as --costs, or use "
@@ -40,6 +44,8 @@ class WorkerStep:
     overheads: Overheads = NO_OVERHEADS
     notes: tuple[str, ...] = ()
     scale: float = 1.0  # On every time: for a batch of another size.
+    kept: float = 1.0  # The share of the activations that is not recomputed.
+    footprint: Footprint = field(default_factory=Footprint)
     _kinds: dict[str, float] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
@@ -58,15 +64,45 @@ class WorkerStep:
     def is_own_profile(self) -> bool:
         return bool(self.workload.file.profile.weights)
 
-    @cached_property
-    def optimizer_bytes(self) -> int:
-        updates = [op.memory_bytes for op in self.workload.graph.ops if op.phase == "update"]
-        return sum(updates) if updates and self.is_own_profile else _ADAM_COPIES * self.weight_bytes
+    @property
+    def is_tensorflow(self) -> bool:
+        return self.workload.file.source.kind.startswith("TensorFlow")
+
+    def runs_on_accelerator(self, device: Device) -> bool:
+        has_kernels = bool(self.workload.file.source.counts.get("kernels"))
+        return device.is_accelerator or (has_kernels and "cpu" not in device.kind)
+
+    @property
+    def threads(self) -> int | None:
+        """That the profile was taken with."""
+        return self.workload.file.profile.threads if self.is_own_profile else None
 
     @cached_property
-    def activation_bytes(self) -> float:
-        held = sum(op.memory_bytes for op in self.workload.graph.ops if op.phase != "update")
-        return max(held - (2 if self.is_own_profile else 1) * self.weight_bytes, 0) * self.scale
+    def noise(self) -> float:
+        """The standard deviation of the profiled steps' times, as a share, from their quartiles."""
+        low, middle, high = np.quantile(self.samples_s.sum(axis=1), [0.25, 0.5, 0.75])
+        return float((high - low) / _QUARTILE_RANGE / middle) if middle else 0.0
+
+    def slowdown_with(self, threads: int) -> float:
+        """With fewer threads than the profile's."""
+        if not self.threads or threads >= self.threads:
+            return 1.0
+        return curve_s({1: self._one_thread_slowdown, self.threads: 1.0}, threads)
+
+    @cached_property
+    def _one_thread_slowdown(self) -> float:
+        """Operators take their one-thread times, and the Python around them as long as it did.
+
+        Those times come from few tries, of which the best counts. A settled step's time on any threads bounds them.
+        """
+        assert self.threads
+        profile, ops = self.workload.file.profile, [op for op in self.workload.file.ops if op.seconds_by_threads]
+        one_s = sum(max(curve_s(op.seconds_by_threads, 1), fmean(op.samples_s or [0])) for op in ops)
+        all_s = sum(curve_s(op.seconds_by_threads, self.threads) for op in ops)
+        if not all_s:
+            return float(self.threads)
+        call_s = max(profile.step_s or all_s, 1e-9)
+        return float(np.clip((one_s + max(call_s - all_s, 0.0)) / call_s, 1, self.threads))
 
     def require_weights(self) -> None:
         if not self.weight_bytes:
@@ -102,12 +138,26 @@ class WorkerStep:
         """An extrapolation: time and activations in proportion to the batch."""
         assert self.batch_size
         ratio = size / self.batch_size
-        return replace(
-            self, samples_s=self.samples_s * ratio, loading_s=self.loading_s * ratio, batch_size=size, scale=ratio
-        )
+        scaled = replace(self, samples_s=self.samples_s * ratio, loading_s=self.loading_s * ratio)
+        return replace(scaled, batch_size=size, scale=ratio, footprint=self._with_activations(ratio))
+
+    def keeping(self, share: float) -> "WorkerStep":
+        """That share of the activations. The backward pass repeats the rest of the forward pass."""
+        is_forward = np.array([op.phase == "forward" for op in self.graph.ops])
+        forward_s, backward_s = (self.samples_s[:, part].sum() for part in (is_forward, ~is_forward))
+        factors = np.where(is_forward, 1, 1 + (1 - share) * forward_s / (backward_s or 1))
+        return replace(self, samples_s=self.samples_s * factors, kept=share, footprint=self._with_activations(share))
+
+    def _with_activations(self, ratio: float) -> Footprint:
+        return replace(self.footprint, activation_bytes=self.footprint.activation_bytes * ratio)
 
 
-def step_of(workload: Workload, batch_size: int | None = None, loading_s: float | None = None) -> WorkerStep:
+def step_of(
+    workload: Workload,
+    batch_size: int | None = None,
+    loading_s: float | None = None,
+    bytes_per_parameter: float | None = None,
+) -> WorkerStep:
     file, graph = workload.file, workload.graph
     if not any(op.phase in BACKWARD for op in graph.ops):
         raise OpweaveError(f"It has no backward pass, so it is not a training step. {_remedy(workload)}")
@@ -124,7 +174,7 @@ def step_of(workload: Workload, batch_size: int | None = None, loading_s: float 
         notes.append(f"The file has no optimizer step, so its time {counted}.")
     if loading_s is None and file.profile.between_calls_s is None and file.source.has_data_flow:
         notes.append("The file has no time for loading data, so it counts as 0; --loading gives one.")
-    end = len(step.graph.ops) - 1
+    end, footprint = len(step.graph.ops) - 1, footprint_of(workload, bytes_per_parameter)
     return replace(
         step,
         weights=tuple(replace(item, gradient=end) if item.gradient is None else item for item in step.weights),
@@ -132,7 +182,8 @@ def step_of(workload: Workload, batch_size: int | None = None, loading_s: float 
         loading_s=file.profile.between_calls_s or 0.0 if loading_s is None else loading_s,
         batch_size=batch_size or file.profile.batch_size,
         overheads=replace(overheads, update_s_per_byte=update_s / (step.weight_bytes or 1)),
-        notes=tuple(notes),
+        notes=(*notes, *footprint.notes),
+        footprint=footprint,
     )
 
 
@@ -141,6 +192,11 @@ def _notes(step: WorkerStep) -> list[str]:
     if len(step.samples_s) == 1:
         remedy = " Take some steps after settling before save_profile." * step.is_own_profile
         notes.append(f"The file holds the times of one step, so intervals leave out how steps vary.{remedy}")
+    if step.noise > _NOISY:
+        notes.append(
+            f"The profiled steps vary by {step.noise:.0%}, so the machine was noisy or the batches differ. Intervals "
+            "are wider for it; a profile from a quiet machine would narrow them."
+        )
     if not step.workload.file.source.has_data_flow:
         notes.append(
             "A trace does not say where weights are read, so the forward pass is taken to mirror the backward pass. "

@@ -11,22 +11,24 @@ from itertools import pairwise
 
 import numpy as np
 
-from opweave.core.cluster import Link
 from opweave.core.rank_plan import Kind, RankAction
 from opweave.planners.parameter_server import spread_weights
 from opweave.planners.replica_plan import BACKWARD, FORWARD
 from opweave.planners.worker_plan import plan_worker
 from opweave.predict.point import Job
+from opweave.predict.site import Site
 from opweave.predict.step import WorkerStep
 
 WAIT, WORKER, PULL, PUSH, SERVER, GATE = range(6)
 
 
 class Visit:
-    def __init__(self, step: WorkerStep, job: Job, receiving: Link, order: Sequence[int], pieces: int) -> None:
+    def __init__(self, step: WorkerStep, job: Job, site: Site, order: Sequence[int], pieces: int) -> None:
         self._step = step
         self._job = job
-        self._receiving = receiving
+        self._receiving = site.receiving
+        self._disturbance = site.disturbance(step.compute_s, 2 * step.weight_bytes / site.cluster.network.bytes_per_s)
+        self._message_s = step.overheads.message_s
         self.names: list[str] = []
         self.resources: list[int] = []
         self.servers: list[int] = []
@@ -81,7 +83,8 @@ class Visit:
         task = self._add(name, resource, first, [after], server)
         if first < total:
             task = self._add(name, resource, total - first, [(task, -1)], server)
-        return task, total / self._receiving.bytes_per_s + np.count_nonzero(sizes) * self._receiving.latency_s
+        receiving = self._disturbance if resource == PULL else self._receiving
+        return task, total / receiving.bytes_per_s + np.count_nonzero(sizes) * (receiving.latency_s + self._message_s)
 
     def _forward(self, actions: Sequence[RankAction], pieces: int) -> list[tuple[int, int]]:
         step = self._step
@@ -112,6 +115,7 @@ class Visit:
             if action.name == BACKWARD:
                 latest = self._add("backward", WORKER, step.overheads.piece_s, [(latest, -1)], ops=action.ops)
             bucket = action.subject if action.kind is Kind.SEND else ()
+            self.amounts[latest] += len(bucket) * (self._message_s + step.overheads.weight_s)
             for server in range(self._job.servers):
                 if sent := self._send("push", bucket, server, (latest, -1)):
                     size_bytes = self._parts[list(bucket), server].sum()

@@ -1,56 +1,20 @@
 """The ranked ways to train on a cluster, each with its line of code and its command."""
 
-from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from rich.console import Group, RenderableType
 
-from opweave.core.units import format_bytes
-from opweave.predict.advice import MODEL_PARALLEL, SINGLE, Option
+from opweave.core.units import format_bytes, format_number
+from opweave.predict.options import Option
 from opweave.predict.step import WorkerStep
 from opweave.reports.figures import Band, Figure, Figures, chart, timeline_figure
+from opweave.reports.launch import caveats_of, code_of, command_of, ranks_of
 from opweave.reports.origin import origin_of
-from opweave.reports.scaling import format_rate
-from opweave.reports.tables import plain, summary, table
+from opweave.reports.tables import first_and_last, plain, summary, table
 
 _SHOWN = 12
-_CAVEATS = {
-    "pipeline": "Pipeline and ModelParallel need room for the whole model on each rank once, to record it.",
-    "-ps": "With ParameterServer, the first ranks call step.serve() instead of training: `if step.is_server`.",
-}
-
-
-def _code(option: Option) -> str:
-    job = option.job
-    schedule = f', schedule="{job.schedule}"' * (job.schedule != "auto")
-    parallel = {
-        SINGLE: "",
-        "all-reduce": f"DataParallel({'defer_updates=True' * job.defer_updates})",
-        "pipeline": f"Pipeline(microbatches={job.microbatches}{schedule})",
-        MODEL_PARALLEL: f'ModelParallel(partitioner="{job.schedule}")',
-    }.get(job.strategy, f"ParameterServer(servers={job.servers}, asynchronous={job.strategy == 'async-ps'})")
-    keywords = []
-    if job.accumulate > 1:
-        keywords.append(f"accumulate={job.accumulate}")
-    if parallel:
-        keywords.append(f"parallel=opweave.{parallel}")
-    limit_bytes = min(device.memory_bytes for device in option.devices)
-    if job.strategy in ("pipeline", MODEL_PARALLEL) and limit_bytes < float("inf"):
-        keywords.append(f"memory_limit={int(limit_bytes)}")
-    return f"step = opweave.TrainStep({', '.join(['model', 'optimizer', 'loss_fn', *keywords])})"
-
-
-def _command(option: Option) -> str:
-    ranks = list(Counter(device.host for device in option.devices).values())
-    if option.job.strategy == SINGLE:
-        return "python train.py"
-    if len(ranks) == 1:
-        return f"torchrun --standalone --nproc-per-node {ranks[0]} train.py"
-    each = ranks[0] if len(set(ranks)) == 1 else "$DEVICES_USED_ON_THIS_HOST"
-    place = "--node-rank $NODE_RANK --master-addr $FIRST_HOST"
-    return f"torchrun --nnodes {len(ranks)} --nproc-per-node {each} {place} train.py"
 
 
 def _command_rows(command: str) -> list[tuple[str, str]]:
@@ -63,11 +27,36 @@ def _title(option: dict[str, Any]) -> str:
     parts = [option["strategy"]]
     if option["defer_updates"]:
         parts.append("deferred")
+    if option["shard_optimizer"]:
+        parts.append("sharded")
+    if option["replicas"] > 1:
+        parts.append(f"{option['replicas']} replicas")
+    if option["recomputed"]:
+        parts.append("recomputing")
     if option["schedule"] not in (None, "auto"):
         parts.append(option["schedule"])
     if servers := option["servers"]:
         parts.append("1 server" if servers == 1 else f"{servers} servers")
     return ", ".join(parts)
+
+
+def _variant(option: dict[str, Any]) -> tuple[object, ...]:
+    return option["strategy"], option["defer_updates"], option["shard_optimizer"], option["replicas"] > 1
+
+
+def _ranks_table(ranks: list[dict[str, Any]]) -> RenderableType:
+    def holding(rank: dict[str, Any]) -> str:
+        if (layers := rank["layers"]) is None:
+            return "the weights and optimizer state" if rank["role"] == "server" else "the whole model"
+        return ", ".join(first_and_last(layers, 4, "{} more".format))
+
+    rows = [
+        [str(rank["rank"]), str(rank["node"]), rank["device"], format_bytes(rank["peak_bytes"]), holding(rank)]
+        for rank in ranks
+    ]
+    return table(
+        ("rank", "node", "device", "memory", "holds"), first_and_last(rows, _SHOWN, lambda more: [f"{more} more"])
+    )
 
 
 class AdviceReport:
@@ -86,9 +75,7 @@ class AdviceReport:
         priced = [number for number, option in enumerate(options) if option["cost_per_million_steps"] is not None]
         for rank, number in enumerate(sorted(priced, key=lambda number: options[number]["cost_per_million_steps"]), 1):
             options[number]["cost_rank"] = rank
-        strategy = self._options[0].job.strategy.replace(MODEL_PARALLEL, "pipeline")
-        notes = [*origin["notes"], *self._step.notes, *self._notes]
-        notes += [caveat for kind, caveat in _CAVEATS.items() if strategy.endswith(kind)]
+        notes = [*origin["notes"], *self._step.notes, *self._notes, *caveats_of(self.winner)]
         if any(option["schedule"] == "1f1b" for option in options):
             notes.append(
                 "Pipeline schedules and deferred updates were planned for the fastest and the largest count of "
@@ -99,11 +86,6 @@ class AdviceReport:
         if any(option.step.scale != 1 for option in self._options):
             notes.append(
                 "Where a call's batch is smaller than the profiled one, times are scaled in proportion: optimistic."
-            )
-        if not (self._step.is_own_profile and any(op.phase == "update" for op in self._step.workload.graph.ops)):
-            notes.append(
-                "Memory counts Adam's state"
-                + ("." if self._step.activation_bytes else ", and no activations: the file has none.")
             )
         return {
             "format": "opweave-advice",
@@ -128,23 +110,29 @@ class AdviceReport:
             "servers": len(option.devices) - option.point.workers,
             "defer_updates": job.defer_updates,
             "schedule": job.schedule if job.strategy == "pipeline" else None,
+            "shard_optimizer": job.shard_optimizer,
+            "replicas": job.replicas,
+            "recomputed": 1 - option.step.kept,
             "steps_per_s": rate,
+            "interval": list(option.interval),
             "samples_per_s": rate * profiled if profiled else None,
             "batch_per_call": own * job.microbatches if own else None,
             "global_batch": own * option.point.batches_per_update if own else None,
-            "peak_bytes": round(option.peak_bytes),
+            "peak_bytes": round(option.point.peak_bytes),
             "cost_per_million_steps": cost,
             "cost_per_million_samples": cost / profiled if cost is not None and profiled else None,
             "cost_rank": None,
             "bottleneck": option.point.bottleneck,
             "changes": list(option.changes),
             "devices": [device.name for device in option.devices],
-            "code": _code(option),
-            "command": _command(option),
+            "ranks": ranks_of(option),
+            "runs_in_opweave": option.is_opweaves,
+            "code": code_of(option),
+            "command": command_of(option),
         }
 
     def _described(self, option: dict[str, Any]) -> str:
-        rate = f"{format_rate(option['samples_per_s'] or option['steps_per_s'])} {self._unit}/s"
+        rate = f"{format_number(option['samples_per_s'] or option['steps_per_s'])} {self._unit}/s"
         return f"{_title(option)} on {option['workers']} worker{'s' * (option['workers'] > 1)}: {rate}"
 
     @property
@@ -153,16 +141,22 @@ class AdviceReport:
 
     @property
     def finding(self) -> str:
-        return f"The fastest is {self._described(self.facts['options'][0])} (simulated)."
+        first, *others = self.facts["options"]
+        if others and others[0]["steps_per_s"] > first["steps_per_s"]:
+            return (
+                f"The best is {self._described(first)} (simulated). Faster options change the mathematics, and gain "
+                "less than their interval."
+            )
+        return f"The fastest is {self._described(first)} (simulated)."
 
     def _figures(self) -> Iterator[Figure | None]:
         lines: dict[str, dict[float, float]] = {}
-        for option in self.facts["options"]:  # The fastest come first.
+        for option in sorted(self.facts["options"], key=lambda option: -option["steps_per_s"]):
             own = lines.setdefault(option["strategy"] + ", deferred" * option["defer_updates"], {})
             own.setdefault(option["workers"], option["samples_per_s"] or option["steps_per_s"])
         yield chart("The best option of each strategy (simulated)", ("workers", f"{self._unit}/s"), lines)
         if draw := self.winner.point.draw:
-            yield timeline_figure(Band("the fastest option, simulated", draw()))
+            yield timeline_figure(Band("the first option, simulated", draw().folded(self.winner.point.paces)))
 
     def __rich__(self) -> RenderableType:
         options, cost = self.facts["options"], f"cost_per_million_{self._unit}"
@@ -176,9 +170,11 @@ class AdviceReport:
         )
         cheapest = sorted((option for option in options if option["cost_rank"]), key=lambda option: option["cost_rank"])
         rows += (
-            [("cheapest", f"{self._described(cheapest[0])}, at {cheapest[0][cost]:.3g} a million")] if cheapest else []
+            [("cheapest", f"{self._described(cheapest[0])}, at {format_number(cheapest[0][cost])} a million")]
+            if cheapest
+            else []
         )
-        firsts = {(option["strategy"], option["defer_updates"]): option for option in reversed(options)}.values()
+        firsts = {_variant(option): option for option in reversed(options)}.values()
         shown = [
             option for place, option in enumerate(options) if place < _SHOWN // 2 or option in (*firsts, *cheapest[:1])
         ]
@@ -186,9 +182,9 @@ class AdviceReport:
             (
                 _title(option),
                 str(option["workers"]),
-                format_rate(option["samples_per_s"] or option["steps_per_s"]),
+                format_number(option["samples_per_s"] or option["steps_per_s"]),
                 format_bytes(option["peak_bytes"]),
-                "-" if option[cost] is None else f"{option[cost]:.3g} (#{option['cost_rank']})",
+                "-" if option[cost] is None else f"{format_number(option[cost])} (#{option['cost_rank']})",
                 ", ".join(change.partition(":")[0] for change in option["changes"]),
             )
             for option in shown
@@ -202,7 +198,9 @@ class AdviceReport:
             summary(rows),
             "",
             table(("option", "workers", f"{self._unit}/s", "memory", "cost a million", "changes"), cells),
-            Figures(self._figures),
+            "",
+            _ranks_table(best["ranks"]),
             "",
             summary(notes + [("note", note) for note in self.facts["notes"]]),
+            Figures(self._figures),
         )

@@ -5,10 +5,18 @@ from typing import Any
 import msgspec
 from rich.console import Group, RenderableType
 
-from opweave.core.units import format_bytes_per_s, format_seconds
+from opweave.core.units import format_bytes_per_s, format_number, format_seconds
 from opweave.formats.calibration import Calibration
 from opweave.predict.fit import Fit
 from opweave.reports.tables import plain, summary, table
+
+_RATES = {
+    "pair_bandwidth_bytes_per_s": "all-reduce of two",
+    "ring_bandwidth_bytes_per_s": "in a ring",
+    "fan_in_bandwidth_bytes_per_s": "many into one",
+    "server_bandwidth_bytes_per_s": "a busy server",
+    "host_bandwidth_bytes_per_s": "inside a host",
+}
 
 
 class CalibrationReport:
@@ -23,7 +31,15 @@ class CalibrationReport:
             format_seconds(found.receive_s_per_byte * 1e6),
             format_seconds(found.receive_s_per_message),
         )
-        rows = [("receiving", f"{per_megabyte} a megabyte, and {per_message} a message")]
+        rates = {title: getattr(found, field) for field, title in _RATES.items()}
+        rows = [(title, format_bytes_per_s(rate)) for title, rate in rates.items() if rate]
+        rows.append(("receiving", f"{per_megabyte} a megabyte, and {per_message} a message"))
+        if found.lost_s_per_byte is not None:
+            rows.append(("computing", f"loses {format_seconds(found.lost_s_per_byte * 1e6)} for a megabyte each way"))
+        if found.crowding:
+            rows.append(("sharing a host", f"each further rank slows computing by {found.crowding:.0%}"))
+        if found.straggling:
+            rows.append(("stragglers", f"workers' times vary by {found.straggling:.1%}"))
         return Group(
             plain(f"The link carries {link}.", "bold"), summary(rows + [("note", note) for note in found.notes])
         )
@@ -48,6 +64,8 @@ class FitReport(CalibrationReport):
 
     def __rich__(self) -> RenderableType:
         headings = ("line", "model", "strategy", "workers", "steps/s", "fitted", "error")
-        forms = ("d", "s", "s", "d", ".4g", ".4g", "+.1%")
-        rows = [list(map(format, run.values(), forms)) for run in self.facts["runs"]]
+        rows = [
+            [*map(str, named), format_number(measured, 4), format_number(fitted, 4), f"{error:+.1%}"]
+            for *named, measured, fitted, error in (run.values() for run in self.facts["runs"])
+        ]
         return Group(super().__rich__(), "", table(headings, rows))

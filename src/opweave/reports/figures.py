@@ -58,9 +58,12 @@ def _band(band: Band) -> Figure:
     start_s = [*timeline.start_s, *(sending.start_s for sending in sendings)]
     end_s = [*timeline.end_s, *(sending.end_s for sending in sendings)]
     kinds = [kind_of(op, has_phase=number not in band.unphased) for number, op in enumerate(graph.ops)]
-    names, shown = [*names, *links], sorted(members)[:_MOST_ROWS]
+    names, shown = [*names, *links], sorted(members)
+    if len(shown) > _MOST_ROWS:  # A pipeline's last stage sets its pace.
+        last = max(row for row in shown if row < len(band.picture.rows))
+        shown = sorted({*shown[: _MOST_ROWS - 1], max(last, shown[_MOST_ROWS - 1])})
     return {
-        "title": band.title + f" (the first {_MOST_ROWS} of {len(members):,} rows)" * (len(members) > _MOST_ROWS),
+        "title": band.title + f" ({_MOST_ROWS} of {len(members):,} rows)" * (len(members) > _MOST_ROWS),
         "rows": [
             {"name": printable(names[row]), "spans": sorted(members[row], key=start_s.__getitem__)} for row in shown
         ],

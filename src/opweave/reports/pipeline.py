@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
+from opweave.core.cluster import Device
 from opweave.core.graph import Graph
 from opweave.core.picture import Picture
 from opweave.core.timeline import Timeline
@@ -17,9 +18,10 @@ from opweave.formats.records import Source
 from opweave.planners.pipeline.evaluation import Evaluation
 from opweave.planners.pipeline.problem import PipelineProblem
 from opweave.planners.pipeline.stages import Stages
+from opweave.predict.layers import layers_by_device
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, timeline_figure
 from opweave.reports.origin import notes_of, origin_of
-from opweave.reports.tables import plain, summary, table
+from opweave.reports.tables import first_and_last, plain, summary, table
 from opweave.reports.timeline import draw_timeline
 
 _MOST_DEVICES_SHOWN, _MOST_STAGES_SHOWN, _MOST_ACTIONS_LISTED = 16, 4, 200
@@ -31,10 +33,15 @@ class PipelineReport:
     source: Source
     evaluation: Evaluation
     notes: Sequence[str] = ()
+    resident_bytes: Sequence[int] = ()  # By layer: its weights, with their gradients and optimizer state.
+    devices: Sequence[Device] = ()  # If there is a cluster.
 
     @property
     def device_names(self) -> list[str]:
-        return [f"device{device}" for device in range(self.problem.devices)]
+        return [device.name for device in self.devices] or [f"device{number}" for number in range(self.problem.devices)]
+
+    def _by_device(self, by_layer: Sequence[int]) -> list[int]:
+        return list(map(sum, layers_by_device(by_layer, self.evaluation.schedule.allocation, self.problem.devices)))
 
     @property
     def picture(self) -> Picture:
@@ -50,6 +57,12 @@ class PipelineReport:
     def facts(self) -> dict[str, Any]:
         evaluation, layers, schedule = self.evaluation, self.problem.layers, self.evaluation.schedule
         bounds = pairwise((*schedule.allocation.first_layers, len(layers)))
+        planned_bytes = self._by_device([layer.resident_bytes for layer in layers])
+        saved_bytes = [peak - held for peak, held in zip(evaluation.peak_bytes, planned_bytes, strict=True)]
+        peak_bytes = [
+            round(saved + held + self.problem.unplanned_bytes)
+            for saved, held in zip(saved_bytes, self._by_device(self.resident_bytes), strict=True)
+        ]
         return {
             "format": "opweave-pipeline",
             "version": 1,
@@ -66,7 +79,9 @@ class PipelineReport:
             "stages": [[layer.name for layer in layers[low:high]] for low, high in bounds],
             "stage_devices": schedule.allocation.devices,
             "busy_s": evaluation.busy_s,
-            "peak_saved_bytes": evaluation.peak_bytes,
+            "peak_saved_bytes": saved_bytes,
+            "peak_bytes": peak_bytes,
+            "fits": all(need <= device.memory_bytes for need, device in zip(peak_bytes, self.devices, strict=False)),
             "actions": [list(map(cell_of, own)) for own in schedule.actions],
         }
 
@@ -74,11 +89,15 @@ class PipelineReport:
         facts, limit_bytes = self.facts, self.problem.memory_limit_bytes
         sizes = f"stages: {len(facts['stages'])}, devices: {facts['devices']}, micro-batches: {facts['microbatches']}"
         limit = f", of {format_bytes(limit_bytes)} allowed" if limit_bytes < float("inf") else ""
+        if any(layer.resident_bytes for layer in self.problem.layers):
+            limit = ""  # It is the devices' whole memory.
+        verdict = "" if facts["fits"] else ", which does not fit"
         return [
             ("schedule", f"{facts['schedule']}; {sizes}"),
             ("one step alone", format_seconds(facts["makespan_s"])),
             ("longest span", format_seconds(facts["span_s"])),
             ("saved bytes", f"at most {format_bytes(max(facts['peak_saved_bytes']))} on a device{limit}"),
+            ("memory", f"at most {format_bytes(max(facts['peak_bytes']))} on a device{verdict}"),
             *(("note", note) for note in facts["notes"]),
         ]
 
@@ -87,15 +106,15 @@ class PipelineReport:
         stages: list[list[str]] = [[] for _ in self.device_names]
         for stage, (names, device) in enumerate(zip(facts["stages"], facts["stage_devices"], strict=True)):
             stages[device].append(f"{stage}: {names[0]}" + f" to {names[-1]}" * (len(names) > 1))
-        rows: list[Sequence[str]] = [
-            (name, f"{busy_s / (facts['step_s'] or 1):.0%}", format_bytes(peak), _listed(own, _MOST_STAGES_SHOWN))
+        listed = [", ".join(first_and_last(own, _MOST_STAGES_SHOWN, "{} more".format)) for own in stages]
+        rows = [
+            [name, f"{busy_s / (facts['step_s'] or 1):.0%}", format_bytes(peak), own]
             for name, busy_s, peak, own in zip(
-                self.device_names, facts["busy_s"], facts["peak_saved_bytes"], stages, strict=True
+                self.device_names, facts["busy_s"], facts["peak_saved_bytes"], listed, strict=True
             )
         ]
-        if len(rows) > _MOST_DEVICES_SHOWN:
-            rows[_MOST_DEVICES_SHOWN:] = [(f"{len(rows) - _MOST_DEVICES_SHOWN} more",)]
-        return table(("device", "busy", "saved", "stages"), rows)
+        shown = first_and_last(rows, _MOST_DEVICES_SHOWN, lambda more: [f"{more} more"])
+        return table(("device", "busy", "saved", "stages"), shown)
 
     def _by_phase(self) -> Band:
         """A B is drawn as its two gradients, one after the other."""
@@ -125,7 +144,3 @@ class PipelineReport:
         if len(self.evaluation.graph.ops) <= _MOST_ACTIONS_LISTED:
             parts += ["", summary(zip(self.device_names, map(" ".join, self.facts["actions"]), strict=True))]
         return Group(*parts)
-
-
-def _listed(items: Sequence[str], most: int) -> str:
-    return ", ".join(items[:most]) + f" and {len(items) - most} more" * (len(items) > most)

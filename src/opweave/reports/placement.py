@@ -33,6 +33,7 @@ class PlacementReport:
     heft: Placement | None = None
     compared: Sequence[Placement] = ()
     unphased: Collection[int] = ()
+    notes: Sequence[str] = ()
 
     @property
     def device_names(self) -> list[str]:
@@ -75,7 +76,7 @@ class PlacementReport:
             "scheduler": placement.scheduler,
             "simulated": True,
             **origin_of(self.source),
-            "notes": notes_of(self.source) + self._unnamed_kinds(),
+            "notes": [*notes_of(self.source), *self.notes, *self._unnamed_kinds()],
             "transfers": len(transfers.producer),
             "transferred_bytes": int(transfers.size_bytes.sum()),
             "devices": {

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from msgspec import structs
 from rich.console import Console, Group, RenderableType
 
 from opweave.core.errors import OpweaveError
@@ -15,7 +16,7 @@ from opweave.core.picture import Picture
 from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.chrome_trace import encode_trace
 from opweave.formats.graph_file import encode_profile
-from opweave.formats.records import Profile
+from opweave.formats.records import FileMemory, Profile
 from opweave.machine.cores import processor
 from opweave.reports.causes import cause_rows
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, thread_figure, timeline_figure
@@ -64,6 +65,7 @@ class Report:
     accumulate: int = 1
     between_calls_s: float | None = None
     tensor_names: tuple[str, ...] = ()
+    memory: FileMemory | None = None  # Without activations, which a run's graph has.
     parallel: dict[str, Any] | None = None
     call: Run | None = None  # Under a parallel strategy: the pieces of this rank's latest call.
     planned: Picture | None = None  # Simulated, on every rank or stream.
@@ -126,6 +128,8 @@ class Report:
             step_s=self.step_s,
             tensors=list(self.tensor_names),
         )
+        if self.memory:
+            profile.memory = structs.replace(self.memory, activation_bytes=run.graph.activation_bytes)
         measured = run.costs if self.step_s else None  # Deterministic mode plans from estimates.
         write_atomically(path, encode_profile(run.graph, run.timeline, measured, profile, run.samples))
 

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from opweave.core.units import format_bytes, format_number
 from opweave.predict.curve import WORTH_ADDING, Curve
 from opweave.predict.point import Point
 from opweave.reports.figures import Band, Figure, Figures, chart, timeline_figure
@@ -14,10 +15,6 @@ from opweave.reports.origin import origin_of
 from opweave.reports.tables import plain, summary, table
 
 _BAR_WIDTH = 60
-
-
-def format_rate(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 1000 else f"{rate:.3g}"
 
 
 class ScalingReport:
@@ -40,6 +37,8 @@ class ScalingReport:
             "servers": job.servers if job.strategy.endswith("-ps") else 0,
             "accumulate": job.accumulate,
             "microbatches": job.microbatches if job.strategy == "pipeline" else None,
+            "replicas": job.replicas if job.strategy == "pipeline" else None,
+            "shard_optimizer": job.shard_optimizer and job.strategy == "all-reduce",
             "batch_size": self._batch,
             "alone_steps_per_s": curve.alone_steps_per_s,
             "stops_paying_at": curve.stops_paying_at,
@@ -60,11 +59,13 @@ class ScalingReport:
             "shares": dict(point.shares),
             "linear_steps_per_s": point.workers * self.curve.one.steps_per_s,
             "queueing_steps_per_s": point.queueing_steps_per_s,
+            "peak_bytes": round(point.peak_bytes),
+            "fits": point.fits,
             "interpolated": point.draw is None,
         }
 
     def _rate(self, steps_per_s: float | None) -> str:
-        return "-" if steps_per_s is None else format_rate(steps_per_s * (self._batch or 1))
+        return "-" if steps_per_s is None else format_number(steps_per_s * (self._batch or 1))
 
     @property
     def finding(self) -> str:
@@ -106,7 +107,9 @@ class ScalingReport:
             (low, high),
         )
         if (last := self.curve.points[-1]).draw:
-            yield timeline_figure(Band(f"simulated, {last.workers} worker{'s' * (last.workers > 1)}", last.draw()))
+            yield timeline_figure(
+                Band(f"simulated, {last.workers} worker{'s' * (last.workers > 1)}", last.draw().folded(last.paces))
+            )
 
     def __rich__(self) -> RenderableType:
         shown = [point for point in self.facts["points"] if not point["interpolated"]]
@@ -116,7 +119,7 @@ class ScalingReport:
                 self._rate(point["steps_per_s"]),
                 "-".join(map(self._rate, point["interval"])),
                 f"{point['efficiency']:.0%}",
-                self._rate(point["queueing_steps_per_s"]),
+                format_bytes(point["peak_bytes"]) + ("" if point["fits"] else ", too much"),
                 "the same" if place and point["bottleneck"] == shown[place - 1]["bottleneck"] else point["bottleneck"],
             )
             for place, point in enumerate(shown)
@@ -124,9 +127,9 @@ class ScalingReport:
         notes = [f"A worker pays if it adds {WORTH_ADDING:.0%} of what the first one gives.", *self.facts["notes"]]
         return Group(
             plain(self.finding, "bold"),
-            table(("workers", self._unit, "interval", "efficiency", "no overlap", "bottleneck"), rows),
-            "",
-            Figures(self._figures, [self._chart(shown)]),
+            table(("workers", self._unit, "interval", "efficiency", "memory", "bottleneck"), rows),
             "",
             summary(("note", note) for note in notes),
+            "",
+            Figures(self._figures, [self._chart(shown)]),
         )

@@ -1,11 +1,21 @@
 """What all reports share: text that stays text, and plain tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from rich.table import Table
 from rich.text import Text
 
 from opweave.core.text import printable
+
+Item = TypeVar("Item")
+
+
+def first_and_last(items: Sequence[Item], most: int, gap: Callable[[int], Item]) -> list[Item]:
+    """Of too many, the first ones, a stand-in for a count of others, and the last."""
+    if len(items) <= most + 1:
+        return list(items)
+    return [*items[: most - 1], gap(len(items) - most), items[-1]]
 
 
 def plain(text: str, style: str = "") -> Text:

@@ -13,6 +13,7 @@ _MARKS = {
     "update": ("U", "green"),
     "idle": (".", "bright_black"),
 }
+_TITLES = {"forward": "forward", "input_grad": "input gradient", "weight_grad": "weight gradient", "update": "update"}
 _MOST_ROWS = 16
 
 
@@ -20,7 +21,9 @@ def draw_timeline(picture: Picture, width: int = 77) -> Text:
     """Each character shows the phase that took most of its slice."""
     graph, timeline, names = picture
     used = sorted({core for lane in set(timeline.lanes) for core in lane if core < len(names)})
-    shown = range(len(names)) if len(names) <= _MOST_ROWS else used[:: -(-len(used) // _MOST_ROWS)]
+    shown = list(range(len(names)))
+    if len(names) > _MOST_ROWS:
+        shown = sorted({*used[:: -(-len(used) // _MOST_ROWS)], used[-1]})
     margin = min(max([8, *(len(names[row]) for row in shown)]), 20)
     columns = width - margin - 1
     slice_s = timeline.makespan_s / columns or 1.0
@@ -37,7 +40,7 @@ def draw_timeline(picture: Picture, width: int = 77) -> Text:
             phase = "idle" if sum(cell.values()) < slice_s / 2 else max(cell, key=cell.__getitem__)
             text.append(*_MARKS[phase])
         text.append("\n")
-    text.append(
-        f"{'':{margin}} {format_seconds(timeline.makespan_s)}: F forward, I input gradient, W weight gradient, U update"
-    )
+    phases = {op.phase for op in graph.ops}
+    key = ", ".join(f"{_MARKS[phase][0]} {title}" for phase, title in _TITLES.items() if phase in phases)
+    text.append(f"{'':{margin}} {format_seconds(timeline.makespan_s)}: {key}")
     return text

@@ -1,13 +1,17 @@
 """Gathers the facts of a report from a step or from regions."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+from torch.nn.parameter import is_lazy
+
 from opweave.capture.errors import OPTIMIZER
+from opweave.formats.records import FileMemory
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.search.trial import EAGER, Standing
@@ -80,6 +84,22 @@ def regions_report(all_regions: Sequence["Region"]) -> Report:
     one_off_s = sum(region.setup_s for region in regions) if report.eager_s else None
     report = _with_accounts(report, [region.account for region in all_regions])
     return replace(report, one_off_s=one_off_s, covers="the captured regions")
+
+
+def memory_of(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> FileMemory:
+    def size_bytes(tensors: Iterable[Any]) -> int:
+        dense = (item for item in tensors if torch.is_tensor(item) and item.layout is torch.strided)
+        return sum(tensor.nbytes for tensor in dense if not is_lazy(tensor))
+
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad and not is_lazy(parameter)]
+    states = [state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict)]
+    return FileMemory(
+        parameters=sum(parameter.numel() for parameter in trained),
+        weight_bytes=size_bytes((*model.parameters(), *model.buffers())),
+        gradient_bytes=size_bytes(trained),
+        optimizer_bytes=size_bytes(value for state in states for value in state.values()),
+        activation_bytes=0,
+    )
 
 
 def _with_accounts(report: Report, accounts: Collection[Account]) -> Report:

@@ -30,7 +30,7 @@ from opweave.step.account import Role
 from opweave.step.arguments import check_options, checked_model, checked_optimizers
 from opweave.step.ledger import Ledger
 from opweave.step.local_step import LocalStep
-from opweave.step.reporting import step_report
+from opweave.step.reporting import memory_of, step_report
 from opweave.step.updater import Updater
 
 if TYPE_CHECKING:
@@ -291,6 +291,8 @@ class TrainStep:
             *local.model.named_buffers(remove_duplicate=False),
         )
         report = replace(report, tensor_names=tuple(name for name, _ in tensors))
+        if not self._ranks:  # A rank may hold only a part.
+            report = replace(report, memory=memory_of(local.model, self._updater.optimizers))
         report = local.route.described(report)
         return self._ranks.described(report) if self._ranks else report
 

@@ -3,6 +3,7 @@
 from statistics import median
 
 from opweave.core.errors import OpweaveError
+from opweave.core.units import format_number
 from opweave.formats.limits import MAX_OPS
 from opweave.formats.records import FileOp, GraphFile, Profile, Source
 from opweave.formats.torch_trace.events import read_events
@@ -35,13 +36,14 @@ def read_torch_trace(data: bytes) -> GraphFile:
     notes = trace.notes + step_notes + add_gradient_sizes(graph)
     if moved := fold_overhang(graph):
         notes.append(
-            f"The last {sum(node.length for node in moved) / 1e6:.3g} ms of GPU work overlap the next step, "
+            f"The last {format_number(sum(node.length for node in moved) / 1e6)} ms of GPU work overlap the next step, "
             "so they come first in the graph, in place of the previous step's."
         )
     replay = max(finish_times(graph.nodes).values())
     if abs(replay - step_length) > _REPLAY_TOLERANCE * step_length:
         notes.append(
-            f"Replaying this step takes {replay / 1e6:.4g} ms, but the median step took {step_length / 1e6:.4g} ms "
+            f"Replaying this step takes {format_number(replay / 1e6, 4)} ms, "
+            f"but the median step took {format_number(step_length / 1e6, 4)} ms "
             "on the host: the steps are uneven, the host ran ahead of the GPU, or the trace lacks a dependency."
         )
     counts = {

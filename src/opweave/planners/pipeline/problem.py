@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import median
 
 from opweave.core.cluster import Link
+
+_MESSAGES_IN_FLIGHT = 4  # One in and one out, in each direction.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,3 +35,9 @@ class PipelineProblem:
 
     def speed_of(self, device: int) -> float:
         return self.speeds[device] if self.speeds else 1.0
+
+    @property
+    def unplanned_bytes(self) -> float:
+        """What a rank needs beyond its schedule's figure: messages, and a backward pass's results and operands."""
+        messages_bytes = _MESSAGES_IN_FLIGHT * median(layer.output_bytes for layer in self.layers)
+        return messages_bytes + sum(layer.saved_for_weight_bytes for layer in self.layers) / self.devices

@@ -84,9 +84,7 @@ class _Annealer:
         if self._contended:  # Dearer transfers stand in for the sharing that the estimate cannot see.
             tables = tables._replace(seconds_per_byte=tables.seconds_per_byte * (1 + self._chance.random() ** 2))
         held = start.plan.devices, start.plan.sequence
-        began = time.monotonic()
         walker = Walker(self._instance, tables, *held, self._chance.getrandbits(31))
-        self._deadline += time.monotonic() - began  # Loading the compiled walk is not part of the budget.
         began = time.monotonic()
         held_s = start.makespan_s
         unit_s = start.makespan_s / walker.path_length

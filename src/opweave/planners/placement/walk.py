@@ -21,6 +21,7 @@ from opweave.planners.placement.instance import Instance, Tables
 from opweave.planners.placement.moves import Move, draw, free_position, longest_through_s, move_some, settle
 
 _CRITICAL_SHARE = 0.8  # Of moves, those that begin on the critical path.
+_PYTHON_SLOWDOWN = 300
 _PROPOSAL_WORK = 20  # In the estimate's time for one operator.
 
 
@@ -52,9 +53,12 @@ class Walker:
     def walk(self, iterations: int, temperature_s: float) -> float:
         """An iteration is the work of one estimate. Returns the shortest makespan met; `best` has that placement."""
         by_time = _by_time(self._notes.times) if iterations else self._draft.order
-        best_s, self._cost, self.path_length = WALK.compiled(
-            self._tables, self._draft, self._move, self._notes, by_time, iterations, temperature_s
-        )
+        arguments = self._tables, self._draft, self._move, self._notes, by_time
+        if WALK.is_ready(*arguments, iterations, temperature_s):
+            best_s, self._cost, self.path_length = WALK.compiled(*arguments, iterations, temperature_s)
+        else:
+            few = math.ceil(iterations / _PYTHON_SLOWDOWN)
+            best_s, self._cost, self.path_length = _walk(*arguments, few, temperature_s)
         return best_s
 
     def reorder(self, urgency: float, allowed_s: float) -> None:

@@ -1,0 +1,150 @@
+"""What training needs in memory. `predict`, `advise`, `pipeline` and `place` all count with this.
+
+Figures are of tensors, without the framework itself or its kernels' scratch space.
+"""
+
+from dataclasses import dataclass, replace
+
+from opweave.core.graph import Graph
+from opweave.formats.assemble import Workload
+from opweave.predict.weights import BACKWARD
+
+_ADAM_COPIES = 2
+_FLOAT32_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one process that trains the whole model."""
+
+    weight_bytes: float = 0  # With frozen ones and buffers.
+    gradient_bytes: float = 0
+    optimizer_bytes: float = 0
+    activation_bytes: float = 0
+    notes: tuple[str, ...] = ()
+    listed_bytes: float = 0  # The sum of the file's `parameter_bytes`.
+
+    @property
+    def alone_bytes(self) -> float:
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.activation_bytes
+
+    @property
+    def copies(self) -> float:
+        """The bytes that stay in memory for each of the file's `parameter_bytes`."""
+        return (self.alone_bytes - self.activation_bytes) / (self.listed_bytes or 1)
+
+    def replica_bytes(self, shards: int = 0, defers: bool = False) -> float:
+        """Under data parallelism. Gradients move into buckets, and their means arrive beside those."""
+        in_flight_bytes = self.gradient_bytes / (shards or 1)
+        if defers and not shards:
+            in_flight_bytes += self.gradient_bytes
+        return self.alone_bytes - self.optimizer_bytes * (1 - 1 / (shards or 1)) + in_flight_bytes
+
+    @property
+    def worker_bytes(self) -> float:
+        """Of a parameter server's worker. It holds no optimizer state until it closes."""
+        return self.weight_bytes + max(self.gradient_bytes + self.activation_bytes, self.optimizer_bytes)
+
+    def server_bytes(self, workers: int, servers: int) -> float:
+        """It keeps the model that it began with, and a copy of its share for each worker."""
+        return self.weight_bytes + (self.optimizer_bytes + workers * self.gradient_bytes) / servers
+
+    @property
+    def start_bytes(self) -> float:
+        """Of a rank that has the whole model until it is cut, and profiles one call of it."""
+        return self.weight_bytes + self.activation_bytes
+
+
+def footprint_of(workload: Workload, bytes_per_parameter: float | None = None) -> Footprint:
+    recorded = workload.file.profile.memory
+    if recorded:
+        sizes = recorded.weight_bytes, recorded.gradient_bytes, recorded.optimizer_bytes, recorded.activation_bytes
+        footprint = Footprint(*sizes)
+    else:
+        footprint = _inferred(workload)
+    footprint = replace(footprint, listed_bytes=sum(op.parameter_bytes for op in workload.graph.ops))
+    if bytes_per_parameter is None:
+        return footprint
+    parameters = recorded.parameters if recorded else footprint.gradient_bytes / _FLOAT32_BYTES
+    own_bytes = footprint.gradient_bytes / (parameters or 1)
+    frozen_bytes = footprint.weight_bytes - footprint.gradient_bytes
+    copy_bytes = parameters * min(own_bytes, bytes_per_parameter / 2)
+    note = f"Memory counts {bytes_per_parameter:g} bytes for each of {parameters:,.0f} parameters"
+    note += "." if recorded else ", taking the file's sizes to be of float32."
+    return replace(
+        footprint,
+        weight_bytes=frozen_bytes + copy_bytes,
+        gradient_bytes=copy_bytes,
+        optimizer_bytes=parameters * bytes_per_parameter - 2 * copy_bytes,
+        notes=(note,),
+    )
+
+
+def _trained_bytes(workload: Workload) -> float:
+    listed_bytes = sum(weight.bytes for weight in workload.file.profile.weights)
+    return listed_bytes or sum(op.parameter_bytes for op in workload.graph.ops)
+
+
+def _inferred(workload: Workload) -> Footprint:
+    ops, is_own, trained_bytes = workload.graph.ops, bool(workload.file.profile.weights), _trained_bytes(workload)
+    weight_bytes = max(sum(op.parameter_bytes for op in ops), trained_bytes)
+    state_bytes = _listed_state_bytes(workload)
+    held_bytes = sum(op.memory_bytes for op in ops) - (state_bytes or 0)
+    activation_bytes = max(held_bytes - weight_bytes - (trained_bytes if is_own else 0), 0)
+    notes = []
+    if state_bytes is None:
+        state_bytes = _ADAM_COPIES * trained_bytes
+        notes.append(
+            "Memory counts each weight with its gradient and Adam's two moments; --bytes-per-parameter changes that."
+        )
+    if not activation_bytes:
+        activation_bytes = _read_by_backward_bytes(workload.graph)
+    if not activation_bytes:
+        notes.append("Memory counts no activations, since the file has none.")
+    return Footprint(weight_bytes, trained_bytes, state_bytes, activation_bytes, tuple(notes))
+
+
+def _listed_state_bytes(workload: Workload) -> float | None:
+    """The optimizer's state among the operators' `memory_bytes`, if it is there."""
+    ops = workload.graph.ops
+    if not any(op.phase == "update" for op in ops):
+        return None
+    if workload.file.profile.weights:
+        return sum(op.memory_bytes for op in ops if op.phase == "update")
+    if workload.file.source.kind.startswith("TensorFlow"):  # Its slots are variables that are not trained.
+        return sum(op.memory_bytes - op.parameter_bytes for op in ops) or None
+    return None
+
+
+def _read_by_backward_bytes(graph: Graph) -> int:
+    read = {source for op in graph.ops if op.phase in BACKWARD for source in op.inputs}
+    return sum(
+        op.output_bytes for op in map(graph.ops.__getitem__, read) if op.phase == "forward" and not op.memory_bytes
+    )
+
+
+def with_training_memory(workload: Workload, bytes_per_parameter: float | None = None) -> tuple[Graph, list[str]]:
+    """Operators also hold the gradients and optimizer state that the file leaves out. Also returns notes.
+
+    Where a graph file gives an operator's `memory_bytes`, that stays as written.
+    """
+    graph, file = workload.graph, workload.file
+    parameter_bytes = sum(op.parameter_bytes for op in graph.ops)
+    is_training = any(op.phase in BACKWARD for op in graph.ops)
+    if not parameter_bytes or not (is_training or bytes_per_parameter):
+        return graph, []
+    footprint = footprint_of(workload, bytes_per_parameter)
+    listed_bytes = parameter_bytes + (_listed_state_bytes(workload) or 0)
+    if file.profile.weights:  # Our own profiles list buffers and gradients too.
+        listed_bytes += footprint_of(workload).weight_bytes - parameter_bytes + _trained_bytes(workload)
+    missing = (footprint.alone_bytes - footprint.activation_bytes - listed_bytes) / parameter_bytes
+    is_by_hand = file.source.kind == "graph file"
+    ops = tuple(
+        op
+        if missing <= 0 or not op.parameter_bytes or (is_by_hand and record.memory_bytes is not None)
+        else replace(op, memory_bytes=op.memory_bytes + round(missing * op.parameter_bytes))
+        for op, record in zip(graph.ops, file.ops, strict=True)
+    )
+    if ops == graph.ops:
+        return graph, []
+    return Graph(ops), [note for note in footprint.notes if "activations" not in note]

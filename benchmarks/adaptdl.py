@@ -58,7 +58,10 @@ def main() -> None:
     runs, groups = read_runs(parser.parse_args().data / "adaptdl" / "steps.csv"), {}
     for model in _TENSORS:
         costs = fit_calibration([run for run in runs if run.model != model]).calibration
-        print(f"Without {model}, the link is {format_bytes_per_s(costs.bandwidth_bytes_per_s)}: {costs}", flush=True)
+        print(
+            f"Without {model}, the link is {format_bytes_per_s(costs.bandwidth_bytes_per_s)}. {costs.notes[0]}",
+            flush=True,
+        )
         groups[model] = outcomes_of([run for run in runs if run.model == model], costs)
     print_accuracy(groups | {"all": [outcome for outcomes in groups.values() for outcome in outcomes]})
 

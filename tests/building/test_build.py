@@ -55,9 +55,8 @@ def assert_kernels_are_right(**variables):
 
 @pytest.mark.timeout(420)
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
-@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
-def test_the_kernels_are_right_with_narrower_vectors(flag):
-    assert_kernels_are_right(CXX=f"g++ {flag}")
+def test_the_kernels_are_right_with_the_narrowest_vectors():
+    assert_kernels_are_right(CXX="g++ -mno-avx")
 
 
 @pytest.mark.timeout(420)
@@ -67,12 +66,14 @@ def test_the_kernels_are_right_under_clang():
 
 
 @pytest.mark.timeout(420)
-def test_the_kernels_stay_within_their_memory():
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
+def test_the_kernels_stay_within_their_memory_with_avx2():
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    assert_kernels_are_right(CXX="g++ -fsanitize=address", LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+    compiler = "g++ -mno-avx512f -fsanitize=address"
+    assert_kernels_are_right(CXX=compiler, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
 
 
 def copy_of(cache, folder):

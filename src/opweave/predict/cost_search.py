@@ -62,6 +62,10 @@ class CostSearch:
         self._ties = np.array([cost.tie for cost in self.costs])
         self._slow_link = np.array([cost.slow_link for cost in self.costs])
         self._slow_hosts = np.array([cost.slow_hosts for cost in self.costs])
+        # An all-reduce waits for its link and its stragglers, unless the runs show otherwise. A server's may as well be its own.
+        self._is_shrunk = np.array(
+            [not (replay.in_ring.all() and cost in (LINK, PAIR, STRAGGLING)) for cost in self.costs]
+        )
         self._plausible = np.array([cost.plausible for cost in self.costs]).T
 
     def calibration(self, shares: Floats) -> Calibration:
@@ -157,7 +161,7 @@ class CostSearch:
     def _prior(self, shares: Floats) -> Floats:
         values = np.maximum(shares * self.scale, 1e-30)
         implausible = np.log(values / np.clip(values, *self._plausible))
-        return self._shrinkage * np.append(shares, _PRIOR_SHARE * implausible)
+        return self._shrinkage * np.append(np.where(self._is_shrunk, shares, 0), _PRIOR_SHARE * implausible)
 
     def _with_prior(self, errors: Errors) -> Errors:
         return lambda shares: np.append(errors(shares), self._prior(shares))

@@ -60,7 +60,8 @@ def fit_calibration(runs: Sequence[PastRun]) -> Fit:
         low, high = search.span(shares, number)
         if low[number] <= shares[number] / 2 or high[number] >= 2 * shares[number]:
             undetermined.append(cost.field)
-            remedy = proposals.deciding(search.calibration(low), search.calibration(high))
+            only_this = np.where(np.arange(len(low)) == number, high, low)
+            remedy = proposals.deciding(*map(search.calibration, (low, high, only_this)))
             notes.append(f"{_doubt(search, number, low[number], high[number])} {remedy}")
     beyond_computing = search.beyond_computing(shares)
     if beyond_computing.max() < _UNSATURATED:
@@ -112,9 +113,9 @@ class _Proposals:
         ]
         self._replay = PastRunPredictor(self._runs)
 
-    def deciding(self, one: Calibration, other: Calibration) -> str:
-        """Names the smallest run on which two fits clearly disagree."""
-        gaps = np.abs(np.log(self._replay.rough(one) / self._replay.rough(other)))
+    def deciding(self, fit: Calibration, *rivals: Calibration) -> str:
+        """Names the smallest run on which a fit clearly disagrees with all its rivals."""
+        gaps = np.min([np.abs(np.log(self._replay.rough(fit) / self._replay.rough(rival))) for rival in rivals], axis=0)
         if gaps.max() < _TELLING:
             return f"It matters little to these models on up to {_PROPOSED_WORKERS[-1]} workers."
         run = self._runs[int(np.argmax(gaps >= max(_TELLING, gaps.max() / 2)))]

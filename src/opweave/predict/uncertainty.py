@@ -1,7 +1,7 @@
 """Widens a simulation's interval by what the simulation cannot see.
 
 Three errors are taken as independent and log-normal: the spread of the simulated runs; that of the computing time;
-and that of communication, in proportion to its share of the step.
+and that of communication, in proportion to how busy the links are, since what should be hidden may not be.
 """
 
 import math
@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opweave.predict.point import Point
+from opweave.predict.point import SERVER_LINK, WORKER_LINKS, Point
 from opweave.predict.site import Site
 from opweave.predict.step import WorkerStep
 
@@ -28,6 +28,7 @@ def with_errors(point: Point, step: WorkerStep, site: Site) -> Point:
     measured = site.costs.error
     network_error = _UNCALIBRATED_ERROR if measured is None else math.hypot(_NETWORK_MODEL_ERROR, measured)
     share = point.share_beyond_computing
-    unseen = _NINE_TENTHS * math.hypot((1 - share) * computing_error, share * network_error)
+    busy = max(share, point.shares.get(WORKER_LINKS, 0.0), point.shares.get(SERVER_LINK, 0.0))
+    unseen = _NINE_TENTHS * math.hypot((1 - share) * computing_error, busy * network_error)
     low, high = np.hypot(np.log(np.array(point.interval) / point.steps_per_s), unseen).tolist()
     return replace(point, interval=(point.steps_per_s / math.exp(low), point.steps_per_s * math.exp(high)))

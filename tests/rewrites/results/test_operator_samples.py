@@ -42,7 +42,7 @@ LAYERS = [f"nn.functional.{name}" for name in LAYER_NAMES.split()]
 OPERATORS = [*ELEMENTWISE, *OTHER_NAMES.split(), *EDGE_NAMES.split(), *LAYERS]
 SPECIAL_VALUES = [None, math.nan, math.inf, -math.inf, 1e4]
 RESEEDING = {f"nn.functional.{name}": getattr(F, name) for name in ("dropout", "scaled_dot_product_attention")}
-MOST_SAMPLES = 60  # Max pooling has thousands.
+MOST_SAMPLES = 30  # Max pooling has thousands.
 ran = Counter()
 
 

@@ -74,7 +74,7 @@ class Collectives:
     def _start_all_to_all(
         self, arriving: torch.Tensor, leaving: torch.Tensor, got: list[int], sent: list[int]
     ) -> list[Work]:
-        """Gloo's own sends first, so that its request for the other's part waits, and a link works one way at a time."""
+        """Gloo's own sends first, so its request for the other part waits, and a link works one way at a time."""
         peers = self.peers
         with peers.communicating():
             if not arriving.is_cpu:

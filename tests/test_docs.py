@@ -30,7 +30,7 @@ def test_the_prediction_guides_commands_run(opweave, monkeypatch, tmp_path):
     shutil.copy(ROOT / "tests/samples/cluster-v1.toml", "cluster.toml")
     shutil.copy(ROOT / "tests/samples/calibration-v1.json", "network.json")
     predicted, advised = (opweave(*command) for command in commands("docs/prediction.md"))
-    assert "16" in predicted and "opweave.TrainStep(" in advised
+    assert "16" in predicted and "DistributedDataParallel" in advised  # The cluster is of GPUs.
 
 
 def test_the_tuning_guides_command_runs(opweave, monkeypatch, tmp_path):

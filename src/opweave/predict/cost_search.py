@@ -62,10 +62,9 @@ class CostSearch:
         self._ties = np.array([cost.tie for cost in self.costs])
         self._slow_link = np.array([cost.slow_link for cost in self.costs])
         self._slow_hosts = np.array([cost.slow_hosts for cost in self.costs])
-        # An all-reduce waits for its link and its stragglers, unless the runs show otherwise. A server's may as well be its own.
-        self._is_shrunk = np.array(
-            [not (replay.in_ring.all() and cost in (LINK, PAIR, STRAGGLING)) for cost in self.costs]
-        )
+        # An all-reduce waits for its link and its stragglers. A server's time may as well be its own.
+        expected = (LINK, PAIR, STRAGGLING) if replay.in_ring.all() else ()
+        self._is_shrunk = np.array([cost not in expected for cost in self.costs])
         self._plausible = np.array([cost.plausible for cost in self.costs]).T
 
     def calibration(self, shares: Floats) -> Calibration:

@@ -34,10 +34,7 @@ OPWEAVE_INLINE Vec exp_of_negative(Vec x) {
   return vanishes ? Vec{} : rest * scale + scale;
 }
 
-OPWEAVE_INLINE Vec sigmoid(Vec x) {
-  const Vec small = exp_of_negative(-magnitude(x));
-  return (x < 0 ? small : splat(1)) / (1 + small);
-}
+OPWEAVE_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 
 OPWEAVE_INLINE Vec tanh(Vec x) {
   Ints power;

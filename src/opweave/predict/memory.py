@@ -42,8 +42,8 @@ class Footprint:
 
     @property
     def worker_bytes(self) -> float:
-        """Of a parameter server's worker. It holds no optimizer state until it closes."""
-        return self.weight_bytes + max(self.gradient_bytes + self.activation_bytes, self.optimizer_bytes)
+        """Of a parameter server's worker. When it closes, the final weights and optimizer state arrive."""
+        return self.weight_bytes + self.gradient_bytes + max(self.activation_bytes, self.optimizer_bytes)
 
     def server_bytes(self, workers: int, servers: int) -> float:
         """It keeps the model that it began with, and a copy of its share for each worker."""

@@ -122,7 +122,7 @@ class Serving(Member):
             self._lost = sorted(server.lost)
         try:
             for channel in self.other_servers:
-                channel.send(states[0])
+                channel.send(states[0], in_place=True)
             states += [channel.receive() for channel in self.other_servers]
             for state in states:
                 if isinstance(state, Stop):

@@ -93,8 +93,8 @@ class Server:
 
     def _state(self) -> State:
         with self._lock:
-            final = self._closed and self._all_left()
-            return State(self._shard.export(), self._closed[min(self._closed)] if final else {})
+            is_final = bool(self._closed) and self._all_left()
+            return State(self._shard.export(is_final), self._closed[min(self._closed)] if is_final else {})
 
     def _attend(self, channel: Channel) -> None:
         reason = None
@@ -145,14 +145,14 @@ class Server:
                     channel.finish_sending()
                     self._turns.note_finished(pulled_bytes)
                 case Fetch():
-                    channel.send(self._state())
+                    channel.send(self._state(), in_place=True)
                     channel.finish_sending()
                 case Close(buffers):
                     with self._lock:
                         self._closed[channel.rank] = buffers
                         self._lock.notify_all()
                     self._wait(channel, self._all_left, needs_all=False)
-                    channel.send(self._state())
+                    channel.send(self._state(), in_place=True)
                     channel.receive()  # Hanging up first could cut the state short.
                     return
                 case Stop(reason):

@@ -54,12 +54,16 @@ class Shard:
                     self._scheduled.add((number, key))
                     self._groups[number][key] = value
 
-    def export(self) -> dict[int, tuple[torch.Tensor, dict[str, Any]]]:
-        owners = {number: self.layout.owners[self.layout.parts[number].weight] for number in self.tensors}
-        return {
-            number: (self.weights[number].clone(), copy.deepcopy(owners[number].state.get(tensor, {})))
-            for number, tensor in self.tensors.items()
-        }
+    def export(self, is_final: bool) -> dict[int, tuple[torch.Tensor, dict[str, Any]]]:
+        """Copies, unless no update will follow."""
+        parts = {}
+        for number, tensor in self.tensors.items():
+            weights = self.weights[number]
+            state = self.layout.owners[self.layout.parts[number].weight].state.get(tensor, {})
+            if not is_final or weights.untyped_storage().nbytes() > weights.nbytes:  # Pickle takes a whole storage.
+                weights = weights.clone()
+            parts[number] = weights, state if is_final else copy.deepcopy(state)
+        return parts
 
     def give_back(self) -> None:
         for group, members in zip(self._groups, self._members, strict=True):

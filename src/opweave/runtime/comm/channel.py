@@ -1,8 +1,9 @@
 """A connection between two ranks that can fail without harming any other."""
 
 import contextlib
+import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +23,35 @@ class ChannelDownError(Exception):
         self.rank, self.stalled = rank, stalled
 
 
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, leaves_tensors_out: bool) -> None:
+        super().__init__(stream)
+        self._leaves_tensors_out = leaves_tensors_out
+        self.apart: list[torch.Tensor] = []
+
+    def persistent_id(self, value: Any) -> tuple[torch.Size, torch.dtype] | None:
+        is_plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.requires_grad
+        if not (self._leaves_tensors_out and is_plain and value.is_contiguous() and value.nbytes > _FRAME_BYTES):
+            return None
+        self.apart.append(value)
+        return value.shape, value.dtype
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, fill: Callable[[torch.Tensor], None]) -> None:
+        super().__init__(stream)
+        self._fill = fill
+
+    def persistent_load(self, description: tuple[torch.Size, torch.dtype]) -> torch.Tensor:
+        tensor = torch.empty(description[0], dtype=description[1], device="cpu")
+        self._fill(_bytes_of(tensor))
+        return tensor
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
 class Channel:
     """Gloo sends nothing until the other end asks for it, so a receive for the next message is always waiting."""
 
@@ -31,14 +61,19 @@ class Channel:
         self._awaited: Work | None = None
         self._listen()
 
-    def send(self, message: object) -> None:
-        body = pickle.dumps(message)
+    def send(self, message: object, in_place: bool = False) -> None:
+        """With `in_place`, large tensors leave from where they are, and must not change until `finish_sending`."""
+        stream = io.BytesIO()
+        pickler = _Pickler(stream, in_place)
+        pickler.dump(message)
+        body = stream.getvalue()
         data = bytearray(len(body).to_bytes(_LENGTH_BYTES, "little") + body).ljust(_FRAME_BYTES)
         whole = torch.frombuffer(data, dtype=torch.uint8)
         with self._guarded():
             self._sends.append(self._group.send([whole[:_FRAME_BYTES]], self._other, _FRAME_TAG))
             if len(data) > _FRAME_BYTES:
                 self._sends.append(self._group.send([whole[_FRAME_BYTES:]], self._other, _REST_TAG))
+            self._sends += [self._group.send([_bytes_of(tensor)], self._other, _REST_TAG) for tensor in pickler.apart]
 
     def receive(self) -> Any:
         awaited, self._awaited = self._awaited, None
@@ -49,10 +84,13 @@ class Channel:
         self._listen()
         if (missing := int.from_bytes(data[:_LENGTH_BYTES], "little") + _LENGTH_BYTES - _FRAME_BYTES) > 0:
             rest = bytearray(missing)
-            with self._guarded():
-                self._group.recv([torch.frombuffer(rest, dtype=torch.uint8)], self._other, _REST_TAG).wait()
+            self._fill(torch.frombuffer(rest, dtype=torch.uint8))
             data = data + rest
-        return pickle.loads(memoryview(data)[_LENGTH_BYTES:])
+        return _Unpickler(io.BytesIO(memoryview(data)[_LENGTH_BYTES:]), self._fill).load()
+
+    def _fill(self, target: torch.Tensor) -> None:
+        with self._guarded():
+            self._group.recv([target], self._other, _REST_TAG).wait()
 
     def send_tensor(self, flat: torch.Tensor, number: int) -> None:
         with self._guarded():

@@ -19,6 +19,7 @@ from twins import FLOAT64
 import opweave
 from opweave import ParameterServer
 from opweave.demo.model import LanguageModel, manual_text, next_character_loss, sample_batch
+from opweave.runtime.comm.channel import Channel
 
 CALLS = 45  # Enough to settle, and so to overlap.
 
@@ -221,3 +222,22 @@ def misuse(rank):
 
 def test_misuse_is_refused():
     succeed(2, misuse)
+
+
+def pass_a_state(rank):
+    torch.distributed.init_process_group("gloo")
+    channel = Channel(torch.distributed.new_group([0, 1]), 1 - rank)
+    image = torch.randn(4, 8, 8, 8)
+    state = [image, image.bfloat16(), image.to(memory_format=torch.channels_last), image[1:3], torch.ones(2), "text"]
+    if rank == 0:
+        channel.send(state, in_place=True)
+        channel.finish_sending()
+        return channel.receive()
+    arrived = channel.receive()
+    torch.testing.assert_close(arrived[:-1], state[:-1], rtol=0, atol=0, check_stride=True)
+    channel.say_last_words(arrived[-1])
+    return None
+
+
+def test_tensors_that_are_sent_in_place_arrive_whole():
+    assert succeed(2, pass_a_state) == ["text", None]

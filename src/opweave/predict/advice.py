@@ -184,7 +184,7 @@ def _worker_bytes(job: Job, step: WorkerStep, workers: int) -> float:
     if job.strategy == "all-reduce":
         return footprint.replica_bytes(workers if job.shard_optimizer else 0, job.defer_updates)
     if job.strategy == SINGLE:
-        return footprint.alone_bytes
+        return footprint.single_bytes
     return footprint.worker_bytes if job.strategy.endswith("-ps") else 0
 
 
@@ -205,7 +205,7 @@ def _alone(step: WorkerStep, site: Site, job: Job) -> Point:
     rate, times_s = 1 / (computing_s + step.loading_s), np.cumsum([0.0, step.loading_s, computing_s])
     drawn = picture(["load", "step"], ["worker 0"] * 2, times_s[:2], times_s[1:], np.arange(2))
     shares = {COMPUTE: computing_s * rate, LOADING: step.loading_s * rate}
-    return Point(1, rate, (rate, rate), job.accumulate, shares, None, lambda: drawn, [step.footprint.alone_bytes])
+    return Point(1, rate, (rate, rate), job.accumulate, shares, None, lambda: drawn, [step.footprint.single_bytes])
 
 
 def _part_of(cluster: Cluster, numbers: list[int]) -> Cluster:

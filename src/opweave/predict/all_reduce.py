@@ -73,7 +73,7 @@ class AllReduceModel:
             shares,
             batches / float(sum(parts_s.values())),
             ring.draw,
-            memory_bytes=[memory_bytes or step.footprint.alone_bytes] * workers,
+            memory_bytes=[memory_bytes or step.footprint.single_bytes] * workers,
             paces=slowdown.tolist(),
         )
 

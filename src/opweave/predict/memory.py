@@ -22,11 +22,21 @@ class Footprint:
     optimizer_bytes: float = 0
     activation_bytes: float = 0
     notes: tuple[str, ...] = ()
+    races_eager: bool = False  # As a TrainStep does at its start.
     listed_bytes: float = 0  # The sum of the file's `parameter_bytes`.
 
     @property
     def alone_bytes(self) -> float:
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.activation_bytes
+
+    @property
+    def racing_bytes(self) -> float:
+        """An eager step makes its gradients and activations while the last scheduled step's gradients are held."""
+        return self.gradient_bytes + self.activation_bytes if self.races_eager else 0.0
+
+    @property
+    def single_bytes(self) -> float:
+        return self.alone_bytes + self.racing_bytes
 
     @property
     def copies(self) -> float:
@@ -36,14 +46,18 @@ class Footprint:
     def replica_bytes(self, shards: int = 0, defers: bool = False) -> float:
         """Under data parallelism. Gradients move into buckets, and their means arrive beside those."""
         in_flight_bytes = self.gradient_bytes / (shards or 1)
-        if defers and not shards:
-            in_flight_bytes += self.gradient_bytes
-        return self.alone_bytes - self.optimizer_bytes * (1 - 1 / (shards or 1)) + in_flight_bytes
+        if defers or shards:  # The last step's means, or the share of the weights that is sent on.
+            in_flight_bytes *= 2
+        return self.single_bytes - self.optimizer_bytes * (1 - 1 / (shards or 1)) + in_flight_bytes
 
     @property
     def worker_bytes(self) -> float:
         """Of a parameter server's worker. When it closes, the final weights and optimizer state arrive."""
-        return self.weight_bytes + self.gradient_bytes + max(self.activation_bytes, self.optimizer_bytes)
+        return (
+            self.weight_bytes
+            + self.gradient_bytes
+            + max(self.activation_bytes + self.racing_bytes, self.optimizer_bytes)
+        )
 
     def server_bytes(self, workers: int, servers: int) -> float:
         """It keeps the model that it began with, and a copy of its share for each worker."""
@@ -59,7 +73,7 @@ def footprint_of(workload: Workload, bytes_per_parameter: float | None = None) -
     recorded = workload.file.profile.memory
     if recorded:
         sizes = recorded.weight_bytes, recorded.gradient_bytes, recorded.optimizer_bytes, recorded.activation_bytes
-        footprint = Footprint(*sizes)
+        footprint = Footprint(*sizes, races_eager=True)
     else:
         footprint = _inferred(workload)
     footprint = replace(footprint, listed_bytes=sum(op.parameter_bytes for op in workload.graph.ops))

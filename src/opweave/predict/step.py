@@ -146,7 +146,8 @@ class WorkerStep:
         is_forward = np.array([op.phase == "forward" for op in self.graph.ops])
         forward_s, backward_s = (self.samples_s[:, part].sum() for part in (is_forward, ~is_forward))
         factors = np.where(is_forward, 1, 1 + (1 - share) * forward_s / (backward_s or 1))
-        return replace(self, samples_s=self.samples_s * factors, kept=share, footprint=self._with_activations(share))
+        footprint = replace(self._with_activations(share), races_eager=False)  # Eager would pass the limit.
+        return replace(self, samples_s=self.samples_s * factors, kept=share, footprint=footprint)
 
     def _with_activations(self, ratio: float) -> Footprint:
         return replace(self.footprint, activation_bytes=self.footprint.activation_bytes * ratio)

@@ -1,6 +1,8 @@
 import importlib.util
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,14 +14,16 @@ from opweave.runtime.cpu.build import executor_problem
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# CI names a folder for all its runs of pytest. A run with another compiler keeps its executor to itself.
+BUILT_EXECUTOR = None if "CXX" in os.environ else os.environ.get("TEST_EXECUTOR_FOLDER")
 
 
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory, worker_id):
     """A cache that starts empty. Workers that run side by side share the executor, so it is built once."""
     folder = tmp_path_factory.mktemp("cache")
-    if worker_id != "master":
-        shared = tmp_path_factory.getbasetemp().parent / "executor"
+    if BUILT_EXECUTOR or worker_id != "master":
+        shared = Path(BUILT_EXECUTOR or tmp_path_factory.getbasetemp().parent / "executor")
         shared.mkdir(exist_ok=True)
         (folder / "executor").symlink_to(shared)
     with pytest.MonkeyPatch.context() as patch:

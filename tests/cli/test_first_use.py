@@ -7,13 +7,12 @@ import numpy as np
 
 from opweave.core import compiled
 from opweave.core.compiled import HotLoop, compiling_aside
-from opweave.planners.placement import walk
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
 
 def test_a_search_does_not_wait_for_the_compiler(opweave, monkeypatch):
-    monkeypatch.setattr(walk.WALK, "is_ready", lambda *_: False)
+    monkeypatch.setattr(HotLoop, "is_ready", lambda *_: False)
     monkeypatch.setattr(HotLoop, "compiled", property(lambda _: None))
     flags = "--cluster", SAMPLES / "cluster-v1.toml", "--budget", "0.3s", "--json"
     facts = json.loads(opweave("place", SAMPLES / "graph-v1.json", *flags))

@@ -160,7 +160,8 @@ class CostSearch:
     def _prior(self, shares: Floats) -> Floats:
         values = np.maximum(shares * self.scale, 1e-30)
         implausible = np.log(values / np.clip(values, *self._plausible))
-        return self._shrinkage * np.append(np.where(self._is_shrunk, shares, 0), _PRIOR_SHARE * implausible)
+        penalties: Floats = np.append(np.where(self._is_shrunk, shares, 0), _PRIOR_SHARE * implausible)
+        return self._shrinkage * penalties
 
     def _with_prior(self, errors: Errors) -> Errors:
         return lambda shares: np.append(errors(shares), self._prior(shares))

@@ -222,7 +222,7 @@ def test_the_scaling_chart(page_of, strategy):
     assert TRANSFER in colours(figure(page, "Timeline"))
     if strategy == "all-reduce":
         rows = [row["name"] for row in data(page, "Timeline")["bands"][0]["rows"]]
-        assert rows == [*(f"worker {worker}" for worker in range(4)), "links"]
+        assert rows == ["worker 0 (x4)", "links"]
 
 
 def test_pipeline_advice_and_comparison(page_of, tmp_path):

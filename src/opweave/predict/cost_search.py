@@ -2,7 +2,7 @@
 
 A closed form is solved from a slow link and from slow hosts, corrected run by run to agree with the simulator, and
 solved again. For parameter servers, Gauss-Newton steps then follow the simulator's own slopes. Noisy runs shrink all
-costs alike, so that what they cannot tell apart is shared out, and push back those that real hardware seldom has.
+costs alike, so that what they cannot tell apart is shared out; all-reduces are also kept from implausible costs.
 Exact ties go to the link. A run is simulated about 13 times. The search is local.
 """
 
@@ -65,7 +65,8 @@ class CostSearch:
         # An all-reduce waits for its link and its stragglers. A server's time may as well be its own.
         expected = (LINK, PAIR, STRAGGLING) if replay.in_ring.all() else ()
         self._is_shrunk = np.array([cost not in expected for cost in self.costs])
-        self._plausible = np.array([cost.plausible for cost in self.costs]).T
+        # A server that parses its messages, as gRPC's do, may be slower than any network and any collective.
+        self._plausible = np.array([cost.plausible if expected else (0, np.inf) for cost in self.costs]).T
 
     def calibration(self, shares: Floats) -> Calibration:
         values = zip(self.costs, (shares * self.scale).tolist(), strict=True)

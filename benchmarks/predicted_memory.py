@@ -1,6 +1,7 @@
 """Predicted against measured peak memory, for each strategy, on ranks of this machine.
 
 The measured figure is the fullest rank's peak resident size while it trains, above what it had after a tiny step.
+Memory that ranks share is resident in each of them, and counts only for its owner.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from cluster_models import dense
+from cluster_models import convolutional, dense
 from cluster_runs import command
 from models import Workload
 from testbed import Testbed
@@ -20,8 +21,12 @@ from two_ranks import shared_cache
 
 import opweave
 
-_WIDTH, _BATCH, _MICROBATCHES, _MOST_CALLS = 1536, 256, 4, 70
+_MICROBATCHES, _MOST_CALLS = 4, 70
 _MIB = 2**20
+MODELS = {  # From the number of micro-batches. The first is mostly weights, and the second mostly activations.
+    "dense": lambda microbatches: dense(256 * microbatches, 1536),
+    "convolutional": lambda microbatches: convolutional(256 * microbatches),
+}
 CASES = {  # Ranks, the strategy, and the flags that predict it.
     "single": (1, None, "all-reduce --workers 1"),
     "all-reduce": (2, opweave.DataParallel(), "all-reduce --workers 2"),
@@ -42,13 +47,13 @@ def _step_of(workload: Workload, strategy: object = None) -> opweave.TrainStep:
     return opweave.TrainStep(workload.model, optimizer, workload.loss_fn, parallel=strategy, strict=True)
 
 
-def train(name: str, folder: Path) -> None:
+def train(model: str, name: str, folder: Path) -> None:
     with _step_of(tiny := dense(8, 16)) as step:
         while not step.settled:
             step(*tiny.make_batch())
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
     before_bytes = _status_bytes("VmRSS")
-    workload = dense(_BATCH * (_MICROBATCHES if name == "pipeline" else 1), _WIDTH)
+    workload = MODELS[model](_MICROBATCHES if name == "pipeline" else 1)
     with _step_of(workload, CASES[name][1]) as step:
         if step.is_server:
             step.serve()
@@ -58,26 +63,34 @@ def train(name: str, folder: Path) -> None:
                 step(*workload.make_batch())
                 if step.settled:
                     break
-        (folder / f"{name}-{os.environ['RANK']}.txt").write_text(str(_status_bytes("VmHWM") - before_bytes))
+        others_bytes = _status_bytes("RssShmem") * (1 - 1 / CASES[name][0])
+        peak_bytes = _status_bytes("VmHWM") - others_bytes - before_bytes
+        (folder / f"{name}-{os.environ['RANK']}.txt").write_text(str(peak_bytes))
         if name == "single":
             step.save_profile(folder / "profile.json")
 
 
+def row_of(model: str, name: str, folder: str) -> str:
+    ranks, _, flags = CASES[name]
+    with Testbed(ranks) as testbed:
+        testbed.run([sys.executable, __file__, "--as-rank", model, name, folder])
+    peaks = [json.loads(Path(folder, f"{name}-{rank}.txt").read_text()) / _MIB for rank in range(ranks)]
+    (point,) = command("predict", Path(folder, "profile.json"), "--strategy", *flags.split())["points"]
+    predicted, listed = point["peak_bytes"] / _MIB, ", ".join(f"{peak:.0f}" for peak in peaks)
+    return f"| {model} | {name} | {listed} | {predicted:.0f} | {predicted / max(peaks) - 1:+.0%} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    names = dict.fromkeys(["single", *parser.parse_args().cases])
-    print("| strategy | measured MiB, by rank | predicted | error |\n|---|---:|---:|---:|")
+    options = parser.parse_args()
+    print("| model | strategy | measured MiB, by rank | predicted | error |\n|---|---|---:|---:|---:|")
     with shared_cache(), tempfile.TemporaryDirectory() as folder:
-        for name in names:
-            ranks, _, flags = CASES[name]
-            with Testbed(ranks) as testbed:
-                testbed.run([sys.executable, __file__, "--as-rank", name, folder])
-            peaks = [json.loads(Path(folder, f"{name}-{rank}.txt").read_text()) / _MIB for rank in range(ranks)]
-            (point,) = command("predict", Path(folder, "profile.json"), "--strategy", *flags.split())["points"]
-            predicted, listed = point["peak_bytes"] / _MIB, ", ".join(f"{peak:.0f}" for peak in peaks)
-            print(f"| {name} | {listed} | {predicted:.0f} | {predicted / max(peaks) - 1:+.0%} |", flush=True)
+        for model in options.models:
+            for name in dict.fromkeys(["single", *options.cases]):
+                print(row_of(model, name, folder), flush=True)
 
 
 if __name__ == "__main__":
-    train(sys.argv[2], Path(sys.argv[3])) if sys.argv[1:2] == ["--as-rank"] else main()
+    train(*sys.argv[2:4], Path(sys.argv[4])) if sys.argv[1:2] == ["--as-rank"] else main()

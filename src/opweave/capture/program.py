@@ -95,12 +95,14 @@ class Instruction:
                 yield from (item for item in arg if type(item) is Ref)
 
     def args_with(self, change: Callable[[Ref], Ref]) -> tuple[Any, ...]:
-        def changed(arg: Any) -> Any:
-            if type(arg) is list:
-                return [changed(item) for item in arg]
-            return change(arg) if type(arg) is Ref else arg
+        return tuple(_changed(arg, change) for arg in self.args)
 
-        return tuple(changed(arg) for arg in self.args)
+
+def _changed(arg: Any, change: Callable[[Ref], Ref]) -> Any:
+    """No closure: one that calls itself would keep `change`, and the tensors that it sees, until a collection."""
+    if type(arg) is list:
+        return [_changed(item, change) for item in arg]
+    return change(arg) if type(arg) is Ref else arg
 
 
 @dataclass

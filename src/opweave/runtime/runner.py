@@ -27,6 +27,10 @@ class Runner(ABC):
     def winner(self) -> Trial | None:
         """None until it has settled."""
 
+    def begin_call(self) -> Trial:
+        """`trial`, for the call that is about to run."""
+        return self.trial
+
     @abstractmethod
     def run(self, trial: Trial, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]: ...
 

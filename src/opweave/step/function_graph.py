@@ -80,7 +80,7 @@ class FunctionGraph(CapturedGraph):
             runner = ready or entry.checked_runner(None, inputs, partial(self._prepare, capture))
         except DryRunError:  # Eager raises the real error, and the next call tries again.
             return self.traced.run(args)
-        self.runner, trial, began = runner, runner.trial, time.perf_counter()
+        self.runner, trial, began = runner, runner.begin_call(), time.perf_counter()
         self.scheduled_ops = 0 if runner.winner is EAGER else runner.size
         self.is_steady = trial is runner.winner and (ready is not None or entry.is_derived)
         if trial is EAGER:

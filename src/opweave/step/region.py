@@ -124,7 +124,7 @@ class Region(CapturedGraph):
             runner = ready or entry.checked_runner(None, tensors, partial(self._prepare, capture))
         except DryRunError:  # Eager raises the real error, and the next call tries again.
             return self._run_eagerly(args)
-        self.runner, trial = runner, runner.trial
+        self.runner, trial = runner, runner.begin_call()
         self.is_steady = trial is runner.winner and (ready is not None or entry.is_derived)
         if runner.winner is EAGER and self._can_skip_timing(runner):
             runner.finished(EAGER, self._eager_s)

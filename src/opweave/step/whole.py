@@ -113,7 +113,7 @@ class WholeGraph(ABC):
         try:
             if (runner := self._runner_for(entry, bound, inputs, args, order)) is None:
                 return self._run_traced(args, order, Mode.PLAIN)
-            if (trial := runner.trial) is EAGER:
+            if (trial := runner.begin_call()) is EAGER:
                 order.catch_up()
                 return self.traced.run(args), StepOutcome.of_eager_trial(runner)
             shield.hold()

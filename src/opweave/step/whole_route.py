@@ -91,7 +91,7 @@ class WholeRoute(Route):
 
     def _runner_wanting_eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runner | None:
         runner = self._wants_eager.get(batch_shapes(args, kwargs))
-        if runner is None or runner.trial is not EAGER:
+        if runner is None or runner.begin_call() is not EAGER:
             return None
         self._eager_calls += 1
         return None if runner.winner is EAGER and self._eager_calls % _RECHECK_EVERY == 0 else runner

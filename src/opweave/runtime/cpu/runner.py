@@ -76,6 +76,7 @@ class CpuRunner(Runner):
         self._work_ratio = 1.0 if self._is_tuned_shape else self.tuner.request.estimate_s / self.request.estimate_s
         peak_bytes = graphs[0].ordinary_peak_bytes
         self._pools_fit_together = peak_bytes <= min(_SMALL_POOL_BYTES, (settings.memory_limit_bytes or np.inf) / 2)
+        self._was_eager = self._is_tuned_shape  # Its recording was.
         self._parts: dict[int, Sequence[Program]] = {}
         self._loaded_programs: dict[int, list[LoadedProgram]] = {}
         self._loaded: dict[Trial, _LoadedTrial] = {}
@@ -99,6 +100,14 @@ class CpuRunner(Runner):
 
     def standing(self) -> Standing | None:
         return self.tuner.standing()
+
+    def begin_call(self) -> Trial:
+        """Room is made now, and not after the last call, since that call's gradients were still held then."""
+        trial = self.tuner.trial
+        if (is_eager := trial is EAGER) != self._was_eager:
+            self._was_eager = is_eager
+            self.make_room(for_eager=is_eager)
+        return trial
 
     def run(self, trial: Trial, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
         return self.load(trial)[0].run(inputs, interruptible)
@@ -133,8 +142,6 @@ class CpuRunner(Runner):
             return
         growth = self._growth(*self._lengths.values) if self._lengths else 1.0
         tuner.observe(trial, Observation(step_s * self._work_ratio / growth, self._timeline_as_tuned))
-        if (tuner.trial is EAGER) != (trial is EAGER):
-            self.make_room(for_eager=tuner.trial is EAGER)
 
     def make_room(self, for_eager: bool) -> None:
         """Eager steps and the executor keep separate pools of memory."""

@@ -12,6 +12,7 @@ from opweave.rewrites.recomputation import Recomputation, ordinary_peak_bytes
 from opweave.rewrites.selfcheck.dry_run import DryRunError
 from opweave.rewrites.variants import REWRITES, Variant
 from opweave.runtime.context import StepContext
+from opweave.runtime.cpu.executor import in_recycled_memory
 from opweave.runtime.errors import preparing
 
 MEMORY_FACTOR = 1.25
@@ -89,6 +90,7 @@ class TrustedVariants:
     def _rewritten(self, operands: Sequence[torch.Tensor] | None) -> Variant:
         if operands is None or torch.are_deterministic_algorithms_enabled():  # That mode runs eager's own kernels.
             return self._check.variant_of(self._program, self._allowed)
-        variant, self._is_checked = self._check.verify(self._program, self._allowed, operands)
+        with in_recycled_memory():
+            variant, self._is_checked = self._check.verify(self._program, self._allowed, operands)
         release_malloc_memory()
         return variant

@@ -47,7 +47,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/race.py
 
 bench-gpu: $(READY)
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/checkup.py --gpu
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -78,7 +78,7 @@ def scheduled(workload: Workload, schedule: str, threads: int | None = None) -> 
     model = copy.deepcopy(workload.model)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
     step = opweave.TrainStep(model, optimizer, workload.loss_fn, schedule=schedule, threads=threads, strict=True)
-    return Arm(step, workload.make_batch)
+    return Arm(step, workload.make_batch, model=model)
 
 
 def settle(arm: Arm) -> tuple[int, float]:

@@ -1,23 +1,22 @@
-"""Race eager, torch.compile's CUDA graphs, `serial` and `auto` on one GPU. Run nothing else on it meanwhile."""
+"""Race eager, torch.compile's CUDA graphs, `serial` and `auto` on one GPU, for `checkup.py --gpu`."""
 
-import argparse
 import copy
 import gc
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
 import torch
-from harness import print_table
-from models import DenseLayer, bn_conv, classify, conv_bn, mobilenet, pooled_head, resnet50
+from models import DenseLayer, Workload, bert_base, bn_conv, conv_bn, image_classifier, mobilenet, pooled_head, resnet50
 from torch import nn
 
 import opweave
 
 ARMS = ("eager", "compile", "serial", "auto")
 _LEAST_WARM_UP, _MOST_WARM_UP, _STEPS = 5, 100, 10
+_PIXELS = 224
 
 
 def densenet121() -> nn.Module:
@@ -31,15 +30,20 @@ def densenet121() -> nn.Module:
     return nn.Sequential(*layers, nn.BatchNorm2d(channels), nn.ReLU(inplace=True), *pooled_head(channels))
 
 
-MODELS = {"densenet121": densenet121, "mobilenet": lambda: mobilenet().model, "resnet50": lambda: resnet50().model}
+WORKLOADS: dict[str, Callable[[int], Workload]] = {  # From the batch size.
+    "densenet121": lambda batch: image_classifier(densenet121(), batch, _PIXELS),
+    "mobilenet": lambda batch: image_classifier(mobilenet().model, batch, _PIXELS),
+    "resnet50": lambda batch: image_classifier(resnet50().model, batch, _PIXELS),
+    "bert": bert_base,
+}
 
 
-def make_arm(name: str, model: nn.Module) -> Callable[..., Any]:
-    model = copy.deepcopy(model).cuda()
+def make_arm(name: str, workload: Workload, device: str) -> Callable[..., Any]:
+    model = copy.deepcopy(workload.model).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
     if name in ("serial", "auto"):
-        return opweave.TrainStep(model, optimizer, classify, schedule=name, strict=True)
-    loss_fn = torch.compile(classify, mode="reduce-overhead") if name == "compile" else classify
+        return opweave.TrainStep(model, optimizer, workload.loss_fn, schedule=name, strict=True)
+    loss_fn = torch.compile(workload.loss_fn, mode="reduce-overhead") if name == "compile" else workload.loss_fn
 
     def step(*batch: torch.Tensor) -> None:
         optimizer.zero_grad()
@@ -49,66 +53,46 @@ def make_arm(name: str, model: nn.Module) -> Callable[..., Any]:
     return step
 
 
-def block_s(arm: Callable[..., Any], batch: tuple[torch.Tensor, ...], steps: int) -> float:
-    torch.cuda.synchronize()
+def block_s(arm: Callable[..., Any], batch: Sequence[torch.Tensor], steps: int) -> float:
+    synchronize = torch.get_device_module(batch[0].device).synchronize
+    synchronize()
     began = time.perf_counter()
     for _ in range(steps):
         arm(*batch)
-    torch.cuda.synchronize()
+    synchronize()
     return (time.perf_counter() - began) / steps
 
 
-def reserved_bytes() -> int:
+def release_unused() -> int:
+    """Returns the bytes that stay reserved."""
     gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved()
 
 
-def race(model: nn.Module, size: int, pixels: int, rounds: int) -> dict[str, float]:
+def race(workload: Workload, device: str, rounds: int, names: Sequence[str] = ARMS) -> dict[str, Any]:
     """Memory is what the allocator reserves for an arm over settled steps, since that includes a graph's pool."""
     torch.compiler.reset()
-    batch = torch.randn(size, 3, pixels, pixels, device="cuda"), torch.randint(10, (size,), device="cuda")
-    arms, memory = {}, {}
-    for name in ARMS:
-        before, arms[name] = reserved_bytes(), make_arm(name, model)
+    batch = [part.to(device) for part in workload.make_batch()]
+    arms, memory_bytes = {}, {}
+    for name in names:
+        before_bytes, arms[name] = release_unused(), make_arm(name, workload, device)
         for call in range(_MOST_WARM_UP):
             if call < _LEAST_WARM_UP or not getattr(arms[name], "settled", True):
                 arms[name](*batch)
         block_s(arms[name], batch, 2)
-        reserved_bytes()
+        release_unused()
         block_s(arms[name], batch, 2)
-        memory[name] = torch.cuda.memory_reserved() - before
-    times_s, shuffler = {name: list[float]() for name in ARMS}, random.Random(0)
+        memory_bytes[name] = torch.cuda.memory_reserved() - before_bytes
+    times_s, shuffler = {name: list[float]() for name in names}, random.Random(0)
     for _ in range(rounds):
-        for name in shuffler.sample(ARMS, len(ARMS)):
+        for name in shuffler.sample(names, len(names)):
             times_s[name].append(block_s(arms[name], batch, _STEPS))
     seconds = {name: median(own) for name, own in times_s.items()}
-    ratios = {f"auto vs {name}": seconds[name] / seconds["auto"] for name in ARMS[:-1]}
-    return (
-        {f"{name} ms": own * 1e3 for name, own in seconds.items()}
-        | ratios
-        | {"memory / serial": memory["auto"] / memory["serial"]}
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--batches", nargs="+", type=int, default=[32, 64])
-    parser.add_argument("--pixels", type=int, default=224)
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        print("Skipped: this needs a CUDA device, and torch built for it.")
-        return
-    print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}. Target: 1.15x serial, in 1.1x its memory.")
-    rows = {
-        f"{name}, batch {size}": race(MODELS[name](), size, options.pixels, options.rounds)
-        for name in options.models
-        for size in options.batches
+    facts = arms["auto"].report().to_dict()["gpu"] or {}
+    return {
+        **{f"{name} ms": own_s * 1e3 for name, own_s in seconds.items()},
+        **{f"auto vs {name}": seconds[name] / seconds["auto"] for name in names if name != "auto"},
+        **{f"{name} MiB": memory_bytes[name] >> 20 for name in ("serial", "auto")},
+        **{key: facts.get(key) for key in ("plan", "ops_on_second_stream", "no_graph_because")},
     }
-    print_table(rows, means=[*(f"auto vs {name}" for name in ARMS[:-1]), "memory / serial"])
-
-
-if __name__ == "__main__":
-    main()

@@ -314,10 +314,10 @@ def resnet50_224() -> Workload:
     return image_classifier(resnet50().model, batch=8, pixels=224)
 
 
-def bert_base() -> Workload:
+def bert_base(batch: int = 8) -> Workload:
     from transformers import BertConfig, BertForSequenceClassification
 
-    config, batch, length = BertConfig(), 8, 128
+    config, length = BertConfig(), 128
     return Workload(
         BertForSequenceClassification(config).train(),
         hugging_face_loss,

@@ -15,17 +15,19 @@ from pathlib import Path
 import torch
 from cluster_models import convolutional, dense
 from cluster_runs import command
-from models import Workload
+from models import Workload, classify
 from testbed import Testbed
+from torch import nn
 from two_ranks import shared_cache
 
 import opweave
 
 _MICROBATCHES, _MOST_CALLS = 4, 70
 _MIB = 2**20
-MODELS = {  # From the number of micro-batches. The first is mostly weights, and the second mostly activations.
+MODELS = {  # From the number of micro-batches. Mostly weights, mostly activations, and both.
     "dense": lambda microbatches: dense(256 * microbatches, 1536),
     "convolutional": lambda microbatches: convolutional(256 * microbatches),
+    "transformer": lambda microbatches: transformer(32 * microbatches),
 }
 CASES = {  # Ranks, the strategy, and the flags that predict it.
     "single": (1, None, "all-reduce --workers 1"),
@@ -36,6 +38,12 @@ CASES = {  # Ranks, the strategy, and the flags that predict it.
     "sync-ps": (3, opweave.ParameterServer(asynchronous=False), "sync-ps --workers 2"),
     "async-ps": (3, opweave.ParameterServer(), "async-ps --workers 2"),
 }
+
+
+def transformer(batch: int, width: int = 384, length: int = 32) -> Workload:
+    blocks = [nn.TransformerEncoderLayer(width, 6, 4 * width, batch_first=True) for _ in range(4)]
+    model = nn.Sequential(nn.Embedding(4000, width), *blocks, nn.Flatten(), nn.Linear(length * width, 10))
+    return Workload(model, classify, lambda: (torch.randint(4000, (batch, length)), torch.randint(10, (batch,))))
 
 
 def _status_bytes(field: str) -> int:

@@ -45,3 +45,10 @@ def test_a_profile_becomes_a_device_map_that_fits_and_covers_the_model(opweave, 
     assert set(device_map.values()) == {0, 1}
     assert device_map["embed"] == device_map["head"] == device_map["start"]
     check_device_map(model, device_map)
+
+    assert "offloading" not in (tmp_path / "map.json").read_text()
+
+    room_bytes, saved = int(held * 0.65), tmp_path / "map.json"
+    cluster.write_text("".join(f'[[device]]\nname = "{name}"\nmemory = {room_bytes}\n' for name in ("gpu", "cpu")))
+    printed = opweave("place", profile, "--cluster", cluster, "--iterations", 200, "--device-map", saved)
+    assert "offloading" in printed and "offloading" in saved.read_text()

@@ -1,5 +1,7 @@
 """TrainStep's GPU route on stand-in streams, against eager."""
 
+import contextlib
+
 import pytest
 import torch
 from stand_in import StandIn
@@ -7,8 +9,12 @@ from torch import nn
 from twins import Lambda, Twins, settle, small_batch, small_network
 
 import opweave
+from opweave.capture.program import Instruction, Program, Ref
+from opweave.core.streams import Command
 from opweave.rewrites import epilogue_cuda
+from opweave.runtime.cuda.graph import CudaGraphProgram
 from opweave.runtime.cuda.interpreter import Interpreter
+from opweave.runtime.errors import InputsRefusedError
 from opweave.search.race import Pace
 from opweave.step import local_step
 
@@ -149,3 +155,67 @@ def test_a_schedule_for_the_other_kind_of_device_is_refused(monkeypatch):
     monkeypatch.setattr(local_step, "gpu_of", lambda model: None)
     with pytest.raises(opweave.OpweaveError, match="On a CPU"):
         Twins(small_network(), schedule="multi-stream")
+
+
+def test_a_replay_runs_no_python(monkeypatch):
+    twins = Twins(small_network(), schedule="serial").train(8)
+    monkeypatch.setattr(Interpreter, "execute", None)
+    assert twins.train(2).scheduled_fraction == 1
+
+
+def test_a_scale_beyond_float16_skips_the_step_as_in_a_plain_loop(monkeypatch):
+    def strict(fill):
+        def checked(shape, value, **options):
+            result = fill(shape, value, **options)
+            assert result.dtype is not torch.float16 or abs(value) <= 65504, "CUDA's fill raises on overflow"
+            return result
+
+        return checked
+
+    for name in ("full", "full_like"):
+        monkeypatch.setattr(torch, name, strict(getattr(torch, name)))
+    model, scaler = nn.Linear(6, 1), torch.amp.GradScaler("cpu", growth_interval=1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step = opweave.TrainStep(model, optimizer, lambda m, x: m(x).mean().half(), grad_scaler=scaler, strict=True)
+    for call in range(10):
+        step(torch.randn(5, 6))
+        assert step.updated == (call % 2 == 1)  # The scale is 65536, and then half of that.
+
+
+def test_autocast_inside_the_loss_is_held_to_its_own_precision(monkeypatch):
+    execute = Interpreter.execute
+
+    def rounding_the_other_way(self, number, values):
+        execute(self, number, values)
+        if (item := self.program.instructions[number]).type == "mm":
+            values[item.results[0].buffer].mul_(1 + 2**-7)
+
+    def loss_fn(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x).float().square().mean()
+
+    monkeypatch.setattr(Interpreter, "execute", rounding_the_other_way)
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+    step = opweave.TrainStep(model, torch.optim.SGD(model.parameters(), 0.1), loss_fn, schedule="serial", strict=True)
+    for _ in range(4):
+        step(torch.randn(5, 6))
+    assert step.report().to_dict()["gpu"]["cuda_graph"]
+
+
+@pytest.mark.parametrize(
+    ("stretches", "is_refused"),
+    [
+        ([(0, 9), (1, 2), (5, 6)], True),  # The written one is inside the first, and not next to it.
+        ([(0, 4), (1, 2), (5, 6)], False),
+        ([(6, 7), (7, 8), (0, 9)], True),
+    ],
+)
+def test_a_written_input_must_overlap_no_other(gpu, stretches, is_refused):
+    inputs = [Ref(number, torch.float32, 0, (stop - start,), (1,)) for number, (start, stop) in enumerate(stretches)]
+    program = Program([Instruction(torch.ops.aten.zero_.default, (inputs[2],), (None,), (2,))], inputs, inputs[:1], 3)
+    loaded = CudaGraphProgram(gpu, Interpreter(program), [Command("launch", 0, 0)])
+    memory = torch.ones(9)
+    views = [memory[start:stop] for start, stop in stretches]
+    loaded.run([views[0].clone(), views[1].clone(), views[2]])
+    with pytest.raises(InputsRefusedError) if is_refused else contextlib.nullcontext():
+        assert loaded.run(views)[0].tolist() == [1.0] * 4

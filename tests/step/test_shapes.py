@@ -38,11 +38,16 @@ IRREGULAR = {
     "pooling": lambda m, x: F.adaptive_avg_pool1d(m.layer(x).mT, 4),
     "recurrence": lambda m, x: m.recurrent(x)[0],
 }
+IS_OLDER_TORCH = torch.__version__ < "2.13"
+FIXES_LENGTHS = "torch 2.11's matmul fixes a symbolic length, and its pooling the length's parity"
+needs_symbolic_shapes = pytest.mark.skipif(IS_OLDER_TORCH, reason=FIXES_LENGTHS)
 
 
 @both_routes
 @pytest.mark.parametrize("kind", POLYNOMIAL | IRREGULAR)
 def test_lengths_never_seen(kind, route):
+    if kind == "attention" and IS_OLDER_TORCH:
+        pytest.skip(FIXES_LENGTHS)
     layers = {"layer": nn.Linear(4, 4), "convolution": nn.Conv2d(1, 3, 3), "recurrent": nn.GRU(4, 4, batch_first=True)}
     model = Lambda((POLYNOMIAL | IRREGULAR)[kind], **layers)
     twins, lengths = Twins(model, lambda model, x: model(x).sin().mean(), route=route), iter(LENGTHS)
@@ -56,6 +61,7 @@ def test_lengths_never_seen(kind, route):
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
+@needs_symbolic_shapes
 def test_padded_text_is_scheduled_at_lengths_never_seen(name, small_workload):
     workload, generator = small_workload(name), random.Random(0)
     workload.model.config.n_positions = 40
@@ -83,6 +89,7 @@ def test_changing_shapes_share_one_search(route):
 
 @both_routes
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@needs_symbolic_shapes
 def test_several_sizes_that_never_recur_are_scheduled(route, dtype):
     def translate(m, source, target):
         scores = m.query(target) @ m.key(source).mT / source.shape[1] ** 0.5
@@ -103,6 +110,7 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.01)
 
 
+@needs_symbolic_shapes
 def test_images_of_any_size_keep_their_rewrites():
     layers = nn.Conv2d(3, 4, 3, stride=2), nn.BatchNorm2d(4), nn.ReLU6(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.SiLU()
     tolerance, generator = {"rtol": 1e-3, "atol": 1e-4}, random.Random(0)

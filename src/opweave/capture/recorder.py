@@ -145,7 +145,8 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.phase != "forward" and (node := torch._C._current_autograd_node()) is not None:
             self.place = self.place_of(node)
-        if self.problem is not None or op.namespace in ("profiler", "prim"):  # Fake tensors ask for their device so.
+        if self.problem is not None or op.namespace in ("profiler", "prim") or op is aten.size.default:
+            # Fake tensors ask for their device so, and in torch 2.11 for their sizes.
             return op(*args, **kwargs)
         schema = schema_of(op)
         if schema.only_relabels or (op.is_view and op is not aten.lift_fresh.default):
@@ -207,6 +208,8 @@ class Recorder(TorchDispatchMode):
         raise _InexpressibleError(f"takes a {type(value).__name__}")
 
     def _record_constant(self, tensor: torch.Tensor) -> None:
+        if self.device != CPU and tensor.is_cpu and tensor.dim() == 0:
+            return  # A number, as in `x[...] = 0`. Whichever operator takes it keeps a copy.
         if not self._is_ordinary(tensor) or tensor.device != self.device:
             raise _InexpressibleError(f"makes a constant that is {self._where}")
         if tensor.untyped_storage()._cdata not in self._buffers:
@@ -221,7 +224,8 @@ class Recorder(TorchDispatchMode):
             return  # A sparse gradient only wraps two buffers; any operator on it is refused.
         writes = self._writes(op, schema, values, operands)
         returned = result if schema.result_count > 1 else (result,) * schema.result_count
-        tensors = [item for entry in returned for item in (entry if isinstance(entry, list | tuple) else (entry,))]
+        items = [item for entry in returned for item in (entry if isinstance(entry, list | tuple) else (entry,))]
+        tensors = [item if isinstance(item, torch.Tensor) else None for item in items]
         if self.device != CPU and tensors and all(tensor is None or tensor.is_cpu for tensor in tensors):
             raise _InexpressibleError("computes on the CPU, which a CUDA graph would not repeat")
         first_new = self.program.buffer_count

@@ -29,7 +29,7 @@ class Schema:
     ordered: bool
     pointwise: bool
     only_relabels: bool  # Changes a tensor's sizes or strides in place, and none of its data.
-    returns_values: bool  # Hands Python something other than tensors.
+    returns_values: bool  # Hands Python something other than tensors and their sizes.
     shape_from_data: bool
     result_count: int
 
@@ -53,10 +53,17 @@ def schema_of(op: Any) -> Schema:
         ordered=random or (op.namespace != "aten" and op._schema.name != "opweave::update"),
         pointwise=torch.Tag.pointwise in tags,
         only_relabels=torch.Tag.inplace_view in tags and name not in _RESIZES,
-        returns_values=any("Tensor" not in str(result.type) for result in op._schema.returns),
+        returns_values=_returns_values(op),
         shape_from_data=torch.Tag.dynamic_output_shape in tags,
         result_count=len(op._schema.returns),
     )
+
+
+def _returns_values(op: Any) -> bool:
+    """Beside their tensors, CUDA's attention kernels return two lengths, which follow from the shapes."""
+    others = [result.real_type for result in op._schema.returns if "Tensor" not in str(result.type)]
+    may_be_lengths = op.namespace == "aten" and len(others) < len(op._schema.returns)
+    return any(not (may_be_lengths and isinstance(kind, torch.SymIntType)) for kind in others)
 
 
 def qualified_name(op: Any) -> tuple[str, str]:

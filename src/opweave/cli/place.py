@@ -58,7 +58,7 @@ def place(
     from opweave.formats.dot import encode_dot
     from opweave.formats.opening import blamed_on
     from opweave.formats.read import read_graph
-    from opweave.planners.placement.device_map import Blocks
+    from opweave.planners.placement.device_map import Blocks, caveats_of
     from opweave.planners.placement.instance import Instance
     from opweave.planners.placement.placer import Placer
     from opweave.planners.placement.search import Effort, search
@@ -81,14 +81,16 @@ def place(
         check_placement(instance.graph, instance.costs, placement.plan, machines)
         if late:
             notes.append("The search was still being compiled, as it is once after installing. Later ones get further.")
+        module_devices = blocks.device_map(placement.plan, machines) if blocks else {}
+        notes += caveats_of(module_devices)
         report = PlacementReport(
             instance, workload.file.source, placement, placer.bound, heft, compared, workload.unphased, notes
         )
 
     facts, timeline = report.facts, placement.timeline
     caption = [report.finding, *facts["notes"]]
-    if blocks and device_map:
-        facts["device_map"] = blocks.device_map(placement.plan, machines)
+    if device_map:
+        facts["device_map"] = module_devices
         saved = {key: facts[key] for key in ("version", "makespan_s", "estimated", "notes", "device_map")}
         write_atomically(device_map, msgspec.json.format(msgspec.json.encode({"format": "opweave-device-map"} | saved)))
     if trace:

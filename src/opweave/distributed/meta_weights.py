@@ -35,6 +35,7 @@ class MetaWeights:
             self.problem = str(error)
 
     def _match(self, model: torch.nn.Module, path: FilePath | None) -> None:
+        self._stateless: dict[torch.Tensor, list[Optimizer]] = defaultdict(list)  # Their state was on the meta device.
         names: dict[torch.Tensor, list[str]] = defaultdict(list)
         for name, tensor in (
             *model.named_parameters(remove_duplicate=False),
@@ -73,6 +74,10 @@ class MetaWeights:
             if tensor.is_meta:
                 self.replace(tensor, torch.empty_like(tensor, device="cpu"))
             tensor.copy_(file.get_tensor(source.name))
+        for optimizer in self._stateless.pop(tensor, ()):
+            if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state at once; in torch 2.11, only then.
+                first_sum = optimizer.defaults["initial_accumulator_value"]
+                optimizer.state.update(torch.optim.Adagrad([tensor], initial_accumulator_value=first_sum).state)
 
     def replace(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
         """It stays the same object, since modules and optimizers hold it."""
@@ -80,8 +85,9 @@ class MetaWeights:
             values = torch.nn.Parameter(values, tensor.requires_grad)
         vars(values).update(vars(tensor))
         torch.utils.swap_tensors(tensor, values)
-        for optimizer in self._optimizers:  # Adagrad makes its state at once, and again if it finds none.
-            optimizer.state.pop(tensor, None)
+        for optimizer in self._optimizers:
+            if optimizer.state.pop(tensor, None):
+                self._stateless[tensor].append(optimizer)
 
 
 def plain_name(name: str) -> str:

@@ -20,6 +20,7 @@ from opweave.planners.replica_plan import CALL, UPDATE, Overheads
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import RollCall, fingerprint
 from opweave.runtime.cpu.pieces import PieceValues
+from opweave.runtime.results import scaled
 from opweave.runtime.updates import accumulate_gradients
 from opweave.simulator.ranks import period_s, rows_of
 
@@ -113,7 +114,8 @@ class Relay:
         self._frames: list[PieceValues] = []
         for staged, call, scale, own in zip(plan.staged, calls, scales, held, strict=True):
             refs = staged.split.profiled.program.inputs
-            seeds = [torch.full(ref.sizes, scale, dtype=ref.dtype, device="cpu") for ref in refs[len(call.inputs) :]]
+            ones = [torch.ones(ref.sizes, dtype=ref.dtype, device="cpu") for ref in refs[len(call.inputs) :]]
+            seeds = [scaled(seed, scale) for seed in ones]
             self._frames.append(PieceValues(staged.pieces, zip(refs, [*call.inputs, *seeds], strict=True), own))
 
     @property

@@ -6,7 +6,7 @@ A step that cannot be captured whole is trained by every rank in full, eagerly, 
 import gc
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +34,7 @@ from opweave.runtime.batches import tensors_in
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import CAPTURING, EVALUATING, TRAINING, RollCall, fingerprint
 from opweave.runtime.cpu.executor import release_recycled_memory
+from opweave.runtime.cuda.device import seeded
 from opweave.runtime.eager import EagerRunner
 from opweave.runtime.runner import Applied, Mode, StepOutcome, StepRequest
 from opweave.runtime.updates import parameters_of
@@ -198,7 +199,7 @@ class SplitModel(Ranks):
             work = {**work, **reducing}
         draws = any(one.split.draws for one in plan.staged)
         self._seeds += draws and doing == EVALUATING
-        with _own_draws(self._seed(self.peers.rank) if draws else None):
+        with seeded(self._seed(self.peers.rank), ()) if draws else nullcontext():
             self.interpreter.perform(actions, work)
         roll.confirm()
         return max(sum(one.pieces.size for one in plan.staged), 1)
@@ -233,7 +234,7 @@ class SplitModel(Ranks):
         self._roll_of_pipeline(doing, self._content).confirm()
         self.make_whole()
         eager = EagerRunner(self.setup.model, self.setup.loss_fn)
-        with _own_draws(self._pipeline.shared(self._seed(self.peers.rank))):
+        with seeded(self._pipeline.shared(self._seed(self.peers.rank)), self.setup.model.parameters()):
             if loss_scale is None:
                 return [eager.forward(args, kwargs) for args, kwargs, _ in batches]
             self.release()
@@ -241,6 +242,7 @@ class SplitModel(Ranks):
             return [eager.run(args, kwargs, weight * loss_scale) for args, kwargs, weight in batches]
 
     def _seed(self, rank: int) -> int:
+        """Stages must not draw each other's masks, and the caller's generators must stay alike on all ranks."""
         return fingerprint(zlib.crc32(torch.get_rng_state().numpy().data), self._seeds, rank)
 
     def combine(self, max_norm: float | None, plain_update: bool) -> Applied:
@@ -299,12 +301,3 @@ class SplitModel(Ranks):
             planned=self._splitter.arranger.planned,
             simulated_peak_bytes=plan.peaks_bytes[self._pipeline.rank] if plan else None,
         )
-
-
-@contextmanager
-def _own_draws(seed: int | None) -> Iterator[None]:
-    """Stages must not draw each other's masks, and the caller's generator must stay alike on all ranks."""
-    with torch.random.fork_rng(devices=[], enabled=seed is not None):
-        if seed is not None:
-            torch.default_generator.manual_seed(seed)
-        yield

@@ -11,6 +11,9 @@ from opweave.predict.weights import BACKWARD
 
 _ADAM_COPIES = 2
 _FLOAT32_BYTES = 4
+# The self-check has an operator's operands in two layouts, three results, their differences, and kernels' own copies.
+_CHECKED_COPIES = 10
+_UPDATE_COPIES = 3  # The first update is the optimizer's own: a gradient as it arrives, and two temporaries.
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,35 @@ class Footprint:
     notes: tuple[str, ...] = ()
     races_eager: bool = False  # As a TrainStep does at its start.
     listed_bytes: float = 0  # The sum of the file's `parameter_bytes`.
+    largest_weight_bytes: float = 0  # Of one operator, as is the next. Only our own profiles have them.
+    largest_activation_bytes: float = 0
+
+    def with_activations(self, ratio: float) -> "Footprint":
+        largest_bytes = self.largest_activation_bytes * ratio
+        return replace(self, activation_bytes=self.activation_bytes * ratio, largest_activation_bytes=largest_bytes)
 
     @property
     def alone_bytes(self) -> float:
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.activation_bytes
 
     @property
-    def racing_bytes(self) -> float:
-        """An eager step makes its gradients and activations while the last scheduled step's gradients are held."""
-        return self.gradient_bytes + self.activation_bytes if self.races_eager else 0.0
+    def update_bytes(self) -> float:
+        return _UPDATE_COPIES * self.largest_weight_bytes
+
+    @property
+    def settling_bytes(self) -> float:
+        """What the start needs beyond that: for the self-check, or else for the turns that eager takes.
+
+        Eager's gradients and activations come from malloc's heap, whose gaps grow about as large as they are.
+        """
+        if not self.races_eager:
+            return 0.0
+        checking_bytes = _CHECKED_COPIES * self.largest_activation_bytes
+        return max(checking_bytes, self.gradient_bytes + self.activation_bytes)
 
     @property
     def single_bytes(self) -> float:
-        return self.alone_bytes + self.racing_bytes
+        return self.alone_bytes + self.settling_bytes
 
     @property
     def copies(self) -> float:
@@ -56,12 +75,13 @@ class Footprint:
         return (
             self.weight_bytes
             + self.gradient_bytes
-            + max(self.activation_bytes + self.racing_bytes, self.optimizer_bytes)
+            + max(self.activation_bytes + self.settling_bytes, self.optimizer_bytes)
         )
 
     def server_bytes(self, workers: int, servers: int) -> float:
-        """It keeps the model that it began with, and a copy of its share for each worker."""
-        return self.weight_bytes + (self.optimizer_bytes + workers * self.gradient_bytes) / servers
+        """It keeps the model that it began with, and a copy of its share for each worker and for the update."""
+        share_bytes = (self.optimizer_bytes + (workers + 1) * self.gradient_bytes) / servers
+        return self.weight_bytes + share_bytes + self.update_bytes
 
     @property
     def start_bytes(self) -> float:
@@ -73,7 +93,13 @@ def footprint_of(workload: Workload, bytes_per_parameter: float | None = None) -
     recorded = workload.file.profile.memory
     if recorded:
         sizes = recorded.weight_bytes, recorded.gradient_bytes, recorded.optimizer_bytes, recorded.activation_bytes
-        footprint = Footprint(*sizes, races_eager=True)
+        ops = workload.graph.ops
+        footprint = Footprint(
+            *sizes,
+            races_eager=True,
+            largest_weight_bytes=max(op.parameter_bytes for op in ops),
+            largest_activation_bytes=max((op.output_bytes for op in ops if op.phase == "forward"), default=0),
+        )
     else:
         footprint = _inferred(workload)
     footprint = replace(footprint, listed_bytes=sum(op.parameter_bytes for op in workload.graph.ops))

@@ -84,7 +84,7 @@ class PipelineModel:
         if reducing_s:
             shares[point.WORKER_LINKS] = shares.get(point.WORKER_LINKS, 0.0) + reducing_s / period_s
         drawn = Picture(evaluation.graph, evaluation.timeline, [f"device {number}" for number in range(length)])
-        memory_bytes = np.array(evaluation.peak_bytes) + problem.unplanned_bytes + held * self._bucket_bytes
+        memory_bytes = np.array(evaluation.peak_bytes) + self._unplanned_bytes(problem) + held * self._bucket_bytes
         return Point(
             workers,
             rate,
@@ -96,6 +96,9 @@ class PipelineModel:
             memory_bytes=memory_bytes.tolist() * job.replicas,
             layers=[[layer.name for layer in own] for own in own_layers] * job.replicas,
         )
+
+    def _unplanned_bytes(self, problem: PipelineProblem) -> float:
+        return problem.unplanned_bytes + self._step.footprint.update_bytes
 
     @property
     def _bucket_bytes(self) -> float:
@@ -135,7 +138,7 @@ class PipelineModel:
         if not self._within_memory:
             return problem
         least_bytes = min(device.memory_bytes for device in cluster.devices)
-        room_bytes = least_bytes - problem.unplanned_bytes - self._bucket_bytes / length
+        room_bytes = least_bytes - self._unplanned_bytes(problem) - self._bucket_bytes / length
         return replace(problem, memory_limit_bytes=max(room_bytes, 0))
 
     def _lost_s(self, sizes_bytes: Sequence[int], link: Link, busy_s: float) -> float:

@@ -139,18 +139,15 @@ class WorkerStep:
         assert self.batch_size
         ratio = size / self.batch_size
         scaled = replace(self, samples_s=self.samples_s * ratio, loading_s=self.loading_s * ratio)
-        return replace(scaled, batch_size=size, scale=ratio, footprint=self._with_activations(ratio))
+        return replace(scaled, batch_size=size, scale=ratio, footprint=self.footprint.with_activations(ratio))
 
     def keeping(self, share: float) -> "WorkerStep":
         """That share of the activations. The backward pass repeats the rest of the forward pass."""
         is_forward = np.array([op.phase == "forward" for op in self.graph.ops])
         forward_s, backward_s = (self.samples_s[:, part].sum() for part in (is_forward, ~is_forward))
         factors = np.where(is_forward, 1, 1 + (1 - share) * forward_s / (backward_s or 1))
-        footprint = replace(self._with_activations(share), races_eager=False)  # Eager would pass the limit.
+        footprint = replace(self.footprint.with_activations(share), races_eager=False)  # Eager would pass the limit.
         return replace(self, samples_s=self.samples_s * factors, kept=share, footprint=footprint)
-
-    def _with_activations(self, ratio: float) -> Footprint:
-        return replace(self.footprint, activation_bytes=self.footprint.activation_bytes * ratio)
 
 
 def step_of(

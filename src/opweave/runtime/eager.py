@@ -9,7 +9,7 @@ from opweave.capture.loss import loss_of
 from opweave.capture.places import name_place, place_of_error
 from opweave.capture.private_api import is_compiled_in_place
 from opweave.core.errors import OpweaveError
-from opweave.runtime.results import check_loss
+from opweave.runtime.results import check_loss, scaled
 
 
 class EagerRunner:
@@ -38,7 +38,7 @@ class EagerRunner:
 
     def backward(self, result: Any, loss_scale: float) -> None:
         check_loss(loss := loss_of(result))
-        seed = torch.full_like(loss, loss_scale)
+        seed = scaled(torch.ones_like(loss), loss_scale)
         if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
             loss.backward(seed)
             return

@@ -42,3 +42,8 @@ def detached(value: Any) -> Any:
     for key, new in changed.items():
         assign(result, key, new)
     return result
+
+
+def scaled(ones: torch.Tensor, loss_scale: float) -> torch.Tensor:
+    """The loss's gradient. A scale beyond float16 must give inf, so that a scaler skips. A fill would raise."""
+    return ones if loss_scale == 1 else ones.mul_(loss_scale)

@@ -18,7 +18,7 @@ from opweave.rewrites.selfcheck.dry_run import DryRunError
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.errors import InputsRefusedError, LeavesInUseError, UnschedulableError
-from opweave.runtime.results import check_loss
+from opweave.runtime.results import check_loss, scaled
 from opweave.runtime.runner import Applied, Mode, Runner, StepOutcome, StepRequest
 from opweave.runtime.updates import accumulate_gradients, deliver_gradients
 from opweave.search.trial import EAGER
@@ -97,7 +97,7 @@ class WholeGraph(ABC):
         if entry.seed is not None and entry.seed[0] == loss_scale:
             return entry.seed[1]
         ref = capture.program.inputs[-1]
-        seed = torch.full(ref.sizes, loss_scale, dtype=ref.dtype, device=self.traced.device)
+        seed = scaled(torch.ones(ref.sizes, dtype=ref.dtype, device=self.traced.device), loss_scale)
         if capture.only_reads_its_seed:
             entry.seed = loss_scale, seed
         return seed
@@ -159,7 +159,7 @@ class WholeGraph(ABC):
         order.catch_up()
         recording = Recording(self.traced, args)
         check_loss(loss := recording.outputs[self._loss_position])
-        gradients = recording.backward({self._loss_position: torch.full_like(loss, order.request.loss_scale)})
+        gradients = recording.backward({self._loss_position: scaled(torch.ones_like(loss), order.request.loss_scale)})
         if recording.problem:
             self.cache.retire(signature, recording.problem)
             self._context.fall_back(recording.problem)

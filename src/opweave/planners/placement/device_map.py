@@ -4,7 +4,7 @@ A block is an element of a numbered container, such as `layers.3`, or else a mod
 map, inputs move only as they enter a block. So an operator between blocks stays where its inputs are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opweave.core.cluster import Cluster
@@ -68,3 +68,13 @@ class Blocks:
             if step.isdigit() or ".".join(steps[:depth]) not in self._outer:
                 return ".".join(steps[:depth])
         return ""
+
+
+def caveats_of(device_map: Mapping[str, int | str]) -> list[str]:
+    devices = set(device_map.values())
+    if "cpu" not in devices or not any(isinstance(device, int) for device in devices):
+        return []
+    return [
+        'Beside a GPU, Accelerate takes "cpu" to mean offloading: such a block runs on the GPU, and its weights cannot '
+        "be trained. To run the plan that was timed, move the blocks and their inputs with .to()."
+    ]

@@ -5,16 +5,17 @@ It relies on these properties of PyTorch:
 - A stream that waits for an event of a capturing stream joins the capture, and its pool.
 - A graph's random kernels take offsets in launch order, from the generator's state at each replay.
 - cuBLAS and cuDNN set themselves up on first use of a stream, which a capture must not contain.
+- cuBLAS keeps one workspace for each stream, and destroying any graph of that stream frees it (pytorch#193402).
 """
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from opweave.core.streams import MAIN
+from opweave.core.streams import MAIN, SIDE
 
 Result = TypeVar("Result")
 _TIMED_REPLAYS = 3
@@ -76,16 +77,11 @@ class Gpu:
         work()
         self._rehearse(work)
         self.synchronize()
-        torch.cuda.empty_cache()  # The graph has a pool of its own, and cannot use what those runs left.
         graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self.device.index]
         spare_state = generator.clone_state()
         try:
-            with torch.cuda.stream(self._streams[MAIN]):
-                graph.capture_begin(capture_error_mode="thread_local")  # A loader's thread may pin memory meanwhile.
-                try:
-                    result = work()
-                finally:
-                    graph.capture_end()
+            with _own_workspaces(), self._capturing(graph):
+                result = work()
         except RuntimeError as error:
             generator.graphsafe_set_state(spare_state)  # In some releases, a failed capture leaves it unable to draw.
             raise CaptureError(str(error).partition("\n")[0]) from error
@@ -95,6 +91,22 @@ class Gpu:
                 graph.replay()
 
         return result, replay
+
+    @contextlib.contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        """A capture cannot end while a stream is forked, and would then keep its pool. So even an error joins them."""
+        main, side = self._streams[MAIN], self._streams[SIDE]
+        torch.cuda.empty_cache()  # The graph has a pool of its own, and cannot use what earlier runs left.
+        with torch.cuda.stream(main):
+            graph.capture_begin(capture_error_mode="thread_local")  # A loader's thread may pin memory meanwhile.
+            try:
+                side.wait_stream(main)
+                try:
+                    yield
+                finally:
+                    main.wait_stream(side)
+            finally:
+                graph.capture_end()
 
     def _rehearse(self, work: Callable[[], object]) -> None:
         """A failed capture is hard to recover from, so its usual cause is looked for first."""
@@ -121,3 +133,26 @@ class Gpu:
             end.synchronize()
             times_s.append(start.elapsed_time(end) / 1e3)
         return float(min(times_s))
+
+
+@contextlib.contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Meanwhile cuBLAS takes new ones from the graph's pool, which lasts as long as the graph.
+
+    A stream for each graph would not do: PyTorch has 32 of each priority, and hands them out in turn.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextlib.contextmanager
+def seeded(seed: int, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """The CPU's generator, and those of the tensors' GPUs, start from the seed. Afterwards they are as before."""
+    gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(seed)
+        yield

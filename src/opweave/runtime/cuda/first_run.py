@@ -5,6 +5,7 @@ Eager's optimizer is given the plan's gradients, since Adam would magnify the no
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -94,9 +95,13 @@ class FirstRun:
                 self.inputs[at].grad = None
 
     def _tolerance(self, tensor: torch.Tensor) -> float:
-        if not tensor.is_floating_point():
-            return 0.0
-        return _LOOSE if torch.is_autocast_enabled(self.gpu.device.type) else _TOLERANCES.get(tensor.dtype, _LOOSE)
+        return self._loosest_tolerance if tensor.is_floating_point() else 0.0
+
+    @cached_property
+    def _loosest_tolerance(self) -> float:
+        """Of any type that the program computes in. Autocast inside `loss_fn` shows nowhere else."""
+        dtypes = {ref.dtype for ref in self.capture.program.bases().values() if ref.dtype.is_floating_point}
+        return max(_TOLERANCES.get(dtype, _LOOSE) for dtype in dtypes)
 
     def _name(self, position: int) -> str:
         return (

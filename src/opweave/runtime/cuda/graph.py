@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 
 import torch
 
@@ -38,6 +37,7 @@ class CudaGraphProgram:
         fixed = {*self._written, *(at for at, ref in enumerate(self._refs) if ref.buffer in program.parameter_names)}
         self._fixed, self._copied = sorted(fixed), [at for at in range(len(self._refs)) if at not in fixed]
         self._addresses: list[int] | None = None
+        self._written_storages: set[int] = set()
         self._captures = 0
         self._spaces: list[torch.Tensor] = []
         self._results: list[torch.Tensor] = []
@@ -48,6 +48,8 @@ class CudaGraphProgram:
             if (addresses := [inputs[at].data_ptr() for at in self._fixed]) != self._addresses:
                 self._prepare(inputs)
                 self._addresses = addresses
+            elif any(inputs[at].untyped_storage().data_ptr() in self._written_storages for at in self._copied):
+                self._refuse_overlap(inputs)
             if self._replay is None:
                 results = self._interpreter.run(self._gpu, self._commands, inputs)
             else:
@@ -59,11 +61,20 @@ class CudaGraphProgram:
         torch.autograd.graph.increment_version([inputs[at] for at in self._written])
         return copies
 
-    def _prepare(self, inputs: Sequence[torch.Tensor]) -> None:
-        spans = sorted((inputs[at].data_ptr(), self._refs[at].extent_bytes, at) for at in self._fixed)
-        for (start, size_bytes, one), (next_start, next_bytes, other) in pairwise(spans):
-            if next_bytes and next_start < start + size_bytes and {one, other}.intersection(self._written):
+    def _refuse_overlap(self, inputs: Sequence[torch.Tensor]) -> None:
+        """The plan takes its inputs to be apart, if one of them is written. Views may nest."""
+        spans = sorted((inputs[at].data_ptr(), ref.extent_bytes, at) for at, ref in enumerate(self._refs) if ref.numel)
+        written, end_of_any, end_of_written = set(self._written), 0, 0
+        for start, size_bytes, at in spans:
+            if start < (end_of_any if at in written else end_of_written):
                 raise InputsRefusedError
+            end_of_any = max(end_of_any, start + size_bytes)
+            if at in written:
+                end_of_written = start + size_bytes
+
+    def _prepare(self, inputs: Sequence[torch.Tensor]) -> None:
+        self._refuse_overlap(inputs)
+        self._written_storages = {inputs[at].untyped_storage().data_ptr() for at in self._written}
         self._replay, self._results = None, []
         self._captures += 1
         if self._captures > _MOST_CAPTURES:

@@ -23,10 +23,13 @@ class Measurements:
         self._gpu, self._interpreter, self._graph = gpu, interpreter, graph
         self._examples: dict[str, tuple[int, Values]] = {}  # An operator, and its operands as they were before it.
         self._speedups: dict[object, float] = {}
+        self._untimed: set[str] = set()
         self._collect(inputs)
         times_s = {}
         for signature, (op, _) in self._examples.items():
             times_s[signature] = graph.ops[op].estimate_s
+            if signature in self._untimed:
+                continue
             with contextlib.suppress(CaptureError):
                 times_s[signature] = self._time_s([op] * _REPEATS, []) / _REPEATS
         self.seconds = [times_s[op.signature] for op in graph.ops]
@@ -47,6 +50,9 @@ class Measurements:
             operands = {ref.buffer: values[ref.buffer] for ref in item.operands()}
             if (signature := self._graph.ops[op].signature) not in self._examples:
                 self._examples[signature] = op, operands | copies(item.writes)
+                # Efficient attention leaves its seed on the CPU, which a captured backward takes for a GPU's address.
+                if any(tensor.device != self._gpu.device for tensor in operands.values()):
+                    self._untimed.add(signature)
             values |= copies(item.writes)
             self._interpreter.execute(op, values)
             for buffer in operands:
@@ -74,10 +80,20 @@ class Measurements:
         """The operator is repeated to last as long as a sample of the region."""
         own_s = max(self.seconds[op], 1e-9)
         if (key := (self._graph.ops[op].type, round(math.log(own_s, 4)), region[0])) not in self._speedups:
-            sample = region[:: -(-len(region) // _OPS_OF_A_REGION)]
-            region_s = sum(self.seconds[other] for other in sample)
-            repeats, self._speedups[key] = min(max(round(region_s / own_s), 1), _MOST_REPEATS), 1.0
-            with contextlib.suppress(CaptureError):
-                hidden_s = region_s + repeats * own_s - self._time_s(sample, [op] * repeats)
-                self._speedups[key] = 2 / (2 - min(hidden_s / max(min(region_s, repeats * own_s), 1e-9), 1.0))
+            self._speedups[key] = self._measured_speedup(op, own_s, list(filter(self._is_timed, region)))
         return self._speedups[key]
+
+    def _is_timed(self, op: int) -> bool:
+        return self._graph.ops[op].signature not in self._untimed
+
+    def _measured_speedup(self, op: int, own_s: float, region: Sequence[int]) -> float:
+        if not (region and self._is_timed(op)):
+            return 1.0
+        sample = region[:: math.ceil(len(region) / _OPS_OF_A_REGION)]
+        region_s = sum(self.seconds[other] for other in sample)
+        repeats = min(max(round(region_s / own_s), 1), _MOST_REPEATS)
+        try:
+            hidden_s = region_s + repeats * own_s - self._time_s(sample, [op] * repeats)
+        except CaptureError:
+            return 1.0
+        return 2 / (2 - min(hidden_s / max(min(region_s, repeats * own_s), 1e-9), 1.0))

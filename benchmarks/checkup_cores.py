@@ -135,7 +135,7 @@ def train_as_rank(model: str, cores: int, result: Path) -> None:
 
 
 def waiting() -> dict[str, Any]:
-    return {f"{name}, measured / simulated": row["ratio"] for name, row in lanes.measure().items()}
+    return {f"{name}: {column}": value for name, row in lanes.measure().items() for column, value in row.items()}
 
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
 """The executor against the simulator on 64 lanes, with operators that only wait, so that any machine can run them.
 
-An operator sleeps for 1 ms and takes its result from the arena. The simulator is given its measured time alone, and
-no cost for waking a lane or for a barrier, so the gap is all that the executor adds.
+An operator sleeps for 1 ms and takes its result from the arena. The simulator gets the costs that a search would
+measure: the time alone, and from a few early steps, crowding and barriers. The ideal time has only the first.
 """
 
 import os
 import random
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
@@ -20,13 +20,17 @@ from opweave.capture.dependencies import graph_of
 from opweave.capture.program import Instruction, Program
 from opweave.core.costs import Costs
 from opweave.core.plan import Plan
+from opweave.core.timeline import Timeline
 from opweave.core.topology import Lane, Topology
 from opweave.runtime.cpu.build import load_executor
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
+from opweave.search.samples import Samples
+from opweave.search.trial import Trial
 from opweave.simulator.simulate import simulate
 
 LANES = 64
-_DEPTH, _RUNS, _ELEMENTS = 20, 41, 2**14
+_DEPTH, _ELEMENTS = 20, 2**14
+_CROWDING_RUNS, _RUNS = 5, 41
 _SOURCE = f"""
 #include <ATen/EmptyTensor.h>
 #include <sys/prctl.h>
@@ -83,35 +87,37 @@ SHAPES: dict[str, Callable[[], list[Task]]] = {
 }
 
 
-def times_s(tasks: list[Task], wait_s: float) -> tuple[float, float]:
-    """The median of the measured steps, and the simulated one."""
+def compared(tasks: list[Task]) -> dict[str, float]:
     program = Program([], [], [], 0)
     for _, sources in tasks:
         operands = [program.instructions[source].results[0] for source in sources]
         result = program.new_buffer(torch.float32, (_ELEMENTS,))
         program.instructions.append(Instruction(torch.ops.lanes.wait.default, (operands,), (result,)))
-    graph = graph_of(program, [1] * len(tasks), gate_backward=False)
+    graph, kernels = graph_of(program, [1] * len(tasks), gate_backward=False), (0,) * len(tasks)
     plan = Plan(tuple(range(len(tasks))), tuple(lane for lane, _ in tasks), "given")
     topology = Topology.flat(1 + max(lane[-1] for lane in plan.lanes))
-    kernels = [[instruction.op] for instruction in program.instructions]
-    loaded = LoadedPlan(LoadedProgram(program, kernels), graph, plan, [0] * len(tasks), topology)
-    measured_s = []
-    for _ in range(_RUNS):
-        loaded.run([], interruptible=False)
-        measured_s.append(loaded.timeline().makespan_s)
-    return median(measured_s), simulate(graph, Costs(({1: wait_s},) * len(tasks)), plan, topology).makespan_s
+    loaded = LoadedProgram(program, [[instruction.op] for instruction in program.instructions])
+
+    def timelines(own: Plan, runs: int) -> Iterator[Timeline]:
+        runnable = LoadedPlan(loaded, graph, own, kernels, topology)
+        for _ in range(runs):
+            runnable.run([], interruptible=False)
+            yield runnable.timeline()
+
+    samples, alone = Samples(graph, 0, topology), Plan(plan.order, ((0,),) * len(tasks), "profile")
+    samples.add(Trial(alone, 0, kernels), next(timelines(alone, 1)))
+    ideal_s = simulate(graph, Costs(samples.costs().curves), plan, topology).makespan_s
+    runs = list(timelines(plan, _CROWDING_RUNS + _RUNS))
+    samples.measure_crowding([(plan, timeline) for timeline in runs[1:_CROWDING_RUNS]])
+    measured_s = median(timeline.makespan_s for timeline in runs[_CROWDING_RUNS:])
+    simulated_s = simulate(graph, samples.costs(), plan, topology).makespan_s
+    return {"measured ms": measured_s * 1e3, "/ simulated": measured_s / simulated_s, "/ ideal": measured_s / ideal_s}
 
 
 def measure() -> dict[str, dict[str, float]]:
     load_executor()
     load_waiting_operator()
-    wait_s = times_s([((0,), [])] * _DEPTH, 0.0)[0] / _DEPTH
-    rows = {}
-    for name, make_tasks in SHAPES.items():
-        measured_s, simulated_s = times_s(make_tasks(), wait_s)
-        rows[name] = {"measured ms": measured_s * 1e3, "simulated ms": simulated_s * 1e3}
-        rows[name]["ratio"] = measured_s / simulated_s
-    return rows
+    return {name: compared(make_tasks()) for name, make_tasks in SHAPES.items()}
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ struct FakeHost : Host {
     results[task] = new (arena.allocate(100 * task + 8)) long(depth);
   }
 
+  int processors() override { return 4; }  // Plans for 8 cores are crowded.
+
   void with_threads(int, const std::function<void()>& body) override { body(); }
 
   void fork_join(int threads, const std::function<void(int, int)>& body) override {

@@ -44,7 +44,7 @@ def test_a_settled_step_trains_in_a_forked_child(options, parents_threads):
             signal.alarm(60)
             str(twins.report())  # The latest scheduled call is still the parent's.
             torch.set_num_threads(1)
-            print(twins.train(4, batch).scheduled_fraction, flush=True)
+            print(twins.train(30, batch).scheduled_fraction, flush=True)  # Eager may be in the middle of a turn.
             os._exit(0)
         print(os.wait()[1])
         twins.train(2, batch)

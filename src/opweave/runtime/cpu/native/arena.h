@@ -1,16 +1,17 @@
 // Recycles buffers. malloc hands large blocks back to the system, so every step would fault their
 // pages in again. The arena keeps them: best fit in one address range, merging free neighbours.
 // A block is reused only after its last tensor is gone, so what the user holds is never overwritten.
+// Each thread has a shelf with the small blocks that it freed last, so that many lanes do not queue at the lock.
 #pragma once
 
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <mutex>
 #include <set>
-#include <unordered_map>
 
 namespace opweave {
 
@@ -33,29 +34,27 @@ class Arena {
   // Null if there is no room; the caller then uses the ordinary allocator.
   void* allocate(size_t bytes) {
     if (bytes > limit_ - base_) return nullptr;
-    bytes = round_up(bytes, 64) + kStagger;
-    std::lock_guard lock(mutex);
-    auto fit = by_size_.lower_bound({bytes, 0});
-    if (fit == by_size_.end()) {
-      if (!grow(bytes)) return nullptr;
-      fit = by_size_.lower_bound({bytes, 0});
+    bytes = round_up(bytes, 64) + kHeader;
+    uintptr_t block = bytes <= kLargestSpare ? spare_for(bytes).exchange(0) : 0;
+    if (!block || size_of(block) != bytes) {
+      std::lock_guard lock(mutex);
+      if (block) merge_free(block, size_of(block));
+      if (!(block = take(bytes))) return nullptr;
     }
-    auto [size, address] = *fit;
-    remove_free(address, size);
-    if (size > bytes) add_free(address + bytes, size - bytes);
-    in_use_[address] = bytes;
-    return reinterpret_cast<void*>(address);
+    return reinterpret_cast<void*>(block + kHeader);
   }
 
   void release(void* data) {
+    uintptr_t block = reinterpret_cast<uintptr_t>(data) - kHeader;
+    if (size_of(block) <= kLargestSpare && !(block = spare_for(size_of(block)).exchange(block))) return;
     std::lock_guard lock(mutex);
-    auto block = in_use_.extract(reinterpret_cast<uintptr_t>(data));
-    merge_free(block.key(), block.mapped());
+    merge_free(block, size_of(block));
   }
 
   // Give the pages of free blocks back to the system.
   void trim() {
     std::lock_guard lock(mutex);
+    merge_spares();
     for (auto [address, size] : by_address_) {
       uintptr_t first = round_up(address, page_), last = (address + size) / page_ * page_;
       if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
@@ -67,7 +66,45 @@ class Arena {
 
  private:
   static constexpr size_t kGrowth = 2 << 20;  // One huge page.
-  static constexpr size_t kStagger = 320;     // Keeps equal-sized buffers out of the same cache sets.
+  static constexpr size_t kHeader = 320;      // Has the size, and keeps equal buffers out of the same cache sets.
+  // An operator with a larger result takes so long that it seldom meets another at the lock.
+  static constexpr size_t kLargestSpare = 512 << 10;
+  static constexpr size_t kShelves = 128, kSparesPerShelf = 7;
+
+  struct alignas(64) Shelf {
+    std::atomic<uintptr_t> spares[kSparesPerShelf] = {};  // Whoever exchanges one out owns it.
+  };
+
+  static size_t& size_of(uintptr_t block) { return reinterpret_cast<size_t*>(block + kHeader)[-1]; }
+
+  std::atomic<uintptr_t>& spare_for(size_t bytes) {
+    static std::atomic<size_t> threads{0};
+    static thread_local const size_t own = threads++ % kShelves;
+    return shelves_[own].spares[(bytes * 0x9E3779B97F4A7C15 >> 32) % kSparesPerShelf];
+  }
+
+  // Spares come back before the arena grows, so they add little to the peak.
+  uintptr_t take(size_t bytes) {
+    auto fit = by_size_.lower_bound({bytes, 0});
+    if (fit == by_size_.end()) {
+      merge_spares();
+      if (by_size_.lower_bound({bytes, 0}) == by_size_.end() && !grow(bytes)) return 0;
+      fit = by_size_.lower_bound({bytes, 0});
+    }
+    auto [size, block] = *fit;
+    remove_free(block, size);
+    if (size > bytes) add_free(block + bytes, size - bytes);
+    size_of(block) = bytes;
+    return block;
+  }
+
+  void merge_spares() {
+    for (auto& shelf : shelves_) {
+      for (auto& spare : shelf.spares) {
+        if (uintptr_t block = spare ? spare.exchange(0) : 0) merge_free(block, size_of(block));
+      }
+    }
+  }
 
   static uintptr_t round_up(uintptr_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
@@ -126,11 +163,11 @@ class Arena {
 
   const size_t page_ = sysconf(_SC_PAGESIZE);
   uintptr_t base_ = 0, limit_ = 0;  // Constant after construction.
+  Shelf shelves_[kShelves];
   // All guarded by mutex.
   uintptr_t end_ = 0;
   std::map<uintptr_t, size_t> by_address_;
   std::set<std::pair<size_t, uintptr_t>> by_size_;
-  std::unordered_map<uintptr_t, size_t> in_use_;
 };
 
 }  // namespace opweave

@@ -61,6 +61,8 @@ class TorchHost final : public Host {
 
   void run_task(int task) override { frame_.run(plan_.program->instructions[task], plan_.kernels[task]); }
 
+  int processors() override { return omp_get_num_procs(); }
+
   // torch.set_num_threads is process-wide and clears oneDNN's cache; these settings are per thread.
   void with_threads(int threads, const std::function<void()>& body) override {
     at::internal::lazy_init_num_threads();

@@ -9,6 +9,7 @@ void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned f
 int omp_get_thread_num();
 int omp_get_num_threads();
 int omp_get_max_threads();
+int omp_get_num_procs();
 int omp_in_parallel();
 void omp_set_num_threads(int);
 }

@@ -10,6 +10,7 @@
 #include <exception>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "reader.h"
 #include "team.h"
@@ -22,6 +23,7 @@ using Clock = std::chrono::steady_clock;
 struct Host {
   virtual ~Host() = default;
   virtual void run_task(int task) = 0;
+  virtual int processors() = 0;  // That this process may use.
   // Call `body` with this thread prepared to run tasks on `threads` threads, then restore the thread.
   virtual void with_threads(int threads, const std::function<void()>& body) = 0;
   // Call `body(index, count)` on up to `threads` threads, the caller among them, and wait for all.
@@ -63,6 +65,7 @@ class Scheduler {
   // One run at a time. `interrupt` may be set by a signal handler.
   Outcome run(Host& host, const std::atomic<bool>& interrupt) {
     host_ = &host;
+    if (!is_crowded_) is_crowded_ = cores_ > host.processors();
     interrupt_ = &interrupt;
     outcome_ = {};
     progress_ = kNoUpdateYet;
@@ -162,7 +165,7 @@ class Scheduler {
       host_->fork_join(cores_, [&](size_t index, size_t count) {
         if (index >= singles) return;
         // Beside teams, an idle lane's core may be in use, so it takes no other work and stays in its place.
-        size_t watched = has_teams ? 0 : std::min(kNeighbours, singles - 1);
+        size_t watched = has_teams || *is_crowded_ ? 0 : std::min(kNeighbours, singles - 1);
         if (count < singles) watched = singles - 1;  // OpenMP gave fewer threads than there are lanes.
         Pin pin(has_teams ? stage[index].lane->cpus : std::vector<int>{});
         host_->with_threads(1, [&] { serve(stage, index, watched, singles); });
@@ -212,7 +215,7 @@ class Scheduler {
   // A lane that owns its core for the whole stage can afford to stay awake for longer.
   void idle(Queue& queue, Clock::duration waited, bool watching) {
     using namespace std::chrono_literals;
-    if (waited < 10us) return;
+    if (waited < 10us && !*is_crowded_) return;
     if (waited < (watching ? 3000us : 30us)) return std::this_thread::yield();
     Lane& lane = *queue.lane;
     std::unique_lock lock(lane.mutex);
@@ -270,6 +273,7 @@ class Scheduler {
   Host* host_ = nullptr;
   const std::atomic<bool>* interrupt_ = nullptr;
   Clock::time_point began_;
+  std::optional<bool> is_crowded_;  // More cores than processors: a lane that looks for work then holds up another.
 
   std::atomic<Progress> progress_{kNoUpdateYet};
   std::atomic<bool> stopped_{false};

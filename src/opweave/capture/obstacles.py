@@ -30,7 +30,7 @@ def obstacle_in(node: Node) -> str | None:
     is_on_gradients = name in ("requires_grad_", "detach_", "backward", "grad") or name.startswith("accumulate_grad")
     if is_on_gradients and node.target not in (effects.backward, torch.autograd.grad):
         return f"it calls {name}()"
-    if node.target is torch.Tensor.set_:
+    if node.target is torch.Tensor.set_ or name == "shallow_copy_data_":
         return "it assigns to a tensor's .data"
     if node.target is run_checkpointed and _has_checkpoint_context(node):
         return "it checkpoints with a context_fn"

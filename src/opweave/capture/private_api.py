@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+READ_ATTRIBUTE = "var_getattr" if torch.__version__ < "2.14" else "tp_getattro_impl"  # Of Dynamo's variables.
 _NEEDED = (
     "torch:_C._DisableTorchDispatch",
     "torch:_C._SetExcludeDispatchKeyGuard",
@@ -75,7 +76,7 @@ _NEEDED = (
     "torch._dynamo.variables:VariableTracker.is_constant_none",
     "torch._dynamo.variables:VariableTracker.is_tensor",
     "torch._dynamo.variables:TensorVariable.call_method",
-    "torch._dynamo.variables:UserDefinedClassVariable.var_getattr",
+    f"torch._dynamo.variables:UserDefinedClassVariable.{READ_ATTRIBUTE}",
     "torch._dynamo.variables.builder:VariableBuilder._wrap",
     "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat",
     "torch._dynamo.variables.builder:VariableBuilder.wrap_symint",
@@ -89,7 +90,8 @@ _NEEDED = (
     "torch._dynamo.variables.misc:GetAttrVariable",
     "torch._dynamo.variables.misc:NumpyVariable.call_function",
     "torch._dynamo.variables.misc:RandomVariable",
-    "torch._dynamo.variables.optimizer:OptimizerVariable.var_getattr",
+    "torch._dynamo.variables.optimizer:OptimizerVariable._set_capturable",
+    f"torch._dynamo.variables.optimizer:OptimizerVariable.{READ_ATTRIBUTE}",
     "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function",
     "torch._guards:ChainedSource",
     "torch._guards:Guard.inner_create_fn",

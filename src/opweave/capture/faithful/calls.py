@@ -33,6 +33,7 @@ from opweave.capture.faithful.arrays import OpaqueArray, call_numpy_function, co
 from opweave.capture.faithful.caches import call_cached
 from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, inline, is_inside_try
 from opweave.capture.faithful.validation import is_validating, validate
+from opweave.capture.private_api import READ_ATTRIBUTE
 from opweave.capture.schemas import changes_shape_in_place
 
 OPTIMIZERS_FOLDER = f"{Path(torch.optim.__file__).parent}/"
@@ -93,12 +94,21 @@ def _call_checkpoint(original: Any, operator: Any, tx: Any, args: Args, kwargs: 
     return result
 
 
-def _read_from_optimizer(original: Any, optimizer: Any, tx: Any, name: str) -> Any:
+def _mark_capturable(original: Any, optimizer: Any, tx: Any) -> None:
     """To trace an optimizer's own `step()`, Dynamo marks its groups as capturable. Nobody else may see them so."""
-    is_own_code = tx.f_code.co_filename.startswith(OPTIMIZERS_FOLDER) and "lr_scheduler" not in tx.f_code.co_filename
-    if name == "param_groups" and not is_own_code:
-        return UserDefinedObjectVariable.var_getattr(optimizer, tx, name)
+    if _is_optimizers_code(tx):
+        original(optimizer, tx)
+
+
+def _read_from_optimizer(original: Any, optimizer: Any, tx: Any, name: str) -> Any:
+    """Older releases also fix the addresses of its parameters then."""
+    if name == "param_groups" and not _is_optimizers_code(tx):
+        return getattr(UserDefinedObjectVariable, READ_ATTRIBUTE)(optimizer, tx, name)
     return original(optimizer, tx, name)
+
+
+def _is_optimizers_code(tx: Any) -> bool:
+    return bool(tx.f_code.co_filename.startswith(OPTIMIZERS_FOLDER)) and "lr_scheduler" not in tx.f_code.co_filename
 
 
 def _read_from_class(original: Any, kind: Any, tx: Any, name: str) -> Any:
@@ -132,7 +142,8 @@ OVERRIDES: tuple[Override, ...] = (
     (NumpyVariable, "call_function", call_numpy_function),
     (WrapperUserFunctionVariable, "call_function", call_cached),
     (CheckpointHigherOrderVariable, "_call_function", _call_checkpoint),
-    (OptimizerVariable, "var_getattr", _read_from_optimizer),
-    (UserDefinedClassVariable, "var_getattr", _read_from_class),
+    (OptimizerVariable, "_set_capturable", _mark_capturable),
+    (OptimizerVariable, READ_ATTRIBUTE, _read_from_optimizer),
+    (UserDefinedClassVariable, READ_ATTRIBUTE, _read_from_class),
     (VariableBuilder, "_wrap", _wrap_object),
 )

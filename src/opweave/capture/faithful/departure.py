@@ -40,6 +40,13 @@ def arguments_of(function: Any, args: Args, kwargs: Kwargs) -> Kwargs:
         raise DepartureError(f"it raises an exception: {error}") from None
 
 
+def parts_of_method(method: Any) -> tuple[Any, Any]:
+    """The Python function, and the variable that it is bound to."""
+    if hasattr(method, "im_self"):  # As in newer releases.
+        return method.get_function(), method.im_self
+    return method.fn, method.obj
+
+
 def example_of(tensor: Any) -> Any:
     return tensor.as_proxy().node.meta["example_value"]
 

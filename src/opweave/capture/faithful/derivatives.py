@@ -25,6 +25,7 @@ from opweave.capture.faithful.departure import (
     tensors_in,
 )
 from opweave.capture.lineage import history_of
+from opweave.capture.private_api import READ_ATTRIBUTE
 
 
 def _call_torch_function(original: Any, function: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -98,6 +99,6 @@ def _require_gradient(tx: Any, tensor: Any, flag: Any) -> None:
 OVERRIDES: tuple[Override, ...] = (
     (TorchInGraphFunctionVariable, "call_function", _call_torch_function),
     (TensorVariable, "call_method", _call_tensor_method),
-    (TensorVariable, "var_getattr", _read_from_tensor),
+    (TensorVariable, READ_ATTRIBUTE, _read_from_tensor),
     (SETATTR_OWNER, "call_function", _set_attribute),
 )

@@ -28,11 +28,13 @@ from opweave.capture.faithful.departure import (
     inline,
     is_in_subgraph,
     is_inside_try,
+    parts_of_method,
     tensors_in,
 )
 from opweave.capture.faithful.derivatives import has_subgraphs, stays_inside
 from opweave.capture.faithful.restarts import Break, depart_if_needed
 from opweave.capture.lineage import history_of
+from opweave.capture.private_api import READ_ATTRIBUTE
 
 AFTER_A_BREAK = "its backward pass reaches what was computed before this graph"
 _NONE = ConstantVariable.create(None)
@@ -190,7 +192,10 @@ def _proxies(tensors: list[Any]) -> list[Any]:
 
 def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
     function = function.realize()
-    called = getattr(function, "fn", None) or getattr(function, "value", None)
+    if isinstance(function, UserMethodVariable):
+        called, owner = parts_of_method(function)
+    else:
+        called, owner = getattr(function, "fn", None) or getattr(function, "value", None), None
     if called is torch.autograd.backward:
         given = arguments_of(called, args, kwargs)
         tx.push(_backward(tx, tensors_in(given["tensors"]), given.get("grad_tensors", _NONE), given))
@@ -200,9 +205,9 @@ def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> 
         given = arguments_of(called, args, kwargs)
         add_node(tx, effects.clip_values, _proxies(_leaves_in(tx, given["parameters"])), given["clip_value"].as_proxy())
         tx.push(_NONE)
-    elif called is torch.nn.Module.zero_grad and isinstance(function, UserMethodVariable):
-        given = arguments_of(called, [function.obj, *args], kwargs)
-        tx.push(zero_gradients(tx, tensors_in(inline(tx, _parameters_of, function.obj)), given))
+    elif called is torch.nn.Module.zero_grad and owner is not None:
+        given = arguments_of(called, [owner, *args], kwargs)
+        tx.push(zero_gradients(tx, tensors_in(inline(tx, _parameters_of, owner)), given))
     else:
         original(tx, function, args, kwargs)
 
@@ -234,6 +239,6 @@ def _set_attribute(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwa
 OVERRIDES: tuple[Override, ...] = (
     (InstructionTranslatorBase, "call_function", _call),
     (TensorVariable, "call_method", _call_tensor_method),
-    (TensorVariable, "var_getattr", _read_from_tensor),
+    (TensorVariable, READ_ATTRIBUTE, _read_from_tensor),
     (SETATTR_OWNER, "call_function", _set_attribute),
 )

@@ -59,6 +59,8 @@ class _Log(VariableTracker):
     def var_getattr(self, tx: Any, name: str) -> Any:
         return GetAttrVariable(self, name)
 
+    tp_getattro_impl = var_getattr
+
     def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name not in ("append", "extend"):
             DepartureError("it reads a list that grows from call to call").break_graph()

@@ -24,12 +24,14 @@ from opweave.capture.faithful.departure import (
     inline,
     is_in_subgraph,
     is_inside_try,
+    parts_of_method,
     tensors_in,
 )
 from opweave.capture.faithful.gradients import zero_gradients
 from opweave.capture.faithful.restarts import Break, depart_if_needed
 from opweave.capture.hooks import is_torchs_own
 from opweave.capture.optimizers import why_not_native
+from opweave.capture.private_api import READ_ATTRIBUTE
 
 
 class _OptimizerMethod(VariableTracker):
@@ -116,9 +118,10 @@ def _read_from_optimizer(original: Any, optimizer: Any, tx: Any, name: str) -> A
 
 def _call_method(original: Any, method: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
     """A scheduler's counters, and the steps of other libraries' optimizers, would be traced again and again."""
-    owner = getattr(method.obj.realize(), "value", None)
-    if isinstance(owner, LRScheduler | Optimizer) and method.fn.__name__ in ("step", "get_last_lr"):
-        raise DepartureError(f"{OPTIMIZER}{type(owner).__name__}.{method.fn.__name__}() runs in Python")
+    function, bound = parts_of_method(method)
+    owner = getattr(bound.realize(), "value", None)
+    if isinstance(owner, LRScheduler | Optimizer) and function.__name__ in ("step", "get_last_lr"):
+        raise DepartureError(f"{OPTIMIZER}{type(owner).__name__}.{function.__name__}() runs in Python")
     return original(method, tx, args, kwargs)
 
 
@@ -129,6 +132,6 @@ def is_optimizers_own(frame: Any) -> bool:
 
 
 OVERRIDES: tuple[Override, ...] = (
-    (OptimizerVariable, "var_getattr", _read_from_optimizer),
+    (OptimizerVariable, READ_ATTRIBUTE, _read_from_optimizer),
     (UserMethodVariable, "call_function", _call_method),
 )

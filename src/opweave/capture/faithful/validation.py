@@ -12,16 +12,22 @@ _CHECKS_PARAMETERS, _CHECKS_SAMPLES = Distribution.__init__.__code__, Distributi
 
 
 def is_validating(tx: Any) -> bool:
-    return tx.f_code in (_CHECKS_PARAMETERS, _CHECKS_SAMPLES)
+    return _checking_frame(tx).f_code in (_CHECKS_PARAMETERS, _CHECKS_SAMPLES)
+
+
+def _checking_frame(tx: Any) -> Any:
+    """Newer releases make the check itself in a helper."""
+    return tx.parent if tx.parent and tx.f_code.co_name == "_all_true_or_runtime_assert" else tx
 
 
 def validate(tx: Any, valid: Any) -> Any:
     """Stands for `torch._is_all_true(valid)`. The message names the distribution, where eager's prints it whole."""
-    known = tx.symbolic_locals
+    frame = _checking_frame(tx)
+    known = frame.symbolic_locals
     value, distribution = known["value"].realize(), known["self"].python_type().__name__
     if not isinstance(valid.realize(), TensorVariable) or not isinstance(value, TensorVariable):
         raise DepartureError("a distribution checks a value that is not a tensor")
-    if tx.f_code is _CHECKS_PARAMETERS:
+    if frame.f_code is _CHECKS_PARAMETERS:
         subject, constraint = f"parameter {known['param'].as_python_constant()}", _described(known["constraint"])
         demand = f"of distribution {distribution} to satisfy the constraint {constraint}"
     else:

@@ -51,9 +51,12 @@ def test_a_script_runs_under_torchrun(code, words):
 
 
 def test_the_readmes_walk_from_one_process_to_two_ranks(opweave, capsys):
-    loop, saving = blocks("README.md", "python")
-    Path("alone.py").write_text(USERS_OWN + loop + saving)
-    runpy.run_path("alone.py", run_name="__main__")
+    loop, function, saving = blocks("README.md", "python")
+    Path("alone.py").write_text(USERS_OWN + loop + saving + function)
+    names = runpy.run_path("alone.py", run_name="__main__")
+    for batch in names["loader"][:5]:
+        names["train"](*batch)
+    assert names["train"].report().to_dict()["scheduled_fraction"] == 1
     assert "so far against eager" in capsys.readouterr().out
     Path("cluster.toml").write_text(*blocks("README.md", "toml"))
     predicted, advised = (json.loads(opweave(*command, "--json")) for command in commands("README.md"))

@@ -150,3 +150,11 @@ def test_a_torch_whose_private_api_moved_trains_eagerly(route):
     assert output == "0.0\n"
     assert errors.count("OpweaveWarning: ") == 1
     assert "no longer has torch._dynamo.exc.TorchRuntimeError" in errors
+
+
+def test_a_torch_that_is_newer_than_any_tested_trains_eagerly():
+    output, errors = run("""
+        torch.__version__ = type(torch.__version__)("2.17.0a0+git1")
+        print(Twins(small_network(), strict=False).train(3).scheduled_fraction)
+    """)
+    assert output == "0.0\n" and errors.count("is newer than any release") == 1

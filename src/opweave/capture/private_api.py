@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+# A name that is still there may mean something else: without changes here, 2.16 would have given other results.
+_NEWEST_TESTED = (2, 16)
 READ_ATTRIBUTE = "var_getattr" if torch.__version__ < "2.14" else "tp_getattro_impl"  # Of Dynamo's variables.
 _NEEDED = (
     "torch:_C._DisableTorchDispatch",
@@ -120,6 +122,11 @@ _NEEDED = (
 @cache
 def moved_api() -> str | None:
     """Why this torch cannot be captured from, or None. The rest of this package may not even import then."""
+    if tuple(map(int, torch.__version__.split(".")[:2])) > _NEWEST_TESTED:
+        return (
+            f"torch {torch.__version__} is newer than any release on which opweave's results have been checked. "
+            "Upgrade opweave, or install a torch release that its README lists"
+        )
     for name in _NEEDED:
         try:
             pkgutil.resolve_name(name)

@@ -78,6 +78,8 @@ def train_from_the_meta_device(rank, name, strategy, folder):
     [(3, "tied", Pipeline(3)), (2, "cnn", Pipeline(2, "1f1b")), (2, "unused", ModelParallel())],
 )
 def test_a_model_from_the_meta_device_trains_and_evaluates_in_parts(size, name, strategy, tmp_path):
+    if name == "tied" and torch.__version__ < "2.13":
+        pytest.skip("torch 2.11 cannot trace a TransformerEncoderLayer in eval mode")
     stored_network(name, tmp_path)
     assert max(succeed(size, train_from_the_meta_device, name, strategy, tmp_path)) < 1
 

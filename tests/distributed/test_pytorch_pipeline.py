@@ -31,6 +31,8 @@ EXPORTS = {
     "v": ("auto", V),
     "there-and-back": ("auto", Allocation((0, 1, 3), (0, 1, 0))),
 }
+if torch.__version__ < "2.13":  # Over gloo, 2.11 fails to set up two neighbouring stages on one rank.
+    del EXPORTS["v"]
 
 
 @pytest.fixture(autouse=True)

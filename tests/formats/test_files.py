@@ -93,7 +93,7 @@ def one(name="a", **fields):
         (graph_text(), "0 operators"),
         (graph_text(one(colour=1), version=2), "version 2, newer"),
         (graph_text(one()).replace('"seconds": 1', '"seconds": 1, "seconds": 2'), "'seconds' appears twice in 'a'"),
-        (GRAPH.replace("}]}", "}],}"), "line 6.*property name"),
+        (GRAPH.replace("}]}", "}],}"), "line 6.*(property name|trailing comma)"),
         ("// mine\n" + GRAPH, "Not valid JSON at line 1"),
         (GRAPH[:200], "line 3.*cut short"),
         (gzip.compress(GRAPH.encode())[:-20], "gzip file is cut short"),

@@ -341,4 +341,4 @@ def test_a_real_trace_with_quotes_in_its_names(tmp_path):
         torch.ones(3).add(1)
     profile.export_chrome_trace(str(path := tmp_path / 'run "1".json'))
     names = [event.name for event in read_events(path.read_bytes()).host]
-    assert 'batch "a"' in names and "aten::add" in names
+    assert {'batch "a"', "batch 'a'"} & set(names) and "aten::add" in names  # Newer profilers change the quotes.

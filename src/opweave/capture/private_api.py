@@ -44,6 +44,7 @@ _NEEDED = (
     "torch._dynamo.convert_frame:CatchErrorsWrapper",
     "torch._dynamo.convert_frame:ConvertFrameAssert",
     "torch._dynamo.convert_frame:compile_lock",
+    "torch._dynamo.decorators:mark_static_address",
     "torch._dynamo.eval_frame:OptimizeContext",
     "torch._dynamo.eval_frame:TorchPatcher.patch.cache_info",
     "torch._dynamo.eval_frame:_stance.backend",

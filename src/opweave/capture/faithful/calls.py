@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo import decorators
 from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     ConstantVariable,
     TensorVariable,
@@ -94,21 +96,22 @@ def _call_checkpoint(original: Any, operator: Any, tx: Any, args: Args, kwargs: 
     return result
 
 
-def _mark_capturable(original: Any, optimizer: Any, tx: Any) -> None:
-    """To trace an optimizer's own `step()`, Dynamo marks its groups as capturable. Nobody else may see them so."""
-    if _is_optimizers_code(tx):
-        original(optimizer, tx)
+def _only_for_optimizers(original: Any, *args: Any, **kwargs: Any) -> None:
+    """To trace an optimizer's own `step()`, Dynamo marks its groups as capturable, and its parameters as static.
+
+    It would do so for any code that reads `param_groups`.
+    """
+    file = InstructionTranslator.current_tx().output.current_tx.f_code.co_filename
+    if file.startswith(OPTIMIZERS_FOLDER) and "lr_scheduler" not in file:
+        original(*args, **kwargs)
 
 
-def _read_from_optimizer(original: Any, optimizer: Any, tx: Any, name: str) -> Any:
-    """Older releases also fix the addresses of its parameters then."""
-    if name == "param_groups" and not _is_optimizers_code(tx):
-        return getattr(UserDefinedObjectVariable, READ_ATTRIBUTE)(optimizer, tx, name)
-    return original(optimizer, tx, name)
-
-
-def _is_optimizers_code(tx: Any) -> bool:
-    return bool(tx.f_code.co_filename.startswith(OPTIMIZERS_FOLDER)) and "lr_scheduler" not in tx.f_code.co_filename
+def _mark_static(original: Any, tensor: Any, guard: bool = False) -> None:
+    """Only a guarded mark makes a constant of the tensor. Every module's parameters get the other kind."""
+    if guard:
+        _only_for_optimizers(original, tensor, guard)
+    else:
+        original(tensor, guard)
 
 
 def _read_from_class(original: Any, kind: Any, tx: Any, name: str) -> Any:
@@ -142,8 +145,8 @@ OVERRIDES: tuple[Override, ...] = (
     (NumpyVariable, "call_function", call_numpy_function),
     (WrapperUserFunctionVariable, "call_function", call_cached),
     (CheckpointHigherOrderVariable, "_call_function", _call_checkpoint),
-    (OptimizerVariable, "_set_capturable", _mark_capturable),
-    (OptimizerVariable, READ_ATTRIBUTE, _read_from_optimizer),
+    (OptimizerVariable, "_set_capturable", _only_for_optimizers),
+    (decorators, "mark_static_address", _mark_static),
     (UserDefinedClassVariable, READ_ATTRIBUTE, _read_from_class),
     (VariableBuilder, "_wrap", _wrap_object),
 )

@@ -1,8 +1,10 @@
 """The rewritten program, with each choice of kernels, against eager PyTorch in float32."""
 
+import gc
 import itertools
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from torch import nn
 from torch.nn import functional as F
 from twins import Lambda, Twins
 
-from opweave.capture.program import Ref
+from opweave.capture.evaluation import evaluate
+from opweave.capture.program import Instruction, Ref
 from opweave.rewrites.pointwise import _same_or_apart
 from opweave.search.trial import Trial
 
@@ -135,3 +138,16 @@ def test_chunks_are_apart_only_if_they_share_no_element():
         verdicts.add(apart := _same_or_apart(a, b))
         assert not apart or places.isdisjoint(place + b.offset for place in places), (a, b)
     assert verdicts == {True, False}
+
+
+def test_evaluating_an_instruction_keeps_no_operand_until_a_collection():
+    """A dry run would otherwise hold every tensor that it has ever made."""
+    ref, operands = Ref(0, torch.float32, 0, (3,), (1,)), {0: torch.ones(3)}
+    seen = weakref.ref(operands[0])
+    gc.disable()
+    try:
+        evaluate(Instruction(torch.ops.aten.neg.default, (ref,), (ref,)), lambda own, given=operands: given[own.buffer])
+        del operands
+        assert seen() is None
+    finally:
+        gc.enable()

@@ -1,6 +1,7 @@
 """Predicted against measured peak memory, for each strategy, on ranks of this machine.
 
 The measured figure is the fullest rank's peak resident size while it trains, above what it had after a tiny step.
+A pipeline's schedule is named, since `auto` may choose another in the run than in the prediction.
 Memory that ranks share is resident in each of them, and counts only for its owner.
 """
 
@@ -15,26 +16,32 @@ from pathlib import Path
 import torch
 from cluster_models import convolutional, dense
 from cluster_runs import command
-from models import Workload, classify
+from models import Workload, classify, conv_bn, image_classifier, pooled_head
 from testbed import Testbed
 from torch import nn
 from two_ranks import shared_cache
+from waiting_models import Residual
 
 import opweave
 
 _MICROBATCHES, _MOST_CALLS = 4, 70
 _MIB = 2**20
-MODELS = {  # From the number of micro-batches. Mostly weights, mostly activations, and both.
+MODELS = {  # From the number of micro-batches. The first is mostly weights, and the second mostly activations.
     "dense": lambda microbatches: dense(256 * microbatches, 1536),
     "convolutional": lambda microbatches: convolutional(256 * microbatches),
     "transformer": lambda microbatches: transformer(32 * microbatches),
+    "residual": lambda microbatches: residual(64 * microbatches),
 }
 CASES = {  # Ranks, the strategy, and the flags that predict it.
     "single": (1, None, "all-reduce --workers 1"),
     "all-reduce": (2, opweave.DataParallel(), "all-reduce --workers 2"),
     "deferred": (2, opweave.DataParallel(defer_updates=True), "all-reduce --workers 2 --defer-updates"),
     "sharded": (2, opweave.DataParallel(shard_optimizer=True), "all-reduce --workers 2 --shard-optimizer"),
-    "pipeline": (2, opweave.Pipeline(_MICROBATCHES), f"pipeline --workers 2 --microbatches {_MICROBATCHES}"),
+    "pipeline": (
+        2,
+        opweave.Pipeline(_MICROBATCHES, "1f1b"),
+        f"pipeline --workers 2 --microbatches {_MICROBATCHES} --schedule 1f1b",
+    ),
     "sync-ps": (3, opweave.ParameterServer(asynchronous=False), "sync-ps --workers 2"),
     "async-ps": (3, opweave.ParameterServer(), "async-ps --workers 2"),
 }
@@ -44,6 +51,11 @@ def transformer(batch: int, width: int = 384, length: int = 32) -> Workload:
     blocks = [nn.TransformerEncoderLayer(width, 6, 4 * width, batch_first=True) for _ in range(4)]
     model = nn.Sequential(nn.Embedding(4000, width), *blocks, nn.Flatten(), nn.Linear(length * width, 10))
     return Workload(model, classify, lambda: (torch.randint(4000, (batch, length)), torch.randint(10, (batch,))))
+
+
+def residual(batch: int, width: int = 256) -> Workload:
+    blocks = [Residual(conv_bn(width, width, 3), conv_bn(width, width, 3)) for _ in range(4)]
+    return image_classifier(nn.Sequential(conv_bn(3, width, 3, 2), *blocks, *pooled_head(width)), batch, 16)
 
 
 def _status_bytes(field: str) -> int:

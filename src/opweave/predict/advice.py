@@ -149,12 +149,7 @@ class Adviser:
             point = PipelineModel(step, site, job, within_memory=True).predict(workers)
         else:
             point = model_of(step, site, job).predict(workers)
-        starts_apart = False
-        if job.strategy in ("pipeline", MODEL_PARALLEL):
-            start_bytes = step.footprint.start_bytes
-            starts_apart = any(device.memory_bytes < start_bytes for device in cluster.devices)
-            if not starts_apart:
-                point = replace(point, memory_bytes=[max(own, start_bytes) for own in point.memory_bytes])
+        starts_apart = job.strategy in ("pipeline", MODEL_PARALLEL) and step.footprint.starts_apart(cluster)
         point = with_errors(point, step, site)
         return Option(job, step, point, cluster.devices, self._changes(job, point), starts_apart)
 

@@ -3,8 +3,10 @@
 Figures are of tensors, without the framework itself or its kernels' scratch space.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from opweave.core.cluster import Cluster
 from opweave.core.graph import Graph
 from opweave.formats.assemble import Workload
 from opweave.predict.weights import BACKWARD
@@ -13,6 +15,7 @@ _ADAM_COPIES = 2
 _FLOAT32_BYTES = 4
 # The self-check has an operator's operands in two layouts, three results, their differences, and kernels' own copies.
 _CHECKED_COPIES = 10
+_HEAP_GAPS, _LARGEST_IN_HEAP_BYTES = 10, 2**25  # As measured under glibc, which maps larger blocks apart.
 _UPDATE_COPIES = 3  # The first update is the optimizer's own: a gradient as it arrives, and two temporaries.
 
 
@@ -43,15 +46,14 @@ class Footprint:
         return _UPDATE_COPIES * self.largest_weight_bytes
 
     @property
-    def settling_bytes(self) -> float:
-        """What the start needs beyond that: for the self-check, or else for the turns that eager takes.
+    def checking_bytes(self) -> float:
+        return _CHECKED_COPIES * self.largest_activation_bytes if self.races_eager else 0.0
 
-        Eager's gradients and activations come from malloc's heap, whose gaps grow about as large as they are.
-        """
-        if not self.races_eager:
-            return 0.0
-        checking_bytes = _CHECKED_COPIES * self.largest_activation_bytes
-        return max(checking_bytes, self.gradient_bytes + self.activation_bytes)
+    @property
+    def settling_bytes(self) -> float:
+        """The most that the start adds: the self-check, the first update, or the gaps that eager leaves in the heap."""
+        gaps_bytes = _HEAP_GAPS * min(self.largest_weight_bytes, _LARGEST_IN_HEAP_BYTES) if self.races_eager else 0.0
+        return max(self.checking_bytes, self.update_bytes, gaps_bytes)
 
     @property
     def single_bytes(self) -> float:
@@ -65,9 +67,11 @@ class Footprint:
     def replica_bytes(self, shards: int = 0, defers: bool = False) -> float:
         """Under data parallelism. Gradients move into buckets, and their means arrive beside those."""
         in_flight_bytes = self.gradient_bytes / (shards or 1)
-        if defers or shards:  # The last step's means, or the share of the weights that is sent on.
-            in_flight_bytes *= 2
-        return self.single_bytes - self.optimizer_bytes * (1 - 1 / (shards or 1)) + in_flight_bytes
+        if not (defers or shards):
+            return self.single_bytes + in_flight_bytes
+        # Also the last step's means, or the share of the weights that is sent on. The self-check is over by then.
+        held_bytes = self.alone_bytes - self.optimizer_bytes * (1 - 1 / (shards or 1))
+        return held_bytes + max(self.checking_bytes, 2 * in_flight_bytes + self.update_bytes)
 
     @property
     def worker_bytes(self) -> float:
@@ -75,7 +79,7 @@ class Footprint:
         return (
             self.weight_bytes
             + self.gradient_bytes
-            + max(self.activation_bytes + self.settling_bytes, self.optimizer_bytes)
+            + max(self.activation_bytes + self.checking_bytes, self.optimizer_bytes)
         )
 
     def server_bytes(self, workers: int, servers: int) -> float:
@@ -86,7 +90,16 @@ class Footprint:
     @property
     def start_bytes(self) -> float:
         """Of a rank that has the whole model until it is cut, and profiles one call of it."""
-        return self.weight_bytes + self.activation_bytes
+        return self.weight_bytes + self.activation_bytes + self.checking_bytes
+
+    def starts_apart(self, cluster: Cluster) -> bool:
+        """Whether a model that is cut has to come from the meta device."""
+        return any(device.memory_bytes < self.start_bytes for device in cluster.devices)
+
+    def with_start(self, parts_bytes: Sequence[float], cluster: Cluster) -> list[float]:
+        """The peak of each rank that keeps a part of the model."""
+        least_bytes = 0.0 if self.starts_apart(cluster) else self.start_bytes
+        return [max(size_bytes, least_bytes) for size_bytes in parts_bytes]
 
 
 def footprint_of(workload: Workload, bytes_per_parameter: float | None = None) -> Footprint:

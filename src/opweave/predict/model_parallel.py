@@ -67,7 +67,7 @@ def predict_model_parallel(step: WorkerStep, site: Site, job: Job, workers: int)
         {name: part_s / period_s for name, part_s in parts_s.items()},
         None,
         lambda: drawn,
-        memory_bytes=peak_bytes_by_device(drawn.graph, drawn.timeline, workers),
+        memory_bytes=footprint.with_start(peak_bytes_by_device(drawn.graph, drawn.timeline, workers), cluster),
         layers=list(map(list, layers)),
     )
     return predicted, placement.partitioner

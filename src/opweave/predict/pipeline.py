@@ -93,7 +93,7 @@ class PipelineModel:
             shares,
             None,
             lambda: drawn,
-            memory_bytes=memory_bytes.tolist() * job.replicas,
+            memory_bytes=step.footprint.with_start(memory_bytes.tolist() * job.replicas, cluster),
             layers=[[layer.name for layer in own] for own in own_layers] * job.replicas,
         )
 

@@ -28,12 +28,13 @@ def measuring(name: str, limit_s: float, function: str, *arguments: object) -> C
 
 
 def gpu_stages(is_rehearsal: bool) -> list[list[Case]]:
-    """Nothing in the first stage is timed, so Inductor fills its cache beside the tests."""
+    """Nothing in the first stage is timed, so its cases run side by side while Inductor fills its cache."""
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--show-capture=no"]
     untimed = [Case(f"tests: {name}", 170, [*pytest, str(ROOT / f"tests/gpu/test_{name}.py")]) for name in _GPU_TESTS]
     untimed += [measuring(f"torch.compile: {name}", 170, "gpu.compiled", name, is_rehearsal) for name in _GPU_MODELS]
+    untimed.append(measuring("one NCCL rank", 170, "gpu.one_rank", is_rehearsal))
     races = [measuring(f"race: {name}", 75, "gpu.raced", name, is_rehearsal) for name in _GPU_MODELS]
-    return [untimed, *([race] for race in races), [measuring("one NCCL rank", 40, "gpu.one_rank", is_rehearsal)]]
+    return [untimed, *([race] for race in races)]
 
 
 def core_stages(cores: int) -> list[list[Case]]:

@@ -26,7 +26,7 @@ def test_two_lengths_give_eagers_losses_and_draws(kernel, dtype):
         with torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.bfloat16):
             return model(tokens, labels=labels).loss
 
-    config = BertConfig(500, hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=256)
+    config = BertConfig(hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=256)
     twin = copy.deepcopy(model := BertForSequenceClassification(config).cuda())
     reference = PlainLoop(twin, torch.optim.SGD(twin.parameters(), 0.01), loss_fn)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -95,7 +95,7 @@ def test_a_profile_records_the_real_state(tmp_path, make_optimizer, state_copies
     memory = json.loads((tmp_path / "profile.json").read_text())["profile"]["memory"]
     assert (memory["parameters"], memory["weight_bytes"], memory["gradient_bytes"]) == (1000, 28000, 8000)
     assert memory["optimizer_bytes"] == pytest.approx(8000 * state_copies, abs=8)
-    assert 4000 <= memory["activation_bytes"] <= 12000
+    assert 4000 <= memory["activation_bytes"] <= 12000 and memory["largest_activation_bytes"] == 4000
 
 
 def test_a_bad_size_is_refused(opweave, table):

@@ -50,6 +50,7 @@ class FileMemory(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     gradient_bytes: int
     optimizer_bytes: int
     activation_bytes: int  # The most at one time.
+    largest_activation_bytes: int = 0
 
 
 class Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

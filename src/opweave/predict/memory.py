@@ -30,7 +30,7 @@ class Footprint:
     notes: tuple[str, ...] = ()
     races_eager: bool = False  # As a TrainStep does at its start.
     listed_bytes: float = 0  # The sum of the file's `parameter_bytes`.
-    largest_weight_bytes: float = 0  # Of one operator, as is the next. Only our own profiles have them.
+    largest_weight_bytes: float = 0  # Only our own profiles have this and the next.
     largest_activation_bytes: float = 0
 
     def with_activations(self, ratio: float) -> "Footprint":
@@ -106,12 +106,11 @@ def footprint_of(workload: Workload, bytes_per_parameter: float | None = None) -
     recorded = workload.file.profile.memory
     if recorded:
         sizes = recorded.weight_bytes, recorded.gradient_bytes, recorded.optimizer_bytes, recorded.activation_bytes
-        ops = workload.graph.ops
         footprint = Footprint(
             *sizes,
             races_eager=True,
-            largest_weight_bytes=max(op.parameter_bytes for op in ops),
-            largest_activation_bytes=max((op.output_bytes for op in ops if op.phase == "forward"), default=0),
+            largest_weight_bytes=max(op.parameter_bytes for op in workload.graph.ops),
+            largest_activation_bytes=recorded.largest_activation_bytes,
         )
     else:
         footprint = _inferred(workload)

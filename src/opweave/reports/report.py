@@ -129,7 +129,12 @@ class Report:
             tensors=list(self.tensor_names),
         )
         if self.memory:
-            profile.memory = structs.replace(self.memory, activation_bytes=run.graph.activation_bytes)
+            graph = run.graph
+            forward = (buffer for buffer in graph.buffers if graph.ops[buffer.producer].phase == "forward")
+            largest_bytes = max((buffer.size_bytes for buffer in forward), default=0)
+            profile.memory = structs.replace(
+                self.memory, activation_bytes=graph.activation_bytes, largest_activation_bytes=largest_bytes
+            )
         measured = run.costs if self.step_s else None  # Deterministic mode plans from estimates.
         write_atomically(path, encode_profile(run.graph, run.timeline, measured, profile, run.samples))
 

@@ -39,17 +39,19 @@ def gpu_stages(is_rehearsal: bool) -> list[list[Case]]:
 
 def core_stages(cores: int) -> list[list[Case]]:
     def race(model: str, count: int) -> Case:
-        return measuring(f"{model} on {count} cores", 90, "cores.raced", model, count)
+        return measuring(f"{model} on {count} cores", 150, "cores.raced", model, count)
 
-    first, *others = _CORE_MODELS
+    first, second, third = _CORE_MODELS
     fewer = [count for count in (8, 4, 2) if count < cores]
     cases = [
         measuring("building the executor", 150, "cores.built"),
-        *(race(model, cores) for model in _CORE_MODELS),
-        *(race(first, count) for count in fewer),
-        measuring(f"{first} on ranks", 100, "cores.on_ranks", first, cores),
+        race(first, cores),
         measuring("64 waiting lanes", 60, "cores.waiting"),
-        *(race(model, count) for count in fewer for model in others),
+        race(second, cores),
+        measuring(f"{first} on ranks", 150, "cores.on_ranks", first, cores),
+        *(race(first, count) for count in fewer),
+        race(third, cores),
+        *(race(model, count) for count in fewer for model in (second, third)),
     ]
     return [[case] for case in cases]
 

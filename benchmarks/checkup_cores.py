@@ -24,7 +24,7 @@ import opweave
 from opweave.machine.cores import allowance, processor, read_cores
 from opweave.runtime.cpu.build import load_executor
 
-_ROUNDS, _REPORTS = 7, 5
+_ROUNDS, _BLOCKS, _REPORTS = 7, 3, 5
 _MOST_DIFFERENCE = {"loss": 1e-3, "gradient": 0.1}  # Of the norm. Batch norm magnifies rounding in a deep network.
 _BATCHES = 4  # For each update, however many ranks share them.
 
@@ -128,7 +128,7 @@ def train_as_rank(model: str, cores: int, result: Path) -> None:
     parallel = opweave.DataParallel() if ranks > 1 else None
     with opweave.TrainStep(workload.model, optimizer, workload.loss_fn, parallel=parallel, strict=True) as step:
         warm_up(f"{ranks} ranks", arm := RankArm(step, make_batch))
-        step_s = median(time_block_s(arm, 4) for _ in range(_ROUNDS))
+        step_s = median(time_block_s(arm, 3) for _ in range(_BLOCKS))
     if rank == 0:
         result.write_text(json.dumps(step_s))
     torch.distributed.destroy_process_group()

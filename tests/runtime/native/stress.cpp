@@ -19,7 +19,7 @@ struct FakeHost : Host {
   int failing = -1, interrupting = -1, most_threads = 0;
 
   void run_task(int task) override {
-    if (task == failing) throw std::runtime_error("planned");
+    if (failing >= 0 && (task == failing || task == failing + 3)) throw std::runtime_error("planned");
     if (task == interrupting) interrupt = true;
     if (results[task]) std::abort();
     long depth = 0;
@@ -55,6 +55,9 @@ int main() {
     host.interrupting = run % 4 == 2 ? run * 17 % count : -1;
     host.most_threads = run % 3 ? 64 : 1 + run % 2;  // OpenMP may give fewer threads than asked for.
     Outcome outcome = scheduler.run(host, host.interrupt);
+    for (int task = 0; task < host.failing; ++task) {
+      if (!host.results[task]) return 2;
+    }
     long total = 0, finished = 0;
     for (long* result : host.results) {
       if (!result) continue;

@@ -3,6 +3,9 @@
 // A plan is a series of stages with a barrier after each. A stage is either tasks that use every core,
 // run by the caller, or lanes side by side. One-core lanes are served by the caller's own OpenMP team,
 // which would otherwise spin idly on those very cores; each wider lane has a Team.
+//
+// Tasks are numbered in eager's order. When one fails, those before it still run and those after it are passed
+// over, so the error and the work that is done are the same under every plan.
 #pragma once
 
 #include <atomic>
@@ -70,6 +73,7 @@ class Scheduler {
     outcome_ = {};
     progress_ = kNoUpdateYet;
     stopped_ = false;
+    first_failed_ = tasks_.size();
     for (auto& task : tasks_) task.pending.store(task.predecessors, std::memory_order_relaxed);
     began_ = Clock::now();
     host.with_threads(cores_, [&] {
@@ -99,6 +103,9 @@ class Scheduler {
       *out++ = task.ran_on;
     }
   }
+
+  // In the latest run, whether or not it finished.
+  bool has_started(int task) const { return tasks_[task].start >= began_; }
 
   // A forked child has none of the threads.
   static void forget_teams() { teams() = new TeamsByLane; }
@@ -235,6 +242,7 @@ class Scheduler {
   }
 
   bool execute(int number, const Lane& lane) {
+    if (number > first_failed_.load(std::memory_order_relaxed)) return true;
     Task& task = tasks_[number];
     // Whichever comes first wins: after an update has begun, an interrupt waits for the whole step.
     if (*interrupt_ || task.commits) {
@@ -248,11 +256,10 @@ class Scheduler {
       host_->run_task(number);
     } catch (...) {
       std::lock_guard lock(outcome_mutex_);
-      if (!outcome_.error) {
+      if (number < first_failed_) {
         outcome_.error = std::current_exception();
-        outcome_.failed_task = number;
+        first_failed_ = outcome_.failed_task = number;
       }
-      return stop();
     }
     task.end = Clock::now();
     return true;
@@ -277,6 +284,7 @@ class Scheduler {
 
   std::atomic<Progress> progress_{kNoUpdateYet};
   std::atomic<bool> stopped_{false};
+  std::atomic<int> first_failed_{0};  // Past the last task if none has. Lowered under outcome_mutex_.
   std::mutex outcome_mutex_;
   Outcome outcome_;  // Guarded by outcome_mutex_ while lanes run.
 };

@@ -37,16 +37,10 @@ class ProgramEncoder:
         self.constants: list[torch.Tensor] = []
         self._names: dict[Any, int] = {}
         written = {buffer for instruction in program.instructions for buffer in instruction.writes}
-        # Eager leaves a version alone where the schema does not declare the write, and autograd relies on that.
-        versioned = {
-            buffer
-            for instruction in program.instructions
-            if instruction.op._schema.is_mutable
-            for buffer in instruction.writes
-        }
+        versioned_from = _first_versioned_writes(program)
         for ref in program.inputs:
             self._ref(ref)
-            self.words += (ref.buffer in written, ref.buffer in versioned)
+            self.words += (ref.buffer in written, versioned_from.get(ref.buffer, -1))
         self._refs(program.outputs)
         self.words.append(len(program.instructions))
         for instruction, choices in zip(program.instructions, kernels, strict=True):
@@ -132,6 +126,16 @@ class ProgramEncoder:
             self.words += (_DOUBLES, len(items), *map(_bits, items))
         else:
             self.words += (_BOOLS if kind == "List[bool]" else _INTS, len(items), *items)
+
+
+def _first_versioned_writes(program: Program) -> dict[int, int]:
+    """By buffer. Eager leaves a version alone where the schema does not declare the write, and autograd relies on that."""
+    first: dict[int, int] = {}
+    for number, instruction in enumerate(program.instructions):
+        if instruction.op._schema.is_mutable:
+            for buffer in instruction.writes:
+                first.setdefault(buffer, number)
+    return first
 
 
 def _bits(value: float) -> int:

@@ -73,9 +73,11 @@ class LoadedPlan:
         """With a capture's `delivery`, the gradients are set on their leaves and not returned."""
         return self._call(native.run.default, inputs, interruptible, delivery)
 
-    def run_piece(self, inputs: Sequence[torch.Tensor], donated: Sequence[int]) -> list[torch.Tensor]:
+    def run_piece(
+        self, inputs: Sequence[torch.Tensor], donated: Sequence[int], interruptible: bool = False
+    ) -> list[torch.Tensor]:
         """The inputs at the `donated` positions are left empty."""
-        return self._call(native.run_piece.default, inputs, donated)
+        return self._call(native.run_piece.default, inputs, donated, interruptible)
 
     def _call(self, operator: Any, *arguments: Any) -> list[torch.Tensor]:
         _runs.append(None)

@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "arena.h"
+#include "idle_pages.h"
 
 namespace opweave {
 
@@ -18,8 +19,11 @@ class RecyclingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = active && bytes >= kSmallestRecycled ? arena.allocate(bytes) : nullptr;
-    if (!data) return ordinary_->allocate(bytes);
+    if (bytes < kSmallestRecycled) return ordinary_->allocate(bytes);
+    size_t fresh_bytes = 0;
+    void* data = active ? arena.allocate(bytes, &fresh_bytes) : nullptr;
+    if (!data) return allocate_ordinarily(bytes);
+    if (fresh_bytes) idle_pages.after_growth(fresh_bytes);
     return {data, data, &release, c10::Device(c10::kCPU)};
   }
 
@@ -29,12 +33,25 @@ class RecyclingAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
   Arena arena;
+  IdlePages idle_pages{arena};
 
  private:
   static constexpr size_t kSmallestRecycled = 32 << 10;
 
   RecyclingAllocator() : ordinary_(c10::GetCPUAllocator()) {
     if (ordinary_->raw_deleter()) c10::SetCPUAllocator(this);
+  }
+
+  c10::DataPtr allocate_ordinarily(size_t bytes) {
+    c10::DataPtr data;
+    try {
+      data = ordinary_->allocate(bytes);
+    } catch (const c10::Error&) {  // A limit on the process's data also counts the arena's idle addresses.
+      arena.trim();
+      data = ordinary_->allocate(bytes);
+    }
+    idle_pages.after_other_allocation(bytes);
+    return data;
   }
 
   static void release(void* data) {

@@ -12,6 +12,8 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <utility>
+#include <vector>
 
 namespace opweave {
 
@@ -31,8 +33,8 @@ class Arena {
     return address >= base_ && address < limit_;
   }
 
-  // Null if there is no room; the caller then uses the ordinary allocator.
-  void* allocate(size_t bytes) {
+  // Null if there is no room; the caller then uses the ordinary allocator. `fresh_bytes` of it are not resident yet.
+  void* allocate(size_t bytes, size_t* fresh_bytes = nullptr) {
     if (bytes > limit_ - base_) return nullptr;
     bytes = round_up(bytes, 64) + kHeader;
     uintptr_t block = bytes <= kLargestSpare ? spare_for(bytes).exchange(0) : 0;
@@ -40,6 +42,8 @@ class Arena {
       std::lock_guard lock(mutex);
       if (block) merge_free(block, size_of(block));
       if (!(block = take(bytes))) return nullptr;
+      const size_t fresh = mark_resident(block, bytes);
+      if (fresh_bytes) *fresh_bytes = fresh;
     }
     return reinterpret_cast<void*>(block + kHeader);
   }
@@ -59,7 +63,34 @@ class Arena {
       uintptr_t first = round_up(address, page_), last = (address + size) / page_ * page_;
       if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
     }
+    for_each_idle_granule([&](size_t granule) {
+      mark_released(granule);
+      return true;
+    });
     shrink();
+  }
+
+  // As `trim`, but only about so many bytes, in whole huge pages.
+  void release_idle(size_t bytes) {
+    std::lock_guard lock(mutex);
+    size_t released = 0;
+    for_each_idle_granule([&](size_t granule) {
+      madvise(reinterpret_cast<void*>(base_ + granule * kGrowth), kGrowth, MADV_DONTNEED);
+      mark_released(granule);
+      return (released += kGrowth) < bytes;
+    });
+  }
+
+  size_t resident_bytes() const { return resident_bytes_.load(std::memory_order_relaxed); }
+
+  size_t idle_bytes() {
+    std::lock_guard lock(mutex);
+    size_t bytes = 0;
+    for_each_idle_granule([&](size_t) {
+      bytes += kGrowth;
+      return true;
+    });
+    return bytes;
   }
 
   std::mutex mutex;  // Public so that it can be held across fork().
@@ -96,6 +127,34 @@ class Arena {
     if (size > bytes) add_free(block + bytes, size - bytes);
     size_of(block) = bytes;
     return block;
+  }
+
+  size_t mark_resident(uintptr_t block, size_t bytes) {
+    const size_t first = (block - base_) / kGrowth, last = (block + bytes - 1 - base_) / kGrowth;
+    if (last >= is_resident_.size()) is_resident_.resize(last + 1);
+    size_t fresh = 0;
+    for (size_t granule = first; granule <= last; ++granule) {
+      if (!std::exchange(is_resident_[granule], true)) fresh += kGrowth;
+    }
+    if (fresh) resident_bytes_ += fresh;
+    return fresh;
+  }
+
+  void mark_released(size_t granule) {
+    is_resident_[granule] = false;
+    resident_bytes_ -= kGrowth;
+  }
+
+  // Those that are resident and wholly free, from the top down, until `visit` returns false.
+  template <typename Visit>
+  void for_each_idle_granule(Visit visit) {
+    for (auto block = by_address_.rbegin(); block != by_address_.rend(); ++block) {
+      auto [address, size] = *block;
+      const size_t first = (round_up(address, kGrowth) - base_) / kGrowth;
+      for (size_t end = std::min((address + size - base_) / kGrowth, is_resident_.size()); end > first; --end) {
+        if (is_resident_[end - 1] && !visit(end - 1)) return;
+      }
+    }
   }
 
   void merge_spares() {
@@ -164,8 +223,10 @@ class Arena {
   const size_t page_ = sysconf(_SC_PAGESIZE);
   uintptr_t base_ = 0, limit_ = 0;  // Constant after construction.
   Shelf shelves_[kShelves];
+  std::atomic<size_t> resident_bytes_{0};  // Changed only under mutex.
   // All guarded by mutex.
   uintptr_t end_ = 0;
+  std::vector<char> is_resident_;  // By granule of kGrowth bytes: it has been handed out since it was last released.
   std::map<uintptr_t, size_t> by_address_;
   std::set<std::pair<size_t, uintptr_t>> by_size_;
 };

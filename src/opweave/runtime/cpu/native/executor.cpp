@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "allocator.h"
+#include "draws.h"
 #include "leaves.h"
 #include "operators.h"  // Built together with the rest, since reading PyTorch's headers takes most of the time.
 #include "parallel.h"
@@ -40,10 +41,10 @@ struct Registry {
 // Never destroyed, because a forked child must not join threads that it does not have.
 Registry*& registry() {
   static auto* instance = [] {
-    pthread_atfork([] { RecyclingAllocator::installed().arena.mutex.lock(); },
-                   [] { RecyclingAllocator::installed().arena.mutex.unlock(); },
+    pthread_atfork([] { RecyclingAllocator::installed().idle_pages.before_fork(); },
+                   [] { RecyclingAllocator::installed().idle_pages.after_fork_in_parent(); },
                    [] {
-                     RecyclingAllocator::installed().arena.mutex.unlock();
+                     RecyclingAllocator::installed().idle_pages.after_fork_in_child();
                      Scheduler::forget_teams();
                      auto* fresh = new Registry;
                      fresh->next_handle = registry()->next_handle;
@@ -57,6 +58,8 @@ Registry*& registry() {
 
 class TorchHost final : public Host {
  public:
+  static inline thread_local bool is_in_lane = false;
+
   TorchHost(const BoundPlan& plan, Frame& frame) : plan_(plan), frame_(frame) {}
 
   void run_task(int task) override { frame_.run(plan_.program->instructions[task], plan_.kernels[task]); }
@@ -70,12 +73,16 @@ class TorchHost final : public Host {
     omp_set_num_threads(threads);
     const int mkl_before = MKL_Set_Num_Threads_Local ? MKL_Set_Num_Threads_Local(threads) : 0;
     const bool recycling_before = std::exchange(RecyclingAllocator::active, true);
+    const bool was_in_lane = std::exchange(is_in_lane, true);
+    Draws* const draws_before = std::exchange(Draws::current(), draws_);
     {
       c10::AutoGradMode grad_mode(true);  // Otherwise the LSTM kernel returns no workspace.
       c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                                         c10::autocast_dispatch_keyset);
       body();
     }
+    Draws::current() = draws_before;
+    is_in_lane = was_in_lane;
     RecyclingAllocator::active = recycling_before;
     if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(mkl_before);
     omp_set_num_threads(omp_before);
@@ -91,6 +98,7 @@ class TorchHost final : public Host {
  private:
   const BoundPlan& plan_;
   Frame& frame_;
+  Draws* const draws_ = Draws::current();  // The caller's.
 };
 
 // Python handles signals only between its own instructions, so watch for Ctrl-C here and pass it on.
@@ -155,6 +163,15 @@ enum Status : int64_t { kDone, kRefused, kInterrupted, kLeavesInUse };
 
 using Ran = std::tuple<int64_t, std::vector<at::Tensor>>;
 
+// A run that stopped early has left some of them unchanged.
+void bump_versions(const BoundPlan& plan, const std::vector<at::Tensor>& inputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const int writer = plan.program->versioned_from[i];
+    if (writer < 0 || inputs[i].is_inference() || !plan.scheduler.has_started(writer)) continue;
+    inputs[i].unsafeGetTensorImpl()->bump_version();
+  }
+}
+
 Ran run_plan(int64_t handle, const std::vector<at::Tensor>& inputs, bool interruptible, const Delivery& delivery,
              c10::IntArrayRef donated) {
   if (!delivery.suits(inputs)) return {kLeavesInUse, {}};
@@ -167,13 +184,16 @@ Ran run_plan(int64_t handle, const std::vector<at::Tensor>& inputs, bool interru
   TorchHost host(plan, frame);
   {
     InterruptWatch watch(interruptible);
+    IdlePages& idle_pages = RecyclingAllocator::installed().idle_pages;
+    const size_t private_depth = Draws::current()->depth();
     known.running = true;
+    idle_pages.note_run(true);
     plan.outcome = plan.scheduler.run(host, InterruptWatch::seen);
+    idle_pages.note_run(false);
     known.running = false;
+    if (plan.outcome.error || plan.outcome.interrupted) Draws::current()->end_private_down_to(private_depth);
   }
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (plan.program->versioned[i] && !inputs[i].is_inference()) inputs[i].unsafeGetTensorImpl()->bump_version();
-  }
+  bump_versions(plan, inputs);
   if (plan.outcome.error) std::rethrow_exception(std::exchange(plan.outcome.error, nullptr));
   if (plan.outcome.interrupted) return {kInterrupted, {}};
   plan.scheduler.write_times(plan.times);
@@ -186,8 +206,8 @@ Ran run(int64_t handle, std::vector<at::Tensor> inputs, bool interruptible, cons
   return run_plan(handle, inputs, interruptible, Delivery(delivery), {});
 }
 
-Ran run_piece(int64_t handle, std::vector<at::Tensor> inputs, std::vector<int64_t> donated) {
-  return run_plan(handle, inputs, false, Delivery(std::nullopt), donated);
+Ran run_piece(int64_t handle, std::vector<at::Tensor> inputs, std::vector<int64_t> donated, bool interruptible) {
+  return run_plan(handle, inputs, interruptible, Delivery(std::nullopt), donated);
 }
 
 std::tuple<int64_t, bool> failure(int64_t handle) {
@@ -206,7 +226,7 @@ at::Tensor times(int64_t handle) {
 
 // For buffers that Python fills on every step; fresh pages would fault each time.
 at::Tensor recycled_bytes(int64_t count) {
-  RecyclingAllocator::installed();
+  registry();  // It prepares the arena for a fork.
   struct Restore {
     bool before = std::exchange(RecyclingAllocator::active, true);
     ~Restore() { RecyclingAllocator::active = before; }
@@ -216,7 +236,7 @@ at::Tensor recycled_bytes(int64_t count) {
 
 // For this thread's allocations. Returns the earlier setting.
 bool set_recycling(bool is_on) {
-  RecyclingAllocator::installed();
+  registry();  // It prepares the arena for a fork.
   return std::exchange(RecyclingAllocator::active, is_on);
 }
 
@@ -236,6 +256,7 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("recycled_bytes", recycled_bytes);
   library.def("set_recycling", set_recycling);
   library.def("trim", trim);
+  library.def("is_in_lane", [] { return TorchHost::is_in_lane; });
 }
 
 }  // namespace opweave

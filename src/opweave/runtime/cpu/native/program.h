@@ -82,7 +82,7 @@ class Program {
     for (auto count = reader.next(); count > 0; --count) {
       inputs.emplace_back(reader);
       written.push_back(reader.next());
-      versioned.push_back(reader.next());
+      versioned_from.push_back(reader.next());
     }
     for (auto count = reader.next(); count > 0; --count) ++uses.at(outputs.emplace_back(reader).buffer);
     instructions.resize(reader.next());
@@ -133,7 +133,8 @@ class Program {
 
   std::vector<int> uses;  // Per buffer: instructions that touch it, and outputs that keep it.
   std::vector<Ref> inputs, outputs;
-  std::vector<bool> written, versioned;  // Per input: it changes; the change bumps its version.
+  std::vector<bool> written;        // Per input.
+  std::vector<int> versioned_from;  // Per input: the first instruction whose write bumps its version, or -1.
   std::vector<Instruction> instructions;
 
  private:

@@ -19,6 +19,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from opweave.capture.communication import collectives_started
 from opweave.capture.recorder import CPU, Recorder, active_recorder
 from opweave.core.errors import OpweaveError
 
@@ -60,14 +61,29 @@ def is_custom_operator(target: Any) -> bool:
 
 
 def call_custom_operator(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
-    recorder = active_recorder()
+    if (recorder := active_recorder()) is None:
+        return op(*args, **kwargs)
+    with _refusing_collectives(op, recorder):
+        return _record_call(op, recorder, args, kwargs)
+
+
+@contextlib.contextmanager
+def _refusing_collectives(op: Operator, recorder: Recorder | None) -> Iterator[None]:
+    """A program may run a call on another rank than its neighbours, or in another order than other ranks do."""
+    before = collectives_started()
+    yield
+    if recorder is not None and collectives_started() != before:
+        recorder.refuse(f"the custom operator {op} calls a collective")
+
+
+def _record_call(op: Operator, recorder: Recorder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     flat, layout = tree_flatten((args, kwargs))
     tensors = [item for item in flat if isinstance(item, torch.Tensor)]
     needs_gradient = tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors)
     is_composite = any(
         overload.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd) for overload in _overloads_of(op)
     )
-    if recorder is None or not (any(needs_gradient) or is_composite):
+    if not (any(needs_gradient) or is_composite):
         return op(*args, **kwargs)
     if problem := _why_not_callable(op, recorder):
         recorder.refuse(f"the custom operator {op} {problem}")
@@ -101,7 +117,8 @@ class CustomCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, key: str, recorder: Recorder, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         token, *outputs = torch.ops.opweave.custom_forward(key, tensors)
-        ctx.name = str(_calls[key].op).split(".")[1]
+        ctx.op = _calls[key].op
+        ctx.name = str(ctx.op).split(".")[1]
         recorder.label_latest(ctx.name)
         ctx.recorder = weakref.ref(recorder)
         ctx.read_later = [tensor.detach() for tensor in tensors if recorder.is_input(recorder.ref(tensor))]
@@ -115,7 +132,8 @@ class CustomCall(torch.autograd.Function):
     def backward(ctx: Any, _: None, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         (token,) = ctx.saved_tensors
         done = _pass_of(token)
-        with _disable_current_modes():  # The operator must be told which gradients there are.
+        # The operator must be told which gradients there are.
+        with _disable_current_modes(), _refusing_collectives(ctx.op, ctx.recorder()):
             done.gradients = _differentiate(done, seeds)
         wanted = [gradient is not None for gradient in done.gradients]
         found = iter(torch.ops.opweave.custom_backward(token, seeds, wanted, ctx.read_later))

@@ -8,6 +8,7 @@ else has stalled. The first verdict in the store is the one that all report.
 import contextlib
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -25,7 +26,9 @@ class Faults:
         """Nothing is ever received on `lifeline`, so its connections close only when a process ends."""
         self.groups, self._lifeline, self._timeout_s = list(groups), lifeline, timeout_s
         self.boards: Boards | None = None
-        self._store = lifeline.get_group_store()
+        job = [uuid.uuid4().hex]  # torchrun keeps its store when it restarts the ranks, with the earlier verdict in it.
+        dist.broadcast_object_list(job, 0, lifeline)
+        self._store = dist.PrefixStore(job[0], lifeline.get_group_store())
         self._rank, self._size = lifeline.rank(), lifeline.size()
         self._others = [rank for rank in range(self._size) if rank != self._rank]
 

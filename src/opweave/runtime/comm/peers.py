@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from opweave.capture.communication import OWN_GROUP
 from opweave.core.errors import OpweaveError
 from opweave.runtime.comm.board import Boards, share_boards
 from opweave.runtime.comm.faults import Faults, raised
@@ -39,16 +40,16 @@ class Peers:
         try:
             if _default_group_serves_cpus():  # It fails at once if a rank is already dead; making a group would wait.
                 dist.all_reduce(torch.zeros(1, device="cpu"))
-            lifeline = dist.new_group(backend="gloo", timeout=self._patience)
+            lifeline = _new_group("gloo", self._patience)
             dist.barrier(lifeline)
-            self.control = dist.new_group(backend="gloo", timeout=timeout)  # Small messages must not queue behind...
-            self.bulk = dist.new_group(backend=backend, timeout=timeout)  # ...gradients and activations.
+            self.control = _new_group("gloo", timeout)  # Small messages must not queue behind...
+            self.bulk = _new_group(backend, timeout)  # ...gradients and activations.
+            self._faults = Faults([self.control, self.bulk], lifeline, timeout_s)
         except RuntimeError as error:
             raise OpweaveError(
                 f"Rank {self.rank} could not reach the other ranks; one may have died: {error}"
             ) from error
         self._groups = [self.control, self.bulk, lifeline]
-        self._faults = Faults(self._groups[:2], lifeline, timeout_s)
 
     def share_memory(self, space_bytes: int, is_able: bool) -> None:
         """Every rank calls it. If all are on one machine, they then have `boards`."""
@@ -81,7 +82,7 @@ class Peers:
     def subgroup(self, ranks: list[int], timeout_s: float) -> dist.ProcessGroup | None:
         """Every rank calls it; those outside get None."""
         with self.communicating():
-            group = dist.new_group(ranks, timedelta(seconds=min(timeout_s, 1e8)), backend="gloo")
+            group = _new_group("gloo", timedelta(seconds=min(timeout_s, 1e8)), ranks)
             dist.barrier(self.control)  # Or the next group's ranks might time out waiting for this one's.
         self._groups += [group] * (self.rank in ranks)
         return group if self.rank in ranks else None
@@ -160,6 +161,10 @@ class _SomePeers(Peers):
     def communicating(self) -> Iterator[None]:
         with self._job.communicating():
             yield
+
+
+def _new_group(backend: str, timeout: timedelta, ranks: list[int] | None = None) -> dist.ProcessGroup:
+    return dist.new_group(ranks, timeout, backend, group_desc=OWN_GROUP)  # type: ignore[no-any-return]
 
 
 def _default_group_serves_cpus() -> bool:

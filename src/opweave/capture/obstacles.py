@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from opweave.capture import effects
 from opweave.capture.checkpoint import run_checkpointed
+from opweave.capture.communication import communication_obstacle
 from opweave.capture.substitutes import draw_from_numpy, name_of
 
 _TOUCHES_GENERATOR = re.compile(r"seed|rng_state|^[gs]et_state$")
@@ -36,7 +37,7 @@ def obstacle_in(node: Node) -> str | None:
         return "it checkpoints with a context_fn"
     if _is_untraced_python(node):
         return f"Dynamo has not looked inside {name}(), so it must run on every call"
-    return None
+    return communication_obstacle(node)
 
 
 def tensor_method_of(node: Node) -> str | None:

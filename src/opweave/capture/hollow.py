@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opweave.capture.draws import private_draws
 from opweave.capture.errors import UncapturableError
 from opweave.capture.program import Ref
 from opweave.capture.recorder import Recorder
@@ -124,7 +125,7 @@ def scratch_for(traced: TracedGraph, inputs: Sequence[torch.Tensor]) -> list[tor
 
 def hollow_capture(traced: TracedGraph, args: Sequence[Any], loss_position: int, trains: bool) -> Capture:
     """It changes nothing. If it `trains`, the loss's backward pass is recorded too. Raises `UncapturableError`."""
-    with torch.random.fork_rng(devices=[]):
+    with private_draws():
         scratch = scratch_for(traced, traced.tensors(args))
         recording = Recording(traced, traced.with_tensors(args, scratch), HollowRecorder())
         if trains and (loss := recording.outputs[loss_position]).requires_grad:

@@ -3,7 +3,7 @@ r"""Joins a region's forward pass to the user's autograd graph, so that `backwar
 Outputs that are independent of each other are siblings, of one node. Where one was computed from another, as a loss is
 from logits, each gets a node of its own:
 
-    inputs --> _Bridge --> _Output (logits) --> _StandIn --> _Output (loss)
+    inputs --> _Bridge --> _Output (logits) --> StandIn ---> _Output (loss)
                       \--------------------------------------/
 
 Usually nobody looks at the gradient of the logits, so each `_Output` only leaves its seed for `_Bridge`, which runs the
@@ -23,7 +23,7 @@ from opweave.capture.dynamo import backward_is_partial, backward_keeps_graph, ba
 from opweave.capture.hooks import hooks_on_gradient
 from opweave.capture.lineage import Descent
 from opweave.runtime.errors import InputsRefusedError
-from opweave.step.passes import EagerRerun, Pass, Tensors
+from opweave.step.passes import EagerRerun, Pass, StandIn, Tensors
 
 OnRerun = Callable[[tuple[int, ...], str | None], None]  # Told the seeded outputs, and any other cause.
 _DIFFERENTIATED_AGAIN = "its backward pass is differentiated again (create_graph=True)"
@@ -38,6 +38,8 @@ def attach(
     lock: AbstractContextManager[Any],
 ) -> Sequence[Any]:
     """The pass's outputs, as results of its inputs."""
+    if rerun:
+        rerun.forward_has_ended()
     outputs = list(forward.outputs)
     positions = [position for position, flag in enumerate(forward.differentiable) if flag]
     if not positions:
@@ -52,7 +54,7 @@ def attach(
     for descent in backward.lineage.values():
         for ancestor in descent.ancestors:
             if ancestor not in stand_ins:
-                stand_ins[ancestor] = _StandIn.apply(outputs[ancestor])
+                stand_ins[ancestor] = StandIn.apply(outputs[ancestor])
                 backward.watched.append((weakref.ref(outputs[ancestor]), hooks_on_gradient(outputs[ancestor])))
         earlier = [stand_ins[ancestor] for ancestor in descent.ancestors]
         outputs[descent.output] = _Output.apply(backward, descent, outputs[descent.output], *attached, *earlier)
@@ -192,17 +194,3 @@ class _Output(torch.autograd.Function):
         elif seed is not None:
             backward.collecting().seeds[ctx.descent.output] = seed
         return (None, None, None, None, *of_ancestors)
-
-
-class _StandIn(torch.autograd.Function):
-    """Has an output's place in the graph, but none of its memory."""
-
-    @staticmethod
-    def forward(ctx: Any, output: torch.Tensor) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return output.new_empty_strided(output.shape, (0,) * output.dim())
-
-    @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return gradient

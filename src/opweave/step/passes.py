@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
 
+from opweave.capture.draws import mark_draws, private_draws, stop_noting_draws
 from opweave.capture.dynamo import backward_keeps_graph, version_of
 from opweave.capture.lineage import Descent
 from opweave.capture.program import Place, Ref
@@ -16,6 +18,7 @@ from opweave.runtime.interrupts import ctrl_c_raises
 from opweave.search.trial import Trial
 
 Tensors = dict[int, torch.Tensor]  # Seeds by output position, or gradients by input position.
+_SMALL_OUTPUT_BYTES = 1 << 20
 
 
 class Pass(Protocol):
@@ -32,6 +35,16 @@ def _detached(outputs: Sequence[Any]) -> list[Any]:
     return [output.detach() if isinstance(output, torch.Tensor) else output for output in outputs]
 
 
+def _histories(outputs: Sequence[Any]) -> list[Any]:
+    """Enough to start a backward pass from. Eager frees large logits as soon as the loss has read them."""
+
+    def is_worth_freeing(output: Any) -> bool:
+        is_dense = isinstance(output, torch.Tensor) and output.layout is torch.strided
+        return is_dense and output.grad_fn is not None and output.nbytes > _SMALL_OUTPUT_BYTES
+
+    return [StandIn.apply(output) if is_worth_freeing(output) else output for output in outputs]
+
+
 def _gradients(outputs: Sequence[Any], inputs: Sequence[torch.Tensor], seeds: Tensors, **options: bool) -> Tensors:
     wanted = {position: tensor for position, tensor in enumerate(inputs) if tensor.requires_grad}
     starts = [outputs[position] for position in seeds]
@@ -44,6 +57,7 @@ class RecordedPass:
         self._recording: Recording | None = recording
         self._on_recorded = on_recorded
         self.outputs: Sequence[Any] = _detached(recording.outputs)
+        recording.outputs = _histories(recording.outputs)
         self.differentiable: Sequence[bool] = recording.differentiable
         self.lineage: Sequence[Descent] = recording.lineage
         self.saved: Sequence[torch.Tensor] = ()
@@ -67,8 +81,9 @@ class YardstickPass:
         self.lineage: Sequence[Descent] = capture.lineage
         self._on_timed = on_timed
         self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in traced.tensors(args)]
-        self._attached = traced.run(traced.with_tensors(args, self._leaves))
-        self.outputs: Sequence[Any] = _detached(self._attached)
+        outputs = traced.run(traced.with_tensors(args, self._leaves))
+        self.outputs: Sequence[Any] = _detached(outputs)
+        self._attached = _histories(outputs)
         self.differentiable: Sequence[bool] = [getattr(output, "requires_grad", False) for output in self._attached]
         self.saved: Sequence[torch.Tensor] = ()
         self._forward_s = time.perf_counter() - began
@@ -121,7 +136,12 @@ class ScheduledPass:
             return None
         began = time.perf_counter()
         self._plans[1].resize(self._lengths)  # Other forward passes may have come between.
-        results = self._plans[1].run([*saved[: self._buffer_count], *seeds.values()], ctrl_c_raises())
+        inputs = [*saved[: self._buffer_count], *seeds.values()]
+        donated = self._runner.large_activations(self._trial)
+        if donated and not backward_keeps_graph():  # Each is freed after its last use, as in eager.
+            results = self._plans[1].run_piece(inputs, donated, ctrl_c_raises())
+        else:
+            results = self._plans[1].run(inputs, ctrl_c_raises())
         gradients = self._capture.unpack_gradients(iter(results))
         by_position = dict(zip(self._capture.gradient_positions, gradients, strict=True))
         self._on_timed(self._forward_s + time.perf_counter() - began)
@@ -131,13 +151,19 @@ class ScheduledPass:
 class EagerRerun:
     """Enough to run the forward pass again eagerly, for a backward pass that was not recorded. Make it first."""
 
-    def __init__(self, traced: TracedGraph, args: Sequence[Any], tensors: list[torch.Tensor]) -> None:
+    def __init__(
+        self, traced: TracedGraph, args: Sequence[Any], tensors: list[torch.Tensor], may_draw: bool = True
+    ) -> None:
         self._traced, self._args, self._tensors = traced, args, list(tensors)
         for position in traced.mutated:
             self._tensors[position] = tensors[position].clone()
         self._versions = list(map(version_of, self._tensors))
-        self._random_state = torch.get_rng_state()
+        self._draws = mark_draws() if may_draw else None
         self._autocast = (torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
+
+    def forward_has_ended(self) -> None:
+        if self._draws is not None:
+            stop_noting_draws()
 
     def backward(self, seeds: Tensors, create_graph: bool) -> Tensors:
         return self.backward_as_far_as([], seeds, create_graph)[0]
@@ -160,8 +186,8 @@ class EagerRerun:
                         spliced[number] = _Splice.apply(stand_in, tensor.detach())
                     values.update({node: spliced[number] for node, value in values.items() if value is tensor})
 
-        with torch.enable_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", *self._autocast):
-            torch.set_rng_state(self._random_state)
+        same_draws = nullcontext() if self._draws is None else private_draws(self._draws)
+        with torch.enable_grad(), same_draws, torch.autocast("cpu", *self._autocast):
             # Views stop the gradient at this region's inputs; clones keep buffers from being updated twice.
             inputs = [tensor.view_as(tensor) if tensor.requires_grad else tensor.clone() for tensor in self._tensors]
             outputs = self._traced.run_stepwise(self._traced.with_tensors(self._args, inputs), cut_off)
@@ -182,3 +208,17 @@ class _Splice(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient, None
+
+
+class StandIn(torch.autograd.Function):
+    """Has an output's place in the graph, but none of its memory."""
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return output.new_empty_strided(output.shape, (0,) * output.dim())
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return gradient

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from opweave.capture.draws import private_draws
 from opweave.capture.program import Instruction, Program
 from opweave.reports.self_check import Findings
 from opweave.rewrites.kernels import kernels_for
 from opweave.rewrites.selfcheck.claims import Claim, claims_of, has_same_effects
 from opweave.rewrites.selfcheck.comparison import Comparison, Outcome
-from opweave.rewrites.selfcheck.dataflow import Dataflow, Memory
-from opweave.rewrites.selfcheck.dry_run import operands_for
+from opweave.rewrites.selfcheck.dataflow import Dataflow
+from opweave.rewrites.selfcheck.dry_run import DryRun
 from opweave.rewrites.selfcheck.verdicts import verdicts_on
 from opweave.rewrites.variants import REWRITES, Variant, rewritten
 
@@ -78,15 +79,16 @@ class SelfCheck:
         # The last of its kind gets a turn too, in case the first has only zeros to work on.
         claims = [claim for same in by_signature.values() for claim in dict.fromkeys([same[0], same[-1]])]
         with _as_in_the_executor():
-            for claim, operands in operands_for(claims, eager, inputs):
+            dry_run = DryRun(eager, inputs)
+            for claim in dry_run.in_turn(claims):
                 if claim.signature not in self._passed:
-                    self._test_claim(claim, operands, eager, variant)
+                    self._test_claim(claim, dry_run, eager, variant)
         return self._passed.issuperset(by_signature)
 
-    def _test_claim(self, claim: Claim, operands: Memory, eager: Dataflow, variant: Variant) -> None:
+    def _test_claim(self, claim: Claim, dry_run: DryRun, eager: Dataflow, variant: Variant) -> None:
         instruction, is_tested = claim.operation.instruction, True
         where = f"{instruction.type} at {instruction.place}" if str(instruction.place) else instruction.type
-        for kernel, found in verdicts_on(claim, operands, eager):
+        for kernel, found in verdicts_on(claim, dry_run, eager):
             if found.outcome is Outcome.WRONG and kernel is None:
                 raise _WrongRewriteError(_with_error(where, found), found.difference)
             name = _name_of(kernel) if kernel else variant.changed_by.get(instruction.origin, variant.rewrites[0])
@@ -111,5 +113,5 @@ def _with_error(where: str, found: Comparison) -> str:
 @contextmanager
 def _as_in_the_executor() -> Iterator[None]:
     """Gradient mode is on because the LSTM kernel returns its workspace only then; no operand needs a gradient."""
-    with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False), torch.enable_grad():
+    with private_draws(), torch.autocast("cpu", enabled=False), torch.enable_grad():
         yield

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from opweave.rewrites.selfcheck.dataflow import Disturb
+from opweave.rewrites.selfcheck.digest import LARGEST_WHOLE
 
 Tensors = Sequence[torch.Tensor]
 _PRECISIONS = {  # Coarsest first: the relative tolerance, and the size of a disturbance.
@@ -111,7 +112,7 @@ def _typical_size(tensor: torch.Tensor) -> float:
     """The median of a sample, without zeros and masked scores."""
     if tensor.numel() > _SAMPLE_SIZE:
         tensor = tensor.take(_sample_of(tensor.numel()))
-    sizes = tensor.abs()
+    sizes = _real(tensor).abs()
     sizes = sizes[(sizes > 0) & (sizes < _MASKED)]
     return float(sizes.median()) if sizes.numel() else 0.0
 
@@ -125,9 +126,12 @@ def _disturbed(tensor: torch.Tensor, size: float, generator: torch.Generator) ->
     """Zeros stay, since they are seldom the result of rounding."""
     if not tensor.is_floating_point() or not tensor.numel():
         return tensor
-    wide = _real(tensor)
-    reach = (wide.abs() + _typical_size(wide)).mul_(wide != 0).nan_to_num_(0.0, 0.0, 0.0)
-    noise = torch.empty_like(wide).uniform_(-2, 2, generator=generator)
-    limits = torch.finfo(tensor.dtype)
-    moved = wide.addcmul(reach, noise, value=size).clamp_(limits.min, limits.max)
-    return moved.where(wide.isfinite(), wide).to(tensor.dtype)
+    typical, limits = _typical_size(tensor), torch.finfo(tensor.dtype)
+    result = tensor.clone(memory_format=torch.contiguous_format)
+    for piece in result.view(-1).split(LARGEST_WHOLE):
+        wide = _real(piece)
+        reach = (wide.abs() + typical).mul_(wide != 0).nan_to_num_(0.0, 0.0, 0.0)
+        noise = torch.empty_like(wide).uniform_(-2, 2, generator=generator)
+        moved = wide.addcmul(reach, noise, value=size).clamp_(limits.min, limits.max)
+        piece.copy_(moved.where(wide.isfinite(), wide))
+    return result

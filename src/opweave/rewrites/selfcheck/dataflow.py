@@ -5,7 +5,7 @@ programs can be given the same operands and asked for the same results.
 """
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -67,12 +67,24 @@ def needs_of(operations: Sequence[Operation]) -> list[Value]:
     return [value for value in dict.fromkeys(read) if value not in made]
 
 
-def run(operations: Sequence[Operation], given: Memory, disturb: Disturb | None = None) -> Memory:
-    """Returns what was given and what they make. `disturb` changes each of the latter."""
-    memory = dict(given)
+def run(
+    operations: Sequence[Operation], given: Memory, wanted: Collection[Value], disturb: Disturb | None = None
+) -> Memory:
+    """Returns the wanted values, and drops the others after their last use. `disturb` changes every value."""
+    uses_left = Counter([*wanted, *(value for operation in operations for value in operation.reads.values())])
+
+    def needed(values: Memory) -> Memory:
+        return {value: disturb(flat) if disturb else flat for value, flat in values.items() if uses_left[value]}
+
+    memory = needed(given)
     for operation in operations:
         made = perform(operation, memory)
-        memory |= {value: disturb(flat) for value, flat in made.items()} if disturb else made
+        for value in operation.reads.values():
+            uses_left[value] -= 1
+            if not uses_left[value]:
+                del memory[value]
+        memory |= needed(made)
+        del made
     return memory
 
 

@@ -129,7 +129,7 @@ class ProgramEncoder:
 
 
 def _first_versioned_writes(program: Program) -> dict[int, int]:
-    """By buffer. Eager leaves a version alone where the schema does not declare the write, and autograd relies on that."""
+    """By buffer. Eager leaves a version alone where the schema does not declare the write."""
     first: dict[int, int] = {}
     for number, instruction in enumerate(program.instructions):
         if instruction.op._schema.is_mutable:

@@ -33,6 +33,7 @@ _MOST_LOADED_PLANS = 5
 _MOST_SAMPLES, _SAMPLE_EVERY = 32, 17  # A prime, so that it falls in step with no period of the loop.
 _MOST_GROWTH, _ELEMENTS_PER_OPERATOR = 3, 10_000  # An operator's fixed cost is about that of so many elements.
 _SMALL_POOL_BYTES = 16 * 2**20  # Beside torch itself, a second one of this size goes unnoticed.
+_LARGE_ACTIVATION_BYTES = 2**17  # Handing a smaller one over would cost a noticeable share of its time.
 
 
 @dataclass
@@ -68,6 +69,7 @@ class CpuRunner(Runner):
         self.request = Request(graphs, context.topology, settings.schedule, settings.memory_limit_bytes, races_eager)
         self.tuner = context.tuner_for(self.request)
         self.size = len(graphs[0].ops)
+        self.may_draw = any(instruction.ordered for instruction in program.instructions)
         self._gate = gate
         self._process = os.getpid()  # A forked child has none of the loaded plans.
         self._is_tuned_shape = self.tuner.request is self.request  # Otherwise it shares a nearby shape's search.
@@ -78,6 +80,7 @@ class CpuRunner(Runner):
         self._pools_fit_together = peak_bytes <= min(_SMALL_POOL_BYTES, (settings.memory_limit_bytes or np.inf) / 2)
         self._was_eager = self._is_tuned_shape  # Its recording was.
         self._parts: dict[int, Sequence[Program]] = {}
+        self._large_activations: dict[int, list[int]] = {}  # By variant, as are its neighbours.
         self._loaded_programs: dict[int, list[LoadedProgram]] = {}
         self._loaded: dict[Trial, _LoadedTrial] = {}
         self._latest: _LoadedTrial | None = None  # Of the latest scheduled call.
@@ -117,6 +120,17 @@ class CpuRunner(Runner):
             program = self.variants.programs[trial.variant]
             self._parts[trial.variant] = cut_at_gate(program, *self._gate) if self._gate else [program]
         return self._parts[trial.variant]
+
+    def large_activations(self, trial: Trial) -> list[int]:
+        """Their positions among the inputs of the backward part."""
+        if trial.variant not in self._large_activations:
+            given = {ref.buffer for ref in self.variants.programs[trial.variant].inputs}
+            self._large_activations[trial.variant] = [
+                position
+                for position, ref in enumerate(self.parts(trial)[1].as_now().inputs)
+                if ref.buffer not in given and ref.extent_bytes >= _LARGE_ACTIVATION_BYTES
+            ]
+        return self._large_activations[trial.variant]
 
     def load(self, trial: Trial) -> list[LoadedPlan]:
         """One for each part."""

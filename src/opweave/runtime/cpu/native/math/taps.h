@@ -68,6 +68,7 @@ class PixelSorter {
     static thread_local std::vector<std::vector<Row>> kept;
     auto& by_kind = kept;
     by_kind.resize(std::max(by_kind.size(), taps_.size()));
+    for (auto& rows : by_kind) rows.clear();  // A call that ran out of memory has left pointers to its tensors.
     for (int64_t line = lines.begin; line < lines.end;) {
       for (const int64_t end = std::min(line + ceil_div(pixels, width()), lines.end); line < end; ++line) {
         const int64_t y = line % down_.targets, first = line / down_.targets * down_.sources + down_.start[y];

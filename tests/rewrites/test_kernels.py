@@ -13,7 +13,6 @@ from opweave.rewrites.kernels import has_onednn
 
 aten, ours = torch.ops.aten, torch.ops.opweave
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
-TILED_FILTERS = [(3, 3), (5, 5), (1, 3)]
 VIEWS = [
     lambda m: m,
     lambda m: m.mT.contiguous().mT,
@@ -60,9 +59,6 @@ def check_convolution(batch, channels, size, kernel, stride, padding, dilation, 
     if {*kernel, *stride, groups} == {1} and not any(padding) and not transposed:
         close(ours.blas_convolution(x, weight, bias, *options), ours.convolution(x, weight, bias, *options))
         close(ours.blas_convolution_backward(gradient, x, weight, *rest), expected)
-    if kernel in TILED_FILTERS and stride == (1, 1):
-        close(ours.tiled_convolution(x, weight, bias, *options), ours.convolution(x, weight, bias, *options))
-        close(ours.tiled_convolution_backward(gradient, x, weight, *rest), expected)
 
 
 @given(
@@ -81,46 +77,11 @@ def test_any_convolution(batch, channels, size, kernel, stride, padding, dilatio
 
 @given(
     st.integers(1, 3),
-    *(pairs(1, 140), pairs(9, 20), st.sampled_from(TILED_FILTERS), pairs(0, 4), pairs(1, 2)),
+    *(pairs(1, 140), pairs(9, 20), st.sampled_from([(3, 3), (5, 5), (1, 3)]), pairs(0, 4), pairs(1, 2)),
     *(st.integers(1, 2), st.booleans(), st.booleans()),
 )
-def test_convolutions_in_tiles(batch, channels, size, kernel, padding, dilation, groups, transposed, last):
+def test_wide_convolutions(batch, channels, size, kernel, padding, dilation, groups, transposed, last):
     check_convolution(batch, channels, size, kernel, (1, 1), padding, dilation, groups, transposed, last)
-
-
-@pytest.mark.parametrize("kernel", TILED_FILTERS)
-@pytest.mark.parametrize("background", [0, 1e-9])
-def test_a_bright_pixel_leaves_the_rest_of_its_tile_alone(kernel, background):
-    """Zeros must stay zeros, or a ReLU would pass gradients that eager's stops."""
-    x, weight = image(2, 70, 13, 14) * background, torch.randn(70, 70, *kernel)
-    x[:, :, 5, 6] = torch.randn(2, 70)
-    options = ((1, 1), [size // 2 for size in kernel], (1, 1), False, (0, 0), 1)
-    rest = (None, *options, [True, False, False])
-    pairs = [
-        (ours.tiled_convolution(x, weight, None, *options), aten.convolution(*doubled(x, weight), None, *options)),
-        (
-            ours.tiled_convolution_backward(x, x, weight, *rest)[0],
-            aten.convolution_backward(*doubled(x, x, weight), *rest)[0],
-        ),
-    ]
-    for actual, expected in pairs:
-        assert ((actual - expected).norm(dim=1) <= 1e-4 * expected.norm(dim=1)).all()
-
-
-@pytest.mark.parametrize("kernel", TILED_FILTERS)
-@pytest.mark.parametrize("channels", [[3], [0, 66], list(range(70))])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_tap_that_meets_only_zeros_gets_no_gradient(kernel, channels, layout):
-    """Adam would turn any rounding into a whole step."""
-    x, weight = image(2, 70, 13, 14), torch.randn(40, 70, *kernel).contiguous(memory_format=layout)
-    x[:, channels] = 0
-    x[0, channels, 0, 0] = 5
-    options = ((1, 1), [size // 2 for size in kernel], (1, 1), False, (0, 0), 1)
-    gradient, rest = image(2, 40, 13, 14), (None, *options, [False, True, False])
-    actual = ours.tiled_convolution_backward(gradient, x, weight, *rest)[1]
-    expected = aten.convolution_backward(*doubled(gradient, x, weight), *rest)[1]
-    close(actual, expected)
-    assert (expected == 0).any() and not actual[expected == 0].any()
 
 
 @pytest.mark.parametrize("last", [False, True])

@@ -66,6 +66,26 @@ def test_the_benchmarks_architectures(name, expected, small_workload):
     assert expected in compare(workload.model, workload.loss_fn, workload.make_batch, tolerance=1e-3)
 
 
+@pytest.mark.parametrize(
+    "make_layer",
+    [
+        lambda: nn.Conv2d(16, 16, 7, 2, 3),
+        lambda: nn.Conv2d(16, 16, 1, 2),
+        lambda: nn.Conv2d(16, 16, 4, 4),
+        lambda: nn.Conv2d(16, 16, (1, 7), padding=(0, 3)),
+        lambda: nn.Conv2d(16, 16, 3, padding=6, dilation=6),
+        lambda: nn.Conv2d(16, 16, 5, 2, 2, groups=16),
+        lambda: nn.ConvTranspose2d(16, 16, 4, 2, 1),
+        lambda: nn.MaxPool2d(3, 2, ceil_mode=True),
+        lambda: nn.Upsample(scale_factor=2, mode="bilinear"),
+    ],
+)
+def test_ordinary_layers_stay_in_channels_last(make_layer):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), make_layer(), nn.Conv2d(16, 4, 1))
+    types = compare(model, lambda model, x: model(x).square().mean(), lambda: [torch.randn(2, 3, 8, 8)])
+    assert types.count("clone") == 2  # Of the batch, and of the loss's gradient.
+
+
 CHAINS = [
     lambda model, a, b: F.gelu(a) * F.silu(b) - 0.5,
     lambda model, a, b: F.gelu(a, approximate="tanh").add(b, alpha=-2).tanh_(),
@@ -112,6 +132,66 @@ def test_activations_agree_over_the_whole_range():
     torch.testing.assert_close(
         [y[finite] for y in actual[-2:]], [y[finite] for y in expected[-2:]], rtol=1e-6, atol=1e-6
     )
+
+
+def test_activations_at_their_limits_and_at_negative_zero():
+    x = torch.tensor([-0.0, 0, -1, 1, 6, 3, -7, 7]).repeat(8)
+
+    def loss_fn(model, x):
+        values = [function(x * model.layer.weight) for function in (F.relu, F.relu6, F.hardtanh, F.leaky_relu)]
+        return sum(values).sum(), *(1 / value.detach() for value in values)
+
+    model = Lambda(None, layer=nn.LayerNorm(len(x), bias=False))  # For its weights of 1.
+    compare(model, loss_fn, lambda: [x], tolerance=1e-7)
+
+
+@pytest.mark.parametrize("taps", [(3, 3), (5, 5), (1, 3)])
+def test_a_fill_value_that_tanh_saturates_leaves_the_gradient_alone(taps):
+    model = nn.Sequential(nn.Conv2d(16, 16, taps, padding="same"), nn.Tanh(), nn.Conv2d(16, 1, 1))
+    fills = itertools.chain([0, 0], itertools.repeat(1e20))  # It first comes after the self-check.
+
+    def make_batch():
+        x = torch.randn(2, 16, 14, 14)
+        x[0, :, 6, 6] = next(fills)
+        return [x]
+
+    compare(model, lambda model, x: model(x).square().mean(), make_batch, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("taps", [3, 5, 7])
+def test_convolutions_and_pooling_count_a_mask_exactly(taps):
+    def loss_fn(model, x):
+        y, present = model(x), (x != 0).float()
+        counts = F.conv2d(present, torch.ones_like(model.weight), padding=taps // 2)
+        shares = F.avg_pool2d((counts == 16 * taps**2).float(), taps, 1, taps // 2)
+        return (y * (shares == 1)).square().mean(), counts.frac() == 0, shares == 1
+
+    def make_batch():
+        return [torch.randn(2, 16, 20, 20).index_fill(2, torch.randint(3, (1,)), 0)]
+
+    compare(nn.Conv2d(16, 16, taps, padding=taps // 2), loss_fn, make_batch, tolerance=1e-5)
+
+
+def test_a_binary_network_breaks_its_ties_as_eager_does():
+    def loss_fn(model, x):
+        signs = model.weight + (model.weight.sign() - model.weight).detach()
+        return F.max_pool2d(F.conv2d(x, signs, padding=1).relu(), 2).sum()
+
+    model = nn.Conv2d(16, 16, 3, bias=False)
+    model.weight.data = torch.randint(2, model.weight.shape) - 0.5
+    compare(model, loss_fn, lambda: [torch.randn(2, 16, 12, 12).sign()], tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad"])
+def test_updates_from_huge_faint_and_zero_gradients(name):
+    gradient = torch.tensor([0, 1, -3, 1e-30, 1e-20, 1e-8, 1e18, -1e20, 1e30, math.inf, math.nan]).repeat(3)
+    twins = Twins(
+        nn.LayerNorm(len(gradient), bias=False),
+        lambda model, x: torch.dot(model.weight, x),
+        lambda model: getattr(torch.optim, name)(model.parameters(), 0.01),
+        tolerance={"rtol": 1e-5, "atol": 1e-43, "equal_nan": True},
+    )
+    assert twins.train(5, lambda: [gradient]).scheduled_fraction == 1
 
 
 @pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell])

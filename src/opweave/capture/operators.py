@@ -11,7 +11,7 @@ _CONVOLUTION_BACKWARD = (
     f"(Tensor gradient, Tensor input, Tensor weight, int[]? bias_sizes, {_WINDOW}, bool[3] wanted)"
     " -> (Tensor, Tensor, Tensor)"
 )
-_CONVOLUTIONS = ("convolution", "tiled_convolution", "blas_convolution")
+_CONVOLUTIONS = ("convolution", "blas_convolution")
 _GROUPS = "int batch, int channels, int pixels, int groups"
 _HEADS = "Tensor query, Tensor key, Tensor value"
 _SCORES = "float dropout, bool is_causal, Tensor? mask, float? scale"

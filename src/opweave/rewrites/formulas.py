@@ -103,11 +103,11 @@ _FORMULAS: dict[str, Callable[..., Term | None]] = {
     "silu_backward": _silu_backward,
     "gelu": _gelu,
     "gelu_backward": _gelu_backward,
-    "relu": lambda x: _if_at_most(x, 0, 0, x),
+    "relu": lambda x: _if_below(x, 0, 0, x),
     "threshold_backward": lambda gradient, x, limit: _if_at_most(x, limit, 0, gradient),
     "leaky_relu": lambda x, slope: _if_at_most(x, 0, x * slope, x),
     "leaky_relu_backward": lambda gradient, x, slope, _: _if_below(0, x, gradient, gradient * slope),
-    "hardtanh": lambda x, low, high: _if_at_most(x, low, low, _if_at_most(high, x, high, x)) if low < high else None,
+    "hardtanh": lambda x, low, high: _if_below(x, low, low, _if_below(high, x, high, x)) if low < high else None,
     "hardtanh_backward": lambda gradient, x, low, high: _if_below(low, x, _if_below(x, high, gradient, 0), 0),
 }
 _OVERLOADS = frozenset({"", "Tensor", "Scalar", "Tensor_Scalar"})

@@ -19,8 +19,6 @@ _ATTENTIONS = {  # Ours, and the position of the queries.
     aten._scaled_dot_product_flash_attention_for_cpu.default: ("attention", 0),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: ("attention_backward", 1),
 }
-_TILED_FILTERS = ((3, 3), (5, 5), (1, 3))
-_LEAST_TILED_CHANNELS = 8  # With fewer, the transforms cost more than they save.
 
 
 def kernels_for(instruction: Instruction) -> list[Any]:
@@ -74,18 +72,12 @@ def _alternatives(instruction: Instruction) -> list[str]:
 
 def _convolutions_for(instruction: Instruction) -> list[str]:
     kind = instruction.type
-    image, weight, _, stride, padding, dilation, transposed, _, groups = instruction.args[kind != "convolution" :][:9]
+    image, weight, _, stride, padding, _, transposed, _, groups = instruction.args[kind != "convolution" :][:9]
     if not _is_image(image):
         return []
     if {*weight.sizes[2:], *stride, groups} == {1} and not any(padding) and not transposed:
         return [kind, f"blas_{kind}"]
-    is_wide = min(weight.sizes[0] // groups, weight.sizes[1]) >= _LEAST_TILED_CHANNELS
-    if weight.sizes[2:] not in _TILED_FILTERS or set(stride) != {1} or not is_wide:
-        return [kind]
-    # A tap that only meets padding must get a gradient of exactly zero, or Adam would make much of the rounding.
-    reaches = [step * (taps - 1) for step, taps in zip((dilation[0], dilation[-1]), weight.sizes[2:], strict=True)]
-    has_room = all(size > reach for size, reach in zip(image.sizes[2:], reaches, strict=True))
-    return [kind, *[f"tiled_{kind}"] * has_room]
+    return [kind]
 
 
 def suit_attention(*heads: Any) -> bool:

@@ -10,4 +10,3 @@
 #include "math/products.h"
 #include "math/softmax.h"
 #include "math/twister.h"
-#include "math/winograd.h"

@@ -32,10 +32,8 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("packed_matmul", packed_matmul);
   library.impl("onednn_matmul", onednn_matmul);
   library.impl("onednn_addmm", onednn_addmm);
-  library.impl("convolution", convolution<Method::kPlain>);
-  library.impl("convolution_backward", convolution_backward<Method::kPlain>);
-  library.impl("tiled_convolution", convolution<Method::kTiled>);
-  library.impl("tiled_convolution_backward", convolution_backward<Method::kTiled>);
+  library.impl("convolution", convolution);
+  library.impl("convolution_backward", convolution_backward);
   library.impl("blas_convolution", blas_convolution);
   library.impl("blas_convolution_backward", blas_convolution_backward);
   library.impl("avg_pool2d", avg_pool2d);

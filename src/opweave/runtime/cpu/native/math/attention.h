@@ -13,6 +13,10 @@
 
 namespace opweave {
 
+// The backward pass takes exp(score - log_sum), where `log_sum` may come from PyTorch's forward kernel. Its scores round
+// otherwise than ours, and exp would magnify the difference between huge ones without bound.
+constexpr float kLargestScoreTerm = 1024;
+
 inline Matrix rows_in(const Matrix& matrix, Range range) {
   return {matrix.row(range.begin), range.size(), matrix.columns, matrix.row_stride, matrix.column_stride};
 }
@@ -38,12 +42,21 @@ class Workspace {
   float* next_;
 };
 
-// Of a matrix from a workspace.
-__attribute__((noinline)) inline bool is_finite(const Matrix& matrix) {
-  Vec zeros{};
-  for (int64_t at = 0; at < matrix.rows * matrix.row_stride; at += kLanes) zeros = load(matrix.data + at) * 0 == 0 ? zeros : splat(1);
-  return sum_of_lanes(zeros)[0] == 0;
+// Of a matrix from a workspace. NaN if it has any, whose bits are the largest of all as a whole number.
+__attribute__((noinline)) inline float largest_magnitude(const Matrix& matrix) {
+  auto larger = [](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+  Vec largest{};
+  for (int64_t at = 0; at < matrix.rows * matrix.row_stride; at += kLanes) largest = larger(largest, magnitude(load(matrix.data + at)));
+  return across_lanes(largest, larger)[0];
 }
+
+inline bool is_finite(const Matrix& matrix) { return std::isfinite(largest_magnitude(matrix)); }
+
+// A head's keys and values, in a workspace.
+struct KeysAndValues {
+  Matrix keys, values;
+  float largest_key;
+};
 
 __attribute__((noinline)) inline void multiply_panels(const Matrix& left, std::span<const Panel> panels, const Matrix& result,
                                                       bool accumulates) {
@@ -67,15 +80,15 @@ inline void add_product(Workspace& memory, const Matrix& left, const Matrix& rig
 
 // The scaled and masked scores of some queries, for the keys that any of them can see.
 struct Scores {
-  Scores(const Attention& attention, Workspace& memory, const Matrix& all_keys, int64_t sample, int64_t head, Range queries)
-      : keys{0, attention.is_causal ? std::min(queries.end, all_keys.rows) : all_keys.rows} {
+  Scores(const Attention& attention, Workspace& memory, const KeysAndValues& seen, int64_t sample, int64_t head, Range queries)
+      : keys{0, attention.is_causal ? std::min(queries.end, seen.keys.rows) : seen.keys.rows} {
     auto transposed = [&](const Heads& heads) { return memory.copy_of(rows_in(heads.at(sample, head), queries).transposed()); };
     const Matrix mask = attention.mask.first.data ? transposed(attention.mask) : Matrix{};
     while (mask.data && keys.size() > 1 && is_hidden(mask, keys.end - 1)) --keys.end;
     while (mask.data && keys.size() > 1 && is_hidden(mask, keys.begin)) ++keys.begin;
     const Matrix query = transposed(attention.query);
-    has_finite_queries = is_finite(query);
-    values = product(memory, rows_in(all_keys, keys), query);
+    are_moderate = largest_magnitude(query) * seen.largest_key * std::abs(attention.scale) <= kLargestScoreTerm;
+    values = product(memory, rows_in(seen.keys, keys), query);
     const Matrix scores = values;
     const float scale = attention.scale;
     for (int64_t key = keys.begin; key < keys.end; ++key) {
@@ -98,10 +111,10 @@ struct Scores {
 
   Range keys;
   Matrix values;
-  bool has_finite_queries;
+  bool are_moderate;
 };
 
-// Calls `body(memory, sample, head of the keys, keys, values)` for each head of the keys. Returns whether all did well.
+// Calls `body(memory, sample, head of the keys, keys and values)` for each head of the keys. Returns whether all did well.
 template <typename Body>
 bool each_head(const Attention& attention, Body body) {
   const int64_t heads = attention.heads / attention.group, keys = attention.key.first.rows;
@@ -112,7 +125,7 @@ bool each_head(const Attention& attention, Body body) {
       Workspace memory(2 * keys * depth + kPanelColumns * (3 * keys + 6 * depth + 1));
       const int64_t sample = task / heads, head = task % heads;
       const Matrix key = memory.copy_of(attention.key.at(sample, head)), value = memory.copy_of(attention.value.at(sample, head));
-      if (!is_finite(key) || !is_finite(value) || !body(memory, sample, head, key, value)) is_good = false;
+      if (!is_finite(value) || !body(memory, sample, head, KeysAndValues{key, value, largest_magnitude(key)})) is_good = false;
     }
   });
   return is_good;
@@ -143,20 +156,21 @@ inline void weigh(const Scores& scores, const Matrix& factors, const Matrix& log
 
 bool attend(const Attention& attention, const Heads& output, const Heads& log_sums) {
   const auto blocks = blocks_of({0, attention.query.first.rows}, kPanelColumns);
-  return each_head(attention, [&](const Workspace& rest, int64_t sample, int64_t shared, const Matrix& key, const Matrix& value) {
+  return each_head(attention, [&](const Workspace& rest, int64_t sample, int64_t shared, const KeysAndValues& seen) {
     for (int64_t head = shared * attention.group; head < (shared + 1) * attention.group; ++head) {
       for (Range queries : blocks) {
         Workspace memory = rest;
-        const Scores scores(attention, memory, key, sample, head, queries);
+        const Scores scores(attention, memory, seen, sample, head, queries);
+        if (!scores.are_moderate) return false;
         const Matrix factors = memory.take(1, queries.size());
         weigh(scores, factors, rows_in(log_sums.at(sample, head), queries));
-        const Matrix result = product(memory, rows_in(value, scores.keys).transposed(), scores.values);
+        const Matrix result = product(memory, rows_in(seen.values, scores.keys).transposed(), scores.values);
         for (int64_t row = 0; row < result.rows; ++row) {
           for (int64_t at = 0; at < result.columns; at += kLanes) {
             store(result.row(row) + at, load(result.row(row) + at) * load(factors.data + at));
           }
         }
-        if (!scores.has_finite_queries || !is_finite(result)) return false;
+        if (!is_finite(result)) return false;
         copy_transposed(result, rows_in(output.at(sample, head), queries));
       }
     }
@@ -183,7 +197,7 @@ inline void differentiate(const Scores& scores, float scale, const Matrix& log_s
 bool attend_backward(const Attention& attention, const Heads& gradient, const Heads& output, const Heads& log_sums,
                      const Heads& of_query, const Heads& of_key, const Heads& of_value) {
   const auto blocks = blocks_of({0, attention.query.first.rows}, kPanelColumns);
-  return each_head(attention, [&](const Workspace& rest, int64_t sample, int64_t shared, const Matrix& key, const Matrix& value) {
+  return each_head(attention, [&](const Workspace& rest, int64_t sample, int64_t shared, const KeysAndValues& seen) {
     const Matrix key_sums = of_key.at(sample, shared), value_sums = of_value.at(sample, shared);
     for (const Matrix& sums : {key_sums, value_sums}) {
       for (int64_t row = 0; row < sums.rows; ++row) std::fill_n(sums.row(row), sums.columns, 0.f);
@@ -192,14 +206,15 @@ bool attend_backward(const Attention& attention, const Heads& gradient, const He
       for (Range queries : blocks) {
         Workspace memory = rest;
         auto own = [&](const Heads& heads) { return rows_in(heads.at(sample, head), queries); };
-        const Scores scores(attention, memory, key, sample, head, queries);
+        const Scores scores(attention, memory, seen, sample, head, queries);
+        if (!scores.are_moderate) return false;
         const Matrix after = memory.copy_of(own(gradient).transposed());
-        const Matrix slopes = product(memory, rows_in(value, scores.keys), after);
+        const Matrix slopes = product(memory, rows_in(seen.values, scores.keys), after);
         differentiate(scores, attention.scale, own(log_sums), after, memory.copy_of(own(output).transposed()), slopes);
         add_product(memory, scores.values, own(gradient), rows_in(value_sums, scores.keys));
         add_product(memory, slopes, own(attention.query), rows_in(key_sums, scores.keys));
-        const Matrix result = product(memory, rows_in(key, scores.keys).transposed(), slopes);
-        if (!scores.has_finite_queries || !is_finite(result)) return false;
+        const Matrix result = product(memory, rows_in(seen.keys, scores.keys).transposed(), slopes);
+        if (!is_finite(result)) return false;
         copy_transposed(result, own(of_query));
       }
     }

@@ -78,7 +78,10 @@ inline void find_statistics(const Matrix& input, const Normalisation& norm, doub
     }
   }
 #pragma omp simd
-  for (int64_t i = 0; i < columns; ++i) norm.inverse_deviation[i] = 1 / std::sqrt(variances[i] + float(eps));
+  for (int64_t i = 0; i < columns; ++i) {
+    if (variances[i] * input.rows == INFINITY) variances[i] = INFINITY;  // PyTorch keeps the sum of squares in float32.
+    norm.inverse_deviation[i] = 1 / std::sqrt(variances[i] + float(eps));
+  }
   const float taken = momentum, kept = 1 - momentum, taken_unbiased = momentum * unbiased;
   for (int64_t at = 0; at < columns; at += kLanes) {
     const First lanes(columns - at);
@@ -106,7 +109,7 @@ void batch_norm(const Matrix& input, const Matrix& residual, const Normalisation
         Vec value = lanes.load(from.row(row) + at) * scale + shift;
         if (added.data) value += lanes.load(added.row(row) + at);
         const Vec below = leaks ? value * slope : splat(low);
-        lanes.store(to.row(row) + at, value <= low ? below : value >= high ? splat(high) : value);
+        lanes.store(to.row(row) + at, value < low ? below : value > high ? splat(high) : value);
       }
     });
   });

@@ -79,13 +79,15 @@ inline void sum_filters(const Window& window, const Matrix& input, const Matrix&
   store_filters(sums, window.taps(), channels, columns, result);
 }
 
-// Calls `body(result, channels, columns, lines)`. Threads take blocks of the result. If there are too few of those they
-// also take lines, into results of their own.
-template <typename Body>
-void in_filter_blocks(const Filters& result, int64_t taps, const std::vector<Range>& channels,
-                      const std::vector<Range>& columns, int64_t lines, int64_t pixels, Body body) {
-  const int64_t size = taps * channels.back().end * columns.back().end, blocks = channels.size() * columns.size();
-  const int threads = threads_for(size * pixels);
+// Threads take blocks of the result. If there are too few of those they also take lines, into results of their own.
+void filter_gradient(const Window& window, const Matrix& input, const Matrix& gradient, const Filters& result) {
+  const auto columns = blocks_of({0, gradient.columns}, 2 * kPanelColumns);
+  const int64_t size = window.taps() * input.columns * gradient.columns;
+  std::vector<Range> channels(
+      std::min(ceil_div(size, columns.size() * kBlockFloats * 2 / 3), ceil_div(input.columns, kRowsTogether)));
+  for (size_t i = 0; i < channels.size(); ++i) channels[i] = part_of({0, input.columns}, i, channels.size(), kRowsTogether);
+  const int64_t blocks = channels.size() * columns.size(), lines = window.batch * window.y.output;
+  const int threads = threads_for(size * gradient.rows);
   const int64_t line_parts = blocks >= 2 * threads ? 1 : std::min(threads / std::gcd<int64_t>(blocks, threads), lines);
   std::vector<float> partial((line_parts - 1) * size);
   in_parts(threads, [&](int64_t thread) {
@@ -94,25 +96,14 @@ void in_filter_blocks(const Filters& result, int64_t taps, const std::vector<Ran
       const int64_t block = task % blocks, part = task / blocks;
       Filters own = result;
       if (part > 0) own.data = &partial[(part - 1) * size];
-      body(own, channels[block % channels.size()], columns[block / channels.size()], part_of({0, lines}, part, line_parts));
+      sum_filters(window, input, gradient, own, channels[block % channels.size()], columns[block / channels.size()],
+                  part_of({0, lines}, part, line_parts));
     }
   });
   for (int64_t part = 1; part < line_parts; ++part) {
 #pragma omp simd
     for (int64_t i = 0; i < size; ++i) result.data[i] += partial[(part - 1) * size + i];
   }
-}
-
-void filter_gradient(const Window& window, const Matrix& input, const Matrix& gradient, const Filters& result) {
-  const auto columns = blocks_of({0, gradient.columns}, 2 * kPanelColumns);
-  const int64_t size = window.taps() * input.columns * gradient.columns;
-  std::vector<Range> channels(
-      std::min(ceil_div(size, columns.size() * kBlockFloats * 2 / 3), ceil_div(input.columns, kRowsTogether)));
-  for (size_t i = 0; i < channels.size(); ++i) channels[i] = part_of({0, input.columns}, i, channels.size(), kRowsTogether);
-  in_filter_blocks(result, window.taps(), channels, columns, window.batch * window.y.output, gradient.rows,
-                   [&](const Filters& own, Range own_channels, Range own_columns, Range lines) {
-                     sum_filters(window, input, gradient, own, own_channels, own_columns, lines);
-                   });
 }
 
 }  // namespace opweave

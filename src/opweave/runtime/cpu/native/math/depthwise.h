@@ -9,8 +9,10 @@ constexpr size_t kPixelsAtOnce = 4;
 
 struct ChannelFilters;
 
-void convolve_channels(const Window& window, Towards towards, const Matrix& source, const float* filters,
-                       const float* bias, const Matrix& target) {
+// Stores `finish(sum)` for each sum.
+template <typename Finish>
+void sum_windows(const Window& window, Towards towards, const Matrix& source, const float* filters, const float* bias,
+                 const Matrix& target, Finish finish) {
   const PixelSorter sorter(window, towards, source, target);
   const int64_t channels = source.columns, pitch = whole_vectors(channels);
   in_parallel(sorter.lines(), sorter.width() * channels * 2, [&](int64_t begin, int64_t end) {
@@ -30,11 +32,23 @@ void convolve_channels(const Window& window, Towards towards, const Matrix& sour
             for (size_t r = 0; r < kPixelsAtOnce; ++r) sums[r] += lanes.load(own[r].source + tap.distance + at) * factor;
           }
 #pragma GCC unroll 4
-          for (size_t r = 0; r < kPixelsAtOnce; ++r) lanes.store(own[r].target + at, sums[r]);
+          for (size_t r = 0; r < kPixelsAtOnce; ++r) lanes.store(own[r].target + at, finish(sums[r]));
         });
       }
     });
   });
+}
+
+void convolve_channels(const Window& window, Towards towards, const Matrix& source, const float* filters,
+                       const float* bias, const Matrix& target) {
+  sum_windows(window, towards, source, filters, bias, target, [](Vec sum) { return sum; });
+}
+
+// It divides last, since nine ninths do not add up to 1 and the mean of a mask must.
+void average_windows(const Window& window, Towards towards, const Matrix& source, const Matrix& target) {
+  const std::vector<float> ones(source.columns * window.taps(), 1);
+  const float taps = window.taps();
+  sum_windows(window, towards, source, ones.data(), nullptr, target, [taps](Vec sum) { return sum / taps; });
 }
 
 void channel_filter_gradient(const Window& window, const Matrix& input, const Matrix& gradient, float* result) {

@@ -17,6 +17,18 @@ inline std::vector<double> by_group(const double* values, int64_t channels, int6
   return sums;
 }
 
+// In float64 throughout. A mean that is a few roundings off would be all the variance of a constant group.
+inline std::vector<double> precise_column_sums(const Matrix& matrix) {
+  const auto in_float32 = [](Range, float*, float*) {};
+  return sum_columns<1>(matrix, in_float32, [matrix](Range rows, const float*, const float*, double* totals) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const float* values = matrix.row(row);
+#pragma omp simd
+      for (int64_t i = 0; i < matrix.columns; ++i) totals[i] += values[i];
+    }
+  });
+}
+
 // result = gradient * factors + (input - means) * slopes + shifts, by channel. There may be no gradient.
 __attribute__((noinline)) inline void combine(const Matrix& gradient, const float* factors, const Matrix& input, const float* means,
                                               const float* slopes, const float* shifts, const Matrix& result) {
@@ -55,11 +67,12 @@ __attribute__((noinline)) inline std::vector<double> centred_sums(const Matrix& 
 void group_norm(const Matrix& input, int64_t groups, const Normalisation& norm, double eps, const Matrix& output) {
   const int64_t channels = input.columns, width = channels / groups, count = input.rows * width;
   std::vector<float> means(channels), slopes(channels), shifts(channels);
-  const auto sums = by_group(column_sums(input).data(), channels, groups);
+  const auto sums = by_group(precise_column_sums(input).data(), channels, groups);
   for (int64_t i = 0; i < channels; ++i) means[i] = sums[i] / count;
   const auto squares = by_group(&centred_sums(input, means.data(), input, means.data())[whole_vectors(channels)], channels, groups);
   for (int64_t i = 0; i < channels; ++i) {
-    const float inverse_deviation = 1 / std::sqrt(float(squares[i] / count + eps));
+    const float variance = float(squares[i]) / count;  // It overflows where PyTorch's sum in float32 does.
+    const float inverse_deviation = 1 / std::sqrt(variance + float(eps));
     norm.mean[i / width] = means[i];
     norm.inverse_deviation[i / width] = inverse_deviation;
     slopes[i] = inverse_deviation * (norm.weight ? norm.weight[i] : 1);

@@ -46,15 +46,13 @@ enum class Towards { kOutput, kInput };
 void convolve(const Window&, Towards, const Matrix& source, const Filters&, const float* bias, const Matrix& target);
 void filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, const Filters& result);
 
-// The same with fewer multiplications, for filters of 3 x 3, 5 x 5 or 1 x 3 and a stride of 1. False if the work must
-// be done again in the plain way, as when a pixel that is not finite has spoilt its whole tile.
-bool convolve_in_tiles(const Window&, Towards, const Matrix& source, const Filters&, const float* bias, const Matrix& target);
-bool filter_gradient_in_tiles(const Window&, const Matrix& input, const Matrix& gradient, const Filters& result);
-
 // With one filter per channel, as [channel][tap].
 void convolve_channels(const Window&, Towards, const Matrix& source, const float* filters, const float* bias,
                        const Matrix& target);
 void channel_filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, float* result);
+
+// The mean of each window, padding included; or the input's gradient from the output's.
+void average_windows(const Window&, Towards, const Matrix& source, const Matrix& target);
 
 // Values beyond a limit are held at it; with a slope, those below `low` are scaled instead. A NaN is no limit.
 struct Activation {
@@ -111,7 +109,8 @@ struct Attention {
   bool is_causal;
 };
 
-// False if a value is not finite. Where that shows depends on the order of the work, so PyTorch must do it instead.
+// False if a value is not finite, or a score may be huge. The results then depend on the order of the work, so PyTorch
+// must do it instead.
 bool attend(const Attention&, const Heads& output, const Heads& log_sums);
 bool attend_backward(const Attention&, const Heads& gradient, const Heads& output, const Heads& log_sums,
                      const Heads& of_query, const Heads& of_key, const Heads& of_value);

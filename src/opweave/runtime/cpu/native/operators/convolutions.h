@@ -15,15 +15,11 @@ inline Window window_between(Sizes input, Sizes output, Sizes kernel, Sizes stri
           {input[3], output[3], kernel.back(), stride.back(), padding.back(), dilation.back()}};
 }
 
-enum class Method { kPlain, kTiled };  // The latter is offered only for the filters that it has transforms for.
-
 // A transposed convolution is a plain one run backwards, so `narrow` is its input and `wide` its output.
 class Convolution {
  public:
-  Convolution(Method method, Sizes wide, Sizes narrow, const Tensor& weight, Sizes stride, Sizes padding, Sizes dilation,
-              int64_t groups)
-      : is_tiled_(method == Method::kTiled),
-        window_(window_between(wide, narrow, weight.sizes().slice(2), stride, padding, dilation)),
+  Convolution(Sizes wide, Sizes narrow, const Tensor& weight, Sizes stride, Sizes padding, Sizes dilation, int64_t groups)
+      : window_(window_between(wide, narrow, weight.sizes().slice(2), stride, padding, dilation)),
         weight_(weight.is_contiguous(at::MemoryFormat::ChannelsLast) ? weight : weight.contiguous()),
         groups_(groups),
         by_channel_(groups == wide[1] && groups == narrow[1]) {}
@@ -33,9 +29,7 @@ class Convolution {
     if (by_channel_) convolve_channels(window_, towards, source, floats(weight_), floats(bias), target);
     for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
       const float* own_bias = bias.defined() ? floats(bias) + i * target.columns / groups_ : nullptr;
-      const Matrix from = source.group(i, groups_), to = target.group(i, groups_);
-      if (is_tiled_ && convolve_in_tiles(window_, towards, from, filters(weight_, i), own_bias, to)) continue;
-      convolve(window_, towards, from, filters(weight_, i), own_bias, to);
+      convolve(window_, towards, source.group(i, groups_), filters(weight_, i), own_bias, target.group(i, groups_));
     }
     return target.tensor;
   }
@@ -48,9 +42,7 @@ class Convolution {
       return result;  // Large enough that not having to transpose it matters.
     }
     for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
-      const Matrix input = wide.group(i, groups_), gradient = narrow.group(i, groups_);
-      if (is_tiled_ && filter_gradient_in_tiles(window_, input, gradient, filters(result, i))) continue;
-      filter_gradient(window_, input, gradient, filters(result, i));
+      filter_gradient(window_, wide.group(i, groups_), narrow.group(i, groups_), filters(result, i));
     }
     return result;
   }
@@ -87,16 +79,14 @@ class Convolution {
     return {floats(weight) + group * weight.numel() / groups_, inputs * taps, taps_inside ? taps : 1, taps_inside ? 1 : inputs};
   }
 
-  bool is_tiled_;
   Window window_;
   Tensor weight_;
   int64_t groups_;
   bool by_channel_;
 };
 
-template <Method By>
-Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes stride, Sizes padding,
-                   Sizes dilation, bool transposed, Sizes output_padding, int64_t groups) {
+inline Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes stride, Sizes padding,
+                          Sizes dilation, bool transposed, Sizes output_padding, int64_t groups) {
   at::DimVector output{input.size(0), transposed ? weight.size(1) * groups : weight.size(0)};
   for (int axis : {0, 1}) {
     auto own = [&](Sizes values) { return axis ? values.back() : values.front(); };
@@ -105,15 +95,14 @@ Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor&
                                 : (size - overhang - 1) / own(stride) + 1);
   }
   const Sizes wide = transposed ? Sizes(output) : input.sizes(), narrow = transposed ? input.sizes() : Sizes(output);
-  return Convolution(By, wide, narrow, weight, stride, padding, dilation, groups)
+  return Convolution(wide, narrow, weight, stride, padding, dilation, groups)
       .apply(transposed ? Towards::kInput : Towards::kOutput, Pixels(input), dense_or_none(bias), output);
 }
 
-template <Method By>
-std::tuple<Tensor, Tensor, Tensor> convolution_backward(
+inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(
     const Tensor& gradient, const Tensor& input, const Tensor& weight, at::OptionalIntArrayRef, Sizes stride,
     Sizes padding, Sizes dilation, bool transposed, Sizes output_padding, int64_t groups, std::array<bool, 3> wanted) {
-  const Convolution plain(By, (transposed ? gradient : input).sizes(), (transposed ? input : gradient).sizes(), weight,
+  const Convolution plain((transposed ? gradient : input).sizes(), (transposed ? input : gradient).sizes(), weight,
                           stride, padding, dilation, groups);
   const Pixels after(gradient);
   Tensor of_input, of_weight;
@@ -161,9 +150,8 @@ inline Tensor pool(Towards towards, const Tensor& source, Sizes input, Sizes ker
   const int64_t output[] = {input[0], input[1], (input[2] + 2 * padding.front() - kernel.front()) / stride.front() + 1,
                             (input[3] + 2 * padding.back() - kernel.back()) / stride.back() + 1};
   const Window window = window_between(input, output, kernel, stride, padding, {1});
-  const std::vector<float> shares(input[1] * window.taps(), 1.f / window.taps());
   const Pixels target(new_image(towards == Towards::kOutput ? Sizes(output) : input));
-  convolve_channels(window, towards, Pixels(source), shares.data(), nullptr, target);
+  average_windows(window, towards, Pixels(source), target);
   return target.tensor;
 }
 

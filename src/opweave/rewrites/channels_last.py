@@ -1,7 +1,7 @@
 """Keep the activations of 1-D and 2-D convolutions in channels_last, without touching the user's tensors.
 
-Convolutions start the layout, and operators that are tested to agree across layouts pass it on. Every other operator
-reads a copy in the recorded layout, so views, random draws and outputs see exactly what eager saw. A buffer
+Convolutions start the layout, and other operators pass it on, as far as known_layouts.py admits them. Every other
+operator reads a copy in the recorded layout, so views, random draws and outputs see exactly what eager saw. A buffer
 keeps its recorded layout if it is an output, or is written by such another operator.
 """
 
@@ -12,22 +12,13 @@ import torch
 from opweave.capture.program import Instruction, Program, Ref, row_major
 from opweave.capture.schemas import schema_of
 from opweave.rewrites.kernels import is_float32
+from opweave.rewrites.known_layouts import works_in_channels_last
 from opweave.rewrites.sequences import as_image, as_sequence, on_images
 
 _CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
-_PASS_IT_ON = frozenset(
-    name + suffix
-    for name in (
-        *("native_batch_norm", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "adaptive_max_pool2d"),
-        *("upsample_nearest2d", "upsample_bilinear2d", "cat", "clone", "copy", "_to_copy", "constant_pad_nd"),
-        *("relu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "silu", "gelu", "elu", "mish", "threshold"),
-    )
-    for suffix in ("", "_", "_backward")
-)
 # PyTorch's own lose the variance in channels_last where the mean is large.
 _OWN_KERNELS = {"native_group_norm": "group_norm", "native_group_norm_backward": "group_norm_backward"}
 _READ_ANY_STRIDES = frozenset({"mean", "sum", "amax"})
-_CHANNEL_BLOCK = 16
 
 
 def to_channels_last(program: Program) -> Program:
@@ -54,40 +45,15 @@ def _is_convolution(instruction: Instruction) -> bool:
     if not all(type(ref) is Ref and len(ref.sizes) in (3, 4) and ref.numel for ref in instruction.args[:2]):
         return False
     lifted = on_images(instruction)
-    return lifted is not None and not _corrupts_memory(lifted)
-
-
-def _corrupts_memory(convolution: Instruction) -> bool:
-    """In channels_last, oneDNN's weight gradient for a strided 1 x 1 kernel writes past a partial block of channels."""
-    if convolution.type != "convolution_backward":
-        return False
-    _, _, weight, _, stride, *_, (_, wants_weight, wants_bias) = convolution.args
-    is_strided_product = weight.sizes[2:] == (1, 1) and max(stride) > 1
-    return is_strided_product and weight.sizes[1] % _CHANNEL_BLOCK != 0 and bool(wants_weight or wants_bias)
+    return lifted is not None and works_in_channels_last(lifted)
 
 
 def _passes_it_on(instruction: Instruction) -> bool:
-    if instruction.ordered:
-        return False
-    if instruction.type.startswith("upsample") and not _scales_by_whole_numbers(instruction):
+    if instruction.ordered or instruction.type in _CONVOLUTIONS or (lifted := on_images(instruction)) is None:
         return False
     if instruction.type in _OWN_KERNELS:
-        is_known = is_float32(instruction) and len(instruction.args[0].sizes) in (3, 4)
-    else:
-        is_known = instruction.type in _PASS_IT_ON or schema_of(instruction.op).pointwise
-    return is_known and on_images(instruction) is not None
-
-
-def _scales_by_whole_numbers(upsampling: Instruction) -> bool:
-    """At other scales, PyTorch's kernels for the two layouts pick different pixels."""
-    if upsampling.op._overloadname != "default":
-        return False
-    image, large = upsampling.args[:2]
-    small = upsampling.args[2][2:] if upsampling.type.endswith("_backward") else image.sizes[2:]
-    return all(
-        after % before == 0 and scale in (None, after // before)
-        for before, after, scale in zip(small, large, upsampling.args[-2:], strict=True)
-    )
+        return is_float32(instruction) and len(instruction.args[0].sizes) in (3, 4)
+    return works_in_channels_last(lifted)
 
 
 def _moved(ref: Ref, base: Ref) -> Ref | None:

@@ -24,7 +24,7 @@ from opweave.capture.recorder import CPU
 from opweave.capture.recording import Recording
 from opweave.core.plan import Plan
 from opweave.core.topology import Topology
-from opweave.rewrites import channels_last, formulas
+from opweave.rewrites import formulas, known_layouts
 from opweave.rewrites.kernels import has_onednn, kernels_for
 from opweave.rewrites.selfcheck.checker import SelfCheck
 from opweave.rewrites.variants import REWRITES, rewritten
@@ -291,7 +291,7 @@ def test_sequences(name, sizes):
 
 @pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
 @pytest.mark.parametrize("kernel", [(3, 3), (5, 5), (1, 3)])
-def test_convolutions_wide_enough_for_tiles(convolve, kernel):
+def test_convolutions_of_more_than_a_vector_of_channels(convolve, kernel):
     arguments = (leaf(2, 9, 7, 10), leaf(9, 9, *kernel), leaf(9)), {"padding": (kernel[0] // 2, 1)}
     assert check_sample(convolve, arguments, f"{kernel}")
 
@@ -393,5 +393,5 @@ def test_the_samples_reach_every_kernel_and_rewritten_operator(request):
     kernels = {schema.partition("(")[0] for schema in operators._SCHEMAS if not schema.startswith(others)}
     kernels = {name for name in kernels if has_onednn() or not name.startswith("onednn")}
     wanted = {f"opweave::{name}" for name in kernels} | set(formulas._FORMULAS)
-    wanted |= {f"relaid {name}" for name in channels_last._PASS_IT_ON if not name.endswith(("_", "_backward"))}
+    wanted |= {f"relaid {name}" for name in (*known_layouts.LAYERS, *known_layouts.COPIES, *known_layouts.ACTIVATIONS)}
     assert wanted - {name.rstrip("_") for name in ran} - set(ran) == set()

@@ -1,0 +1,17 @@
+"""What the channels_last rewrite admits does work, on this processor and this release of torch."""
+
+import json
+
+from programs import run
+
+from opweave.rewrites.known_layouts import ACTIVATIONS, ARITHMETIC, COPIES, LAYERS
+
+
+def test_everything_on_the_list_agrees_across_layouts():
+    output, _ = run("""
+        import json, layout_sweep
+        print(json.dumps(layout_sweep.sweep(range(500))))
+    """)
+    tried = json.loads(output)
+    assert set(tried) == {*LAYERS, *COPIES, *ACTIVATIONS, *ARITHMETIC}
+    assert tried["convolution"] > 300

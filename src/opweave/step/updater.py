@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from opweave.capture.errors import OPTIMIZER
 from opweave.capture.optimizers import mark_stepped, why_not_native, zero_gradients
+from opweave.runtime.autocast import without_autocast
 from opweave.runtime.runner import Mode, StepOutcome
 from opweave.runtime.updates import parameters_of, update_remaining
 
@@ -43,7 +44,7 @@ class Updater:
                 mark_stepped(optimizer)
             self.grad_norm, self.updated = applied.grad_norm, True
             return outcome
-        with torch.autocast("cpu", enabled=False):
+        with without_autocast():
             self._clip(applied.grad_norm)
             try:
                 if self.scaler:

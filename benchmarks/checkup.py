@@ -19,7 +19,7 @@ from opweave.machine.cores import allowance  # noqa: E402
 
 _PART_S = 8 * 60
 _GPU_MODELS = ("densenet121", "mobilenet", "resnet50", "bert")
-_GPU_TESTS = ("models", "transformers", "settings")
+_GPU_TESTS = ("models", "transformers", "settings", "captures", "room")
 _CORE_MODELS = ("inception", "bert", "resnet50")
 
 

@@ -10,8 +10,7 @@ from torch import nn
 from twins import Lambda, classify, small_batch, small_network
 
 import opweave
-from opweave.core.streams import MAIN, SIDE
-from opweave.runtime.cuda.device import CaptureError, Gpu, seeded
+from opweave.runtime.cuda.device import seeded
 
 
 @pytest.mark.parametrize("options", [{"clip_grad_norm": 0.1}, {"accumulate": 3}])
@@ -42,6 +41,26 @@ def test_autocast_with_a_scaler():
     torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), rtol=1e-2, atol=1e-3)
 
 
+def test_adafactor_updates_outside_autocast():
+    models = [small_network().to("cuda", torch.float32).eval() for _ in range(2)]
+    models[1].load_state_dict(models[0].state_dict())
+    optimizers = [torch.optim.Adafactor(own.parameters()) for own in models]
+
+    def loss_fn(model, x, y):
+        return classify(model, x, y) / 100
+
+    step = opweave.TrainStep(models[1], optimizers[1], loss_fn, schedule="serial", strict=True)
+    for _ in range(6):
+        batch = on_gpu(small_batch(), torch.float32)
+        with torch.autocast("cuda"):
+            step(*batch)
+            loss = loss_fn(models[0], *batch)
+        optimizers[0].zero_grad()
+        loss.backward()
+        optimizers[0].step()
+    torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), rtol=1e-3, atol=1e-4)
+
+
 def test_a_float16_loss_skips_the_step_under_the_default_scale():
     model = nn.Linear(6, 1).cuda()
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(growth_interval=1)
@@ -70,25 +89,6 @@ def test_a_second_shape_leaves_the_first_shapes_graph_whole():
         return small_batch(next(sizes))
 
     assert train_both(small_network(), classify, make_batch, "multi-stream", calls=48)["cuda_graph"]
-
-
-def test_a_capture_that_fails_while_forked_gives_its_memory_back():
-    gpu = Gpu(torch.device("cuda", 0))
-
-    def work():
-        with gpu.working():
-            gpu.wait(SIDE, gpu.record(MAIN))
-            gpu.submit(SIDE, lambda: torch.ones(2**26, device="cuda"))
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("planned")
-
-    before_bytes = torch.cuda.memory_reserved()
-    with pytest.raises(CaptureError, match="planned"):
-        gpu.capture(work)
-    gc.collect()
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() < before_bytes + 2**27
-    assert torch.rand(4, device="cuda").isfinite().all()
 
 
 def test_ranks_that_share_a_seed_draw_alike():

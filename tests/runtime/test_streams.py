@@ -1,19 +1,27 @@
 """TrainStep's GPU route on stand-in streams, against eager."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
 from stand_in import StandIn
 from torch import nn
-from twins import Lambda, Twins, settle, small_batch, small_network
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from twins import Lambda, Twins, classify, settle, small_batch, small_network
 
 import opweave
 from opweave.capture.program import Instruction, Program, Ref
 from opweave.core.streams import Command
 from opweave.rewrites import epilogue_cuda
+from opweave.runtime.cuda.device import CaptureError
+from opweave.runtime.cuda.first_run import FirstRun
 from opweave.runtime.cuda.graph import CudaGraphProgram
 from opweave.runtime.cuda.interpreter import Interpreter
+from opweave.runtime.eager import EagerRunner
 from opweave.runtime.errors import InputsRefusedError
 from opweave.search.race import Pace
 from opweave.step import local_step
@@ -139,6 +147,146 @@ def test_a_first_run_that_differs_is_undone_and_training_stays_eager(monkeypatch
     with pytest.warns(opweave.OpweaveWarning, match=f"differed from eager in {words}"):
         twins.train(8)
     assert twins.step.settled and twins.scheduled_fraction == 0
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most memory that this thread's operators have made and that was alive at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak_bytes, self._made = 0, {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        given = {tensor.untyped_storage()._cdata for tensor in tree_leaves(args) if torch.is_tensor(tensor)}
+        for storage in (tensor.untyped_storage() for tensor in tree_leaves(result) if torch.is_tensor(tensor)):
+            if storage._cdata not in given:
+                self._made[StorageWeakRef(storage)] = storage.nbytes()
+        self._made = {storage: size for storage, size in self._made.items() if not storage.expired()}
+        self.peak_bytes = max(self.peak_bytes, sum(self._made.values()))
+        return result
+
+
+def test_the_first_run_is_checked_with_one_copy_of_the_weights_and_state(monkeypatch):
+    difference, live = FirstRun.difference, LiveBytes()
+
+    def measured(*args):
+        with live:
+            return difference(*args)
+
+    monkeypatch.setattr(FirstRun, "difference", measured)
+    model = nn.Sequential(nn.Linear(6, 64), *(nn.Linear(64, 64, bias=False) for _ in range(16))).double()
+    assert Twins(model, schedule="serial").train(3).scheduled_fraction == 1
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    copy_bytes, gradient_bytes = 3 * weight_bytes, 2 * weight_bytes  # With Adam's averages; the plan's and eager's.
+    assert copy_bytes < live.peak_bytes < copy_bytes + gradient_bytes + weight_bytes
+
+
+@pytest.mark.parametrize(
+    ("moment", "words"),
+    [("checking", "not enough GPU memory"), ("capturing anew", "not enough GPU memory"), ("differing", "differed")],
+)
+def test_the_graph_is_freed_before_the_step_falls_back(gpu, monkeypatch, moment, words):
+    capture, backward = gpu.capture, EagerRunner.backward
+    replays, alive_in_fallback = [], []
+
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def noted_capture(work):
+        results, replay = capture(work)
+        replays.append(weakref.ref(replay))
+        if moment == "capturing anew" and len(replays) == 2:
+            out_of_memory()
+        return results, replay
+
+    def noted_backward(*args):
+        if len(warned):
+            alive_in_fallback.extend(replay() for replay in replays)
+        backward(*args)
+
+    monkeypatch.setattr(gpu, "capture", noted_capture)
+    monkeypatch.setattr(EagerRunner, "backward", noted_backward)
+    if moment != "capturing anew":
+        monkeypatch.setattr(FirstRun, "_differing_update", out_of_memory if moment == "checking" else lambda *_: "this")
+    twins = Twins(small_network(), schedule="serial", strict=False)
+    gc.disable()
+    try:
+        with pytest.warns(opweave.OpweaveWarning, match=words) as warned:
+            for _ in range(5):
+                twins.both(lambda model, _: setattr(model[0].weight, "data", model[0].weight.data * 0.9))
+                twins.train(1)
+    finally:
+        gc.enable()
+    assert set(alive_in_fallback) == {None} and twins.scheduled_fraction == 0
+
+
+def test_an_operator_that_waits_is_named_and_the_step_is_not_captured(gpu, monkeypatch):
+    execute, time_s, types = Interpreter.execute, gpu.time_s, []
+
+    def noted(self, number, values):
+        types.append(self.program.instructions[number].type)
+        execute(self, number, values)
+
+    def refusing_tanh(work):
+        seconds = time_s(work)
+        if types[-1] == "tanh":
+            raise CaptureError("it waits for the GPU")
+        return seconds
+
+    monkeypatch.setattr(Interpreter, "execute", noted)
+    monkeypatch.setattr(gpu, "time_s", refusing_tanh)
+    reason = facts_of(Twins(small_network(), schedule="serial").train(4))["no_graph_because"]
+    assert reason.startswith("tanh at ") and reason.endswith("it waits for the GPU") and gpu.captures == 0
+
+
+_noise_scales = []
+
+
+@torch.library.custom_op("stream_tests::scaled", mutates_args=())
+def scaled(x: torch.Tensor) -> torch.Tensor:
+    return x * _noise_scales.pop()
+
+
+scaled.register_fake(torch.empty_like)
+
+
+class ScaledGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: scaled(gradient))
+
+
+@pytest.mark.parametrize("apply", [lambda model, x: model(scaled(x)), lambda model, x: ScaledGradient.apply(model(x))])
+def test_a_custom_operators_python_runs_once_on_every_call(apply):
+    twins = Twins(small_network(), lambda model, x, y: apply(model, x).square().mean(), strict=False)
+    with pytest.warns(opweave.OpweaveWarning, match="custom operator scaled"):
+        for call in range(5):
+            _noise_scales[:] = [1.0 + call] * 2
+            twins.train(1)
+            assert not _noise_scales
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_the_update_runs_outside_cudas_autocast(accumulate):
+    """Adafactor's outer product would be rounded to float16, and underflow."""
+    inside = []
+
+    class Noting(torch.optim.Adafactor):
+        def step(self):
+            inside.append(torch.is_autocast_enabled("cuda"))
+            return super().step()
+
+    model = small_network()
+    step = opweave.TrainStep(model, Noting(model.parameters()), classify, accumulate=accumulate)
+    torch.set_autocast_enabled("cuda", True)  # Without a GPU, `torch.autocast` would turn itself off.
+    try:
+        for _ in range(4):
+            step(*small_batch())
+        step.flush()
+        assert torch.is_autocast_enabled("cuda")
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert inside == [False] * (4 if accumulate == 1 else 2)
 
 
 def test_a_step_that_is_not_one_graph_runs_eagerly_with_the_reason():

@@ -74,7 +74,7 @@ class CudaWholeGraph(WholeGraph):
             capture=capture,
             epilogue=bound.epilogue,
             inputs=inputs,
-            written=runner.written,
+            updates=runner.updates,
             steps=bound.host_steps,
             optimizers=self._optimizers,
         )
@@ -87,6 +87,10 @@ def _kernel_settings() -> Hashable:
     precisions = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     return (
         *precisions,
+        backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+        backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        backends.cuda.matmul.allow_fp16_accumulation,
+        backends.cudnn.benchmark,
         backends.cudnn.enabled,
         backends.cudnn.deterministic,
         torch.are_deterministic_algorithms_enabled(),

@@ -1,1 +1,1 @@
-"""Runs stream programs on a GPU. Only `device.py` calls CUDA. Internal."""
+"""Runs stream programs on a GPU. Only `device.py` and `streams.py` call CUDA. Internal."""

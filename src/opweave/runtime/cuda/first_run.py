@@ -1,9 +1,11 @@
 """Compares a plan's first run with an eager step from the same state. Neither leaves a trace.
 
 Eager's optimizer is given the plan's gradients, since Adam would magnify the noise in those that are nearly zero.
+Only one copy of the weights and optimizer state is kept: the old values, and then the plan's new ones in their place.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,13 +16,16 @@ from torch.optim import Optimizer
 from opweave.capture.recording import Capture
 from opweave.capture.traced import TracedGraph
 from opweave.rewrites.epilogue import Epilogue
+from opweave.runtime.autocast import without_autocast
 from opweave.runtime.cuda.device import Gpu
 from opweave.runtime.cuda.graph import CudaGraphProgram, undone
 from opweave.runtime.updates import parameters_of
 
+Tensors = dict[int, torch.Tensor]  # By position among the inputs.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 5e-3}  # Of a tensor's norm; in fewer bits, the next.
 _LOOSE, _FLOOR = 5e-2, 1e-2
 _UPDATE_TOLERANCE = 1e-2  # Of how far a tensor moved.
+_PIECE_ELEMENTS = 2**22  # Tensors are compared in float64, a piece at a time.
 
 
 @dataclass(frozen=True)
@@ -31,39 +36,63 @@ class FirstRun:
     capture: Capture
     epilogue: Epilogue
     inputs: Sequence[torch.Tensor]
-    written: Sequence[int]  # Among the inputs.
+    updates: Sequence[Sequence[int]]  # For each of the epilogue's batches, the inputs that it writes.
     steps: Sequence[torch.Tensor]
     optimizers: Sequence[Optimizer]
 
     def difference(self, program: CudaGraphProgram) -> str | None:
         """What differs, if anything does."""
-        state = [self.inputs[at] for at in self.written]
-        with undone(self.gpu, state):
-            results = iter(program.run(self.inputs))
-            ours, random_state = [tensor.detach().clone() for tensor in state], self.gpu.random_state()
+        in_pass = self.capture.program.written_inputs()
+        in_updates = {at for written in self.updates for at in written}
+        results, ours, random_state = self._run(program, sorted({*in_pass, *in_updates}))
         outputs = self.capture.unpack_outputs(results)
         gradients = dict(zip(self.capture.gradient_positions, self.capture.unpack_gradients(results), strict=True))
-        before = [tensor.detach().clone() for tensor in state]
-        with undone(self.gpu, [*state, *self.steps]):
+        with undone(self.gpu, [*self._at(in_pass), *self.steps]) as before:
             if problem := self._differing_pass(outputs, gradients):
                 return problem
             if not torch.equal(random_state, self.gpu.random_state()):
                 return "the random generator's state"
-            self._step_optimizers(gradients)
-            for at, own, expected, old in zip(self.written, ours, state, before, strict=True):
-                rounding = 4 * torch.finfo(own.dtype).eps * _norm(old) if own.is_floating_point() else 0.0
-                if not _is_near(
-                    own,
-                    expected,
-                    max(self._tolerance(own), _UPDATE_TOLERANCE) * _norm(_widened(expected) - _widened(old)) + rounding,
-                ):
-                    return f"the new value of {self._name(at)}"
+            buffers = {at: old for at, old in zip(in_pass, before, strict=False) if at not in in_updates}
+            return self._differing_value(buffers, ours) or self._differing_update(gradients, ours)
+
+    def _run(
+        self, program: CudaGraphProgram, written: list[int]
+    ) -> tuple[Iterator[torch.Tensor], Tensors, torch.Tensor]:
+        """Returns the results, the new values of what is written, and the generator's new state."""
+        program.prepare(self.inputs)
+        ours = {}
+        with undone(self.gpu, self._at(written)) as before:
+            results = program.run(self.inputs)
+            for at in reversed(written):
+                ours[at] = self.inputs[at].detach().clone()
+                self.inputs[at].detach().copy_(before.pop())
+            return iter(results), ours, self.gpu.random_state()
+
+    def _differing_update(self, gradients: Tensors, ours: Tensors) -> str | None:
+        for batch, written in zip(self.epilogue.batches, self.updates, strict=True):
+            with undone(self.gpu, self._at(written)) as before:
+                self._step_optimizers({at: gradients[at] for at in batch.positions})
+                if problem := self._differing_value(dict(zip(written, before, strict=True)), ours):
+                    return problem
         return None
 
-    def _differing_pass(self, outputs: list[Any], gradients: dict[int, torch.Tensor]) -> str | None:
+    def _differing_value(self, before: Tensors, ours: Tensors) -> str | None:
+        """The inputs hold eager's new values."""
+        for at, old in before.items():
+            own, expected = ours[at], self.inputs[at]
+            rounding = 4 * torch.finfo(own.dtype).eps * _norm(old) if own.is_floating_point() else 0.0
+            allowed = max(self._tolerance(own), _UPDATE_TOLERANCE) * _distance(expected, old) + rounding
+            if not _is_near(own, expected, allowed):
+                return f"the new value of {self._name(at)}"
+        return None
+
+    def _at(self, positions: Sequence[int]) -> list[torch.Tensor]:
+        return [self.inputs[at] for at in positions]
+
+    def _differing_pass(self, outputs: list[Any], gradients: Tensors) -> str | None:
         leaves, (loss,) = [self.inputs[at] for at in gradients], self.capture.seeded
         expected = self.traced.run(self.args)
-        with torch.autocast(self.gpu.device.type, enabled=False):
+        with without_autocast():
             seed = self.inputs[len(self.capture.program.inputs) - 1]
             found = dict(zip(gradients, torch.autograd.grad(expected[loss], leaves, seed), strict=True))
         torch.clear_autocast_cache()
@@ -81,17 +110,16 @@ class FirstRun:
                 return f"the gradient of {self._name(at)}"
         return None
 
-    def _step_optimizers(self, gradients: dict[int, torch.Tensor]) -> None:
-        if not self.epilogue.batches:
-            return
-        for at in self.epilogue.updated:
-            self.inputs[at].grad = gradients[at]
+    def _step_optimizers(self, gradients: Tensors) -> None:
+        for at, gradient in gradients.items():
+            self.inputs[at].grad = gradient
         try:
             for optimizer in self.optimizers:
                 if any(parameter.grad is not None for parameter in parameters_of([optimizer])):
-                    optimizer.step()
+                    with without_autocast():
+                        optimizer.step()
         finally:
-            for at in self.epilogue.updated:
+            for at in gradients:
                 self.inputs[at].grad = None
 
     def _tolerance(self, tensor: torch.Tensor) -> float:
@@ -112,14 +140,23 @@ class FirstRun:
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    """Of its finite part: under a gradient scaler, overflow is normal."""
-    return float(torch.linalg.vector_norm(_widened(tensor).nan_to_num(0.0, 0.0, 0.0)))
+    return math.hypot(*map(_finite_norm, _pieces(tensor)))
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64))
+def _distance(tensor: torch.Tensor, other: torch.Tensor) -> float:
+    return math.hypot(*(_finite_norm(own - its) for own, its in zip(_pieces(tensor), _pieces(other), strict=True)))
+
+
+def _finite_norm(piece: torch.Tensor) -> float:
+    """Under a gradient scaler, overflow is normal."""
+    return float(torch.linalg.vector_norm(piece.nan_to_num(0.0, 0.0, 0.0)))
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    for piece in tensor.detach().reshape(-1).split(_PIECE_ELEMENTS):
+        yield piece.to(torch.promote_types(piece.dtype, torch.float64))
 
 
 def _is_near(own: torch.Tensor, expected: torch.Tensor, allowed: float) -> bool:
     alike = own.shape == expected.shape and bool(own.isfinite().all()) == bool(expected.isfinite().all())
-    return alike and _norm(_widened(own) - _widened(expected)) <= allowed
+    return alike and _distance(own, expected) <= allowed

@@ -7,6 +7,7 @@ import torch
 
 from opweave.capture.program import flat_view, view_of
 from opweave.core.streams import Command
+from opweave.runtime.autocast import without_autocast
 from opweave.runtime.cuda.device import CaptureError, Gpu
 from opweave.runtime.cuda.interpreter import Interpreter
 from opweave.runtime.errors import InputsRefusedError
@@ -14,23 +15,33 @@ from opweave.runtime.errors import InputsRefusedError
 _MOST_CAPTURES = 4
 
 
+class NoRoomError(Exception):
+    """The GPU's memory ran out before the program began."""
+
+
 @contextmanager
-def undone(gpu: Gpu, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Afterwards the tensors and the random generator are as they were."""
+def undone(gpu: Gpu, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Afterwards the tensors and the random generator are as they were.
+
+    Yields the saved values. Whoever pops the last of them has to put it back into its tensor.
+    """
     saved, random_state = [tensor.detach().clone() for tensor in tensors], gpu.random_state()
     try:
-        yield
+        yield saved
     finally:
-        for tensor, values in zip(tensors, saved, strict=True):
+        for tensor, values in zip(tensors, saved, strict=False):
             tensor.detach().copy_(values)
+        saved.clear()
         gpu.set_random_state(random_state)
 
 
 class CudaGraphProgram:
     """Weights and whatever is written are used where they lie. Other inputs are copied in, and all results out."""
 
-    def __init__(self, gpu: Gpu, interpreter: Interpreter, commands: Sequence[Command]) -> None:
-        self.without_graph: str | None = None  # Why it runs on streams alone.
+    def __init__(
+        self, gpu: Gpu, interpreter: Interpreter, commands: Sequence[Command], without_graph: str | None = None
+    ) -> None:
+        self.without_graph = without_graph  # Why it runs on streams alone.
         self._gpu, self._interpreter, self._commands = gpu, interpreter, commands
         program = interpreter.program
         self._written, self._refs = program.written_inputs(), program.inputs
@@ -43,20 +54,31 @@ class CudaGraphProgram:
         self._results: list[torch.Tensor] = []
         self._replay: Callable[[], None] | None = None
 
+    def prepare(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Captures the graph, unless it has been for these addresses. The inputs stay as they are."""
+        if (addresses := [inputs[at].data_ptr() for at in self._fixed]) != self._addresses:
+            self._addresses = None
+            with torch.no_grad(), without_autocast():
+                self._capture(inputs)
+            self._addresses = addresses
+        elif any(inputs[at].untyped_storage().data_ptr() in self._written_storages for at in self._copied):
+            self._refuse_overlap(inputs)
+
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        with torch.no_grad(), torch.autocast(self._gpu.device.type, enabled=False):
-            if (addresses := [inputs[at].data_ptr() for at in self._fixed]) != self._addresses:
-                self._prepare(inputs)
-                self._addresses = addresses
-            elif any(inputs[at].untyped_storage().data_ptr() in self._written_storages for at in self._copied):
-                self._refuse_overlap(inputs)
+        """Raises `NoRoomError` if memory runs out before anything has changed."""
+        try:
+            self.prepare(inputs)
+            copies = [torch.empty_like(result) for result in self._results]
+        except torch.OutOfMemoryError as error:
+            raise NoRoomError from error
+        with torch.no_grad(), without_autocast():
             if self._replay is None:
                 results = self._interpreter.run(self._gpu, self._commands, inputs)
+                copies = [torch.empty_like(result) for result in results]
             else:
                 torch._foreach_copy_(self._spaces, [flat_view(inputs[at], self._refs[at]) for at in self._copied])
                 self._replay()
                 results = self._results
-            copies = [torch.empty_like(result) for result in results]
             torch._foreach_copy_(copies, results)
         torch.autograd.graph.increment_version([inputs[at] for at in self._written])
         return copies
@@ -72,10 +94,10 @@ class CudaGraphProgram:
             if at in written:
                 end_of_written = start + size_bytes
 
-    def _prepare(self, inputs: Sequence[torch.Tensor]) -> None:
+    def _capture(self, inputs: Sequence[torch.Tensor]) -> None:
         self._refuse_overlap(inputs)
         self._written_storages = {inputs[at].untyped_storage().data_ptr() for at in self._written}
-        self._replay, self._results = None, []
+        self._replay, self._results, self._spaces = None, [], []
         self._captures += 1
         if self._captures > _MOST_CAPTURES:
             self.without_graph = "a weight, or a tensor that it writes, keeps moving in memory"
@@ -90,4 +112,4 @@ class CudaGraphProgram:
                     lambda: self._interpreter.run(self._gpu, self._commands, static)
                 )
         except CaptureError as error:
-            self.without_graph = str(error)
+            self.without_graph, self._spaces = str(error), []

@@ -58,6 +58,10 @@ class Interpreter:
             raise
         values.update((ref.buffer, tensor) for ref, tensor in results.items())
 
+    def describe(self, number: int) -> str:
+        item = self.program.instructions[number]
+        return f"{item.type} at {item.place}" if str(item.place) else item.type
+
     def _tensor(self, ref: Ref, values: Values) -> torch.Tensor:
         tensor, base = values[ref.buffer], self._bases[ref.buffer]
         return tensor if ref == base else view_of(flat_view(tensor, base), ref)

@@ -1,6 +1,5 @@
 """Times operators on the GPU, alone and beside a region of the main stream. The step's own tensors are not touched."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -24,14 +23,18 @@ class Measurements:
         self._examples: dict[str, tuple[int, Values]] = {}  # An operator, and its operands as they were before it.
         self._speedups: dict[object, float] = {}
         self._untimed: set[str] = set()
+        self.without_graph: str | None = None  # Why one of the operators cannot be captured.
         self._collect(inputs)
         times_s = {}
         for signature, (op, _) in self._examples.items():
             times_s[signature] = graph.ops[op].estimate_s
             if signature in self._untimed:
                 continue
-            with contextlib.suppress(CaptureError):
+            try:
                 times_s[signature] = self._time_s([op] * _REPEATS, []) / _REPEATS
+            except CaptureError as error:
+                self._untimed.add(signature)
+                self.without_graph = f"{interpreter.describe(op)}: {error}"
         self.seconds = [times_s[op.signature] for op in graph.ops]
 
     def _collect(self, inputs: Sequence[torch.Tensor]) -> None:

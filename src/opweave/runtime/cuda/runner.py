@@ -4,6 +4,7 @@ The race's verdict is final: timing a call means waiting for the GPU, and each p
 """
 
 import time
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from opweave.capture import operators
+from opweave.capture.custom_operators import is_custom_operator
 from opweave.capture.dependencies import graph_of
 from opweave.capture.errors import UncapturableError
 from opweave.capture.program import Program
@@ -23,10 +25,11 @@ from opweave.core.topology import Topology
 from opweave.planners.streams.lowering import lower, peak_bytes
 from opweave.planners.streams.regions import MEMORY_FACTOR, StreamProblem, plan_multi_stream, plan_one_stream
 from opweave.reports.run import Run
+from opweave.runtime.autocast import without_autocast
 from opweave.runtime.context import StepContext
 from opweave.runtime.cuda.device import Gpu
 from opweave.runtime.cuda.first_run import FirstRun
-from opweave.runtime.cuda.graph import CudaGraphProgram, undone
+from opweave.runtime.cuda.graph import CudaGraphProgram, NoRoomError, undone
 from opweave.runtime.cuda.interpreter import Interpreter
 from opweave.runtime.cuda.measure import Measurements
 from opweave.runtime.errors import UnschedulableError, preparing
@@ -41,17 +44,26 @@ _HIDDEN_STATE = {"_cudnn_rnn": "cuDNN's RNN", "miopen_rnn": "MIOpen's RNN", "get
 
 class CudaRunner(Runner):
     def __init__(self, gpu: Gpu, program: Program, inputs: Sequence[torch.Tensor], context: StepContext) -> None:
-        for item in program.instructions:
-            if item.type in _HIDDEN_STATE:
-                raise UnschedulableError(f"{_HIDDEN_STATE[item.type]} keeps random state that streams cannot follow")
-        self.size, self.written = len(program.instructions), program.written_inputs()
         self._gpu, self._interpreter = gpu, Interpreter(program)
+        self._refuse_hidden_state()
+        self.size, self.updates = len(program.instructions), _written_by_updates(program)
+        self._uncapturable: str | None = None
         self._seconds: Sequence[float] | None = None
         self._loaded: dict[Trial, CudaGraphProgram] = {}  # Only the latest, since each has memory of its own.
         self._without_graph: dict[Trial, str | None] = {}  # For each plan that has been compared with eager.
         trials = [Trial(plan) for plan in self._planned(program, inputs, context)]
         arms = trials[-1:] if torch.are_deterministic_algorithms_enabled() else [*trials, EAGER]
         self._race = Race(arms, _PACE, yardsticks=[EAGER] if context.settings.strict else [])
+
+    def _refuse_hidden_state(self) -> None:
+        for number, item in enumerate(self._interpreter.program.instructions):
+            if item.type in _HIDDEN_STATE:
+                raise UnschedulableError(f"{_HIDDEN_STATE[item.type]} keeps random state that streams cannot follow")
+            if is_custom_operator(item.op):  # Timing and checking would call it for steps that never happen, too.
+                raise UnschedulableError(
+                    f"a CUDA graph would not run the code of the custom operator {self._interpreter.describe(number)}. "
+                    "Call PyTorch's operators directly to have the step scheduled"
+                )
 
     @preparing()
     def _planned(self, program: Program, inputs: Sequence[torch.Tensor], context: StepContext) -> list[Plan]:
@@ -61,9 +73,9 @@ class CudaRunner(Runner):
         context.check_memory_limit(graph.ordinary_peak_bytes)
         plans = [plan_one_stream(graph)]
         try:
-            with torch.no_grad(), torch.autocast(self._gpu.device.type, enabled=False), undone(self._gpu, []):
+            with torch.no_grad(), without_autocast(), undone(self._gpu, []):
                 measured = Measurements(self._gpu, self._interpreter, graph, inputs)
-                self._seconds = measured.seconds
+                self._seconds, self._uncapturable = measured.seconds, measured.without_graph
                 if schedule != "serial":
                     room_bytes = limit_bytes or MEMORY_FACTOR * graph.ordinary_peak_bytes
                     plan = plan_multi_stream(StreamProblem(graph, measured.seconds, measured.speedup, room_bytes))
@@ -89,23 +101,34 @@ class CudaRunner(Runner):
         """Raises `UncapturableError` if the plan's results are not eager's. The state is then as it was before."""
         try:
             difference = first.difference(self._load(trial))
-        except torch.OutOfMemoryError:
-            raise UnschedulableError("there was not enough memory to compare its plan with eager") from None
+        except (torch.OutOfMemoryError, NoRoomError) as error:
+            raise self._out_of_memory("to compare its plan with eager", error) from None
         if difference:
+            self._loaded.clear()
             reason = f"in its first run, the {_name_of(trial)} plan differed from eager in {difference}"
             raise UncapturableError(reason, worth_pieces=False)
         self._without_graph[trial] = None
 
     def run(self, trial: Trial, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
         program = self._load(trial)
-        results = program.run(inputs)
+        try:
+            results = program.run(inputs)
+        except NoRoomError as error:
+            raise self._out_of_memory("for its CUDA graph", error) from None
         self._without_graph[trial] = program.without_graph
         return results
+
+    def _out_of_memory(self, purpose: str, error: Exception) -> UnschedulableError:
+        """The eager step that follows needs the graph's pool, and whatever the failed calls still hold."""
+        self._loaded.clear()
+        traceback.clear_frames(error.__traceback__)
+        return UnschedulableError(f"there was not enough GPU memory {purpose}. A smaller batch would leave room")
 
     def _load(self, trial: Trial) -> CudaGraphProgram:
         if trial not in self._loaded:
             assert trial.plan is not None
-            self._loaded = {trial: CudaGraphProgram(self._gpu, self._interpreter, lower(self._graph, trial.plan))}
+            commands = lower(self._graph, trial.plan)
+            self._loaded = {trial: CudaGraphProgram(self._gpu, self._interpreter, commands, self._uncapturable)}
         return self._loaded[trial]
 
     def finished(self, trial: Trial, step_s: float) -> None:
@@ -146,6 +169,12 @@ class CudaRunner(Runner):
             return None
         timeline = run_on_streams(self._graph, self._seconds, np.full(self.size, 0.5), plan)
         return Picture(self._graph, timeline, ("main stream", "second stream"))
+
+
+def _written_by_updates(program: Program) -> list[list[int]]:
+    positions = {ref.buffer: at for at, ref in enumerate(program.inputs)}
+    updates = [item for item in program.instructions if item.phase == "update"]
+    return [[positions[buffer] for buffer in item.writes] for item in updates]
 
 
 def _name_of(trial: Trial) -> str:

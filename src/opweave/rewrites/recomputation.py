@@ -171,8 +171,8 @@ class _Repeater:
         if not original.ordered:
             self.program.instructions.append(copy)
             return
-        current = self._save_state(copy)
-        self.program.instructions += (_restoring(self._states[step], copy), copy, _restoring(current, copy))
+        begin = _beside(copy, ours.begin_private_draws.default, self._states[step])
+        self.program.instructions += (begin, copy, _beside(copy, ours.end_private_draws.default))
 
     def _new_copy(self, ref: Ref) -> Ref:
         copy = self.program.new_buffer(ref.dtype, ref.sizes, ref.strides)
@@ -187,8 +187,8 @@ class _Repeater:
         return state
 
 
-def _restoring(state: Ref, draw: Instruction) -> Instruction:
-    return Instruction(ours.set_random_state.default, (state,), (), (), draw.phase, draw.place, ordered=True)
+def _beside(draw: Instruction, op: object, *args: Ref) -> Instruction:
+    return Instruction(op, args, (), (), draw.phase, draw.place, ordered=True)
 
 
 def _without_statistics(instruction: Instruction) -> Instruction:

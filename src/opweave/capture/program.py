@@ -115,6 +115,7 @@ class Program:
     gradient_buffers: dict[int, int] = field(default_factory=dict)  # By the input's buffer.
     relaid: dict[int, Ref] = field(default_factory=dict)  # By buffer: where a rewrite has put its elements instead.
     lengths: Lengths | None = None  # Set if a `Size` may stand wherever an int does.
+    unversioned: frozenset[int] = frozenset()  # Inputs' buffers whose versions eager leaves alone, even if it writes.
 
     def as_now(self) -> "Program":
         """With ints for sizes."""

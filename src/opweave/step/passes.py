@@ -177,6 +177,7 @@ class EagerRerun:
                 "one of the variables needed for gradient computation has been modified by an inplace operation"
             )
         spliced: Tensors = {}
+        mutated = self._traced.mutated
 
         def cut_off(place: Place, values: dict[Any, Any]) -> None:
             for number, (descent, stand_in) in enumerate(cuts):
@@ -189,7 +190,10 @@ class EagerRerun:
         same_draws = nullcontext() if self._draws is None else private_draws(self._draws)
         with torch.enable_grad(), same_draws, torch.autocast("cpu", *self._autocast):
             # Views stop the gradient at this region's inputs; clones keep buffers from being updated twice.
-            inputs = [tensor.view_as(tensor) if tensor.requires_grad else tensor.clone() for tensor in self._tensors]
+            inputs = [
+                tensor.view_as(tensor) if tensor.requires_grad and position not in mutated else tensor.clone()
+                for position, tensor in enumerate(self._tensors)
+            ]
             outputs = self._traced.run_stepwise(self._traced.with_tensors(self._args, inputs), cut_off)
         found = _gradients(
             outputs, [*inputs, *map(spliced.__getitem__, range(len(cuts)))], seeds, create_graph=create_graph

@@ -134,7 +134,8 @@ def _first_versioned_writes(program: Program) -> dict[int, int]:
     for number, instruction in enumerate(program.instructions):
         if instruction.op._schema.is_mutable:
             for buffer in instruction.writes:
-                first.setdefault(buffer, number)
+                if buffer not in program.unversioned or instruction.op is torch.ops.opweave.update.default:
+                    first.setdefault(buffer, number)
     return first
 
 

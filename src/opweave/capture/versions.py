@@ -1,0 +1,47 @@
+"""Which tensors' version counters eager bumps. Autograd reads them to refuse a backward pass over changed values.
+
+A write does not tell: one through `.data` bumps nothing, and nor does a fused optimizer.
+"""
+
+from collections.abc import Iterable
+
+import torch
+
+
+class VersionWatch:
+    """Finds the inputs whose versions a recording leaves alone. It looks only while it is entered."""
+
+    def __init__(self) -> None:
+        self.unbumped: set[int] = set()  # By buffer, as are the rest.
+        self._aliases: dict[int, torch.Tensor] = {}
+        self._cut_off: dict[int, torch.Tensor] = {}  # The user's tensors whose aliases have counters of their own.
+        self._versions: dict[int, int] = {}
+        self._depth = 0
+
+    def add(self, buffer: int, alias: torch.Tensor, cut_off_from: torch.Tensor | None) -> None:
+        if alias.is_inference():  # It has no counter, but a later call's tensor may.
+            return
+        self.unbumped.add(buffer)
+        self._aliases[buffer], self._versions[buffer] = alias, alias._version
+        if cut_off_from is not None:
+            self._cut_off[buffer] = cut_off_from
+
+    def enter(self) -> None:
+        if not self._depth:
+            self._versions = {buffer: alias._version for buffer, alias in self._aliases.items()}
+        self._depth += 1
+
+    def leave(self) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        bumped = {buffer for buffer, alias in self._aliases.items() if alias._version != self._versions[buffer]}
+        self.unbumped -= bumped
+        torch.autograd.graph.increment_version([self._cut_off[buffer] for buffer in bumped & self._cut_off.keys()])
+
+
+def bump_after_update(parameter: torch.Tensor, state: Iterable[torch.Tensor | None], is_fused: bool) -> None:
+    """As the optimizer's own `step()` would have. The step count comes first in `state`."""
+    step, *others = state
+    changed = [step] if is_fused else [step, parameter, *others]
+    torch.autograd.graph.increment_version([tensor for tensor in changed if tensor is not None])

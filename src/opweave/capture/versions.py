@@ -4,6 +4,8 @@ A write does not tell: one through `.data` bumps nothing, and nor does a fused o
 """
 
 from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
 import torch
 
@@ -38,6 +40,13 @@ class VersionWatch:
         bumped = {buffer for buffer, alias in self._aliases.items() if alias._version != self._versions[buffer]}
         self.unbumped -= bumped
         torch.autograd.graph.increment_version([self._cut_off[buffer] for buffer in bumped & self._cut_off.keys()])
+
+
+@cache
+def bumps_through_inner_operators(op: Any) -> bool:
+    """As `_foreach_add_` does. Under a recorder the inner ones bump nothing, so it has to."""
+    bumps_itself = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), torch._C.DispatchKey.ADInplaceOrView)
+    return op._schema.is_mutable and not (bumps_itself or op.namespace == "opweave" or op._opname.startswith("_fused_"))
 
 
 def bump_after_update(parameter: torch.Tensor, state: Iterable[torch.Tensor | None], is_fused: bool) -> None:

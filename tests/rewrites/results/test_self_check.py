@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from twins import Lambda, Twins
 
 from opweave.core.plan import Plan
-from opweave.rewrites import channels_last, formulas, variants
+from opweave.rewrites import channels_last, formulas, known_layouts, variants
 from opweave.rewrites.selfcheck.comparison import Outcome, compare
 from opweave.search.trial import Trial
 
@@ -130,7 +130,7 @@ def wrong_formula(patch):
 
 def wrong_pixels(patch):
     """PyTorch's own kernel, for arguments at which the layouts disagree."""
-    patch.setattr(channels_last, "_scales_by_whole_numbers", lambda _: True)
+    patch.setitem(known_layouts.LAYERS, "upsample_nearest2d", lambda _: True)
 
 
 def wrong_layout(patch):

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from twins import PlainLoop, classify, small_batch, small_network
 
 import opweave
-from opweave.distributed.checkpoint_folder import Portion
+from opweave.distributed.checkpoint.portions import Portion
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -5,8 +5,9 @@ import pickle
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from twins import PlainLoop, classify, small_batch
 
 import opweave
@@ -125,3 +126,129 @@ def test_weights_and_the_meta_device_need_each_other(tmp_path):
         step_of(on_meta(), None)
     with pytest.raises(opweave.OpweaveError, match="this model has none there"):
         step_of(Network(), tmp_path)
+
+
+def mean_square(model, x):
+    output = model(x)
+    return (output[0] if isinstance(output, tuple) else output).square().mean()
+
+
+def pruned(layer):
+    return prune.identity(layer, "weight")
+
+
+LAYERS = {
+    "LSTM": lambda: nn.LSTM(4, 4, num_layers=2, bidirectional=True),
+    "GRU": lambda: nn.GRU(4, 4),
+    "weight_norm by a hook": lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+    "weight_norm": lambda: parametrizations.weight_norm(nn.Linear(4, 4)),
+    "weight_norm in an RNN": lambda: nn.utils.weight_norm(nn.RNN(4, 4), "weight_hh_l0"),
+    "spectral_norm by a hook": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "pruning": lambda: pruned(nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::opweave.OpweaveWarning")
+@pytest.mark.parametrize(
+    ("saved", "built"),
+    [(name, name) for name in LAYERS]
+    + [("weight_norm by a hook", "weight_norm"), ("weight_norm", "weight_norm by a hook")],
+)
+def test_layers_that_refer_to_their_weights_train_like_the_stored_ones(saved, built, tmp_path):
+    real = LAYERS[saved]()
+    save_file(real.state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = LAYERS[built]()
+    step = opweave.TrainStep(model, torch.optim.SGD(model.parameters(), 0.1), mean_square, weights=tmp_path)
+    reference = PlainLoop(real, torch.optim.SGD(real.parameters(), 0.1), mean_square)
+    for _ in range(3):
+        torch.testing.assert_close(step(x := torch.randn(3, 2, 4)), reference(x).detach())
+
+
+SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+PRETRAINED = {
+    "GPTNeoXForCausalLM": {"vocab_size": 9, "intermediate_size": 8},
+    "ViTForImageClassification": {"image_size": 4, "patch_size": 2, "intermediate_size": 8},
+    "Dinov2Model": {"image_size": 4, "patch_size": 2, "use_swiglu_ffn": True},
+    "MixtralForCausalLM": {"vocab_size": 9, "intermediate_size": 4, "num_key_value_heads": 1, "num_local_experts": 12},
+}
+
+
+def pretrained_and_empty(name):
+    import accelerate
+    import transformers
+
+    model_class = getattr(transformers, name)
+    config = model_class.config_class(**SMALL, **PRETRAINED[name])
+    real = model_class(config)
+    for parameter in real.parameters():  # No two are equal, so none can pass for another.
+        nn.init.normal_(parameter)
+    with accelerate.init_empty_weights():
+        return real, model_class(config)
+
+
+@pytest.mark.parametrize("writer", ["save_pretrained", "state_dict"])
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_weights_that_transformers_renames_joins_or_splits_are_read(name, writer, tmp_path):
+    real, model = pretrained_and_empty(name)
+    if writer == "state_dict":
+        save_file(real.state_dict(), tmp_path / "model.safetensors")
+    else:
+        real.save_pretrained(tmp_path, max_shard_size="2KB")
+    step_of(model, tmp_path)
+    torch.testing.assert_close(model.state_dict(), real.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lost", ["experts.3.w1.weight", "experts.3.w2.weight"])
+def test_a_missing_expert_is_refused(lost, tmp_path):
+    real, model = pretrained_and_empty("MixtralForCausalLM")
+    real.save_pretrained(tmp_path)
+    values = load_file(file := tmp_path / "model.safetensors")
+    save_file({name: value.clone() for name, value in values.items() if not name.endswith(lost)}, file)
+    with pytest.raises(opweave.OpweaveError, match=r"cannot convert|has shape \(11, "):
+        step_of(model, tmp_path)
+    assert all(parameter.is_meta for parameter in model.parameters())
+
+
+CODES, ONE = torch.arange(8.0).reshape(2, 4), torch.ones(())
+QUANTISED = {
+    "int8": ({"0.weight": CODES.to(torch.int8), "0.weight_scale": ONE}, None),
+    "int8 whose scale is elsewhere": ({"0.weight": CODES.to(torch.int8)}, None),
+    "two codes in a byte": ({"0.weight": torch.ones(4, 1, dtype=torch.uint8), "0.weight.absmax": ONE}, None),
+    "FP8": ({"0.weight": CODES.to(torch.float8_e4m3fn), "0.weight_scale_inv": ONE}, None),
+    "FP8 with a scale of any name": ({"0.weight": CODES.to(torch.float8_e5m2), "s0": ONE}, None),
+    "FP8 with a scale in the header": ({"0.weight": CODES.to(torch.float8_e4m3fn)}, {"0.weight": "0.01"}),
+    "GPTQ": ({"0.qweight": CODES.int(), "0.scales": ONE}, None),
+}
+
+
+@pytest.mark.parametrize("scheme", QUANTISED)
+def test_quantised_codes_are_not_taken_for_weights(scheme, tmp_path):
+    values, notes = QUANTISED[scheme]
+    save_file(values, tmp_path / "model.safetensors", notes)
+    model = nn.Sequential(nn.Linear(4, 2, bias=False, device="meta"))
+    with pytest.raises(opweave.OpweaveError, match=r"quantised.*Dequantise"):
+        step_of(model, tmp_path)
+    assert model[0].weight.is_meta
+
+
+def test_a_plain_cast_to_fp8_is_read(tmp_path):
+    save_file({"weight": CODES.to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors", {"format": "pt"})
+    step_of(model := nn.Linear(4, 2, bias=False, device="meta"), tmp_path)
+    assert torch.equal(model.weight, CODES)
+
+
+def test_a_layer_that_holds_codes_and_scales_gets_both_and_no_other_values(tmp_path):
+    def quantised_layer():
+        layer = nn.Linear(4, 2, device="meta")
+        layer.weight = nn.Parameter(layer.weight.to(torch.int8), requires_grad=False)
+        layer.register_buffer("weight_scale", torch.zeros(()))
+        return layer
+
+    values = {"weight": CODES.to(torch.int8), "weight_scale": ONE, "bias": torch.ones(2)}
+    save_file(values, tmp_path / "model.safetensors")
+    step_of(model := quantised_layer(), tmp_path)
+    torch.testing.assert_close(model.state_dict(), values)
+    save_file(values | {"weight": CODES / 100}, tmp_path / "model.safetensors")
+    with pytest.raises(opweave.OpweaveError, match="int8 cannot hold it"):
+        step_of(quantised_layer(), tmp_path)

@@ -1,79 +1,45 @@
 """`weights=`: gives a model's tensors on the meta device their values, from safetensors files. Nothing is unpickled."""
 
-import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
+from opweave.capture.tensor_swap import swap_contents
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
+from opweave.distributed.checkpoint.names import plain_name, spellings_of
+from opweave.distributed.checkpoint.pretrained import converted, has_conversions
+from opweave.distributed.checkpoint.quantisation import hint_at_packed_codes, require_true_values
+from opweave.distributed.checkpoint.weight_files import StoredTensor, config_beside, tensors_in
 
-_USUAL_FILE, _INDEX_FILES = "model.safetensors", "*.safetensors.index.json"
-
-
-class _StoredTensor(NamedTuple):
-    file: Path
-    name: str
-    shape: tuple[int, ...]
+Names = Mapping[torch.Tensor, Sequence[str]]
 
 
 class MetaWeights:
     def __init__(self, model: torch.nn.Module, optimizers: Sequence[Optimizer], path: FilePath | None) -> None:
         """It reads only the files' headers, and changes nothing. A `problem` is left for all ranks to raise."""
         self._optimizers = optimizers
-        self.sources: dict[torch.Tensor, _StoredTensor] = {}
+        self._stateless: dict[torch.Tensor, list[Optimizer]] = defaultdict(list)  # Their state was on the meta device.
+        self.sources: dict[torch.Tensor, StoredTensor] = {}
         self.problem: str | None = None
         try:
-            self._match(model, path)
+            self.sources = _sources_for(model, path)
         except OpweaveError as error:
             self.problem = str(error)
-
-    def _match(self, model: torch.nn.Module, path: FilePath | None) -> None:
-        self._stateless: dict[torch.Tensor, list[Optimizer]] = defaultdict(list)  # Their state was on the meta device.
-        names: dict[torch.Tensor, list[str]] = defaultdict(list)
-        for name, tensor in (
-            *model.named_parameters(remove_duplicate=False),
-            *model.named_buffers(remove_duplicate=False),
-        ):
-            names[tensor].append(plain_name(name))
-        on_meta = [tensor for tensor in names if tensor.is_meta]
-        if path is None and on_meta:
-            raise OpweaveError(f"{names[on_meta[0]][0]} is on the meta device. Pass weights= to give it values.")
-        if path is None:
-            return
-        if not isinstance(path, str | os.PathLike):
-            raise OpweaveError(f"weights must be the path of a safetensors file or folder, not {type(path).__name__}.")
-        if not on_meta:
-            raise OpweaveError("weights= fills parameters on the meta device, and this model has none there.")
-        stored, prefix = _tensors_in(Path(path)), f"{getattr(model, 'base_model_prefix', '')}."
-        persistent = set(model.state_dict(keep_vars=True))
-        for tensor, own in names.items():
-            is_buffer = not isinstance(tensor, torch.nn.Parameter)
-            if not (tensor.is_meta or (is_buffer and not persistent.isdisjoint(own))):
-                continue
-            spellings = (*own, *(name.removeprefix(prefix) for name in own), *(prefix + name for name in own))
-            if source := next((stored[name] for name in spellings if name in stored), None):
-                _require_fit(tensor, own[0], source)
-                self.sources[tensor] = source
-            elif tensor.is_meta:
-                raise OpweaveError(f"{path} has no tensor {own[0]}.{_hint_for(model, is_buffer)}")
 
     def read_all(self) -> None:
         for tensor in self.sources:
             self.read(tensor)
 
     def read(self, tensor: torch.Tensor) -> None:
-        source = self.sources[tensor]
-        with _opened(source.file) as file, torch.no_grad():
+        with torch.no_grad():
             if tensor.is_meta:
                 self.replace(tensor, torch.empty_like(tensor, device="cpu"))
-            tensor.copy_(file.get_tensor(source.name))
+            tensor.copy_(self.sources[tensor].read())
         for optimizer in self._stateless.pop(tensor, ()):
             if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state at once; in torch 2.11, only then.
                 first_sum = optimizer.defaults["initial_accumulator_value"]
@@ -83,70 +49,79 @@ class MetaWeights:
         """It stays the same object, since modules and optimizers hold it."""
         if isinstance(tensor, torch.nn.Parameter):
             values = torch.nn.Parameter(values, tensor.requires_grad)
-        vars(values).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, values)
+        swap_contents(tensor, values)
         for optimizer in self._optimizers:
             if optimizer.state.pop(tensor, None):
                 self._stateless[tensor].append(optimizer)
 
 
-def plain_name(name: str) -> str:
-    """Without what wrappers add."""
-    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+def _sources_for(model: torch.nn.Module, path: FilePath | None) -> dict[torch.Tensor, StoredTensor]:
+    names: dict[torch.Tensor, list[str]] = defaultdict(list)
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
+        names[tensor].append(plain_name(name))
+    on_meta = [tensor for tensor in names if tensor.is_meta]
+    if path is None and on_meta:
+        raise OpweaveError(f"{names[on_meta[0]][0]} is on the meta device. Pass weights= to give it values.")
+    if path is None:
+        return {}
+    if not isinstance(path, str | os.PathLike):
+        raise OpweaveError(f"weights must be the path of a safetensors file or folder, not {type(path).__name__}.")
+    if not on_meta:
+        raise OpweaveError("weights= fills parameters on the meta device, and this model has none there.")
+    wanted, stored = _wanted(model, names), tensors_in(Path(path))
+    sources = _matched(model, wanted, stored)
+    is_pretrained = any(config_beside(file) for file in {source.file for source in stored.values()})
+    if has_conversions(model) and (is_pretrained or any(tensor not in sources for tensor in on_meta)):
+        stored = converted(model, stored)
+        sources = _matched(model, wanted, stored)
+    spellings = {spelling for own in names.values() for spelling in spellings_of(own, _prefix_of(model))}
+    require_true_values(sources, unused=stored.keys() - spellings)
+    for tensor, own in wanted.items():
+        if tensor in sources:
+            _require_fit(tensor, own[0], sources[tensor])
+        elif tensor.is_meta:
+            hint = hint_at_packed_codes(own[0], stored.keys() - spellings) or _hint_for(model, tensor)
+            raise OpweaveError(f"{path} has no tensor {own[0]}.{hint}")
+    return sources
 
 
-def _require_fit(tensor: torch.Tensor, name: str, source: _StoredTensor) -> None:
+def _wanted(model: torch.nn.Module, names: dict[torch.Tensor, list[str]]) -> Names:
+    """Those on the meta device, and the buffers that a state_dict has. Its hooks may give them further names."""
+    persistent = set()
+    for name, value in model.state_dict(keep_vars=True).items():
+        if torch.is_tensor(value) and value in names:
+            names[value].append(plain_name(name))
+            persistent.add(value)
+    buffers = {tensor for tensor in persistent if not isinstance(tensor, torch.nn.Parameter)}
+    return {tensor: own for tensor, own in names.items() if tensor.is_meta or tensor in buffers}
+
+
+def _prefix_of(model: torch.nn.Module) -> str:
+    return f"{getattr(model, 'base_model_prefix', '')}."
+
+
+def _matched(
+    model: torch.nn.Module, wanted: Names, stored: Mapping[str, StoredTensor]
+) -> dict[torch.Tensor, StoredTensor]:
+    sources = {}
+    for tensor, own in wanted.items():
+        if found := [name for name in spellings_of(own, _prefix_of(model)) if name in stored]:
+            sources[tensor] = stored[found[0]]
+    return sources
+
+
+def _require_fit(tensor: torch.Tensor, name: str, source: StoredTensor) -> None:
     if source.shape != tensor.shape:
+        stored_name = source.names[0] if len(source.names) == 1 else f"What {source.names[0]} is a part of"
         raise OpweaveError(
-            f"{source.name} has shape {source.shape} in {source.file}, but {name} needs {tuple(tensor.shape)}."
+            f"{stored_name} has shape {source.shape} in {source.file}, but {name} needs {tuple(tensor.shape)}."
         )
     has_hooks = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
     if tensor.is_meta and (has_hooks or type(tensor) not in (torch.nn.Parameter, torch.Tensor)):
         raise OpweaveError(f"{name} has hooks or a class of its own, which it would lose on leaving the meta device.")
 
 
-def _hint_for(model: torch.nn.Module, is_buffer: bool) -> str:
-    if is_buffer:
+def _hint_for(model: torch.nn.Module, tensor: torch.Tensor) -> str:
+    if not isinstance(tensor, torch.nn.Parameter):
         return " It is a buffer, which accelerate.init_empty_weights() keeps off the meta device."
     return " If it should be tied, call model.tie_weights() first." if hasattr(model, "tie_weights") else ""
-
-
-def _tensors_in(path: Path) -> dict[str, _StoredTensor]:
-    stored: dict[str, _StoredTensor] = {}
-    for file in _files_in(path) if path.is_dir() else [path]:
-        with _opened(file) as opened:
-            for name in opened.offset_keys():
-                if name in stored:
-                    raise OpweaveError(f"{name} is in both {stored[name].file} and {file}. Pass one file as weights.")
-                stored[name] = _StoredTensor(file, name, tuple(opened.get_slice(name).get_shape()))
-    return stored
-
-
-def _files_in(folder: Path) -> list[Path]:
-    if (folder / _USUAL_FILE).exists():
-        return [folder / _USUAL_FILE]
-    indexes = sorted(folder.glob(_INDEX_FILES), key=lambda index: len(index.name))  # Variants have longer names.
-    files = _files_named_by(indexes[0]) if indexes else sorted(folder.glob("*.safetensors"))
-    if not files:
-        raise OpweaveError(f"{folder} has no safetensors files. Pickled weights, such as .bin or .pt, are not read.")
-    return files
-
-
-def _files_named_by(index: Path) -> list[Path]:
-    try:
-        return sorted({index.with_name(name) for name in json.loads(index.read_bytes())["weight_map"].values()})
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise OpweaveError(f"{index} is not an index with a weight_map of files beside it ({error!r}).") from error
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    import safetensors
-
-    try:  # A mapped file would count as this process's memory.
-        with safetensors.safe_open(file, "pt", backend="pread") as opened:
-            yield opened
-    except FileNotFoundError:
-        raise OpweaveError(f"The weights {file} do not exist.") from None
-    except (OSError, safetensors.SafetensorError) as error:
-        raise OpweaveError(f"Cannot read {file} as safetensors: {error}. Pickled weights are not read.") from error

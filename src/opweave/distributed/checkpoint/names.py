@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-_WEIGHT_NORM_SPELLINGS = (  # By torch.nn.utils.parametrizations.weight_norm, and by the older torch.nn.utils.weight_norm.
+_WEIGHT_NORM_SPELLINGS = (  # By weight_norm of torch.nn.utils.parametrizations, and by the older one.
     (r"parametrizations\.(\w+)\.original0$", r"\1_g"),
     (r"parametrizations\.(\w+)\.original1$", r"\1_v"),
     (r"(\w+)_g$", r"parametrizations.\1.original0"),

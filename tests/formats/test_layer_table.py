@@ -45,6 +45,19 @@ def test_encodings(encoding):
     assert decode_text(CLEAN.encode(encoding)) == CLEAN
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["鑫燚", "犇骉", "𠮷野", "convслой", "→²😀", "é°ß"])
+@pytest.mark.parametrize("rows", [1, 8])
+def test_names_that_look_like_no_language_keep_their_characters(rows, name, encoding):
+    text = HEAD + "".join(f"{name}{row},1,2\n" for row in range(rows))
+    assert decode_text(text.encode(encoding)) == text
+
+
+def test_a_comment_about_an_encoding_decides_nothing():
+    text = f"# encoding: cp1252\n{CLEAN}"
+    assert decode_text(text.encode()) == text
+
+
 def test_a_long_windows_table_with_an_accent_in_every_row_is_text():
     text = "name;forward (µs);backward (µs)\r\n" + "".join(f"ñandú{row};1,5;2\r\n" for row in range(300))
     assert decode_text(text.encode("cp1252")) == text

@@ -3,8 +3,12 @@ BIN := .venv/bin
 READY := .venv/.installed
 # An OpenMP thread that spins while it waits would take the other worker's core.
 PYTEST_SIDE_BY_SIDE := GOMP_SPINCOUNT=1000 $(BIN)/pytest -q --numprocesses 2
+# The programs of test-generated.
+FIRST ?= 0
+COUNT ?= 3000
+WORKERS ?= 2
 
-.PHONY: demo test test-results test-build test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
+.PHONY: demo test test-results test-generated test-build test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/opweave demo
@@ -14,6 +18,9 @@ test: $(READY)
 
 test-results: $(READY)
 	$(PYTEST_SIDE_BY_SIDE) --dist loadfile tests/*/results
+
+test-generated: $(READY)
+	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m generator --first $(FIRST) --count $(COUNT) --workers $(WORKERS)
 
 test-build: $(READY)
 	$(BIN)/pytest -q tests/building

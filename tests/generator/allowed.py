@@ -1,0 +1,21 @@
+"""The only differences from eager that pass. None can change what a model learns.
+
+Never looked at:
+- The wording of an error, and warnings. An error's type is compared.
+- The class of a `grad_fn`. Whether a tensor has one is compared.
+- The sign of a zero, unless a program computes something from it.
+
+Rounding is judged in `comparison.py`. The rest is the list below.
+"""
+
+
+def stored_tensors_are_detached(front_end, difference, expected):
+    """TrainStep documents that the tensors which `loss_fn` stores lose their graph, which it has used up."""
+    is_computed = expected.get((difference.path, "history")) == "computed"
+    is_missing_gradient = expected.get((difference.path.removesuffix(".grad"), "history")) == "computed"
+    return front_end == "TrainStep" and (
+        (is_computed and difference.aspect == "history") or (is_missing_gradient and difference.got is None)
+    )
+
+
+ALLOWED = (stored_tensors_are_detached,)

@@ -1,0 +1,96 @@
+"""What the model has before its head."""
+
+from generator.draft import rule
+from generator.program import Place
+
+
+def _insert(draft, layer, call="self.layer$(hidden)"):
+    draft.add(Place.LAYERS, f"self.layer$ = {layer}")
+    draft.add(Place.FORWARD, f"hidden = {call}")
+
+
+@rule(3)
+def batch_norm(draft):
+    _insert(draft, f"nn.BatchNorm1d(4{draft.pick('', '', ', momentum=0.5', ', affine=False', ', momentum=None')})")
+
+
+@rule(3)
+def dropout(draft):
+    _insert(draft, f"nn.Dropout({draft.pick(0.1, 0.5)})")
+
+
+@rule(2)
+def plain_layer(draft):
+    layer = draft.pick("nn.LayerNorm(4)", "nn.Linear(4, 4)", "nn.GELU()", "nn.ReLU()", "nn.PReLU()", "nn.Softmax(1)")
+    _insert(draft, layer, draft.pick("self.layer$(hidden)", "hidden + self.layer$(hidden)"))
+
+
+@rule()
+def convolution(draft):
+    if draft.chance(0.5):
+        _insert(draft, "nn.Conv1d(2, 2, 3, padding=1)", "self.layer$(hidden.view(-1, 2, 2)).flatten(1)")
+    else:
+        pooled = "F.max_pool2d(self.layer$(hidden.view(-1, 1, 2, 2)), 2).flatten(1)"
+        _insert(draft, "nn.Conv2d(1, 4, 3, padding=1)", pooled)
+
+
+@rule()
+def embedding(draft):
+    option = draft.pick("", "", ", padding_idx=0", ", max_norm=1.0")
+    _insert(draft, f"nn.Embedding(4, 4{option})", "hidden + self.layer$(x.argmax(1))")
+
+
+@rule(0.5)
+def recurrent(draft):
+    if draft.chance(0.5):
+        _insert(draft, "nn.GRUCell(4, 4)", "self.layer$(x, hidden)")
+    else:
+        _insert(draft, f"nn.{draft.pick('LSTM', 'GRU')}(4, 4)", "self.layer$(hidden)[0]")
+
+
+@rule(0.5)
+def attention(draft):
+    keys = "hidden[None, None]"
+    draft.add(Place.FORWARD, f"hidden = F.scaled_dot_product_attention({keys}, {keys}, x[None, None])[0, 0]")
+
+
+@rule()
+def shared_weight(draft):
+    if draft.chance(0.5):
+        draft.add(Place.FORWARD, "hidden = (hidden @ self.mix).sin()")
+    else:
+        _insert(draft, "nn.Linear(4, 4)")
+        draft.add(Place.LAYERS, "self.layer$.weight = self.mix")
+
+
+@rule()
+def untrained_weight(draft):
+    draft.add(Place.LAYERS, draft.pick("self.spare$ = nn.Linear(2, 2)", "self.mix.requires_grad_(False)"))
+
+
+@rule(2)
+def running_buffer(draft):
+    draft.add(Place.LAYERS, 'self.register_buffer("mean$", torch.zeros(4))')
+    update = draft.pick(
+        "self.mean$.lerp_(hidden.detach().mean(0), 0.1)",
+        "self.mean$ = 0.9 * self.mean$ + 0.1 * hidden.detach().mean(0)",
+        "self.mean$ += 0.125",
+    )
+    draft.add(Place.FORWARD, update, "hidden = hidden - self.mean$")
+
+
+@rule()
+def noise(draft):
+    drawn = draft.pick("torch.randn_like(hidden)", "torch.rand(4)", "torch.randint(3, (4,))", "torch.randperm(4)")
+    draft.add(Place.FORWARD, f"hidden = hidden + 0.1 * {drawn}")
+
+
+@rule(0.5)
+def recomputed(draft):
+    _insert(draft, "nn.Dropout(0.25)", "checkpoint.checkpoint(self.layer$, hidden.sin(), use_reentrant=False)")
+
+
+@rule()
+def writes_in_place(draft):
+    write = draft.pick("hidden[:, 0] = 0", "hidden.relu_()", "hidden[1:] += x[:-1]", "hidden.t()[1].mul_(3)")
+    draft.add(Place.FORWARD, "hidden = hidden * 2", write)

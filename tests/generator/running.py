@@ -1,0 +1,123 @@
+"""Runs a program's source in this process, and leaves the process as it was."""
+
+import contextlib
+import io
+import itertools
+import linecache
+import random
+import sys
+import types
+import warnings
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from generator.comparison import compare
+from generator.front_ends import ExecutorWatch, Opweave, Plain
+from generator.observation import MODULE_PREFIX, observed
+from generator.rounding import OtherRounding
+from generator.verdict import NATIVE_CALLS_TO_COUNT, Verdict
+
+NOISY_RUNS = 10
+_numbers = itertools.count()
+
+
+@dataclass
+class Run:
+    calls: list = field(default_factory=list)  # What was `observed` after each.
+    messages: dict = field(default_factory=dict)  # Of errors, by call.
+    ending: BaseException | None = None  # An error outside the step.
+
+
+def judge(source, front_end, front=Opweave, noisy_runs=NOISY_RUNS):
+    """Runs the source in eager and through `front`."""
+    expected = run(source, Plain)
+    if expected.ending or any(message.startswith(("NameError", "Unbound")) for message in expected.messages.values()):
+        return Verdict(flaw=repr(expected.ending or expected.messages))
+    watch = ExecutorWatch()
+
+    def look(variables):
+        if front is Opweave and watch.native_calls < NATIVE_CALLS_TO_COUNT:
+            watch.look(variables["compiled"])
+
+    got = run(source, front, look)
+    noisy = (run_with_other_rounding(source, seed).calls for seed in range(noisy_runs))
+    comparison = compare(expected.calls, got.calls, front_end, noisy)
+    facts = {
+        "native_calls": watch.native_calls,
+        "reasons": tuple(watch.reasons),
+        "is_cut_short": comparison.is_cut_short,
+        "failing_calls": len(expected.messages),
+    }
+    if (difference := comparison.difference) is None:
+        return Verdict(**facts)
+    message = got.messages.get(difference.call) or expected.messages.get(difference.call)
+    if got.ending and difference.call == len(got.calls):
+        message = f"outside the step, {got.ending!r}"
+    text = f"{difference} [{message:.300}]" if message else str(difference)
+    was_refused = difference.aspect == "error" and difference.got == "OpweaveError"
+    return Verdict(text, "refusal" if was_refused else difference.aspect, difference.call, **facts)
+
+
+def run_with_other_rounding(source, seed, front=Plain):
+    with OtherRounding(seed):
+        return run(source, front)
+
+
+def run(source, front, after_call=None):
+    """`front` is like `Plain`. `after_call` gets the program's variables."""
+    result, printed = Run(), io.StringIO()
+
+    def observe(variables):
+        if isinstance(error := variables["result"], Exception):
+            result.messages[len(result.calls)] = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        result.calls.append(observed(variables) | {("stdout", "text"): printed.getvalue()})
+        if after_call:
+            after_call(variables)
+
+    with _fresh_module(source) as module, _fresh_process(), contextlib.redirect_stdout(printed):
+        module.front, module.observe = front, observe
+        try:
+            exec(compile(source, module.__file__, "exec"), vars(module))
+        except Exception as error:
+            result.ending = error
+        finally:
+            _close(front, module)
+    return result
+
+
+def _close(front, module):
+    if not issubclass(front, Plain):
+        torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def _fresh_module(source):
+    """With a name of its own, since Dynamo remembers by file name which sizes and numbers have changed."""
+    name = f"{MODULE_PREFIX}{next(_numbers)}"
+    sys.modules[name] = module = types.ModuleType(name)
+    module.__file__ = path = f"{name}.py"
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    try:
+        yield module
+    finally:
+        del sys.modules[name]
+        linecache.cache.pop(path, None)
+
+
+@contextlib.contextmanager
+def _fresh_process():
+    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        if torch.are_deterministic_algorithms_enabled() != is_deterministic:
+            torch.use_deterministic_algorithms(is_deterministic)

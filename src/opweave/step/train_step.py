@@ -246,26 +246,28 @@ class TrainStep:
             return detached(result)
 
     def save_checkpoint(self, folder: FilePath) -> None:
-        """Write the model, the optimizers and the generators as `torch.distributed.checkpoint`. Every rank calls it."""
+        """Write the model, the optimizers and the generators to a folder or URL. Every rank calls it."""
         with self._lock:
-            checkpoints = self._checkpoints("save_checkpoint")
-            if self._pending:
+            is_closed = self._final_report is not None
+            if not is_closed or (self._ranks and not self._ranks.stays_apart):
+                self._require_available("save_checkpoint")
+            if self._pending and not is_closed:
                 raise OpweaveError(
                     f"A checkpoint cannot hold the gradients of {self._pending} of {self._accumulate} calls. "
                     "Save when step.updated is true, or after flush()."
                 )
-            checkpoints.save(folder)
+            self._checkpoints().save(folder)
 
     def load_checkpoint(self, folder: FilePath) -> None:
         """Resume from a checkpoint of any strategy and number of ranks. Every rank calls it."""
         with self._lock:
-            self._checkpoints("load_checkpoint").load(folder)
+            self._require_available("load_checkpoint")
+            self._checkpoints().load(folder)
             self._pending = 0
 
-    def _checkpoints(self, method: str) -> "Checkpoints":
+    def _checkpoints(self) -> "Checkpoints":
         from opweave.step.checkpoints import Checkpoints
 
-        self._require_available(method)
         return Checkpoints(self._local.model, self._updater.optimizers, self._updater.scaler, self._ranks)
 
     def _require_available(self, method: str) -> None:
@@ -307,13 +309,13 @@ class TrainStep:
     def synchronize(self) -> None:
         """Finish deferred work, and make the model and optimizer whole. Every rank calls it."""
         with self._lock:
-            if self._ranks and self._final_report is None:
+            if self._ranks and (self._final_report is None or self._ranks.stays_apart):
                 self._ranks.synchronize()
 
     def close(self) -> None:
         """Synchronize, and release threads and memory. The report stays; accumulated gradients are not applied.
 
-        A model that came from the meta device is not made whole.
+        A model that came from the meta device is not made whole; `save_checkpoint()` and `synchronize()` still work.
         """
         with self._lock:
             self._close(None)

@@ -6,6 +6,7 @@ A write does not tell: one through `.data` bumps nothing, and nor does a fused o
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -15,8 +16,9 @@ class VersionWatch:
 
     def __init__(self) -> None:
         self.unbumped: set[int] = set()  # By buffer, as are the rest.
-        self._aliases: dict[int, torch.Tensor] = {}
-        self._cut_off: dict[int, torch.Tensor] = {}  # The user's tensors whose aliases have counters of their own.
+        self._aliases: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        # The user's tensors whose aliases have counters of their own.
+        self._cut_off: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self._versions: dict[int, int] = {}
         self._depth = 0
 
@@ -39,7 +41,7 @@ class VersionWatch:
             return
         bumped = {buffer for buffer, alias in self._aliases.items() if alias._version != self._versions[buffer]}
         self.unbumped -= bumped
-        torch.autograd.graph.increment_version([self._cut_off[buffer] for buffer in bumped & self._cut_off.keys()])
+        torch.autograd.graph.increment_version([tensor for buffer, tensor in self._cut_off.items() if buffer in bumped])
 
 
 @cache

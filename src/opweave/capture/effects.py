@@ -3,7 +3,7 @@
 An optimizer is named by its id, which Dynamo guards. Its parameters come with it, so that they are the graph's inputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from torch.optim import Optimizer
 
 Tensors = Sequence[torch.Tensor]
+Setting = tuple[int, int, str, Any]  # An optimizer, the number of its group, a name and a value.
 optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
 
 
@@ -53,24 +54,38 @@ def clip_values(leaves: Tensors, limit: float) -> None:
     torch.nn.utils.clip_grad_value_(leaves, limit)
 
 
-def step(optimizer: int, parameters: Tensors) -> None:
-    optimizers[optimizer].step()
+def assign_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    tensor.data = data
 
 
-def configure(optimizer: int, group: int, name: str, value: Any) -> None:
-    """Dynamo makes the function's own assignment only after the graph, which is too late for `step`."""
-    optimizers[optimizer].param_groups[group][name] = value
+def step(optimizer: int, parameters: Tensors, settings: Sequence[Setting]) -> None:
+    with_settings(settings, optimizers[optimizer].step)
+
+
+def with_settings(settings: Sequence[Setting], run: Callable[..., Any], *args: Any) -> Any:
+    """Dynamo makes the function's own assignments after the graph, from the old values. So those come back."""
+    if not settings:
+        return run(*args)
+    groups = [optimizers[optimizer].param_groups[group] for optimizer, group, _, _ in settings]
+    originals = [group.copy() for group in groups]
+    for group, (_, _, name, value) in zip(groups, settings, strict=True):
+        group[name] = value
+    try:
+        return run(*args)
+    finally:
+        for group, original in zip(groups, originals, strict=True):
+            group.clear()
+            group.update(original)
 
 
 def require_gradient(tensor: torch.Tensor, flag: bool) -> None:
     tensor.requires_grad_(flag)
 
 
-def read_number(tensor: torch.Tensor) -> Any:
-    return tensor.item()
-
-
-ON_GRADIENTS = frozenset({backward, zero_gradients, gradient_of, assign_gradient, clip_norm, clip_values, step})
+read_number = configure = object()
+ON_GRADIENTS = frozenset(
+    {backward, zero_gradients, gradient_of, assign_gradient, assign_data, clip_norm, clip_values, step}
+)
 
 
 def touches_gradients(module: GraphModule) -> bool:

@@ -47,15 +47,18 @@ class FunctionRecording:
         self._leaves = [recorder.add_input(tensor) for tensor in self._real]
         recorder.name_parameters(traced.names, self._real)
         self._positions = {id(leaf): position for position, leaf in enumerate(self._leaves)}
+        self._originals = dict(zip(self._positions, self._real, strict=True))  # By the id of an alias.
         self._gradients: dict[torch.Tensor, torch.Tensor | None] = {}  # Of the leaves that the graph has touched.
         self._carried: dict[int, torch.Tensor] = {}  # By position: the gradients from before the call that it read.
         self._computed: dict[int, list[Ref]] = defaultdict(list)  # By input buffer: what each backward pass gave it.
         self._optimizers: dict[int, _OptimizerInputs] = {}
+        self._with_new_data: dict[int, None] = {}  # By position.
         substitutes: dict[Any, Any] = {
             effects.backward: self._backward,
             effects.zero_gradients: self._zero_gradients,
             effects.gradient_of: self._gradient_of,
             effects.assign_gradient: self._assign_gradient,
+            effects.assign_data: self._assign_data,
             effects.clip_norm: self._clip_norm,
             effects.clip_values: self._clip_values,
             effects.step: self._step,
@@ -83,6 +86,7 @@ class FunctionRecording:
         self._made_gradient_refs = [
             recorder.output_ref(item) for item in self._made_leaves.values() if item is not None
         ]
+        self._data_refs = [recorder.output_ref(self._leaves[position]) for position in self._with_new_data]
         self._refuse_live_results()
 
     @property
@@ -90,8 +94,9 @@ class FunctionRecording:
         return self._recorder.problem
 
     def finish(self) -> None:
+        self._pass_on_new_data()
         for position, gradient in self._left.items():
-            self._real[position].grad = gradient
+            self._real[position].grad = self._originals.get(id(gradient), gradient)
         for position, gradient in self._made_leaves.items():
             self.outputs[position].grad = gradient
         for position, flag in self._flags():
@@ -99,18 +104,19 @@ class FunctionRecording:
 
     def results(self) -> list[Any]:
         """The graph's outputs. An input among them is the real one."""
-        return [self._real[self._positions[id(item)]] if id(item) in self._positions else item for item in self.outputs]
+        return [self._originals.get(id(item), item) for item in self.outputs]
 
     def capture(self) -> Capture:
         """Ask before `finish`."""
         recorder, program = self._recorder, self._recorder.program.copy()
-        given = [*self._leaves, *self._carried.values()]
+        given = list(self._carried.values())
         for inputs in self._optimizers.values():
             given += filter(torch.is_tensor, (inputs.settings, *(t for state in inputs.state.values() for t in state)))
         by_buffer = {ref.buffer: ref for ref in program.inputs}
-        program.inputs = [by_buffer[recorder.output_ref(tensor).buffer] for tensor in given]
+        program.inputs[len(self._leaves) :] = [by_buffer[recorder.output_ref(tensor).buffer] for tensor in given]
         program.outputs = [ref for ref in self._output_refs if type(ref) is Ref]
         program.outputs += [ref for parts in self._gradient_refs.values() for ref in parts] + self._made_gradient_refs
+        program.outputs += self._data_refs
         program.gradient_buffers = {buffer: refs[-1].buffer for buffer, refs in self._computed.items()}
         program = separate_gradients(prune(program), {buffer: tuple(refs) for buffer, refs in self._computed.items()})
         _mark_late_writes_as_updates(program)
@@ -120,9 +126,18 @@ class FunctionRecording:
             flags=self._flags(),
             with_history=tuple(position for position, gradient in self._left.items() if _has_history(gradient)),
             made_leaves=tuple((position, gradient is not None) for position, gradient in self._made_leaves.items()),
+            with_new_data=tuple(self._with_new_data),
+            repeats=self._repeats(),
         )
         gradients = tuple(self._gradient_refs.items())
         return Capture(program, self._output_refs, tuple(map(_has_history, self.outputs)), (), gradients, (), own)
+
+    def _repeats(self) -> tuple[tuple[int, int], ...]:
+        made = [*self._left.values(), *self._made_leaves.values()]
+        tensors = [*self._leaves, *self._carried.values(), *self.outputs, *made]
+        first: dict[int, int] = {}
+        firsts = {i: first.setdefault(id(item), i) for i, item in enumerate(tensors) if isinstance(item, torch.Tensor)}
+        return tuple((number, earlier) for number, earlier in firsts.items() if earlier < number)
 
     def _flags(self) -> tuple[tuple[int, bool], ...]:
         pairs = enumerate(zip(self._leaves, self._real, strict=True))
@@ -143,7 +158,8 @@ class FunctionRecording:
                 if gradient.is_sparse or gradient.requires_grad:
                     self._recorder.refuse("it uses an earlier .grad that is sparse or has a history")
                 else:
-                    gradient = self._recorder.add_input(gradient)
+                    original, gradient = gradient, self._recorder.add_input(gradient)
+                    self._originals[id(gradient)] = original
                 self._carried[position] = gradient
             self._gradients[leaf] = gradient
         return self._gradients[leaf]
@@ -151,6 +167,17 @@ class FunctionRecording:
     def _assign_gradient(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
         leaf.detach().grad = gradient  # It raises if they do not fit.
         self._gradients[leaf] = gradient
+
+    def _assign_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        with self._recorder.paused():
+            tensor.data = data
+        if id(tensor) in self._positions:
+            self._with_new_data[self._positions[id(tensor)]] = None
+
+    def _pass_on_new_data(self) -> None:
+        with self._recorder.paused():
+            for position in self._with_new_data:
+                self._real[position].data = self._leaves[position].data
 
     def _zero_gradients(self, leaves: Tensors, set_to_none: bool) -> None:
         for leaf in leaves:
@@ -200,8 +227,10 @@ class FunctionRecording:
         with self._recorder.in_phase("weight_grad"):
             torch.nn.utils.clip_grad_value_(self._with_gradients(leaves), limit, foreach=False)
 
-    def _step(self, key: int, parameters: Tensors) -> None:
+    def _step(self, key: int, parameters: Tensors, settings: Sequence[effects.Setting]) -> None:
         recorder, optimizer = self._recorder, effects.optimizers[key]
+        if settings:
+            recorder.refuse("it changes an optimizer's settings between two of its steps")
         if key not in self._optimizers:
             self._optimizers[key] = _OptimizerInputs(optimizer, recorder)
         inputs = self._optimizers[key]
@@ -209,11 +238,12 @@ class FunctionRecording:
         stepping = {position: gradient for position, gradient in gradients.items() if gradient is not None}
         with recorder.paused():
             updates = {i: self._update_of(inputs.view, self._real[i], gradient) for i, gradient in stepping.items()}
-        if (updates and not inputs.view.are_all_native) or None in updates.values():
+        if settings or (updates and not inputs.view.are_all_native) or None in updates.values():
             recorder.refuse(NO_STATE_YET)
             for position, gradient in gradients.items():
-                self._real[position].grad = gradient
-            optimizer.step()
+                self._real[position].grad = self._originals.get(id(gradient), gradient)
+            self._pass_on_new_data()
+            effects.step(key, parameters, settings)
             return
         with recorder.in_phase("update"), torch.no_grad():
             for position, update in updates.items():

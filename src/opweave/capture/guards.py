@@ -65,6 +65,8 @@ def _methods_used(module: GraphModule) -> dict[type, set[str]]:
         used[kind] = {name for name, member in members.items() if _code_of(member) in traced}
         if issubclass(kind, torch.nn.Module):
             used[kind] |= {"__call__", "_call_impl"}  # Dynamo goes straight to `forward`.
+        if issubclass(kind, Optimizer):
+            used[kind].add("zero_grad")  # It is a node of the graph, and is not traced.
     nodes = (node for part in graphs_in(module) for node in part.graph.nodes)
     used[torch.Tensor] = set(filter(None, map(tensor_method_of, nodes)))
     return {kind: names for kind, names in used.items() if names}

@@ -1,5 +1,6 @@
 """Edits Dynamo's graph where it departs from eager, or where eager's own way cannot be recorded."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,8 @@ def restore_eager_behaviour(module: GraphModule) -> None:
                 node.target = _one_hot
             elif node.target is torch._assert_async and "example_value" not in node.meta:  # Not the user's own call.
                 node.target = require_assertion
+            elif node.target is operator.pow and isinstance(node.args[0], int | float):
+                node.target = _power
             elif is_custom_operator(node.target):
                 node.target = _calling(node.target)
             elif getattr(function := getattr(node.target, "f", None), "__module__", "") == "torch._numpy.random":
@@ -43,24 +46,13 @@ def _calling(op: Any) -> Callable[..., Any]:
     return custom_operator
 
 
-def is_wrapped_float(placeholder: Node) -> bool:
-    """Dynamo passes a float that has changed as a tensor, and reads it with item()."""
-    is_wrapped = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
-    return bool(is_wrapped) and all(name_of(user) in ("item", "_python_number") for user in placeholder.users)
-
-
 def unwrap_float(placeholder: Node) -> bool:
-    """Returns whether this is a wrapped float that the graph reads."""
-    if not getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False):
-        return False
-    readers = [user for user in placeholder.users if name_of(user) == "item"]
-    for reader in readers:
-        reader.op, reader.target = "call_function", _python_number
-    return bool(readers)
+    return False
 
 
-def _python_number(tensor: torch.Tensor) -> Any:
-    return tensor.tolist()  # Unlike item(), not an operator.
+def _power(base: float, exponent: Any) -> Any:
+    """FX would write `-2 ** x` for a negative base."""
+    return base**exponent
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

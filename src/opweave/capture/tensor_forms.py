@@ -112,7 +112,9 @@ class _Call:
 
     def _rewrite_scale(self, dtype: torch.dtype) -> None:
         keyword, position = _SCALES.get(self._name, ("", 0))
-        if self._is_varying(scale := self._arguments.get(keyword)) and position in self._arguments:
+        operands = [item for item in self._node.all_input_nodes if item not in self._varying]
+        has_one_type = all(getattr(item.meta.get("example_value"), "dtype", None) is dtype for item in operands)
+        if self._is_varying(scale := self._arguments.get(keyword)) and position in self._arguments and has_one_type:
             scaled = self._before(operator.mul, self._arguments[position], self._input_for(scale, dtype))
             self._arguments[position] = scaled
             self._set(position, scaled)
@@ -129,7 +131,9 @@ class _Call:
         filled.meta = {**node.meta, "example_value": None}
 
     def _rewrite_foreach(self) -> None:
-        *lists, number = self._node.args
-        dtypes = {item.meta["example_value"].dtype for item in lists[0]}  # type: ignore[union-attr]
-        if self._is_varying(number) and len(dtypes) == 1 and dtypes <= set(_FLOATS):
-            self._set(len(lists), [self._input_for(number, dtypes.pop())] * len(lists[0]))  # type: ignore[arg-type]
+        lists = [item for item in self._arguments.values() if isinstance(item, list | tuple)]
+        places = [place for place, item in self._arguments.items() if self._is_varying(item)]
+        dtypes = {item.meta["example_value"].dtype for tensors in lists for item in tensors}
+        if len(places) == 1 and 0 in self._arguments and len(dtypes) == 1 and dtypes <= set(_FLOATS):
+            numbers = [self._input_for(self._arguments[places[0]], dtypes.pop())] * len(lists[0])
+            self._node.args, self._node.kwargs = (*lists, numbers), {}

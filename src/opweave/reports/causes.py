@@ -19,6 +19,7 @@ _REMEDIES = {
     r"dynamic shape|depends on the data|nonzero": (
         "A size depends on a tensor's values. Multiply by the mask instead of indexing, or do it in the data loader."
     ),
+    r"could raise": "It costs least after the update, or outside the function.",
     r"item\(\)|tolist|tensor's value|data dependent operator": (
         "Python computes with a tensor's value. Keep it a tensor, or pass a size in as an argument."
     ),

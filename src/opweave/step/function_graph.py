@@ -90,7 +90,7 @@ class FunctionGraph(CapturedGraph):
                 tensors[position].grad = None
             with InterruptShield() as shield:
                 shield.hold()
-                outputs = _applied(capture, tensors, runner.run(trial, inputs, shield.would_raise))
+                outputs = _applied(capture, inputs, len(tensors), runner.run(trial, inputs, shield.would_raise))
         runner.finished(trial, time.perf_counter() - began)
         return outputs
 
@@ -98,20 +98,38 @@ class FunctionGraph(CapturedGraph):
         return CpuRunner(capture.program, self.context, operands)
 
 
-def _applied(capture: Capture, tensors: Sequence[torch.Tensor], results: list[torch.Tensor]) -> list[Any]:
-    """Does what is left of the function's effects, and returns its outputs."""
+def _applied(capture: Capture, inputs: list[torch.Tensor], own_count: int, results: list[torch.Tensor]) -> list[Any]:
+    """Does what is left of the function's effects, and returns its outputs. The graph's own inputs come first."""
     own, remaining = capture.effects, iter(results)
     outputs = capture.unpack_outputs(remaining)
-    for position, flag in own.flags:
-        tensors[position].requires_grad_(flag)
-    for position, parts in capture.gradients:
-        tensors[position].grad = next(remaining) if parts else None
-    for position in own.with_history:
-        tensors[position].grad = as_spent(tensors[position].grad)  # type: ignore[arg-type]
-    for position, has_gradient in own.made_leaves:
-        outputs[position].requires_grad_().grad = next(remaining) if has_gradient else None
-    for stepped in own.stepped:
-        mark_stepped(effects.optimizers[stepped.optimizer])
+    gradients: list[Any] = [next(remaining) if parts else None for _, parts in capture.gradients]
+    gradients += [next(remaining) if has_gradient else None for _, has_gradient in own.made_leaves]
     for position in capture.outputs_with_history:
         outputs[position] = as_spent(outputs[position])
+    for position in own.with_history:
+        number = capture.gradient_positions.index(position)
+        gradients[number] = as_spent(gradients[number])
+    if own.repeats:
+        outputs, gradients = _with_repeats(own.repeats, inputs[: own_count + len(own.carried)], outputs, gradients)
+    for position in own.with_new_data:
+        inputs[position].data = next(remaining)
+    for position, flag in own.flags:
+        inputs[position].requires_grad_(flag)
+    leaves = [inputs[position] for position in capture.gradient_positions]
+    leaves += [outputs[position].requires_grad_() for position, _ in own.made_leaves]
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        leaf.grad = gradient
+    for stepped in own.stepped:
+        mark_stepped(effects.optimizers[stepped.optimizer])
     return outputs
+
+
+def _with_repeats(
+    repeats: Sequence[tuple[int, int]], given: list[Any], outputs: list[Any], gradients: list[Any]
+) -> tuple[list[Any], list[Any]]:
+    """What was one tensor in the function is one object, so that `returned is weight.grad`."""
+    tensors = [*given, *outputs, *gradients]
+    for number, earlier in repeats:
+        tensors[number] = tensors[earlier]
+    made = tensors[len(given) :]
+    return made[: len(outputs)], made[len(outputs) :]

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from opweave.capture import effects
 from opweave.capture.dynamo import CompiledCall, graph_break_of
-from opweave.capture.errors import OPTIMIZER, UncapturableError
+from opweave.capture.errors import MAY_RAISE_ON_AN_ITEM, OPTIMIZER, UncapturableError
 from opweave.capture.faithful.gradients import AFTER_A_BREAK, has_live_outputs
 from opweave.capture.faithful.restarts import Break, trace_again_with
 from opweave.capture.guards import guarded_graph, skip_function
@@ -19,7 +19,8 @@ from opweave.step.function_graph import FunctionGraph
 from opweave.step.region import Region
 
 _TRACES_BEFORE_DOUBT, _CALLS_PER_TRACE = 6, 3
-_HARMLESS_BREAKS = (OPTIMIZER, AFTER_A_BREAK, Break.AT_GRADIENTS.value)  # They cost little, or follow from another.
+# They cost little, or follow from another.
+_HARMLESS_BREAKS = (OPTIMIZER, MAY_RAISE_ON_AN_ITEM, AFTER_A_BREAK, Break.AT_GRADIENTS.value)
 
 
 class FunctionRoute:
@@ -106,8 +107,6 @@ class FunctionRoute:
         if effects.touches_gradients(module) and has_live_outputs(module):
             trace_again_with(Break.AT_GRADIENTS)
         host_code = HostCode(module)
-        if host_code.module.graph.find_nodes(op="call_function", target=effects.read_number):
-            trace_again_with(Break.AT_ITEMS)
         try:
             traced = guarded_graph(host_code.module)
             if traced.reads_data and self.compiled.is_whole:

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.source import NumpyTensorSource
-from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 
 from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, inline
+from opweave.capture.faithful.numbers.variable import NumberVariable, fixed
 
-_ON_NUMBERS = (np.prod, np.sum, np.mean, np.max, np.min, np.cumsum, np.cumprod)  # Besides the ufuncs.
+_ON_NUMBERS = (np.cumsum, np.cumprod)  # Besides the ufuncs.
 _NUMBER_TYPES = (np.float64, np.int64, np.bool_)
 
 
@@ -40,10 +41,10 @@ class _KnownNumbers(VariableTracker):
         return np.ndarray
 
     def unpack_var_sequence(self, tx: Any) -> list[VariableTracker]:
-        return list(map(ConstantVariable.create, self.numbers))
+        return [NumberVariable(fixed(number)) for number in np.array(self.numbers)]
 
     def tp_iter_impl(self, tx: Any) -> VariableTracker:
-        return inline(tx, _iterate, ConstantVariable.create(self.numbers))  # type: ignore[no-any-return]
+        return inline(tx, _iterate, TupleVariable(self.unpack_var_sequence(tx)))  # type: ignore[no-any-return]
 
     def reconstruct(self, codegen: Any) -> None:
         codegen.add_push_null(lambda: codegen.load_import_from("numpy", "array"))
@@ -77,7 +78,7 @@ def convert_array(tx: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def call_numpy_function(original: Any, function: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """NumPy itself works out `np.sqrt(width)` and the like, so that they break no graph."""
+    """NumPy itself works out `np.cumsum(widths)` and the like, so that they break no graph."""
     is_pure = isinstance(function.value, np.ufunc) or function.value in _ON_NUMBERS
     if is_pure and not kwargs and all(arg.is_python_constant() for arg in args):
         with np.errstate(all="raise"):
@@ -85,8 +86,6 @@ def call_numpy_function(original: Any, function: Any, tx: Any, args: list[Any], 
                 result = function.value(*(arg.as_python_constant() for arg in args))
             except (ArithmeticError, TypeError, ValueError):
                 result = None
-        if type(result) in _NUMBER_TYPES:
-            return ConstantVariable.create(result.item())
         if type(result) is np.ndarray and result.ndim == 1 and result.size and result.dtype.type in _NUMBER_TYPES:
             return _KnownNumbers(tuple(result.tolist()))
     raise DepartureError("it calls NumPy")

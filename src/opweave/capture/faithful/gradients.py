@@ -45,9 +45,12 @@ class _Known:
     has_gradient: dict[int, tuple[torch.Tensor, bool]] = field(default_factory=dict)  # By the id of the example.
     is_complete: bool = True  # No backward pass has gone where the trace cannot follow.
     freed: set[Any] = field(default_factory=set)  # Autograd's nodes that a backward pass has used up.
+    variables: dict[int, Any] = field(default_factory=dict)  # Of the gradients, so that `p.grad is p.grad`.
 
     def note(self, example: torch.Tensor, has_gradient: bool) -> None:
         self.has_gradient[id(example)] = example, has_gradient
+        if not has_gradient:
+            self.variables.pop(id(example), None)
 
 
 def _known(tx: Any) -> _Known:
@@ -84,6 +87,8 @@ def _backward(tx: Any, results: list[Any], seeds: Any, given: Kwargs) -> Any:
         given.get(name, _NONE).as_python_constant() for name in ("retain_graph", "create_graph")
     )
     history = history_of(examples)
+    if create_graph:  # Otherwise gradients are summed in place.
+        known.variables.clear()
     if not (create_graph if retain_graph is None else retain_graph):
         known.freed.update(history.nodes)
     if has_subgraphs(tx) or any(hasattr(node, "_forward_cls") for node in history.nodes):
@@ -124,6 +129,8 @@ def _read_gradient(tx: Any, leaf: Any) -> Any:
         install_guard(GradSource(grapharg.source).make_guard(guard))
     if not has_gradient:
         return _NONE
+    if id(example) in known.variables:
+        return known.variables[id(example)]
     if _may_be_unusual(tx, grapharg):
         raise DepartureError("it reads a .grad that is sparse or has a history")
     with tx.output.fake_mode:
@@ -132,7 +139,9 @@ def _read_gradient(tx: Any, leaf: Any) -> Any:
     if create_graph:
         with tx.output.fake_mode, torch.enable_grad():
             stand_in = _depending_on_every_leaf(stand_in, known)
-    return wrap_fx_proxy(tx, add_node(tx, effects.gradient_of, leaf.as_proxy()), example_value=stand_in)
+    proxy = add_node(tx, effects.gradient_of, leaf.as_proxy())
+    known.variables[id(example)] = wrap_fx_proxy(tx, proxy, example_value=stand_in)
+    return known.variables[id(example)]
 
 
 def _depending_on_every_leaf(stand_in: torch.Tensor, known: _Known) -> torch.Tensor:
@@ -215,6 +224,8 @@ def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> 
 def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     if name == "retain_grad":
         raise DepartureError("it calls retain_grad()")
+    if name == "__delattr__" and args[0].is_constant_match("grad", "_grad"):
+        return _assign_gradient(tx, tensor, _NONE)
     if name != "backward":
         return original(tensor, tx, name, args, kwargs)
     given = arguments_of(torch.Tensor.backward, [tensor, *args], kwargs)
@@ -226,13 +237,33 @@ def _read_from_tensor(original: Any, tensor: Any, tx: Any, name: str) -> Any:
 
 
 def _set_attribute(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
-    if attribute_set_on_tensor(builtin, args) not in ("grad", "_grad"):
-        return original(builtin, tx, args, kwargs)
-    leaf, _, gradient = args
+    name = attribute_set_on_tensor(builtin, args)
+    if name in ("grad", "_grad"):
+        return _assign_gradient(tx, args[0], args[2])
+    if name == "data":
+        return _assign_data(tx, args[0], args[2])
+    return original(builtin, tx, args, kwargs)
+
+
+def _assign_gradient(tx: Any, leaf: Any, gradient: Any) -> Any:
     if not (gradient.is_tensor() or gradient.is_constant_none()):
         raise DepartureError("it sets a .grad to something other than a tensor")
-    _known(tx).note(example_of(leaf), gradient.is_tensor())
+    known = _known(tx)
+    known.note(example_of(leaf), gradient.is_tensor())
+    if gradient.is_tensor():
+        known.variables[id(example_of(leaf))] = gradient
     add_node(tx, effects.assign_gradient, leaf.as_proxy(), gradient.as_proxy())
+    return _NONE
+
+
+def _assign_data(tx: Any, tensor: Any, data: Any) -> Any:
+    """As a moving average of weights does. The trace goes on with the old example, so the new one must look alike."""
+    _known(tx)
+    layouts = [(item.dtype, item.device, item.shape, item.stride()) for item in map(example_of, tensors_in(data))]
+    own = example_of(tensors_in(tensor)[0])
+    if not data.is_tensor() or layouts != [(own.dtype, own.device, own.shape, own.stride())] or not own.is_leaf:
+        raise DepartureError("it assigns data of another type or layout to a tensor's .data")
+    add_node(tx, effects.assign_data, tensor.as_proxy(), data.as_proxy())
     return _NONE
 
 

@@ -4,6 +4,7 @@ A list counts as a log once a trace has appended to it and a later trace finds i
 """
 
 import dataclasses
+import operator
 from collections import deque
 from types import CodeType
 from typing import Any
@@ -11,11 +12,11 @@ from weakref import WeakKeyDictionary
 
 from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.variables import ListVariable, VariableTracker
+from torch._dynamo.variables import BuiltinVariable, ListVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import GetAttrVariable
-from torch._guards import ChainedSource
+from torch._guards import ChainedSource, GuardSource
 
 from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override
 from opweave.capture.faithful.restarts import trace_again
@@ -37,6 +38,10 @@ class EndOf:
 @dataclasses.dataclass(frozen=True)
 class _EndSource(ChainedSource):
     @property
+    def guard_source(self) -> GuardSource:
+        return GuardSource.TEMP_LOCAL
+
+    @property
     def _name_template(self) -> str:
         return "end_of({0})"
 
@@ -46,7 +51,7 @@ class _EndSource(ChainedSource):
         codegen.extend_output(create_call_function(1, False))
 
 
-class _Log(VariableTracker):
+class LogVariable(VariableTracker):
     """It can be appended to and passed on. Any other use is a graph break."""
 
     def __init__(self, kind: type, end: Any, **kwargs: Any) -> None:
@@ -76,7 +81,7 @@ def _wrap_object(original: Any, builder: Any, value: Any) -> Any:
         return original(builder, value)
     builder.install_guards(GuardBuilder.TYPE_MATCH)
     end = output.side_effects.track_mutable([], ListVariable([], source=_EndSource(source)))
-    return output.side_effects.track_mutable(value, _Log(type(value), end, source=source))
+    return output.side_effects.track_mutable(value, LogVariable(type(value), end, source=source))
 
 
 def _call_list_method(original: Any, sequence: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
@@ -88,7 +93,17 @@ def _call_list_method(original: Any, sequence: Any, tx: Any, name: str, args: Ar
     return original(sequence, tx, name, args, kwargs)
 
 
+def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`log += items` is `log.extend(items)`."""
+    if builtin.fn is operator.iadd and type(log := args[0].realize()) in (LogVariable, ListVariable, DequeVariable):
+        if type(args[1].realize()) in (ListVariable, TupleVariable):
+            log.call_method(tx, "extend", args[1:], {})
+            return log
+    return original(builtin, tx, args, kwargs)
+
+
 OVERRIDES: tuple[Override, ...] = (
+    (BuiltinVariable, "call_function", _call_builtin),
     (VariableBuilder, "_wrap", _wrap_object),
     (ListVariable, "call_method", _call_list_method),
     (DequeVariable, "call_method", _call_list_method),

@@ -1,6 +1,7 @@
-"""Has Dynamo trace a function again with more graph breaks, when only its finished graph shows that they are needed."""
+"""Has Dynamo trace a function again with more graph breaks, when only a later line shows that they are needed."""
 
 import enum
+from collections.abc import Hashable, Iterable
 from types import CodeType
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
@@ -8,20 +9,25 @@ from weakref import WeakKeyDictionary
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from opweave.capture.errors import OPTIMIZER
 from opweave.capture.faithful.departure import DepartureError
 
 
 class Break(enum.Enum):
-    AT_ITEMS = "it computes with a value from .item()"
     AT_GRADIENTS = "a tensor that can still be differentiated outlives this call on gradients"
+    AT_STEPS = f"{OPTIMIZER}the function reads its state, so step() runs in Python"
 
 
-_needed: WeakKeyDictionary[CodeType, set[Break]] = WeakKeyDictionary()
+# By the traced function, and then by a `Break` or a place in the code: the reason.
+_needed: WeakKeyDictionary[CodeType, dict[Hashable, str]] = WeakKeyDictionary()
 
 
 def trace_again_with(kind: Break) -> NoReturn:
-    """Call this from a backend."""
-    _needed.setdefault(InstructionTranslator.current_tx().f_code, set()).add(kind)
+    trace_again_with_breaks_at([kind], kind.value)
+
+
+def trace_again_with_breaks_at(places: Iterable[Hashable], reason: str) -> NoReturn:
+    _needed.setdefault(InstructionTranslator.current_tx().f_code, {}).update(dict.fromkeys(places, reason))
     trace_again()
 
 
@@ -29,6 +35,6 @@ def trace_again() -> NoReturn:
     raise TensorifyScalarRestartAnalysis  # The only restart that Dynamo accepts from a backend.
 
 
-def depart_if_needed(kind: Break, tx: Any) -> None:
-    if kind in _needed.get(tx.output.root_tx.f_code, ()):
-        raise DepartureError(kind.value)
+def depart_if_needed(place: Hashable, tx: Any) -> None:
+    if reason := _needed.get(tx.output.root_tx.f_code, {}).get(place):
+        raise DepartureError(reason)

@@ -15,12 +15,14 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._C._dynamo.guards import GuardManager
+from torch._dynamo import symbolic_convert
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert, compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
 from torch._dynamo.types import ConvertFrameReturn
 from torch.distributions import Distribution
 
-from opweave.capture.faithful import calls, derivatives, foresight, gradients, logs, numbers, scopes, steps
+from opweave.capture.faithful import calls, derivatives, foresight, gradients, logs, objects, scaling, scopes, steps
+from opweave.capture.faithful.numbers import arithmetic, entry, items
 from opweave.capture.faithful.overriding import overriding, replaced
 from opweave.capture.quiet import quietly
 from opweave.capture.tracing_time import tracing
@@ -32,13 +34,15 @@ _SETTINGS: dict[str, Any] = {
     "enable_dynamo_decompositions": False,  # They round otherwise, through operators that only Inductor has.
     "use_recursive_dict_tags_for_guards": False,
     "use_lamba_guard_for_object_aliasing": False,  # Dynamo's spelling. Without it they are checked in C++.
+    "skip_no_tensor_aliasing_guards_on_parameters": False,  # Two weights may be tied later.
+    "enable_cpp_symbolic_shape_guards": False,  # Only Python can work out our numbers.
 }
 if torch.__version__ < "2.13":  # There this shortcut hides a change of `requires_grad`.
     _SETTINGS["skip_tensor_guards_with_matching_dict_tags"] = False
 _MOST_FRAMES = 64
-_ALWAYS = (*calls.OVERRIDES, *scopes.OVERRIDES)
-_FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *numbers.OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
-_FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *numbers.ITEM_OVERRIDES)
+_ALWAYS = (*calls.OVERRIDES, *scopes.OVERRIDES, *objects.OVERRIDES, *entry.OVERRIDES, *arithmetic.OVERRIDES)
+_FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
+_FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
 
 
 @dataclass(eq=False)
@@ -128,6 +132,7 @@ class _FaithfulCallback(CatchErrorsWrapper):
             settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
         with compile_lock, config.patch(settings), quietly(), contextlib.ExitStack() as stack:
             stack.enter_context(overriding(overrides, may_break))
+            stack.enter_context(replaced(symbolic_convert, "compare_op_handlers", arithmetic.COMPARISONS))
             if not is_users and hasattr(GuardManager, _MARKING_GUARD):
                 stack.enter_context(replaced(GuardManager, _MARKING_GUARD, lambda *_: None))
             yield

@@ -5,8 +5,15 @@ from typing import Any
 
 import torch
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, UserMethodVariable, VariableTracker
+from torch._dynamo.variables import (
+    ConstantVariable,
+    SymNodeVariable,
+    TupleVariable,
+    UserMethodVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.optimizer import OptimizerVariable
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.optim.lr_scheduler import LRScheduler
@@ -28,7 +35,8 @@ from opweave.capture.faithful.departure import (
     tensors_in,
 )
 from opweave.capture.faithful.gradients import zero_gradients
-from opweave.capture.faithful.restarts import Break, depart_if_needed
+from opweave.capture.faithful.objects import guard_absent_from_instance
+from opweave.capture.faithful.restarts import Break, depart_if_needed, trace_again_with
 from opweave.capture.hooks import is_torchs_own
 from opweave.capture.optimizers import why_not_native
 from opweave.capture.private_api import READ_ATTRIBUTE
@@ -66,6 +74,7 @@ def _zero_grad(tx: Any, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _step(tx: Any, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
     depart_if_needed(Break.AT_GRADIENTS, tx)
+    depart_if_needed(Break.AT_STEPS, tx)
     real = optimizer.value
     if reason := why_not_native(real):
         raise DepartureError(f"{OPTIMIZER}{reason}")
@@ -79,40 +88,61 @@ def _step(tx: Any, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
         result = inline(tx, _evaluate, optimizer, closure)
     parameters = tensors_in(inline(tx, _parameters_of, optimizer))
     effects.optimizers[id(real)] = real
-    _pass_on_settings(tx, real)
-    add_node(tx, effects.step, id(real), [parameter.as_proxy() for parameter in parameters])
+    _uses(tx).add((id(real), "step"))
+    if (id(real), "state") in _uses(tx):
+        trace_again_with(Break.AT_STEPS)
+    add_node(tx, effects.step, id(real), [parameter.as_proxy() for parameter in parameters], _new_settings(tx, real))
     return result
 
 
-def _pass_on_settings(tx: Any, optimizer: Optimizer) -> None:
-    """Those that the function has changed so far."""
+def _uses(tx: Any) -> set[tuple[int, str]]:
+    """Which optimizers the trace has stepped, and whose state it has read. A program cannot hold both for one."""
+    uses: set[tuple[int, str]] = vars(tx.output).setdefault("_opweave_optimizers", set())
+    return uses
+
+
+def _new_settings(tx: Any, optimizer: Optimizer) -> list[effects.Setting]:
+    """Those that differ, at this point, from what they were when the call began."""
 
     def changed(item: Any) -> Any:
         variable = tx.output.side_effects.id_to_variable.get(id(item))
         return variable if variable is not None and tx.output.side_effects.is_modified(variable) else None
 
-    groups, states = optimizer.param_groups, optimizer.state
-    others = [optimizer, groups, *(group["params"] for group in groups), states, *states.values()]
-    if any(changed(item) is not None for item in others):
-        raise DepartureError("it changes its optimizer's state or parameters")
+    groups = optimizer.param_groups
+    if any(changed(item) is not None for item in (optimizer, groups, *(group["params"] for group in groups))):
+        raise DepartureError(f"{OPTIMIZER}the function changes its attributes or parameters")
+    settings = []
     for number, group in enumerate(groups):
         if (variable := changed(group)) is None:
             continue
+        if not group.keys() <= {key.vt.as_python_constant() for key in variable.items}:
+            raise DepartureError(f"{OPTIMIZER}the function deletes one of its settings")
         for key, value in variable.items.items():
-            if not variable.is_new_item(variable.original_items.get(key.vt), value):
-                continue
-            if not (isinstance(value.realize(), SymNodeVariable) or value.is_python_constant()):
-                raise DepartureError("it gives its optimizer a setting that is not a number")
-            add_node(tx, effects.configure, id(optimizer), number, key.vt.as_python_constant(), value.as_proxy())
+            if variable.is_new_item(variable.original_items.get(key.vt), value):
+                settings.append((id(optimizer), number, key.vt.as_python_constant(), _as_setting(value.realize())))
+    return settings
+
+
+def _as_setting(value: Any) -> Any:
+    if isinstance(value, TupleVariable):
+        return tuple(_as_setting(item.realize()) for item in value.items)
+    if not isinstance(value, SymNodeVariable | ConstantVariable):
+        raise DepartureError(f"{OPTIMIZER}the function gives it a setting that is not a number")
+    return value.as_proxy()
 
 
 def _read_from_optimizer(original: Any, optimizer: Any, tx: Any, name: str) -> Any:
     real = optimizer.value
     is_usual = type(real).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(real)
     if name == "zero_grad" and is_usual and is_torchs_own(Optimizer.zero_grad):
+        guard_absent_from_instance(optimizer, name)
         return _OptimizerMethod(optimizer, _zero_grad, source=AttrSource(optimizer.source, name))
     if name == "step":
         return _OptimizerMethod(optimizer, _step, source=AttrSource(optimizer.source, name))
+    if name == "state":
+        _uses(tx).add((id(real), "state"))
+        if (id(real), "step") in _uses(tx):
+            trace_again_with(Break.AT_STEPS)
     return original(optimizer, tx, name)
 
 
@@ -127,7 +157,7 @@ def _call_method(original: Any, method: Any, tx: Any, args: Args, kwargs: Kwargs
 
 def is_optimizers_own(frame: Any) -> bool:
     """Of a frame that Dynamo is about to trace."""
-    is_method = isinstance(frame.f_locals.get("self"), LRScheduler | Optimizer)
+    is_method = isinstance(frame.f_locals.get("self"), LRScheduler | Optimizer | GradScaler)
     return is_method or bool(frame.f_code.co_filename.startswith(OPTIMIZERS_FOLDER))
 
 

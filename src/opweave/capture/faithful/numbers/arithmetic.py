@@ -1,0 +1,140 @@
+"""Takes arithmetic on changing numbers away from Dynamo, whose symbols would give other values, types and errors."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase, compare_op_handlers
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
+from torch._dynamo.variables.functions import PolyfilledFunctionVariable, SkipFunctionVariable
+from torch._dynamo.variables.lists import BaseListVariable
+from torch._dynamo.variables.misc import NumpyVariable, StringFormatVariable
+from torch._dynamo.variables.tensor import supported_comparison_ops
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+
+from opweave.capture.errors import MAY_RAISE_ON_AN_ITEM
+from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, inline
+from opweave.capture.faithful.numbers.items import computed_later, never_raises
+from opweave.capture.faithful.numbers.sizes import is_exact_on_symbols, operand_for_size
+from opweave.capture.faithful.numbers.variable import NumberVariable, Operand, computed, fixed, is_scalar, operand_of
+
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
+_OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "not", "index")
+_OPERATORS = [getattr(operator, f"__{name}__") for name in (*_BINARY, *_OTHERS, *(f"i{name}" for name in _BINARY))]
+_SUMMARIES = [min, max, sum, math.prod, math.fsum, np.mean, np.sum, np.prod, np.std, np.var, np.median, np.min, np.max]
+_PURE = [
+    *(*_OPERATORS, *_SUMMARIES, *filter(callable, vars(math).values()), operator.is_, operator.is_not, operator.truth),
+    *(abs, round, divmod, pow, int, float, bool, str, repr, format, str.format),
+    *(np.clip, np.round, np.isclose, np.float16, np.float32, np.float64, np.int32, np.int64),
+]
+_PURE_IDS, _SUMMARY_IDS = frozenset(map(id, _PURE)), frozenset(map(id, _SUMMARIES))
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Takes the operands in one row, and gives them to the function as the user's code did."""
+
+    function: Callable[..., Any]
+    listed: int | None  # How many of the first are the items of one list.
+    keywords: tuple[str, ...]
+
+    def __call__(self, *operands: Any) -> Any:
+        count = len(operands) - len(self.keywords)
+        args, kwargs = operands[:count], dict(zip(self.keywords, operands[count:], strict=True))
+        if self.listed is not None:
+            args = (list(args[: self.listed]), *args[self.listed :])
+        return self.function(*args, **kwargs)
+
+
+def _call_function(original: Any, variable: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    function = getattr(variable, "fn", None) or getattr(variable, "value", None)
+    if id(function) not in _PURE_IDS and not isinstance(function, np.ufunc):
+        return original(variable, tx, args, kwargs)
+    if function in (operator.is_, operator.is_not) and any(arg.is_constant_none() for arg in args):
+        return original(variable, tx, args, kwargs)
+    if function in (min, max) and len(args) == 1 and not args[0].is_tensor() and not kwargs:
+        args = [inline(tx, _as_list, args[0])]
+    items = [item.realize() for item in (*args, *kwargs.values())]
+    listed = None
+    if id(function) in _SUMMARY_IDS and args and isinstance(items[0], BaseListVariable):
+        listed = len(items[0].items)
+        items[:1] = [item.realize() for item in items[0].items]
+    if function in (min, max) and any(item.is_tensor() for item in items):
+        raise DepartureError(f"Python's {function.__name__}() branches on a tensor's value")  # Dynamo would clamp.
+    if not _is_for_python(variable, function, items):
+        return original(variable, tx, args, kwargs)
+    call = function if listed is None and not kwargs else _Call(function, listed, tuple(kwargs))
+    return _result_of(function, call, [_operand(tx, item) for item in items])
+
+
+def _is_for_python(variable: Any, function: Any, items: Sequence[Any]) -> bool:
+    if not items or not all(is_scalar(item) or type(item) is SymNodeVariable for item in items):
+        return False
+    if isinstance(variable, NumpyVariable) or any(type(item) is NumberVariable for item in items):
+        return True
+    if all(type(item) is ConstantVariable for item in items):
+        return False
+    numbers = [item.sym_num if type(item) is SymNodeVariable else item.value for item in items]
+    return not is_exact_on_symbols(function, numbers)
+
+
+def _operand(tx: Any, variable: Any) -> Operand:
+    return operand_for_size(tx, variable) if type(variable) is SymNodeVariable else operand_of(variable)
+
+
+def _result_of(function: Any, call: Callable[..., Any], operands: Sequence[Operand]) -> Any:
+    late = [operand for operand in operands if operand.item_calls]
+    if not late:
+        return computed(call, operands)
+    if not never_raises(function, operands):
+        if function in _OPERATORS:  # Dynamo cannot resume after one.
+            late[0].wait(MAY_RAISE_ON_AN_ITEM)
+        raise DepartureError(MAY_RAISE_ON_AN_ITEM)
+    picks_among_types = function in (min, max) and len({type(operand.value) for operand in operands}) > 1
+    return computed_later(call, operands, picks_among_types)
+
+
+def _as_list(items: Any) -> list[Any]:
+    return list(items)
+
+
+def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    if builtin.fn is operator.getitem and type(index := args[1].realize()) is NumberVariable:
+        if not issubclass(index.python_type(), int | np.integer) or index.python_type() is bool:
+            args = [args[0], ConstantVariable.create(index.evaluate_expr())]  # Dynamo would take it for a position.
+    return _call_function(original, builtin, tx, args, kwargs)
+
+
+def _format_value(original: Any, tx: Any, specification: Any, flags: int) -> None:
+    """One field of an f-string."""
+    if not isinstance(tx.stack[-1].realize(), SymNodeVariable):
+        return original(tx, specification, flags)  # type: ignore[no-any-return]
+    value = tx._convert_value(tx.pop(), flags & 3)
+    text = BuiltinVariable(format).call_function(tx, [value, specification], {})
+    tx.push(text if text.is_python_constant() else StringFormatVariable("{}", [text], {}))
+
+
+def _join_fields(original: Any, template: str, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs or all(arg.is_python_constant() for arg in args) or not all(map(is_scalar, args)):
+        return original(template, args, kwargs)
+    return _result_of(str.format, str.format, [fixed(template), *map(operand_of, args)])
+
+
+def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda tx, args, kwargs: BuiltinVariable(function).call_function(tx, args, kwargs)
+
+
+# Dynamo's own table holds methods that were bound before any override.
+COMPARISONS = compare_op_handlers | {name: _comparison(function) for name, function in supported_comparison_ops.items()}
+OVERRIDES: tuple[Override, ...] = (
+    (BuiltinVariable, "call_function", _call_builtin),
+    (TorchInGraphFunctionVariable, "call_function", _call_function),
+    (PolyfilledFunctionVariable, "call_function", _call_function),
+    (SkipFunctionVariable, "call_function", _call_function),
+    (NumpyVariable, "call_function", _call_function),
+    (InstructionTranslatorBase, "_format_value", _format_value),
+    (StringFormatVariable, "create", _join_fields),
+)

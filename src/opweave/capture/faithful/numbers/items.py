@@ -1,0 +1,103 @@
+"""Lets `.item()` stay in the graph while its value is only logged. The value itself is read after the graph.
+
+So nothing that depends on it may steer the function, and that includes raising an error. Any other use waits for the
+value at a graph break.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch._dynamo.variables import BuiltinVariable, TensorVariable
+
+from opweave.capture.errors import MAY_RAISE_ON_AN_ITEM
+from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, example_of, is_in_subgraph
+from opweave.capture.faithful.numbers.terms import Applied, Given
+from opweave.capture.faithful.numbers.variable import NumberVariable, Operand, computed, operand_of
+from opweave.capture.faithful.restarts import depart_if_needed
+
+_NEVER_RAISE = frozenset(
+    {
+        *(operator.add, operator.sub, operator.mul, operator.iadd, operator.isub, operator.imul),
+        *(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
+        *(operator.neg, operator.pos, operator.not_, abs, float, bool, min, max, sum),
+        *(math.isnan, math.isinf, math.isfinite, math.fabs, math.tanh),
+        *(np.mean, np.sum, np.std, np.var, np.median, np.min, np.max, np.exp, np.log, np.sqrt, np.abs),
+        *(np.isnan, np.isinf, np.isfinite, np.float64),
+    }
+)
+_TEXTS = frozenset({str, repr, format, str.format, operator.add, operator.iadd})
+_DIVISIONS = frozenset(
+    {operator.truediv, operator.floordiv, operator.mod, operator.itruediv, operator.ifloordiv, operator.imod}
+)
+
+
+def never_raises(function: Callable[..., Any], operands: Sequence[Operand]) -> bool:
+    """For any values from `.item()`. What this needs of the other operands is guarded."""
+    values = [operand.value for operand in operands]
+    if function in _TEXTS and (function not in _NEVER_RAISE or all(type(value) is str for value in values)):
+        return all(operand.has_known_type for operand in operands)
+    if not all(type(value) in (bool, int, float, np.float64) for value in values):
+        return False
+    if not all(_holds(_fits_a_float, operand) for operand in operands if not operand.item_calls):
+        return False
+    if function in _DIVISIONS:
+        return not operands[-1].item_calls and _holds(bool, operands[-1])
+    if function is round and len(operands) == 2:
+        return operands[1].is_fixed and values[1] >= 0
+    if function in (int, round):
+        return operands[0].has_known_type and not isinstance(values[0], float)
+    return function in _NEVER_RAISE
+
+
+def computed_later(function: Callable[..., Any], operands: Sequence[Operand], is_type_open: bool) -> NumberVariable:
+    item_calls = frozenset().union(*(operand.item_calls for operand in operands))
+    try:
+        with np.errstate(all="ignore"):
+            example = function(*(operand.value for operand in operands))
+    except Exception:  # The types do not fit, which Python is to say.
+        raise DepartureError(MAY_RAISE_ON_AN_ITEM) from None
+    has_known_type = not is_type_open and all(operand.has_known_type for operand in operands)
+    term = Applied(function, tuple(operand.term for operand in operands))
+    return NumberVariable(Operand(term, example, item_calls, has_known_type))
+
+
+def _holds(condition: Callable[[Any], bool], operand: Operand) -> bool:
+    return bool(operand_of(computed(condition, [operand])).fix())
+
+
+def _fits_a_float(number: Any) -> bool:
+    return type(number) is not int or abs(number) < 2**63
+
+
+def _read_number(tx: Any, tensor: Any) -> NumberVariable:
+    example = example_of(tensor)
+    has_one_number = all(type(size) is int and size == 1 for size in example.shape) and not example.is_complex()
+    if not has_one_number or is_in_subgraph(tx):
+        raise DepartureError("it calls .item()")
+    place = tx.f_code, tx.current_instruction.offset
+    depart_if_needed(place, tx)
+    copy = tensor.call_method(tx, "detach", [], {}).call_method(tx, "clone", [], {})  # It may be changed later.
+    one = True if example.dtype is torch.bool else 1.0 if example.is_floating_point() else 1
+    return NumberVariable(Operand(Applied(torch.Tensor.item, (Given(copy),)), one, frozenset([place])))
+
+
+def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    if name != "item" or args or kwargs:
+        return original(tensor, tx, name, args, kwargs)
+    return _read_number(tx, tensor)
+
+
+def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    if builtin.fn in (float, int) and len(args) == 1 and type(args[0].realize()) is TensorVariable:
+        return builtin.call_function(tx, [_read_number(tx, args[0])], kwargs)
+    return original(builtin, tx, args, kwargs)
+
+
+OVERRIDES: tuple[Override, ...] = (
+    (TensorVariable, "call_method", _call_tensor_method),
+    (BuiltinVariable, "call_function", _call_builtin),
+)

@@ -1,0 +1,144 @@
+"""Changes to Python's objects that Dynamo would drop, or would not notice between calls."""
+
+import weakref
+from collections import OrderedDict, defaultdict
+from functools import partial
+from itertools import count
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch._dynamo import guards
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import AttrSource, WeakRefCallSource
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import TensorVariable, UnspecializedNNModuleVariable, UserFunctionVariable, builder
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override
+from opweave.capture.faithful.logs import LogVariable
+from opweave.capture.faithful.numbers.expectations import expect
+from opweave.capture.faithful.numbers.terms import Given
+from opweave.capture.private_api import READ_ATTRIBUTE
+
+_TABLES_OF_A_MODULE = ("._modules", "._parameters", "._buffers", "_hooks", "_with_kwargs", ".__dict__")
+_GUARDED_OTHERWISE = (torch.Tensor, CellType, FunctionType, ModuleType)
+functions = SimpleNamespace()  # Weak references, where Dynamo's guards and bytecode find them.
+_names: weakref.WeakKeyDictionary[FunctionType, str] = weakref.WeakKeyDictionary()
+_serial_numbers = count()
+
+
+def guard_absent_from_instance(variable: Any, name: str) -> None:
+    if variable.source is not None:
+        install_guard(variable.source.make_guard(partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)))
+
+
+def _read_from_module(original: Any, module: Any, tx: Any, name: str) -> Any:
+    """An entry in the instance's dictionary would hide a submodule, parameter or buffer of that name."""
+    own = vars(module.value)
+    is_registered = any(name in own.get(table, ()) for table in ("_modules", "_parameters", "_buffers"))
+    if is_registered and name not in own and _can_be_guarded(module.source):
+        guard_absent_from_instance(module, name)
+    return original(module, tx, name)
+
+
+def _source_of_function(original: Any, function: Any) -> Any:
+    """Without a source, as for a method of an object that the trace has made, Dynamo copies its closure and defaults."""
+    source, real = original(function), function.fn
+    if source is not None or str(real.__module__).partition(".")[0] in ("torch", "opweave"):
+        return source
+    defaults = [*(real.__defaults__ or ()), *(real.__kwdefaults__ or {}).values()]
+    if set(real.__code__.co_freevars) <= {"__class__"} and not any(isinstance(d, list | dict | set) for d in defaults):
+        return None
+    home = InstructionTranslator.current_tx().import_source(__name__)
+    return WeakRefCallSource(AttrSource(AttrSource(home, "functions"), _name_for(real)))
+
+
+def _name_for(function: FunctionType) -> str:
+    """The same in every trace, since Dynamo remembers by name which numbers change."""
+    if function not in _names:
+        name = _names[function] = f"function_{next(_serial_numbers)}"
+        setattr(functions, name, weakref.ref(function, lambda _: delattr(functions, name)))
+    return _names[function]
+
+
+def _wrap_object(original: Any, wrapper: Any, value: Any) -> Any:
+    """`move_to_end()` does not change the order that Dynamo's guards look at."""
+    variable, source = original(wrapper, value), wrapper.source
+    is_ordered = isinstance(value, OrderedDict) and len(value) > 1 and _can_be_guarded(source)
+    if is_ordered and not source.name.endswith(_TABLES_OF_A_MODULE):
+        expect(wrapper.tx, _order_of, (Given(source),), _order_of(value))
+    return variable
+
+
+def _order_of(table: OrderedDict[Any, Any]) -> list[Any]:
+    return [key if isinstance(key, str | int | tuple) else id(key) for key in OrderedDict.keys(table)]
+
+
+def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
+    known = vars(function.realize())
+    if known.get("name", getattr(known.get("descriptor"), "__name__", None)) == "move_to_end":
+        raise DepartureError("it calls move_to_end()")
+    original(tx, function, args, kwargs)
+
+
+def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    if name in ("__delattr__", "__setattr__"):
+        raise DepartureError("it deletes or sets an attribute of a tensor")
+    return original(tensor, tx, name, args, kwargs)
+
+
+def _guard_for_two_names(original: Any, first: Any, second: Any) -> Any:
+    """Dynamo does not guard that two names are one object, if one of them is global and the other is not."""
+    guard = original(first, second)
+    if guard is None and first != second and _can_be_guarded(first) and _can_be_guarded(second):
+        return partial(GuardBuilder.DUPLICATE_INPUT, source_b=second)
+    return guard
+
+
+def _can_be_guarded(source: Any) -> bool:
+    return source is not None and source.guard_source.name.startswith(("LOCAL", "GLOBAL"))
+
+
+def _write_changes_back(original: Any, effects: Any, *args: Any, **kwargs: Any) -> Any:
+    """Nor does it guard that two objects stay two. That matters once the function changes one of them."""
+    by_type = defaultdict(list)
+    for item in effects.keepalive:
+        variable = effects.id_to_variable.get(id(item))
+        if variable is not None and _is_users_object(item, variable):
+            by_type[type(item)].append(variable)
+    for variables in by_type.values():
+        if len(variables) > 1 and any(type(item) is LogVariable or effects.is_modified(item) for item in variables):
+            install_guard(*(variable.source.make_guard(_distinct_from_all_others) for variable in variables))
+    return original(effects, *args, **kwargs)
+
+
+def _is_users_object(item: Any, variable: Any) -> bool:
+    is_older_than_the_call = isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+    if not is_older_than_the_call or type(item) is object or isinstance(item, _GUARDED_OTHERWISE):
+        return False
+    return _can_be_guarded(variable.source) and not variable.source.name.endswith(_TABLES_OF_A_MODULE)
+
+
+def _distinct_from_all_others(guard_builder: Any, guard: Any) -> None:
+    """Dynamo's check that no two tensors are one compares only addresses."""
+    if guard.name not in guard_builder.no_tensor_aliasing_names:
+        guard_builder.no_tensor_aliasing_names.append(guard.name)
+        guard_builder.no_tensor_aliasing_guard_managers.append(guard_builder.get_guard_manager(guard))
+
+
+def _is_never(*_: Any) -> bool:
+    return False
+
+
+OVERRIDES: tuple[Override, ...] = (
+    (UnspecializedNNModuleVariable, READ_ATTRIBUTE, _read_from_module),
+    (UserFunctionVariable, "get_source", _source_of_function),
+    (InstructionTranslatorBase, "call_function", _call),
+    (TensorVariable, "call_method", _call_tensor_method),
+    (builder.VariableBuilder, "_wrap", _wrap_object),
+    (builder, "make_dupe_guard", _guard_for_two_names),
+    (guards, "is_from_optimizer_source", _is_never),  # Or nothing guards that an optimizer has the model's parameters.
+    (SideEffects, "codegen_update_mutated", _write_changes_back),
+)

@@ -31,7 +31,9 @@ class Effects(NamedTuple):
     stepped: tuple[Stepped, ...] = ()  # Then come the settings and the state of each.
     flags: tuple[tuple[int, bool], ...] = ()  # It leaves `requires_grad` changed.
     with_history: tuple[int, ...] = ()  # Their gradients were made with `create_graph`.
-    made_leaves: tuple[tuple[int, bool], ...] = ()  # Outputs, and whether each has a gradient. Those follow the inputs'.
+    made_leaves: tuple[
+        tuple[int, bool], ...
+    ] = ()  # Outputs, and whether each has a gradient. Those follow the inputs'.
     with_new_data: tuple[int, ...] = ()  # It assigns to their `.data`. Those are its last outputs.
     # Tensors that are an earlier one, numbered in this order: inputs, carried gradients, outputs, gradients.
     repeats: tuple[tuple[int, int], ...] = ()

@@ -95,11 +95,11 @@ def _call_list_method(original: Any, sequence: Any, tx: Any, name: str, args: Ar
 
 def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
     """`log += items` is `log.extend(items)`."""
-    if builtin.fn is operator.iadd and type(log := args[0].realize()) in (LogVariable, ListVariable, DequeVariable):
-        if type(args[1].realize()) in (ListVariable, TupleVariable):
-            log.call_method(tx, "extend", args[1:], {})
-            return log
-    return original(builtin, tx, args, kwargs)
+    is_on_a_log = builtin.fn is operator.iadd and type(args[0].realize()) in (LogVariable, ListVariable, DequeVariable)
+    if not is_on_a_log or type(args[1].realize()) not in (ListVariable, TupleVariable):
+        return original(builtin, tx, args, kwargs)
+    args[0].call_method(tx, "extend", args[1:], {})
+    return args[0].realize()
 
 
 OVERRIDES: tuple[Override, ...] = (

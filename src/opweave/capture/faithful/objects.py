@@ -44,7 +44,7 @@ def _read_from_module(original: Any, module: Any, tx: Any, name: str) -> Any:
 
 
 def _source_of_function(original: Any, function: Any) -> Any:
-    """Without a source, as for a method of an object that the trace has made, Dynamo copies its closure and defaults."""
+    """Without a source, as for a method of an object made in the trace, Dynamo copies its closure and defaults."""
     source, real = original(function), function.fn
     if source is not None or str(real.__module__).partition(".")[0] in ("torch", "opweave"):
         return source

@@ -21,7 +21,18 @@ from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
 from torch._dynamo.types import ConvertFrameReturn
 from torch.distributions import Distribution
 
-from opweave.capture.faithful import calls, derivatives, foresight, gradients, logs, objects, scaling, scopes, steps
+from opweave.capture.faithful import (
+    calls,
+    collectives,
+    derivatives,
+    foresight,
+    gradients,
+    logs,
+    objects,
+    scaling,
+    scopes,
+    steps,
+)
 from opweave.capture.faithful.numbers import arithmetic, entry, items
 from opweave.capture.faithful.overriding import overriding, replaced
 from opweave.capture.quiet import quietly
@@ -40,7 +51,8 @@ _SETTINGS: dict[str, Any] = {
 if torch.__version__ < "2.13":  # There this shortcut hides a change of `requires_grad`.
     _SETTINGS["skip_tensor_guards_with_matching_dict_tags"] = False
 _MOST_FRAMES = 64
-_ALWAYS = (*calls.OVERRIDES, *scopes.OVERRIDES, *objects.OVERRIDES, *entry.OVERRIDES, *arithmetic.OVERRIDES)
+_ON_NUMBERS = (*entry.OVERRIDES, *arithmetic.OVERRIDES)
+_ALWAYS = (*calls.OVERRIDES, *collectives.OVERRIDES, *scopes.OVERRIDES, *objects.OVERRIDES, *_ON_NUMBERS)
 _FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
 

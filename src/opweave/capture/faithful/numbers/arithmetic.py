@@ -102,9 +102,9 @@ def _as_list(items: Any) -> list[Any]:
 
 
 def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
-    if builtin.fn is operator.getitem and type(index := args[1].realize()) is NumberVariable:
-        if not issubclass(index.python_type(), int | np.integer) or index.python_type() is bool:
-            args = [args[0], ConstantVariable.create(index.evaluate_expr())]  # Dynamo would take it for a position.
+    index = args[1].realize() if builtin.fn is operator.getitem else None
+    if type(index) is NumberVariable and not np.issubdtype(index.python_type(), np.integer):
+        args = [args[0], ConstantVariable.create(index.evaluate_expr())]  # Dynamo would take it for a position.
     return _call_function(original, builtin, tx, args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Where numbers enter and leave a trace. Any other way to a symbolic float, or to a tensor's value, is a graph break."""
+"""Where numbers enter and leave a trace. Any other way to a symbolic float or a tensor's value is a graph break."""
 
 from typing import Any
 

@@ -22,6 +22,7 @@ from opweave.capture.recorder import Recorder
 from opweave.capture.recording import Capture, Effects, Stepped, own_gradient
 from opweave.capture.separate_gradients import separate_gradients
 from opweave.capture.traced import TracedGraph
+from opweave.capture.versions import bump_after_update
 
 UpdateOf = Callable[[OptimizerView, torch.Tensor, torch.Tensor], Update | None]
 NO_STATE_YET = "its optimizer has no state that the update kernel can use"
@@ -262,7 +263,7 @@ class FunctionRecording:
         recorder.place = recorder.place._replace(layer=name.rpartition(".")[0])
         settings = inputs.settings[update.kind.group]
         torch.ops.opweave.update.default(parameter, gradient, *inputs.state[position], settings, update.kind.rule)
-        torch.autograd.graph.increment_version(parameter)
+        bump_after_update(parameter, inputs.state[position], update.kind.is_fused)
 
 
 def rerecord_function(traced: TracedGraph, args: Sequence[Any], recorder: Recorder, _: Capture) -> Capture:

@@ -84,6 +84,7 @@ class UpdateKind(NamedTuple):
     group: int
     step_dtype: torch.dtype | None
     has_state: tuple[bool, ...]
+    is_fused: bool = False  # Then eager's step bumps no version but the step count's.
 
 
 class Update(NamedTuple):
@@ -249,7 +250,7 @@ class OptimizerView:
         """None if the optimizer has to do it, as on the first step, when it creates its state."""
         if (member := self._updatable.get(id(parameter))) is None or parameter.dtype not in _FLOATS:
             return None
-        optimizer, _, rule, row, keys = member
+        optimizer, group, rule, row, keys = member
         state = optimizer.state.get(parameter, {})
         step = state.get("step") if rule.counts_steps else None
         if rule.counts_steps and not (isinstance(step, torch.Tensor) and step.dtype in _FLOATS and step.dim() == 0):
@@ -258,9 +259,8 @@ class OptimizerView:
         has_state = (first is not None, second is not None, third is not None)
         if sum(has_state) + keys.count(None) != 3:
             return None
-        return Update(
-            UpdateKind(rule.number, row, None if step is None else step.dtype, has_state), [step, first, second, third]
-        )
+        kind = UpdateKind(rule.number, row, None if step is None else step.dtype, has_state, bool(group.get("fused")))
+        return Update(kind, [step, first, second, third])
 
 
 def zero_gradients(optimizer: Optimizer) -> bool:

@@ -115,6 +115,7 @@ _NEEDED = (
     "torch._dynamo.variables.tensor:supported_comparison_ops",
     f"torch._dynamo.variables.optimizer:OptimizerVariable.{READ_ATTRIBUTE}",
     "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function",
+    "torch._dynamo.variables.user_defined:call_random_fn",
     "torch._guards:ChainedSource",
     "torch._guards:Guard.inner_create_fn",
     "torch._guards:TracingContext.get",

@@ -33,6 +33,7 @@ from opweave.capture.faithful import (
     scopes,
     steps,
 )
+from opweave.capture.faithful.generators import leaving_generators_alone
 from opweave.capture.faithful.numbers import arithmetic, entry, items
 from opweave.capture.faithful.overriding import overriding, replaced
 from opweave.capture.quiet import quietly
@@ -112,6 +113,7 @@ def _keeping_validation() -> Iterator[None]:
 
 
 class _FaithfulCallback(CatchErrorsWrapper):
+    @leaving_generators_alone
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         backend = _backend_of(self)
         if isinstance(backend, FunctionBackend) and (backend.has_had_enough or steps.is_optimizers_own(frame)):

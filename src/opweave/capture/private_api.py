@@ -84,6 +84,7 @@ _NEEDED = (
     "torch._dynamo.symbolic_convert:InliningInstructionTranslator.get_globals_source_and_value",
     "torch._dynamo.symbolic_convert:_import_module",
     "torch._dynamo.symbolic_convert:compare_op_handlers",
+    "torch._dynamo.symbolic_convert:is_stdlib",
     "torch._dynamo.types:ConvertFrameReturn",
     "torch._dynamo.utils:proxy_args_kwargs",
     "torch._dynamo.utils:warn_once",

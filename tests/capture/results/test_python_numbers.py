@@ -78,6 +78,7 @@ ON_NUMPY_SCALARS = {
     "its type": lambda v: (v, v * 2, isinstance(v, float), type(v).__name__, v.item(), float(v)),
     "no errors": lambda v: (1 / (v - v), np.sqrt(-v), np.sqrt(64), np.float32(0.1) * 3),
     "with tensors": lambda v: (torch.ones(3).mean() * v, v * torch.ones(()), v < torch.ones(1), v / torch.ones(1)),
+    "as a count": lambda v: ([0] * np.int64(v > 0.5), torch.arange(2) * (v > 0.5)),
     "as a tensor": lambda v: (torch.tensor(v), torch.full((1,), v), torch.tensor([v, v])),
 }
 

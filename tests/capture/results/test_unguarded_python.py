@@ -264,6 +264,12 @@ def replaces_a_helper(name, replacement):
     return tell
 
 
+def replaces_relu(story):
+    story.start(lambda m, x: F.relu(m.a(x)).mean()).train(3)
+    story.patch.setattr(torch, "relu", counting(story, torch.tanh))
+    story.train(3)
+
+
 def setting(name, value):
     return later(lambda story: story.optimizer.param_groups[0].update({name: value}))
 
@@ -286,6 +292,7 @@ STORIES = {
     "a module's __call__": doubled(nn.Linear, "__call__"),
     "a function of torch.nn.functional": doubled(F, "softplus"),
     "a function that torch's modules call": doubled(F, "linear"),
+    "a function that torch's functions call": replaces_relu,
     "an inherited method": replaces_a_helper("scale", lambda self, x: x * 5),
     "a class method": replaces_a_helper("shift", classmethod(lambda cls, x: x - 1)),
     "a special method": replaces_a_helper("__getitem__", lambda self, _: 7),

@@ -8,7 +8,7 @@ from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch._dynamo import guards
+from torch._dynamo import guards, symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, WeakRefCallSource
@@ -140,5 +140,6 @@ OVERRIDES: tuple[Override, ...] = (
     (builder.VariableBuilder, "_wrap", _wrap_object),
     (builder, "make_dupe_guard", _guard_for_two_names),
     (guards, "is_from_optimizer_source", _is_never),  # Or nothing guards that an optimizer has the model's parameters.
+    (symbolic_convert, "is_stdlib", _is_never),  # Or nothing guards the standard library's globals.
     (SideEffects, "codegen_update_mutated", _write_changes_back),
 )

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import NoneType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -86,6 +87,8 @@ class NumberVariable(SymNodeVariable):
 
     @property
     def proxy(self) -> Any:  # type: ignore[override]
+        if isinstance(self.operand.value, np.bool_):
+            DepartureError("it gives an operator one of NumPy's booleans").break_graph()  # Each reads it differently.
         return self.operand.in_graph
 
     @property
@@ -93,12 +96,18 @@ class NumberVariable(SymNodeVariable):
         """A branch asks for this too."""
         if isinstance(self.operand.value, str):
             return bool(self.operand.fix())
-        proxy = self.proxy
+        proxy = self.operand.in_graph
         return proxy.node.meta["example_value"] if isinstance(proxy, torch.fx.Proxy) else proxy
 
     def evaluate_expr(self, output_graph: Any = None) -> Any:
         value = self.operand.fix()
         return value.item() if isinstance(value, np.generic) else value
+
+    def guard_as_python_constant(self) -> Any:
+        return self.evaluate_expr()
+
+    def nb_index_impl(self, tx: Any) -> Any:
+        return ConstantVariable.create(operand_of(computed(operator.index, [self.operand])).fix())
 
     def bool_impl(self, tx: Any) -> Any:
         return ConstantVariable.create(operand_of(computed(bool, [self.operand])).fix())
@@ -133,7 +142,7 @@ def is_scalar(variable: Any) -> bool:
     variable = variable.realize()
     if type(variable) is NumberVariable:
         return True
-    return type(variable) is ConstantVariable and (variable.value is None or type(variable.value) in _PYTHON_SCALARS)
+    return type(variable) is ConstantVariable and type(variable.value) in (*_PYTHON_SCALARS, complex, NoneType)
 
 
 def operand_of(variable: Any) -> Operand:

@@ -22,6 +22,7 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch.distributions import Distribution
 
 from opweave.capture.faithful import (
+    callees,
     calls,
     collectives,
     derivatives,
@@ -53,7 +54,8 @@ if torch.__version__ < "2.13":  # There this shortcut hides a change of `require
     _SETTINGS["skip_tensor_guards_with_matching_dict_tags"] = False
 _MOST_FRAMES = 64
 _ON_NUMBERS = (*entry.OVERRIDES, *arithmetic.OVERRIDES)
-_ALWAYS = (*calls.OVERRIDES, *collectives.OVERRIDES, *scopes.OVERRIDES, *objects.OVERRIDES, *_ON_NUMBERS)
+_ON_CALLS = (*calls.OVERRIDES, *callees.OVERRIDES, *collectives.OVERRIDES)
+_ALWAYS = (*_ON_CALLS, *scopes.OVERRIDES, *objects.OVERRIDES, *_ON_NUMBERS)
 _FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.optimizers import OptimizerView, Update, mark_stepped
 from opweave.capture.program import Ref
+from opweave.capture.versions import bump_after_update
 from opweave.rewrites.selfcheck.updates import checked_update_of
 
 
@@ -92,4 +93,4 @@ def native_update(parameter: torch.Tensor, gradient: torch.Tensor, view: Optimiz
 def _make_update(parameter: torch.Tensor, update: Update, view: OptimizerView, gradient: torch.Tensor) -> None:
     settings = view.settings[update.kind.group]
     torch.ops.opweave.update.default(parameter.detach(), gradient, *update.state, settings, update.kind.rule)
-    torch.autograd.graph.increment_version(parameter)
+    bump_after_update(parameter, update.state, update.kind.is_fused)

@@ -10,7 +10,9 @@ from opweave.capture.dynamo import WATCHED, is_being_watched
 from opweave.capture.symbolic import Rerecord
 from opweave.capture.traced import Signature, TracedGraph
 from opweave.capture.tracing_time import tracing
+from opweave.machine.forks import recover_after_forks, was_abandoned
 from opweave.runtime.context import StepContext
+from opweave.runtime.cpu.executor import custom_operator_may_be_waiting
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.step.program_cache import NEW_SHAPES, ProgramCache
 
@@ -31,6 +33,7 @@ class CapturedGraph(ABC):
         self.called_at = self.called_before = self.returned_at = 0.0
         self._has_given_up = False
         self._lock = threading.RLock()  # Threads take turns.
+        recover_after_forks(self)
 
     @property
     def settled(self) -> bool:
@@ -48,6 +51,8 @@ class CapturedGraph(ABC):
         return bool(self.graph_break) + (0 if self.scheduled_ops else self.traced.size)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
+        if custom_operator_may_be_waiting():
+            return self.traced.run(args)
         with self._lock:
             self.called_before, self.called_at = self.called_at, time.perf_counter()
             self.scheduled_ops, self.is_steady = 0, True
@@ -71,6 +76,10 @@ class CapturedGraph(ABC):
     def close(self) -> None:
         self.cache.clear()
         self.runner = None
+
+    def _recover_in_child(self) -> None:
+        if was_abandoned(self._lock):
+            self.context.close()
 
     @abstractmethod
     def _run(self, args: Sequence[Any]) -> Sequence[Any]: ...

@@ -11,13 +11,14 @@ import torch
 
 from opweave.capture.private_api import moved_api
 from opweave.capture.tracing_time import tracing
+from opweave.machine.forks import forks_wait, recover_after_forks, was_abandoned
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.updates import update_findings
 from opweave.runtime.batches import batch_shapes, batch_size, outline_of
 from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.build import executor_problem
-from opweave.runtime.cpu.executor import release_recycled_memory
+from opweave.runtime.cpu.executor import is_in_lane, release_recycled_memory
 from opweave.search.referee import Referee
 from opweave.search.trial import EAGER
 from opweave.step.account import Account, Role
@@ -48,6 +49,7 @@ class FunctionStep:
         self._plain_calls_left = 0.0
         self._first_elements: dict[Account, int] = {}
         self.final_report: Report | None = None
+        recover_after_forks(self)
 
     @property
     def settled(self) -> bool:
@@ -61,6 +63,8 @@ class FunctionStep:
             self._ledger.calls += 1
             if self._latest:
                 self._latest.calls += 1
+            return function(*args, **kwargs)
+        if is_in_lane():
             return function(*args, **kwargs)
         with self._lock:
             if self._is_running:  # It calls itself.
@@ -78,7 +82,9 @@ class FunctionStep:
         began = time.perf_counter()
         if self._first_call is None and not self._context.settings.strict:
             return self._first_call_plainly(function, args, kwargs)
-        route = self._route or self._open_route()
+        if (route := self._route) is None:
+            with forks_wait:
+                route = self._open_route()
         if route is None or (compiled := route.compiled) is None:
             self._plain_calls_left = math.inf
             return self(function, args, kwargs)
@@ -166,6 +172,11 @@ class FunctionStep:
                 graph.search_again()
             if graph.runner and referee.arm is not arm:
                 graph.runner.make_room(for_eager=referee.arm is EAGER)
+
+    def _recover_in_child(self) -> None:
+        if was_abandoned(self._lock):
+            self._is_running = False
+            self._context.close()
 
     def report(self) -> Report:
         with self._lock:

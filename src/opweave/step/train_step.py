@@ -17,6 +17,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
 from opweave.core.units import parse_bytes
 from opweave.distributed.meta_weights import MetaWeights
+from opweave.machine.forks import recover_after_forks, was_abandoned
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.updates import update_findings
@@ -95,8 +96,10 @@ class TrainStep:
         self._lock = threading.RLock()  # Threads take turns.
         self._pending = 0  # Calls since the last update.
         self._final_report: Report | None = None
-        self._release = weakref.finalize(self, self._local.close)  # Dynamo's caches would keep it all alive.
+        # The model or `loss_fn` may refer to this step, so the finaliser must not hold them.
+        self._release = weakref.finalize(self, _release, weakref.ref(self._local))
         self._release.atexit = False
+        recover_after_forks(self)
         self._ranks: Ranks | None = None
         if parallel is None:
             meta_weights.read_all()
@@ -323,7 +326,7 @@ class TrainStep:
     def _close(self, error: BaseException | None) -> None:
         if self._final_report is not None:
             return
-        self._final_report, used_executor = self.report(), self._local.has_executor
+        self._final_report = self.report()
         try:
             if self._ranks:
                 self._ranks.close(error)
@@ -331,8 +334,10 @@ class TrainStep:
                     self._final_report = self._ranks.described(self._final_report)
         finally:
             self._release()
-            if used_executor:
-                release_recycled_memory()
+
+    def _recover_in_child(self) -> None:
+        if was_abandoned(self._lock):
+            self._context.close()
 
     def __enter__(self) -> "TrainStep":
         return self
@@ -340,3 +345,10 @@ class TrainStep:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._lock:
             self._close(error)
+
+
+def _release(reference: "weakref.ref[LocalStep]") -> None:
+    """Without waiting for the garbage collector, unless that is what found the step."""
+    if local := reference():
+        local.close()
+    release_recycled_memory()

@@ -15,19 +15,20 @@ from torch._dynamo.variables import user_defined
 from opweave.capture.draws import standing_in_for_the_generator
 from opweave.capture.faithful.overriding import replaced
 from opweave.capture.private_api import unseen_by_modes
+from opweave.machine.forks import forks_wait
 
 _set_pythons_state = random.setstate
 _restores_to_skip: dict[int, tuple[int, int]] = {}  # By thread: the place that Dynamo's callback was called from.
 
 
 def leaving_generators_alone(callback: Callable[..., Any]) -> Callable[..., Any]:
-    """For the function that Dynamo's interpreter hook calls with each new frame."""
+    """For the function that Dynamo's interpreter hook calls with each new frame. A fork waits for it to end."""
 
     @wraps(callback)
     def call(*args: Any, **kwargs: Any) -> Any:
         with unseen_by_modes(), torch._C.DisableTorchFunction():
             copy = torch.default_generator.clone_state()
-        with standing_in_for_the_generator(copy):
+        with forks_wait, standing_in_for_the_generator(copy):
             if threading.active_count() == 1:  # Nobody else can have drawn from Python's.
                 return callback(*args, **kwargs)
             try:

@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,6 +23,7 @@ from opweave.core.files import write_atomically
 from opweave.core.version import VERSION
 from opweave.machine.cache import cache_folder, cached_files
 from opweave.machine.cores import processor
+from opweave.machine.forks import forks_wait
 
 SOURCES = Path(__file__).parent / "native"
 _TORCH = Path(torch.__file__).parent
@@ -37,13 +37,14 @@ _FLAGS_BY_SOURCE = {  # Slowest first: it gets a core to itself.
 }
 _BUILD_TIMEOUT_S = 600
 
-_lock = threading.Lock()
-_outcome: list[str | None] = []  # Guarded by _lock. Empty until tried; then why it failed, or None.
+_outcome: list[str | None] = []  # Written under `forks_wait`. Empty until tried; then why it failed, or None.
 
 
 def executor_problem() -> str | None:
     """Load the executor, once per process. Returns why it cannot be had, or None."""
-    with _lock:
+    if _outcome:  # Without waiting for another thread's tracing.
+        return _outcome[0]
+    with forks_wait:
         if not _outcome:
             try:
                 load_executor()
@@ -51,6 +52,10 @@ def executor_problem() -> str | None:
             except (OpweaveError, OSError) as error:
                 _outcome.append(str(error))
         return _outcome[0]
+
+
+def is_executor_loaded() -> bool:
+    return hasattr(torch.ops.opweave, "trim")
 
 
 def build_name() -> str:

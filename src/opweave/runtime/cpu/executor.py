@@ -1,5 +1,6 @@
 """A program loaded into the native executor, and the plans it can run under."""
 
+import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,13 +10,14 @@ import torch
 
 from opweave.capture.places import name_place
 from opweave.capture.private_api import unseen_by_modes
-from opweave.capture.program import Program
+from opweave.capture.program import Instruction, Program
 from opweave.capture.sizes import evaluator_of
 from opweave.core.arrays import Floats
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
+from opweave.runtime.cpu.build import is_executor_loaded
 from opweave.runtime.cpu.encode import ProgramEncoder, as_tensor
 from opweave.runtime.cpu.stages import encode_stages
 from opweave.runtime.errors import InputsRefusedError, LeavesInUseError
@@ -24,8 +26,19 @@ native = torch.ops.opweave
 _DONE, _REFUSED, _INTERRUPTED, _LEAVES_IN_USE = range(4)
 
 
-_runs: list[None] = []  # One item for each run in progress.
+_runs: list[bool] = []  # For each run in progress: whether it has custom operators.
 _unused_handles: list[int] = []
+os.register_at_fork(after_in_child=_runs.clear)
+
+
+def custom_operator_may_be_waiting() -> bool:
+    """Runs take turns, so one that such an operator starts, in its lane or in another thread, would never begin."""
+    return True in _runs
+
+
+def is_in_lane() -> bool:
+    """Whether the caller is a custom operator that the executor runs."""
+    return True in _runs and native.is_in_lane.default()
 
 
 def _unload(*handles: int) -> None:
@@ -42,10 +55,16 @@ class _Handle:
         weakref.finalize(self, _unload, number).atexit = False
 
 
+def _is_custom(instruction: Instruction) -> bool:
+    op = instruction.op
+    return op._opname.startswith("custom_") if op.namespace == "opweave" else op.namespace != "aten"  # type: ignore[no-any-return]
+
+
 class LoadedProgram:
     def __init__(self, program: Program, kernels: list[list[Any]], first: int = 0) -> None:
         """If it is a stretch of a longer program, `first` is where it starts, and `kernels` are the longer one's."""
         self.instructions = program.instructions
+        self.has_custom_operators = any(map(_is_custom, self.instructions))
         self.ops = range(first, first + len(self.instructions))
         encoded = ProgramEncoder(program, kernels[self.ops.start : self.ops.stop])
         self.handle = _Handle(native.load_program(as_tensor(encoded.words), encoded.strings, encoded.constants))
@@ -80,14 +99,15 @@ class LoadedPlan:
         return self._call(native.run_piece.default, inputs, donated, interruptible)
 
     def _call(self, operator: Any, *arguments: Any) -> list[torch.Tensor]:
-        _runs.append(None)
+        has_custom_operators = self._program.has_custom_operators
+        _runs.append(has_custom_operators)
         try:
             status, outputs = operator(self._handle.number, *arguments)
         except Exception as error:
             self._explain(error)
             raise
         finally:
-            _runs.pop()
+            _runs.remove(has_custom_operators)
         if status == _REFUSED:
             raise InputsRefusedError
         if status == _LEAVES_IN_USE:
@@ -116,6 +136,8 @@ class LoadedPlan:
 
 
 def release_recycled_memory() -> None:
+    if not is_executor_loaded():
+        return
     _unload()
     with unseen_by_modes():
         native.trim()

@@ -46,7 +46,7 @@ def test_encodings(encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("name", ["鑫燚", "犇骉", "𠮷野", "convслой", "→²😀", "é°ß"])
+@pytest.mark.parametrize("name", ["鑫燚", "犇骉", "𠮷野", "conv слой", "→²😀", "é°ß"])
 @pytest.mark.parametrize("rows", [1, 8])
 def test_names_that_look_like_no_language_keep_their_characters(rows, name, encoding):
     text = HEAD + "".join(f"{name}{row},1,2\n" for row in range(rows))

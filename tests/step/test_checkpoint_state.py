@@ -177,7 +177,17 @@ class Transposing(nn.Linear):
         return super().load_state_dict({"weight": state["kernel"].T, "bias": state["bias"]})
 
 
+def with_state_dict_hook(change):
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2))
+    nn.init.ones_(model[1].weight).requires_grad_(False)
+    model.register_state_dict_post_hook(lambda _, state, *__: change(state))
+    return model
+
+
 MODELS = {
+    "a frozen weight left out": lambda: with_state_dict_hook(lambda state: state.__delitem__("1.weight")),
+    "a weight renamed": lambda: with_state_dict_hook(lambda state: state.update(first=state.pop("0.weight"))),
+    "an entry added": lambda: with_state_dict_hook(lambda state: state.update(norm=state["0.weight"].norm())),
     "observer": with_observer,
     "lazy": lazy,
     "own methods": lambda: Transposing(2, 3),
@@ -194,6 +204,13 @@ def test_a_module_with_its_own_way_to_load_resumes_and_trains_on(name, tmp_path)
         (loss := mean_square(run.model, x := torch.randn(4, 2))).backward()
         run.optimizer.step()
         torch.testing.assert_close(resumed.step(x), loss.detach())
+
+
+def test_a_copy_of_a_weight_that_the_model_cannot_take_back_is_refused(tmp_path):
+    run = Run(lambda: with_state_dict_hook(lambda state: state.update(first=state.pop("0.weight").half())))
+    run.step.save_checkpoint(tmp_path)
+    with pytest.raises(opweave.OpweaveError, match=r"needs 0\.weight, and not first"):
+        run.step.load_checkpoint(tmp_path)
 
 
 def test_a_lazy_model_that_has_not_run_is_saved_too(tmp_path):

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
@@ -95,8 +95,8 @@ class Checkpoints:
 
     def _on_rank_0(self, work: Callable[[], Result]) -> Result:
         """Every rank gets the result."""
-        result: Any = self._on_all(lambda: work() if self._rank == 0 else None)
-        return self._ranks.peers.shared(result) if self._ranks else result
+        result = self._on_all(lambda: work() if self._rank == 0 else None)
+        return cast(Result, self._ranks.peers.shared(result) if self._ranks else result)
 
     def _state(self) -> TrainingState:
         return self._on_all(lambda: TrainingState(self._model, self._optimizers))

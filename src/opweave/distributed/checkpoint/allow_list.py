@@ -44,19 +44,10 @@ _OTHER_SPELLINGS = {  # By the protocol of torch.save, Python 3.13 and NumPy 1.
 _PYTHON_2_NAMES = {"long": "int", "unicode": "str", "xrange": "range"}
 
 
-def _numeric_dtype(*arguments: Any) -> Any:
-    """An array of objects holds pointers."""
-    dtype = np.dtype(*arguments)
-    if dtype.kind not in "biufcSU":
-        raise pickle.UnpicklingError(f"NumPy's type {dtype} is not read")
-    return dtype
-
-
 _STAND_INS = {
-    "numpy.dtype": _numeric_dtype,
     "numpy.ndarray": None,  # It is only passed to the next.
     "numpy._core.multiarray._reconstruct": lambda *_: np.empty(0),
-    "numpy._core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, _numeric_dtype(dtype))[0],
+    "numpy._core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
     "pathlib.WindowsPath": PurePosixPath,
 }
 
@@ -80,6 +71,8 @@ class _Unpickler(pickle._Unpickler):
             name = _PYTHON_2_NAMES.get(name, name)
         module = _OTHER_SPELLINGS.get(module, module)
         full_name = f"{module}.{name}"
+        if full_name == "numpy.dtype":
+            return self._numpy_type
         if full_name in _STAND_INS:
             return _STAND_INS[full_name]
         if name in _NAMES_BY_MODULE.get(module, "").split():
@@ -92,8 +85,18 @@ class _Unpickler(pickle._Unpickler):
             return torch.serialization.StorageType(name).dtype
         if trusted := _trusted_by_the_user().get(full_name):
             return trusted
-        raise NotAllowedError(
-            f"{self._what} needs {full_name}, which could run code as it is read. If you trust it, "
+        raise self._refusal(full_name, name)
+
+    def _numpy_type(self, *arguments: Any) -> Any:
+        """An array of objects holds pointers, so only numbers and text are allowed."""
+        dtype = np.dtype(*arguments)
+        if dtype.kind not in "biufcSU" and "numpy.dtype" not in _trusted_by_the_user():
+            raise self._refusal(f"NumPy's type {dtype}", "numpy.dtype")
+        return dtype
+
+    def _refusal(self, needed: str, name: str) -> NotAllowedError:
+        return NotAllowedError(
+            f"{self._what} needs {needed}, which could run code as it is read. If you trust it, "
             f"call torch.serialization.add_safe_globals([{name}]) before loading"
         )
 
@@ -111,13 +114,13 @@ class _Unpickler(pickle._Unpickler):
     def load_build(self) -> None:
         """It sets the state of the object below it on the stack, which must be one that the file made."""
         target, state = self.stack[-2:]
-        if isinstance(target, type | types.FunctionType | torch.Tensor | torch.TypedStorage):
+        if isinstance(target, type | types.FunctionType | types.MethodType | torch.Tensor | torch.TypedStorage):
             raise pickle.UnpicklingError(f"it would change {target!r:.80}")
-        if isinstance(target, np.dtype) and state[2:] != target.__reduce__()[2][2:]:  # All but the byte order.
-            raise pickle.UnpicklingError(f"it would change NumPy's type {target}")
+        if isinstance(target, np.dtype) and state[2:] != target.__reduce__()[2][2:]:  # More than the byte order.
+            self._numpy_type(object)  # It could become any type.
         super().load_build()  # type: ignore[misc]
 
-    dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}  # type: ignore[misc]
+    dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}
 
 
 def _trusted_by_the_user() -> dict[str, Any]:

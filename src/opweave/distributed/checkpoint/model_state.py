@@ -5,6 +5,7 @@ and goes with what is opweave's own.
 """
 
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -111,16 +112,24 @@ class ModelState:
         return ModelValues(state, {item: stored.read(ours["parameters"][name]) for name, item in held.items()})
 
     def load(self, values: ModelValues) -> None:
+        """A state_dict may leave out frozen weights, or add entries. So one with the model's own keys always fits."""
+        state, load = values.state_dict, self._model.load_state_dict
+        is_lenient = state.keys() == self._values.keys() and "strict" in inspect.signature(load).parameters
         try:
-            self._model.load_state_dict(values.state_dict)
+            result = load(state, strict=False) if is_lenient else load(state)
         except Exception as error:
             raise OpweaveError(f"the model's load_state_dict() raised {_in_one_line(error)}") from error
+        for name in getattr(result, "unexpected_keys", ()):
+            if self._owner_of(self._values.get(name)) is not None:  # A hook has renamed it, and none renames it back.
+                self._values[name].detach().copy_(state[name])
+            elif result.missing_keys:
+                raise OpweaveError(f"the model's load_state_dict() needs {result.missing_keys[0]}, and not {name}")
         for parameter, value in values.outside.items():
             parameter.detach().copy_(value)
 
     def backup(self, holdings: Holdings) -> Callable[[], None]:
         """Returns a function that puts the model back as it is. It holds a copy of this rank's weights."""
-        lazy = [(tensor, type(tensor)) for tensor in self._tensors if is_lazy(tensor)]
+        lazy: list[tuple[Any, type]] = [(tensor, type(tensor)) for tensor in self._tensors if is_lazy(tensor)]
         freed = {tensor for tensor in holdings.absent if isinstance(tensor, torch.nn.Parameter)}
         held = [tensor for tensor in self._tensors if not is_lazy(tensor) and tensor not in freed]
         copies = [(tensor, tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in held]
@@ -130,13 +139,14 @@ class ModelState:
                 state[name] = value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
 
         def restore() -> None:
-            for tensor, lazy_class in lazy:
-                tensor.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-                tensor.__class__ = lazy_class
+            for filled, lazy_class in lazy:
+                filled.data = torch.empty(0, dtype=filled.dtype, device=filled.device)
+                filled.__class__ = lazy_class
             with suppress(Exception):  # What has raised once may do so again, at the same point.
                 self._model.load_state_dict(state)
             for tensor, memory, values in copies:  # A state_dict may leave some out, or round them.
-                tensor.data = memory.copy_(values)
+                with suppress(RuntimeError):  # An expanded tensor cannot be written, so loading has not done so either.
+                    tensor.data = memory.copy_(values)
 
         return restore
 

@@ -78,6 +78,7 @@ class StoredCheckpoint:
         if isinstance(stored, Entry):
             value = self._object(stored) if stored.shape is None else self._tensor(stored)
             return value.to(like.device) if torch.is_tensor(value) and torch.is_tensor(like) else value
+        likes: dict[Any, Any]
         if stored and all(type(key) is int for key in stored):
             likes = dict(enumerate(like)) if isinstance(like, list) else {}
             return [self.read(stored[position], likes.get(position)) for position in sorted(stored)]
@@ -108,7 +109,7 @@ class StoredCheckpoint:
 
     def _box(self, entry: Entry, chunk: dcp.ChunkStorageMetadata) -> torch.Tensor:
         with self._record(MetadataIndex(entry.key, chunk.offsets)) as record:
-            box = tensor_in(record)
+            box = tensor_in(record, entry.key)
             if box.shape != chunk.sizes:
                 raise ValueError(f"its shape is {tuple(box.shape)}, not {tuple(chunk.sizes)}")
             return box

@@ -5,20 +5,27 @@ That covers the checkpoints of plain PyTorch too.
 """
 
 import io
+import pickle
 import zipfile
 from typing import Any
 
 import torch
 
-from opweave.distributed.checkpoint.allow_list import saved_object
+from opweave.distributed.checkpoint.allow_list import NotAllowedError, saved_object
 
 _CHUNK_BYTES = 2**20
 _FOLDER_FLAG = 0x10  # PyTorch would skip such a file, and leave the tensor's memory as it found it.
 
 
-def tensor_in(record: bytes) -> torch.Tensor:
+def tensor_in(record: bytes, what: str) -> torch.Tensor:
     _verified(record)
-    tensor: torch.Tensor = torch.load(io.BytesIO(record), map_location="cpu", weights_only=True)
+    try:
+        tensor: torch.Tensor = torch.load(io.BytesIO(record), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise NotAllowedError(
+            f"{what} is not a plain tensor, and could run code as it is read. If you trust its class, "
+            "pass that to torch.serialization.add_safe_globals() before loading"
+        ) from error
     return tensor.detach()
 
 

@@ -65,13 +65,15 @@ def compare(expected, got, front_end=None, noisy_runs=()):
         return False
 
     for call, (wanted, found) in enumerate(zip(expected, got, strict=False)):
+        has_changed_course = False
         for difference in _differences(call, wanted, found):
             if any(allows(front_end, difference, wanted) for allows in ALLOWED):
                 continue
             if not is_rounding(difference):
                 return Comparison(difference)
-            if difference.size > CHANGE_OF_COURSE and not _is_tiny(difference):
-                return Comparison(None, is_cut_short=True)
+            has_changed_course |= difference.size > CHANGE_OF_COURSE and not _is_tiny(difference)
+        if has_changed_course:
+            return Comparison(None, is_cut_short=True)
     if len(expected) != len(got):
         return Comparison(Difference(min(len(expected), len(got)), "the run", "length", len(expected), len(got)))
     return Comparison(None)

@@ -78,8 +78,8 @@ class Draft:
         call = self.late_call()
         return self.pick(f"call == {call}", f"call in ({call}, {call + 2})", f"call % {call + 1} == {call}")
 
-    def between_calls(self, *statements):
-        self.add(Place.BEFORE_CALL, block(f"if {self.sometimes()}:", *statements))
+    def between_calls(self, *statements, place=Place.BEFORE_CALL):
+        self.add(place, block(f"if {self.sometimes()}:", *statements))
 
     def parameter(self):
         return self.pick("model.mix", "model.head.weight", "model.head.bias")

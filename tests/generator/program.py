@@ -17,6 +17,7 @@ class Place(enum.Enum):
     FORWARD = enum.auto()
     OPTIMIZER = enum.auto()
     SETUP = enum.auto()
+    INPUT = enum.auto()
     CRITERION = enum.auto()
     LOSS = enum.auto()
     ZERO = enum.auto()
@@ -25,6 +26,7 @@ class Place(enum.Enum):
     UPDATE = enum.auto()
     AFTER_UPDATE = enum.auto()
     ROWS = enum.auto()
+    BATCH = enum.auto()  # It changes the values of `x` and `y`. Afterwards they may be anything.
     BEFORE_CALL = enum.auto()
     AFTER_CALL = enum.auto()
     ARGUMENTS = enum.auto()  # Names, one on each line, that the loop passes to `step` and `loss_fn`.
@@ -72,7 +74,7 @@ dtype = torch.float64
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.mix = nn.Parameter(torch.randn(4, 4) / 2)
+        self.mix = nn.Parameter(torch.normal(0, 0.5, (4, 4)))
         self.head = nn.Linear(4, 3)
         <LAYERS>
 
@@ -87,6 +89,7 @@ model = Net().to(dtype)
 
 def loss_fn(model, {arguments}):
     seen = dict()
+    <INPUT>
     out = model(x)
     <CRITERION>
     <LOSS>
@@ -98,6 +101,7 @@ for call in range({calls}):
     <ROWS>
     x = torch.randn(rows, 4, generator=data, dtype=dtype)
     y = torch.randn(rows, 3, generator=data, dtype=dtype)
+    <BATCH>
     <BEFORE_CALL>
     try:
         result = {called}({arguments})

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import linecache
+import logging
 import random
 import sys
 import types
@@ -29,12 +30,18 @@ class Run:
     messages: dict = field(default_factory=dict)  # Of errors, by call.
     ending: BaseException | None = None  # An error outside the step.
 
+    @property
+    def flaw(self):
+        """In eager, a sign that a rule or an edit has written nonsense."""
+        undefined = [text for text in self.messages.values() if text.startswith(("NameError", "UnboundLocalError"))]
+        return repr(self.ending) if self.ending else next(iter(undefined), None)
+
 
 def judge(source, front_end, front=Opweave, noisy_runs=NOISY_RUNS):
     """Runs the source in eager and through `front`."""
     expected = run(source, Plain)
-    if expected.ending or any(message.startswith(("NameError", "Unbound")) for message in expected.messages.values()):
-        return Verdict(flaw=repr(expected.ending or expected.messages))
+    if expected.flaw:
+        return Verdict(flaw=expected.flaw)
     watch = ExecutorWatch()
 
     def look(variables):
@@ -48,7 +55,6 @@ def judge(source, front_end, front=Opweave, noisy_runs=NOISY_RUNS):
         "native_calls": watch.native_calls,
         "reasons": tuple(watch.reasons),
         "is_cut_short": comparison.is_cut_short,
-        "failing_calls": len(expected.messages),
     }
     if (difference := comparison.difference) is None:
         return Verdict(**facts)
@@ -83,13 +89,9 @@ def run(source, front, after_call=None):
         except Exception as error:
             result.ending = error
         finally:
-            _close(front, module)
+            if not issubclass(front, Plain):
+                torch.compiler.reset()
     return result
-
-
-def _close(front, module):
-    if not issubclass(front, Plain):
-        torch.compiler.reset()
 
 
 @contextlib.contextmanager
@@ -112,10 +114,12 @@ def _fresh_process():
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     random.seed(0)
     np.random.seed(0)
+    logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             yield
     finally:
+        logging.disable(logging.NOTSET)
         torch.set_default_dtype(dtype)
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)

@@ -14,7 +14,6 @@ class Verdict:
     native_calls: int = 0  # Counted only as far as `is_scheduled` needs.
     reasons: tuple[str, ...] = ()  # Why something ran eagerly.
     is_cut_short: bool = False  # Rounding changed its course, so its later calls were not compared.
-    failing_calls: int = 0  # In eager.
 
     @property
     def is_scheduled(self):

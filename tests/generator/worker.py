@@ -1,7 +1,6 @@
 """A process that judges programs one after another, and is replaced if it crashes or hangs."""
 
 import gc
-import logging
 import multiprocessing
 import os
 
@@ -13,7 +12,7 @@ _JOBS_IN_A_LIFE = 1500  # Dynamo never frees some of what it traces.
 
 class Worker:
     def __init__(self, patience_s=PATIENCE_S):
-        self._patience_s = patience_s
+        self.patience_s = patience_s
         self._process = self._pipe = None
         self._jobs = 0
 
@@ -25,9 +24,9 @@ class Worker:
             self._start()
         self._jobs += 1
         self._pipe.send((source, front_end, options))
-        if not self._pipe.poll(self._patience_s):
+        if not self._pipe.poll(self.patience_s):
             self.close()
-            return Verdict(f"no answer in {self._patience_s} s", "hang")
+            return Verdict(f"no answer in {self.patience_s} s", "hang")
         try:
             return self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -67,7 +66,6 @@ def _serve(pipe):
     from generator.running import judge
 
     torch.set_num_threads(1)
-    logging.disable(logging.CRITICAL)
     judge(Program(0, calls=3).source("TrainStep"), "TrainStep")
     gc.freeze()  # Each full collection would walk all of torch.
     gc.set_threshold(20_000)

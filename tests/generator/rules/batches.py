@@ -27,7 +27,7 @@ def start_afresh_after_nan(draft):
 
 def spoil_a_batch(draft):
     start_afresh_after_nan(draft)
-    draft.between_calls(draft.pick(*POISONS, *POISONS, *OUTLIERS))
+    draft.between_calls(draft.pick(*POISONS, *POISONS, *OUTLIERS), place=Place.BATCH)
 
 
 @rule(3)
@@ -37,7 +37,7 @@ def bad_batch(draft):
 
 @rule(2)
 def whole_numbers(draft):
-    draft.add(Place.BEFORE_CALL, draft.pick("x, y = x.round(), y.round()", "x, y = x.sign(), (y * 3).floor()"))
+    draft.add(Place.BATCH, draft.pick("x, y = x.round(), y.round()", "x, y = x.sign(), (y * 3).floor()"))
 
 
 @rule()

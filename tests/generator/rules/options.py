@@ -52,4 +52,4 @@ def gradient_scaler(draft):
     if draft.chance(0.5):
         draft.add(Place.UPDATE, "scaler$.unscale_(optimizer)", "nn.utils.clip_grad_norm_(model.parameters(), 1.0)")
     draft.add(Place.UPDATE, "scaler$.step(optimizer)", "scaler$.update()")
-    draft.between_calls("y[0, 0] = math.inf")
+    draft.between_calls("y[0, 0] = math.inf", place=Place.BATCH)

@@ -18,7 +18,9 @@ def _write(draft, tensor):
 
 @rule(3)
 def written_weight(draft):
-    draft.add(draft.pick(Place.LOSS, Place.GRADIENTS, Place.AFTER_UPDATE), _write(draft, draft.parameter()))
+    draft.add(
+        draft.pick(Place.INPUT, Place.LOSS, Place.GRADIENTS, Place.AFTER_UPDATE), _write(draft, draft.parameter())
+    )
 
 
 @rule(2)
@@ -53,8 +55,8 @@ def averaged_weights(draft):
 
 @rule()
 def written_input(draft):
-    write = draft.pick("y.mul_(2)", "y[0] = 0", "y.data.add_(1)", "x.clamp_(-1, 1)", "y.t_()", "y.unsqueeze_(0)")
-    draft.add(draft.place_in_step(), write)
+    write = draft.pick("y.mul_(2)", "y[0] = 0", "y.data.add_(1)", "x.clamp_(-1, 1)", "x.t_().t_()", "y.unsqueeze_(0)")
+    draft.add(draft.pick(Place.INPUT, Place.INPUT, Place.LOSS, Place.AFTER_UPDATE), write)
 
 
 @rule()

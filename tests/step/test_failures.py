@@ -27,7 +27,7 @@ tripwire.register_autograd(lambda ctx, gradient: (tripwire(gradient, "backward")
 
 
 def tripwired_step(**options):
-    """first --> tripwire --> last: in the backward pass, `last` can be updated before the tripwire."""
+    """first --> tripwire --> last: the gradient of `last` is ready before the tripwire's backward function runs."""
     model = Lambda(lambda m, x: m.last(tripwire(m.first(x), "forward")), first=nn.Linear(6, 4), last=nn.Linear(4, 3))
     step = opweave.TrainStep(model, adam(model), classify, strict=True, **options)
     step(*small_batch()), step(*small_batch())
@@ -92,26 +92,54 @@ def test_an_error_in_a_side_output_changes_no_parameter():
 
 
 @pytest.mark.usefixtures("updates_first")
-def test_a_late_error_says_that_the_step_was_partly_applied():
+def test_an_error_in_a_backward_function_changes_no_parameter():
     model, step, before = tripwired_step(memory_limit="1GiB")
     events["backward"] = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError) as caught:
         step(*small_batch())
-    assert "partly applied" in caught.value.__notes__[0]
-    assert changed(model, before) == [False, False, True, True]
+    assert "No parameter was updated" in caught.value.__notes__[0]
+    assert not any(changed(model, before))
     assert step(*small_batch()).isfinite()
 
 
+def two_updates():
+    """update `first` --> tripwire --> update `last`"""
+    model = nn.ModuleList([nn.Linear(6, 3), nn.Linear(3, 3)]).double()
+    first, last = map(adam, model)
+
+    @opweave.compile(strict=True)
+    def step(x, y):
+        model.zero_grad()
+        classify(model[0], x, y).backward()
+        first.step()
+        classify(model[1], tripwire(model[0](x).detach(), "between"), y).backward()
+        last.step()
+
+    for _ in range(3):
+        step(*small_batch())
+    return model, step, copy.deepcopy(model)
+
+
+def test_a_late_error_says_that_the_step_was_partly_applied():
+    model, step, before = two_updates()
+    events["between"] = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError) as caught:
+        step(*small_batch())
+    assert "partly applied" in caught.value.__notes__[0]
+    assert changed(model, before) == [True, True, False, False]
+
+
 @pytest.mark.usefixtures("updates_first")
-@pytest.mark.parametrize(("moment", "applied"), [("forward", False), ("backward", True)])
+@pytest.mark.parametrize(("moment", "applied"), [("forward", False), ("backward", False), ("between", True)])
 def test_ctrl_c_applies_all_of_a_step_or_none(moment, applied):
-    model, step, before = tripwired_step(memory_limit="1GiB")
+    model, step, before = two_updates() if moment == "between" else tripwired_step(memory_limit="1GiB")
     events[moment] = lambda: os.kill(os.getpid(), signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         step(*small_batch())
     assert changed(model, before) == [applied] * 4
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert step(*small_batch()).isfinite()
+    step(*small_batch())
+    assert all(changed(model, before))
 
 
 def test_ctrl_c_waits_for_an_optimizers_own_step():

@@ -2,7 +2,8 @@
 
 A reader follows the buffer's producer and last writer. A writer also follows every reader since then, so an
 update waits for all that read its parameter through any view. Ordered operators form one chain. A gate
-stands between a forward pass and whatever must not begin unless all of it succeeded.
+stands between a forward pass and whatever must not begin unless all of it succeeded. A write to an input, or
+a draw, follows every earlier operator that may reject the batch.
 """
 
 from collections import Counter
@@ -14,6 +15,7 @@ import torch
 
 from opweave.capture.places import CLIPPING
 from opweave.capture.program import Instruction, Place, Program, Ref
+from opweave.capture.rejections import leaves_a_trace, rejecting
 from opweave.capture.schemas import schema_of
 from opweave.core.estimates import estimate_s
 from opweave.core.graph import Buffer, Graph, Op, Weight
@@ -52,17 +54,24 @@ def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool
     ops: list[Op] = []
     names: Counter[str] = Counter()
     unfollowed: set[int] = set()
+    given, rejecters = {ref.buffer for ref in program.inputs}, set(rejecting(program))
+    checks: list[int] = []  # The operators so far that may reject the batch. A gate stands for those before it.
     last_ordered = gate = -1
     for number, instruction in enumerate(program.instructions):
         operands = list(instruction.operands())
         touched = {ref.buffer for ref in operands}
         inputs = {writer[buffer] for buffer in touched if buffer in writer}
         after = {reader for buffer in instruction.writes for reader in readers.pop(buffer, ())}
+        if leaves_a_trace(instruction, given):
+            after.update(checks)
+        if number in rejecters:
+            checks.append(number)
         if instruction.ordered:
             after.add(last_ordered)
             last_ordered = number
         if instruction.op is torch.ops.opweave.gate.default:
             after, gate = set(unfollowed), number
+            checks = [gate] if checks else []
         elif instruction.phase == "update" or (gate_backward and max(inputs, default=-1) < gate):
             after.add(gate)
         after -= {-1, *inputs}

@@ -8,20 +8,25 @@ cannot express it notes in `problem`, and the recording is then thrown away.
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
 
 from opweave.capture.program import Instruction, Place, Program, Ref
 from opweave.capture.schemas import Schema, schema_of
+from opweave.capture.versions import VersionWatch, bumps_through_inner_operators
 from opweave.core.graph import Phase
 from opweave.machine.heap import release_malloc_memory
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.layout, torch.memory_format)
+_ARITHMETIC = frozenset({aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.mul_.Tensor})
 _TRIM_EVERY_BYTES = 16 << 20
 _UNINITIALISED = frozenset({"empty_like", "new_empty", "new_empty_strided"})
 
@@ -54,6 +59,16 @@ class Recorder(TorchDispatchMode):
         self._node_numbers: list[int] = []  # Autograd numbers its nodes, which leads back from backward operators.
         self._node_places: list[Place] = []
         self._untrimmed_bytes = 0
+        self._versions = VersionWatch()
+
+    def __enter__(self) -> Any:
+        self._versions.enter()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._versions.leave()
+        self.program.unversioned = frozenset(self._versions.unbumped)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -66,11 +81,12 @@ class Recorder(TorchDispatchMode):
     def add_input(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a leaf over the same memory, with a storage that no other input has."""
         alias = tensor.detach()
-        if alias.untyped_storage()._cdata in self._buffers:
+        if is_cut_off := alias.untyped_storage()._cdata in self._buffers:
             alias = alias.new_empty(0).set_(
                 alias.untyped_storage()[:], alias.storage_offset(), alias.shape, alias.stride()
             )
         self.program.inputs.append(self._new_buffer(alias))
+        self._versions.add(self.program.inputs[-1].buffer, alias, tensor if is_cut_off else None)
         return alias.requires_grad_(tensor.requires_grad)
 
     def name_parameters(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
@@ -148,11 +164,17 @@ class Recorder(TorchDispatchMode):
         if self.problem is not None or op.namespace in ("profiler", "prim") or op is aten.size.default:
             # Fake tensors ask for their device so, and in torch 2.11 for their sizes.
             return op(*args, **kwargs)
+        if _is_composite(op):  # Autograd takes these apart, except under inference_mode.
+            with self:
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         schema = schema_of(op)
         if schema.only_relabels or (op.is_view and op is not aten.lift_fresh.default):
             if op._opname.startswith("as_strided") and len(args) > 3 and self.is_input(self.ref(args[0])):
                 self.refuse("as_strided looks at an input from an absolute offset")
             return op(*args, **kwargs)
+        args = [arg if position in schema.written else self._resolved(arg) for position, arg in enumerate(args)]
+        if op in _ARITHMETIC and isinstance(args[1], complex):  # A program holds no complex number, but may a tensor.
+            args[1] = torch.tensor(args[1], dtype=torch.result_type(args[0], args[1]), device=CPU)
         values = [*args, *map(kwargs.get, schema.names[len(args) :], schema.defaults[len(args) :])]
         try:
             operands = None if op is aten.lift_fresh.default else [self._operand(value) for value in values]
@@ -160,6 +182,9 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"{op._opname} {error}")
             return op(*args, **kwargs)
         result = self._perform(op, args, kwargs)
+        if bumps_through_inner_operators(op):
+            written = tree_leaves([values[position] for position in schema.written])
+            torch.autograd.graph.increment_version(filter(torch.is_tensor, written))
         try:
             if operands is None:
                 self._record_constant(result)
@@ -170,6 +195,17 @@ class Recorder(TorchDispatchMode):
         except Exception as error:  # The operator itself succeeded, so the user's step must go on.
             self.refuse(f"{op._opname} could not be recorded ({error!r})")
         return result
+
+    def _resolved(self, arg: Any) -> Any:
+        """A Ref cannot say that a view is conjugated or negated, so an operator gets a copy that really is."""
+        if isinstance(arg, list | tuple):
+            return type(arg)(map(self._resolved, arg))
+        if isinstance(arg, torch.Tensor) and (arg.is_conj() or arg.is_neg()):
+            view, physical = (aten._conj, aten.conj_physical) if arg.is_conj() else (aten._neg_view, aten.neg)
+            plain = self._resolved(view.default(arg))
+            with self:
+                return physical.default(plain)
+        return arg
 
     def _perform(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
         return op(*args, **kwargs)
@@ -298,6 +334,16 @@ class Recorder(TorchDispatchMode):
 
 def active_recorder() -> Recorder | None:
     return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)), None)
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Whether its only kernel calls other operators. It may return a view or a copy, and hides draws and writes."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    own = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
+    return (
+        op.namespace == "aten" and has_kernel(DispatchKey.CompositeImplicitAutograd) and not any(map(has_kernel, own))
+    )
 
 
 def _indexes_by_position(op: Any, values: list[Any]) -> bool:

@@ -21,7 +21,7 @@ def run_checkpointed(body: torch.fx.GraphModule, *args: Any, **options: Any) -> 
     reentrant = options.get("use_reentrant") in (True, None)
     if reentrant and not any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args):
         with torch.no_grad():
-            return body(*args)
+            return body.forward(*args)
     preserve = options.get("preserve_rng_state", True)
     extra: dict[str, Any] = {"early_stop": False if reentrant else options.get("early_stop", True)}
     recorder = active_recorder()
@@ -31,7 +31,9 @@ def run_checkpointed(body: torch.fx.GraphModule, *args: Any, **options: Any) -> 
         extra["context_fn"] = _noting_random_state(recorder)
     # Dynamo passes buffers as arguments too; as such, autograd would refuse to see them change.
     activations = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
-    return checkpoint(lambda *_: body(*args), *activations, use_reentrant=False, preserve_rng_state=preserve, **extra)
+    return checkpoint(
+        lambda *_: body.forward(*args), *activations, use_reentrant=False, preserve_rng_state=preserve, **extra
+    )
 
 
 def _noting_random_state(recorder: Recorder) -> Callable[[], tuple[AbstractContextManager[None], ...]]:

@@ -3,27 +3,29 @@
 import inspect
 import traceback
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException, TorchRuntimeError
+from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from opweave.capture.break_reasons import may_be_users_error, summary, summary_of
 from opweave.capture.errors import UncapturableError
 from opweave.capture.faithful.session import MOST_GRAPHS, FunctionBackend, install
 from opweave.capture.hooks import is_torchs_own
 from opweave.capture.loss import loss_of
-from opweave.capture.places import users_line
 from opweave.capture.shortcut import Shortcut
+from opweave.capture.undo import undoing
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+MayTrace = Callable[[Any, Any], bool]
 WATCHED = (
     "calls under anomaly detection, forward-mode AD, a dispatch or function mode, "
     "saved-tensor hooks (such as an outer checkpoint), or a replaced backward()"
@@ -68,11 +70,14 @@ class Entrance:
         )
         install()
         self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
+        self._plain = template
         self._code, self.is_whole = function.__code__, whole
         self._shortcut = Shortcut(function) if whole else None
 
     def through_dynamo(self, *arguments: Any) -> Any:
         """If it raises `UncapturableError`, nothing has run."""
+        if _is_dynamo_off():
+            return self._plain(*arguments)
         try:
             return self._compiled(*arguments)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
@@ -86,12 +91,16 @@ class Entrance:
 
 
 class CompiledLoss(Entrance):
-    def __init__(self, backend: Backend, whole: bool) -> None:
+    def __init__(self, backend: Backend, whole: bool, may_trace: MayTrace | None = None) -> None:
+        """`may_trace` gets the arguments of a call that no graph fits. If it says no, the call runs plainly."""
         super().__init__(_whole_step if whole else _step_in_pieces, backend, whole)
+        self.may_trace = may_trace
 
     def __call__(self, loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         arguments = {"loss_fn": loss_fn, "model": model, "args": args, "kwargs": kwargs}
         captured = self._shortcut and self._shortcut.find(arguments)
+        if not captured and self.may_trace and not self.may_trace(args, kwargs):
+            return loss_fn(model, *args, **kwargs)
         return (captured or self.through_dynamo)(loss_fn, model, args, kwargs)[0]
 
 
@@ -102,7 +111,11 @@ class CompiledCall(Entrance):
         self, compile_graph: Callable[[GraphModule], Callable[..., Any]], whole: bool, earlier: Mapping[str, Any]
     ) -> None:
         """`earlier` is the `outline_of` a call that Dynamo has not seen."""
-        self.backend = FunctionBackend(compile_graph, {f"L{name}": value for name, value in earlier.items()})
+
+        def compile_undoable(module: GraphModule) -> Callable[..., Any]:
+            return undoing(module)(compile_graph(module))
+
+        self.backend = FunctionBackend(compile_undoable, {f"L{name}": value for name, value in earlier.items()})
         super().__init__(_call, self.backend, whole)
         if not whole:  # It would be traced only as far as the first break, and then the function from its start again.
             torch._dynamo.eval_frame.skip_code(self._code)
@@ -122,6 +135,12 @@ class CompiledCall(Entrance):
         return get_eval_frame_callback() not in (None, False)
 
 
+def _is_dynamo_off() -> bool:
+    """Asked for one graph, it would then raise, in some cases after the function has run."""
+    is_traced_by_another = torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()  # type: ignore[attr-defined]
+    return bool(torch._dynamo.config.disable or torch._C._len_torch_dispatch_stack() or is_traced_by_another)
+
+
 def _explained(error: Exception) -> UncapturableError:
     if isinstance(error, FailOnRecompileLimitHit):
         return UncapturableError(f"it keeps changing, and has been captured {MOST_GRAPHS} times", worth_pieces=False)
@@ -129,20 +148,7 @@ def _explained(error: Exception) -> UncapturableError:
         if isinstance(inner := error.inner_exception, UncapturableError):
             return inner
         return UncapturableError(f"capture failed on torch {torch.__version__} ({inner!r})", worth_pieces=False)
-    reason = _summary(str(error), getattr(error, "real_stack", None) or ())
-    raises = isinstance(error, TorchRuntimeError) or "exception" in reason.lower()
-    return UncapturableError(reason, maybe_users_error=raises)
-
-
-def _summary(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
-    frames = [(frame.filename, frame.lineno) for frame in stack]
-    line = users_line(frames)
-    own_line = users_line(frame for frame in frames if "-packages/" not in frame[0])
-    cause = message.strip().partition("\n")[0]
-    if "Could not guard on data-dependent" in cause:
-        cause = "it branches on a tensor's value"
-    origin = f" (called from {own_line})" if own_line not in ("", line) else ""
-    return f"{cause[:160]}, at {line}{origin}" if line else cause[:160]
+    return UncapturableError(summary_of(error), maybe_users_error=may_be_users_error(error))
 
 
 def graph_break_of(module: GraphModule) -> str | None:
@@ -150,7 +156,7 @@ def graph_break_of(module: GraphModule) -> str | None:
     reason = getattr(module, "compile_subgraph_reason", None)
     if reason is None or not reason.graph_break or "DDPOptimizer" in reason.reason:  # DDP's cuts leave nothing out.
         return None
-    return _summary(reason.reason, reason.user_stack)
+    return summary(reason.reason, reason.user_stack)
 
 
 def code_being_compiled() -> set[tuple[str, str]]:
@@ -158,6 +164,18 @@ def code_being_compiled() -> set[tuple[str, str]]:
     found = {(frame.f_code.co_filename, frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
     context = TracingContext.try_get()
     return found | {(code.co_filename, code.co_name) for code in getattr(context, "traced_code", ())}
+
+
+def is_traced_faithfully() -> bool:
+    """For a backend: whether Dynamo has our overrides, as it has unless another backend calls ours."""
+    return any(frame.f_globals.get("__name__") == install.__module__ for frame, _ in traceback.walk_stack(None))
+
+
+def has_fixed_a_size() -> bool:
+    """For a backend: whether Dynamo had a symbol for a size that changes, and the code needed its value."""
+    shapes = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    fixed = [symbol for symbol, value in shapes.replacements.items() if value.is_number]  # type: ignore[union-attr]
+    return any(".size()" in source.name for symbol in fixed for source in shapes.var_to_sources.get(symbol, ()))  # type: ignore[union-attr]
 
 
 def backward_keeps_graph() -> bool:

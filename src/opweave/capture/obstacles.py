@@ -10,6 +10,7 @@ from torch.fx import Node
 from opweave.capture import effects
 from opweave.capture.checkpoint import run_checkpointed
 from opweave.capture.communication import communication_obstacle
+from opweave.capture.custom_operators import is_custom_operator
 from opweave.capture.substitutes import draw_from_numpy, name_of
 
 _TOUCHES_GENERATOR = re.compile(r"seed|rng_state|^[gs]et_state$")
@@ -26,8 +27,6 @@ def obstacle_in(node: Node) -> str | None:
         return "it draws from NumPy's random generator"
     if _TOUCHES_GENERATOR.search(name):
         return "it reads or sets the random generator's state"
-    if node.target is effects.configure:
-        return "it changes an optimizer's settings between two of its steps, or by a tensor's value"
     is_on_gradients = name in ("requires_grad_", "detach_", "backward", "grad") or name.startswith("accumulate_grad")
     if is_on_gradients and node.target not in (effects.backward, torch.autograd.grad):
         return f"it calls {name}()"
@@ -35,9 +34,21 @@ def obstacle_in(node: Node) -> str | None:
         return "it assigns to a tensor's .data"
     if node.target is run_checkpointed and _has_checkpoint_context(node):
         return "it checkpoints with a context_fn"
-    if _is_untraced_python(node):
-        return f"Dynamo has not looked inside {name}(), so it must run on every call"
-    return communication_obstacle(node)
+    return untraced_python_in(node) or communication_obstacle(node)
+
+
+def untraced_python_in(node: Node) -> str | None:
+    if not _is_untraced_python(node):
+        return None
+    return f"Dynamo has not looked inside {name_of(node)}(), so it must run on every call"
+
+
+def is_python_operator(target: Any) -> bool:
+    """A custom operator whose code may read and change Python's objects."""
+    if not is_custom_operator(target):
+        return False
+    overload = target if isinstance(target, torch._ops.OpOverload) else getattr(target, target.overloads()[0])
+    return bool(overload._defined_in_python)
 
 
 def tensor_method_of(node: Node) -> str | None:

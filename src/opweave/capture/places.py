@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -12,9 +13,20 @@ from opweave.capture.program import Place
 
 CLIPPING = "clipping"  # Stands for the line of its operators, and for their type.
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")
+_PYTHONS_FOLDER = f"{Path(traceback.__file__).parent}/"
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _PATH_STEP = re.compile(r"\['([^']*)'\]|[.\[](\w+)")
 _CONTAINERS = frozenset({"_modules", "_parameters", "_buffers", "__dict__", "__self__", "cell_contents"})
+
+
+class Failure(NamedTuple):
+    place: Place
+    updates_began: bool
+
+
+def is_own_code(file: str) -> bool:
+    """Whether the user has written it, and not installed it."""
+    return not file.startswith((*_LIBRARY_FOLDERS[:2], _PYTHONS_FOLDER, "<frozen")) and "-packages/" not in file
 
 
 def users_line(frames: Iterable[tuple[str, int | str | None]]) -> str:
@@ -51,8 +63,14 @@ def naming_errors(current_place: Callable[[], Place]) -> Iterator[None]:
         raise
 
 
+def failure_of(error: BaseException) -> Failure | None:
+    """None unless one of a graph's operators has raised it."""
+    return vars(error).get("_opweave_failure")
+
+
 def name_place(error: BaseException, place: Place, remark: str = "") -> None:
     """Add the place to the message, once; the exception keeps its type."""
+    vars(error).setdefault("_opweave_failure", Failure(place, "partly applied" in remark))
     if not str(place) and not remark:
         return
     where = f"module {place}" if place.layer else str(place)

@@ -170,6 +170,8 @@ class _SymbolicRecorder(Recorder):
         return self.number(value) if isinstance(value, torch.SymInt) else super()._operand(value)
 
     def _perform(self, op: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if op._schema.name == "opweave::custom_forward":
+            raise _MismatchError("a custom operator's Python must see only real calls")
         if op.namespace == "opweave" and not op._schema.returns:
             return None
         with enable_python_dispatcher():  # Some shape functions take symbols only in their Python form.

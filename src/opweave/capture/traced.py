@@ -4,21 +4,24 @@ import linecache
 import os
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweave.capture import effects
 from opweave.capture.custom_operators import is_custom_operator
 from opweave.capture.hooks import are_plain_leaves
+from opweave.capture.modes import SET_MODES, ambient_modes, modes_restored_on_error
 from opweave.capture.obstacles import obstacle_in
 from opweave.capture.places import dotted_name, name_place, place_of_node
 from opweave.capture.program import Place
 from opweave.capture.recorder import CPU, Recorder, is_ordinary
-from opweave.capture.substitutes import graphs_in, name_of, restore_eager_behaviour, unwrap_float
+from opweave.capture.substitutes import graphs_in, name_of, restore_eager_behaviour
 
 Substitutes = Mapping[Any, Callable[..., Any]]  # What to call in the place of a node's target.
 _NO_SUBSTITUTES: Substitutes = MappingProxyType({})
@@ -51,8 +54,7 @@ class TracedGraph:
         self._lengths = [i for i, example in enumerate(examples) if isinstance(example, torch.SymInt)]
         self._other_inputs = sorted(set(range(len(examples))) - {*self.tensor_positions, *self._lengths})
         self._varying_shapes = [i for i in self.tensor_positions if _has_symbolic_shape(examples[i])]
-        self._varying_floats = [i for i in self.tensor_positions if unwrap_float(placeholders[i])]
-        self._is_static = not (self._lengths or self._other_inputs or self._varying_shapes or self._varying_floats)
+        self._is_static = not (self._lengths or self._other_inputs or self._varying_shapes)
         self.touches_gradients = effects.touches_gradients(module)
         differentiates = self.touches_gradients or module.graph.find_nodes(
             op="call_function", target=torch.autograd.grad
@@ -61,31 +63,37 @@ class TracedGraph:
         self._leaves = [i for i in floats if examples[i].is_leaf] if differentiates else []
         self._is_static &= not self._leaves
         self._takes_only_tensors = len(self.tensor_positions) == len(examples)
-        self.mutated = [number for number, i in enumerate(self.tensor_positions) if examples[i]._version > 0]
+        self.mutated = _written_among([examples[i] for i in self.tensor_positions], module)
         self.has_custom_operators = any(is_custom_operator(node.target) for node in self._nodes())
         restore_eager_behaviour(module)
+        for part in graphs_in(module):  # A lazy one would print an error of its first call, and drop the traceback.
+            _LazyGraphModule.force_recompile(part)
         self.places = {
             node: place_of_node(node)._replace(node=number) for number, node in enumerate(module.graph.nodes)
         }
         self.size = sum(node.op.startswith("call") for node in module.graph.nodes)
         self.reads_data = next((self._at(node, "it reads a tensor's value") for node in self._data_dependent()), None)
-        self.symbols = None if self._other_inputs else _symbols_of(examples, self._lengths)
+        self.symbols = _symbols_of(examples, self._lengths)
         self.returns_aliases = _returns_aliases(module, examples)
         values = [*examples, *(getattr(node, "meta", {}).get("example_value") for node in self.output_nodes)]
         self.is_differentiable = any(getattr(value, "requires_grad", False) for value in values[len(examples) :])
         self._stepped = [node.args[0] for node in module.graph.find_nodes(op="call_function", target=effects.step)]
         self.update_count = len(self._stepped)
         self._repeats = _repeats_among(values, len(examples))
+        self._changes_modes = any(name_of(node) in SET_MODES for node in self._nodes())
+        made_leaf = next(self._returned_leaves(), None)
+        self.made_leaf = made_leaf and self._at(
+            made_leaf, "it returns a tensor on which it has called requires_grad_()"
+        )
         self.problem = self.reads_data or next(self._problems(), None)
 
     def signature(self, args: Sequence[Any]) -> Signature:
         if self._is_static:
             return Signature((), (), _kernel_settings())
-        floats = [repr(args[i].tolist()) for i in self._varying_floats]
         return Signature(
             tuple([args[i] for i in self._lengths]),
             tuple([(args[i].shape, args[i].stride()) for i in self._varying_shapes]),
-            (*_kernel_settings(), *floats, *[repr(args[i]) for i in self._other_inputs], self._state_of_leaves(args)),
+            (*_kernel_settings(), *[repr(args[i]) for i in self._other_inputs], self._state_of_leaves(args)),
         )
 
     def _state_of_leaves(self, args: Sequence[Any]) -> tuple[bool, ...] | None:
@@ -113,8 +121,7 @@ class TracedGraph:
 
     def input_problem(self, args: Sequence[Any]) -> str | None:
         for name, position in zip(self.names, self.tensor_positions, strict=True):
-            is_elsewhere = args[position].device != self.device and position not in self._varying_floats
-            if is_elsewhere or not is_ordinary(args[position], self.device):
+            if args[position].device != self.device or not is_ordinary(args[position], self.device):
                 where = "the CPU" if self.device == CPU else self.device
                 return f"{name or 'an input'} is not a plain dense tensor on {where}"
         if self._state_of_leaves(args) is None:
@@ -123,10 +130,15 @@ class TracedGraph:
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
         try:
-            return self.module.forward(*args)  # type: ignore[no-any-return]
+            with self._keeping_modes():
+                return self.module.forward(*args)  # type: ignore[no-any-return]
         except Exception as error:
             self._name_place(error)
             raise
+
+    def _keeping_modes(self) -> AbstractContextManager[None]:
+        """In a graph, `with torch.no_grad()` is two calls, and an error between them skips the second."""
+        return modes_restored_on_error() if self._changes_modes else nullcontext()
 
     def _name_place(self, error: Exception) -> None:
         """The traceback leads to a line of the graph's generated code, which starts with the node's name."""
@@ -149,7 +161,7 @@ class TracedGraph:
     def fixed_number(self) -> str | None:
         """Why each value of some float needs a program of its own."""
         inputs = self.module.graph.find_nodes(op="placeholder")
-        users = [user for i in (*self._varying_floats, *self._other_inputs) for user in inputs[i].users]
+        users = [user for i in self._other_inputs for user in inputs[i].users]
         return (
             self._at(users[0], "an operator needs a constant where it is given a number that changes")
             if users
@@ -180,17 +192,18 @@ class TracedGraph:
 
         interpreter = Interpreter(self.module)
         interpreter.extra_traceback = False
-        outputs: Sequence[Any] = interpreter.run(*args)
+        with self._keeping_modes():
+            outputs: Sequence[Any] = interpreter.run(*args)
         interpreter.env.clear()
         return outputs
 
     def run_recorded(
         self, recorder: Recorder, args: Sequence[Any], substitutes: Substitutes = _NO_SUBSTITUTES
     ) -> Sequence[Any]:
-        modes = _ambient_modes()
+        modes = ambient_modes()
         with recorder:
             outputs = self.run_stepwise(args, lambda place, _: recorder.move_to(place), substitutes)
-        if _ambient_modes() != modes:
+        if ambient_modes() != modes:
             recorder.refuse("it leaves gradient mode or autocast changed")
         return outputs
 
@@ -200,8 +213,7 @@ class TracedGraph:
     def _data_dependent(self) -> Iterator[Node]:
         for node in self._nodes():
             example = node.meta.get("example_value")
-            reads_value = name_of(node) == "item" or node.target is effects.read_number
-            if reads_value or (isinstance(example, torch.Tensor) and free_unbacked_symbols(example)):
+            if name_of(node) == "item" or (isinstance(example, torch.Tensor) and free_unbacked_symbols(example)):
                 yield node
 
     def _problems(self) -> Iterator[str]:
@@ -215,6 +227,17 @@ class TracedGraph:
                 node.target is effects.require_gradient and not self.touches_gradients and self._is_input(node.args[0])
             ):
                 yield self._at(node, "it changes requires_grad of an input")
+
+    def _returned_leaves(self) -> Iterator[Node]:
+        """Those that the graph makes. A region's outputs come from autograd's node for it, so they are no leaves."""
+        outputs = [getattr(node, "meta", {}).get("example_value") for node in self.output_nodes]
+        for node in self.module.graph.nodes:
+            sets_flag = node.target is effects.require_gradient or name_of(node) == "requires_grad_"
+            if sets_flag or node.kwargs.get("requires_grad") or name_of(node) == "tracable_create_parameter":
+                leaf = node.args[0] if sets_flag else node
+                example = leaf.meta.get("example_value")
+                if any(output is example for output in outputs) and example.requires_grad and not self._is_input(leaf):
+                    yield node
 
     def _is_input(self, node: Any) -> bool:
         inputs = self.module.graph.find_nodes(op="placeholder")
@@ -240,6 +263,22 @@ def _input_name(node: Node) -> str:
         layers = (place_of_node(user).layer for user in node.users)
         return f"{next(filter(None, layers), '')}.parameter{name.rpartition('.')[2]}".lstrip(".")
     return name
+
+
+def _written_among(inputs: list[Any], module: GraphModule) -> list[int]:
+    """By position. After a write through `.data`, only that alias has a new version."""
+
+    def storage_of(tensor: Any) -> int | None:
+        return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else None
+
+    targets = []
+    for node in module.graph.nodes:
+        if name_of(node).startswith("_foreach_") and name_of(node).endswith("_"):  # On fake tensors it bumps nothing.
+            targets += [item.meta["example_value"] for item in node.args[0]]
+        elif getattr(node.meta.get("example_value"), "_version", 0):
+            targets.append(node.meta["example_value"])
+    written = set(map(storage_of, targets)) - {None}
+    return [position for position, tensor in enumerate(inputs) if tensor._version or storage_of(tensor) in written]
 
 
 def _repeats_among(values: list[Any], start: int) -> dict[int, int]:
@@ -285,8 +324,3 @@ def _returns_aliases(module: GraphModule, inputs: list[Any]) -> bool:
 
     outputs = storages(node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
     return len(set(outputs) - set(storages(inputs))) < len(outputs)
-
-
-def _ambient_modes() -> tuple[Any, ...]:
-    autocasts = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    return torch.is_grad_enabled(), *autocasts

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from opweave.step.region import Region
 
 _SKIPPED_CONTAINER = 'torch skips its own classes in model.compile(); use torch.compile(model, backend="opweave")'
+_CALLED_BY_ANOTHER = (
+    "another backend has called opweave's, so Dynamo has traced with its own meaning of Python. "
+    'Pass backend="opweave" to torch.compile itself'
+)
 _unavailable = StepContext(Settings())  # Remembers what it has warned of, for all regions.
 # Dynamo's cache owns the regions. Each maps to the functions that were running when it was captured.
 _regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str]]]" = weakref.WeakKeyDictionary()
@@ -38,9 +42,13 @@ def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -
         _unavailable.fall_back(problem, "the model")
         return module.forward
 
-    from opweave.capture.dynamo import code_being_compiled
+    from opweave.capture.dynamo import code_being_compiled, is_traced_faithfully
+    from opweave.capture.guards import skip_function
     from opweave.step.region import region_of
 
+    if not is_traced_faithfully():
+        _unavailable.fall_back(_CALLED_BY_ANOTHER, "the model")
+        skip_function(_CALLED_BY_ANOTHER)
     region, run = region_of(module, StepContext(Settings(), warned=_unavailable.warned))
     region.claims_tracing = True
     _regions[region] = code_being_compiled()

@@ -7,12 +7,13 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.fx import GraphModule
 
-from opweave.capture.dynamo import CompiledLoss, loss_position
+from opweave.capture.dynamo import CompiledLoss, MayTrace, loss_position
 from opweave.capture.errors import UncapturableError
 from opweave.capture.guards import guarded_graph
 from opweave.capture.host_code import HostCode
 from opweave.capture.recorder import CPU
 from opweave.capture.traced import TracedGraph
+from opweave.capture.undo import undoing
 
 Order = TypeVar("Order")
 Answer = TypeVar("Answer")
@@ -28,10 +29,16 @@ class FrontEnd(Generic[Order, Answer]):
         runner_for: Callable[[TracedGraph, int], GraphRunner[Order, Answer]],
         device: torch.device = CPU,
         numbers_are_inputs: bool = False,
+        undoes: Callable[[GraphModule], bool] = lambda _: False,
+        may_trace: MayTrace | None = None,
     ) -> None:
-        """`runner_for` gets each new graph, and which output is the loss. It may raise `UncapturableError`."""
+        """`runner_for` gets each new graph, and which output is the loss. It may raise `UncapturableError`.
+
+        A call raises `UndoneError` only for the graphs that `undoes` accepts.
+        """
         self._runner_for, self._device, self._numbers_are_inputs = runner_for, device, numbers_are_inputs
-        self._compiled = CompiledLoss(self._compile, whole=True)
+        self._undoes = undoes
+        self._compiled = CompiledLoss(self._compile, whole=True, may_trace=may_trace)
         self._order: Any = None
         self._answer: Answer | None = None
 
@@ -47,9 +54,14 @@ class FrontEnd(Generic[Order, Answer]):
 
     def close(self) -> None:
         self._compiled.close()
-        del self._runner_for  # Dynamo never lets go of a backend, and so of this object.
+        del self._runner_for, self._undoes  # Dynamo never lets go of a backend, and so of this object.
 
     def _compile(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
+        if self._undoes(module):
+            return undoing(module)(self._runnable(module))
+        return self._runnable(module)
+
+    def _runnable(self, module: GraphModule) -> Callable[..., Any]:
         host_code = HostCode(module) if self._numbers_are_inputs else None
         traced = guarded_graph(host_code.module if host_code else module, self._device)
         if traced.reads_data:

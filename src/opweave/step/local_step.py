@@ -30,7 +30,7 @@ class LocalStep:
         self._gpu = None if context.settings.parallel else gpu
         self.eager = EagerRunner(model, loss_fn)
         self.route = Route(self.eager)
-        self.has_executor = False
+        self.has_executor = self._has_trained = False
         if problem := moved_api():
             context.fall_back(problem)
         self._capture_is_untried = not problem
@@ -55,6 +55,7 @@ class LocalStep:
         return result, outcome
 
     def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], outcome: StepOutcome, step_s: float) -> None:
+        self._has_trained = True
         self.route.finished(args, kwargs, outcome, step_s)
 
     def new_tracer(self, before_recording: Callable[[], None], prepare: Prepare) -> Tracer:
@@ -85,7 +86,9 @@ class LocalStep:
         except UncapturableError as error:
             failure = error
         request.shield.release()
-        if not failure.maybe_users_error:
+        # After good calls, a new graph break is often on the way to an error, as when a bad batch is logged.
+        is_new = self._has_trained and not self._context.settings.strict
+        if not (failure.maybe_users_error or is_new):
             self._take_next_route(failure)
             return self.route.forward(args, kwargs, request, interleaver)
         # If the user's code is at fault, eager raises the real error here, and the next call is captured afresh.

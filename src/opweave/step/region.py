@@ -75,8 +75,8 @@ class Region(CapturedGraph):
         return super()._run_eagerly(args, problem)
 
     def _record(self, signature: Signature, args: Sequence[Any], tensors: list[torch.Tensor]) -> Sequence[Any]:
-        if self.traced.returns_aliases:
-            self.retire(signature, "it returns tensors that need gradients and share memory")
+        if self.traced.made_leaf or self.traced.returns_aliases:
+            self.retire(signature, self.traced.made_leaf or "it returns tensors that need gradients and share memory")
             return self.traced.run(args)
         self.is_steady = False
         self.account.calls += 1
@@ -129,7 +129,7 @@ class Region(CapturedGraph):
         if runner.winner is EAGER and self._can_skip_timing(runner):
             runner.finished(EAGER, self._eager_s)
             return self._run_eagerly(args)
-        rerun = EagerRerun(self.traced, args, tensors) if any(capture.differentiable) else None
+        rerun = EagerRerun(self.traced, args, tensors, runner.may_draw) if any(capture.differentiable) else None
         forward: Pass
         if trial is EAGER:
             forward = YardstickPass(self.traced, args, capture, partial(self._timed, runner, trial))

@@ -1,17 +1,22 @@
 """The route of a step that is one graph."""
 
+import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+from torch.fx import GraphModule
 from torch.optim import Optimizer
 
-from opweave.capture.dynamo import WATCHED, is_backward_watched
+from opweave.capture.dynamo import WATCHED, has_fixed_a_size, is_backward_watched
 from opweave.capture.errors import UncapturableError
 from opweave.capture.guards import effect_on_update
 from opweave.capture.recorder import CPU
+from opweave.capture.stored_history import stores_live_history
 from opweave.capture.traced import TracedGraph
+from opweave.capture.undo import UndoneError, has_handlers
 from opweave.distributed.local import Interleaver
 from opweave.reports.report import Report
 from opweave.runtime.batches import batch_shapes
@@ -25,9 +30,11 @@ from opweave.search.trial import EAGER
 from opweave.step.front_end import FrontEnd, GraphRunner
 from opweave.step.reporting import Summary
 from opweave.step.route import PLAIN, Route
+from opweave.step.trace_budget import RARE_LENGTHS, TraceBudget
 from opweave.step.whole import CpuWholeGraph, StepOrder, WholeGraph
 from opweave.step.whole_cuda import CudaWholeGraph
 
+_STORES_HISTORY = "loss_fn stores a tensor through which a later loss could pass gradients. Detach it if none does"
 _RECHECK_EVERY = 64  # While eager is the winner, look this often whether the graph is still the same.
 
 
@@ -37,7 +44,15 @@ class WholeRoute(Route):
     ) -> None:
         super().__init__(eager)
         self._context, self._optimizers, self._gpu = context, optimizers, gpu
-        self._front_end = FrontEnd(self._add_graph, gpu.device if gpu else CPU, numbers_are_inputs=not gpu)
+        self._budget = budget = TraceBudget()
+        self._has_handlers = False
+        self._front_end = FrontEnd(
+            self._add_graph,
+            gpu.device if gpu else CPU,
+            numbers_are_inputs=not gpu,
+            undoes=self._undoes,
+            may_trace=partial(_may_trace, budget, context),
+        )
         self._graphs: list[WholeGraph] = []
         self._latest: Runner | None = None
         # By the batch's shapes, to go round Dynamo. An entry goes when the cache drops its program.
@@ -55,10 +70,15 @@ class WholeRoute(Route):
             result, _ = super().forward(args, kwargs, request, interleaver)
             return result, StepOutcome.of_eager_trial(runner)
         eager = self._eager
-        result, outcome = self._front_end.call(
-            eager.loss_fn, eager.model, args, kwargs, StepOrder(request, interleaver)
-        )
-        return result, outcome or PLAIN
+        if interleaver and (self._has_handlers or self._budget.traces):  # Eager may have to run after all.
+            interleaver.catch_up()
+            interleaver = None
+        with contextlib.suppress(UndoneError):
+            order = StepOrder(request, interleaver)
+            result, outcome = self._front_end.call(eager.loss_fn, eager.model, args, kwargs, order)
+            return result, outcome or PLAIN
+        request.shield.release()
+        return super().forward(args, kwargs, request, interleaver)
 
     def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], outcome: StepOutcome, step_s: float) -> None:
         if (runner := outcome.runner) is None:
@@ -96,11 +116,27 @@ class WholeRoute(Route):
         self._eager_calls += 1
         return None if runner.winner is EAGER and self._eager_calls % _RECHECK_EVERY == 0 else runner
 
+    def _undoes(self, module: GraphModule) -> bool:
+        """Among several ranks an error that nothing handles ends the run, so nothing needs taking back."""
+        self._has_handlers |= has_handlers(module)
+        if self._gpu and has_handlers(module):
+            raise UncapturableError("an operator that may raise is inside try, whose handler a graph would skip")
+        return not self._gpu and (has_handlers(module) or not self._context.settings.parallel)
+
     def _add_graph(self, traced: TracedGraph, loss_position: int) -> GraphRunner[StepOrder, StepOutcome]:
         if effect := effect_on_update(self._optimizers):
             raise UncapturableError(effect)
+        if stores_live_history(traced.module):
+            raise UncapturableError(_STORES_HISTORY, worth_pieces=False)
+        self._budget.traces += has_fixed_a_size()
         if self._gpu:
             self._graphs.append(CudaWholeGraph(traced, loss_position, self._context, self._gpu, self._optimizers))
         else:
             self._graphs.append(CpuWholeGraph(traced, loss_position, self._context))
         return self._graphs[-1].run
+
+
+def _may_trace(budget: TraceBudget, context: StepContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if not (is_allowed := budget.allows(batch_shapes(args, kwargs))):
+        context.warn(RARE_LENGTHS, "most calls of this step")
+    return is_allowed

@@ -1,0 +1,44 @@
+"""Reads Dynamo's account of why it has stopped tracing."""
+
+import re
+import traceback
+from collections.abc import Iterable
+
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.graph_break_hints import USER_ERROR
+
+from opweave.capture.places import users_line
+
+_DATA_DEPENDENT = re.compile(r"Could not (guard on|extract specialized integer from) data-dependent")
+_RAISES = re.compile(r"[Ee]xception|[A-Z]\w+Error|[Aa]ssert\w* (fail|error)|bind arguments|takes no|[Ww]rong number")
+
+
+def may_be_users_error(error: BaseException) -> bool:
+    """Whether eager may raise too. Then only running it tells, and the next call may well be traced."""
+    message = str(error)
+    cause = message.strip().partition("\n")[0]
+    if _DATA_DEPENDENT.search(cause):
+        return False
+    return not isinstance(error, Unsupported) or USER_ERROR[0] in message or _RAISES.search(cause) is not None
+
+
+def is_about_numpy(message: str) -> bool:
+    """Dynamo would trace NumPy's calls, with torch in its place, if we let it."""
+    return "numpy" in message.lower().partition("from user code")[0]
+
+
+def summary_of(error: BaseException) -> str:
+    return summary(str(error), getattr(error, "real_stack", None) or getattr(error.__cause__, "real_stack", None) or ())
+
+
+def summary(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
+    frames = [(frame.filename, frame.lineno) for frame in stack]
+    line = users_line(frames)
+    own_line = users_line(frame for frame in frames if "-packages/" not in frame[0])
+    cause = message.strip().partition("\n")[0]
+    if _DATA_DEPENDENT.search(cause):
+        cause = "it branches on a tensor's value"
+    elif "trace_numpy" in cause:
+        cause = "it calls NumPy"
+    origin = f" (called from {own_line})" if own_line not in ("", line) else ""
+    return f"{cause[:160]}, at {line}{origin}" if line else cause[:160]

@@ -1,0 +1,67 @@
+"""Keeps what Python does round an operator that rejects the batch: its earlier changes, and its handlers.
+
+A graph that raises makes none of the changes to Python's objects, and reaches no `except`. Where the whole call is one
+graph of ours, such an operator is marked, and `undo.py` has eager repeat a call that fails there. Elsewhere a frame
+cannot begin again, so the operator is a graph break.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.output_graph import SubgraphTracer
+from torch.fx import Node
+
+from opweave.capture import effects
+from opweave.capture.custom_operators import is_custom_operator
+from opweave.capture.faithful.changes import Changes, notes_on
+from opweave.capture.faithful.departure import DepartureError, Override
+from opweave.capture.faithful.handlers import has_handler
+from opweave.capture.obstacles import is_python_operator, untraced_python_in
+from opweave.capture.rejections import checks_values
+from opweave.capture.substitutes import name_of
+from opweave.capture.undo import mark_for_undoing
+
+
+def _create_proxy(can_undo: bool, original: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+    proxy = original(tracer, *args, **kwargs)
+    node, output = proxy.node, tracer.output_graph
+    if not node.op.startswith("call"):
+        return proxy
+    if reason := untraced_python_in(node):  # Dynamo is about to run it on fake tensors.
+        raise DepartureError(reason)
+    if not _may_reject(node):
+        return proxy
+    changes, is_handled = notes_on(output, Changes), has_handler(output.current_tx)
+    if changes.to_settings and is_python_operator(node.target):
+        raise DepartureError(f"it changes a Python object that the custom operator {node.target} may read")
+    graph = output.root_tracer.graph
+    if can_undo:
+        if is_handled or changes.in_all or _has_accumulated(graph):
+            mark_for_undoing(node, graph, is_handled)
+    elif is_handled:
+        raise DepartureError(f"{name_of(node)}() may raise inside try or with, whose handler a graph would skip")
+    elif changes.lasting:
+        raise DepartureError(f"it changes a Python object before {name_of(node)}(), which may reject the batch")
+    elif _has_accumulated(graph):
+        raise DepartureError(f"it accumulates gradients before {name_of(node)}(), which may reject the batch")
+    return proxy
+
+
+def _may_reject(node: Node) -> bool:
+    operands: list[Node] = []
+    torch.fx.map_arg((node.args, node.kwargs), operands.append)
+    examples = [operand.meta.get("example_value") for operand in operands]
+    types = [example.dtype for example in examples if isinstance(example, torch.Tensor)]
+    return bool(types) and (is_custom_operator(node.target) or checks_values(name_of(node).partition(".")[0], types))
+
+
+def _has_accumulated(graph: torch.fx.Graph) -> bool:
+    """Whether a backward pass has left gradients that the next call would add to. A failed program sets no `.grad`."""
+    passes = graph.find_nodes(op="call_function", target=effects.backward)
+    zeroings = graph.find_nodes(op="call_function", target=effects.zero_gradients)
+    return bool(passes) and not any(zeroing < passes[0] or zeroing > passes[-1] for zeroing in zeroings)
+
+
+def overrides(can_undo: bool) -> tuple[Override, ...]:
+    return ((SubgraphTracer, "create_proxy", partial(_create_proxy, can_undo)),)

@@ -193,7 +193,9 @@ class Checkpoints:
         progress: dict[str, Any] = stored.read(stored.tree.at(OURS, "progress"))
         if progress.get("version", _VERSION) > _VERSION:
             raise OpweaveError("a later release of opweave wrote it")
-        TrainingState(self._model, self._optimizers).check(stored)
+        state = TrainingState(self._model, self._optimizers)
+        state.prefer_private_values(stored, self._rank)
+        state.check(stored)
         return progress
 
     def _load_or_undo(self, state: TrainingState, staged: Staged) -> None:

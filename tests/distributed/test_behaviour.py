@@ -36,6 +36,7 @@ def start(model, strategy, loss_fn=classify, strict=True, threads=None, **option
 def deferring(rank):
     ours, reference, step, both = start(Convolutional(), DataParallel(defer_updates=True), threads=2)
     generator, weight = torch.Generator().manual_seed(rank), ours.model.head.weight
+    memory = weight.detach()  # Reading this is no use of the model.
     while not step.settled:
         both(*ours.model.batch(4, generator))
     uses = (
@@ -43,14 +44,20 @@ def deferring(rank):
         ours.model.blocks.state_dict,
         ours.optimizer.state_dict,
         lambda: copy.deepcopy(ours.model),
+        lambda: weight * 2,
+        lambda: weight.grad,
+        lambda: copy.deepcopy(weight),
+        lambda: ours.optimizer.state[weight],
+        lambda: torch.compile(lambda: weight * 2, backend="eager")(),
         lambda: torch.compile(ours.model.head, backend="eager")(torch.zeros(4, dtype=torch.float64)),
     )
     for use in uses:
         both(*ours.model.batch(4, generator))
-        assert not torch.allclose(weight, reference.model.head.weight, **FLOAT64), "nothing was deferred"
+        assert not torch.allclose(memory, reference.model.head.weight, **FLOAT64), "nothing was deferred"
         if rank == 0:
             use()
-            torch.testing.assert_close([weight, weight.grad], [(own := reference.model.head.weight), own.grad])
+            torch.testing.assert_close(memory, reference.model.head.weight)
+            torch.testing.assert_close(weight.grad, reference.model.head.weight.grad)
         dist.all_reduce(total := torch.ones(1))
         assert total == 2
     for call in range(12):  # New shapes, at different times on each rank; then fewer weights.

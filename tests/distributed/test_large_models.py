@@ -68,7 +68,7 @@ def train_from_the_meta_device(rank, name, strategy, folder):
         step.synchronize()
         ours.assert_equals(reference)
         step(*batch)
-    with pytest.raises(opweave.OpweaveError, match=r"only a part.*before close"):
+    with pytest.raises(opweave.OpweaveError, match=r"only a part.*synchronize"):
         meta.state_dict()
     return max(most_held, held()) / len(list(meta.parameters()))
 

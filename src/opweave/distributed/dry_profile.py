@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from opweave.capture.dependencies import graph_of, with_gate
+from opweave.capture.draws import private_draws
 from opweave.capture.hollow import VALUE_ERRORS, HollowMemory
 from opweave.capture.program import Program
 from opweave.core.costs import Costs
@@ -75,7 +76,7 @@ class DryProfiles:
 
     def _measure(self, program: Program, inputs: Sequence[torch.Tensor], is_first: bool) -> _Choices:
         choices, repeat, run = _Choices(), None, None
-        with torch.random.fork_rng(devices=[]):
+        with private_draws():
             with suppress(InputsRefusedError, *VALUE_ERRORS):
                 runner = _DryRunner(program, self._unlimited, inputs)
                 trial, run = _profile_dry(runner, inputs)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from opweave.capture.private_api import moved_api
 from opweave.core.errors import OpweaveError
+from opweave.distributed.agreement import names_of_ranks_own
 from opweave.distributed.ranks import Ranks, Setup
 from opweave.distributed.strategies import DataParallel, ModelParallel, ParameterServer, Pipeline, Strategy
 from opweave.runtime.comm.peers import Peers
@@ -26,7 +27,9 @@ def join_ranks(strategy: object, setup: Setup) -> Ranks:
         raise OpweaveError(f"{refuser} takes no grad_scaler. On a CPU, bfloat16 autocast needs none.")
     is_replicated = isinstance(strategy, DataParallel)
     peers = Peers(setup.timeout_s, on_cuda=is_replicated and any(item.is_cuda for item in setup.model.parameters()))
-    if refusal := next(filter(None, peers.gathered(setup.weights.problem or _misfit(strategy, peers.size))), None):
+    if refusal := next(
+        filter(None, peers.gathered(setup.weights.problem or _misfit(strategy, setup, peers.size))), None
+    ):
         peers.close()
         raise OpweaveError(refusal)
     if not is_replicated:
@@ -57,7 +60,12 @@ def _refuser_of_scalers(strategy: Strategy) -> str | None:
     return type(strategy).__name__
 
 
-def _misfit(strategy: Strategy, ranks: int) -> str | None:
+def _misfit(strategy: Strategy, setup: Setup, ranks: int) -> str | None:
+    if not isinstance(strategy, DataParallel) and (own := names_of_ranks_own(setup.model)):
+        return (
+            f"{type(strategy).__name__} keeps one value of each tensor for all ranks, but {min(own)} is in the model's "
+            "_ddp_params_and_buffers_to_ignore. Use DataParallel, or take it off that list."
+        )
     if isinstance(strategy, ParameterServer) and strategy.servers >= ranks:
         return f"ParameterServer(servers={strategy.servers}) leaves no worker among {ranks} ranks. Start more ranks."
     if isinstance(strategy, Pipeline) and ranks % strategy.replicas:

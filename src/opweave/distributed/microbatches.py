@@ -4,8 +4,9 @@ import copy
 import math
 import zlib
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from opweave.capture.loss import loss_of
@@ -14,44 +15,105 @@ from opweave.distributed.strategies import Microbatch, Pipeline
 from opweave.runtime.batches import tensors_in
 from opweave.runtime.results import detached
 
-
-def split(strategy: Pipeline, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Microbatch]:
-    """The weights sum to 1."""
-    if strategy.split_fn is None:
-        parts = _split_by_size(strategy.microbatches, args, kwargs)
-    else:
-        parts = [_checked(part) for part in strategy.split_fn(strategy.microbatches, *args, **kwargs)]
-    total = sum(weight for _, _, weight in parts)
-    if not total > 0:
-        raise OpweaveError("The batch is empty: there is no micro-batch with a positive weight.")
-    # A micro-batch without weight, such as one of padding alone, often has a loss of 0 / 0.
-    return [(own_args, own_kwargs, weight / total) for own_args, own_kwargs, weight in parts if weight]
+_SAMPLED_ELEMENTS = 1024
+Path = tuple[Any, ...]  # The keys that lead to a value among the arguments.
 
 
-def _split_by_size(count: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Microbatch]:
-    """As `tensor_split` does. A batch smaller than the count gives one micro-batch for each sample."""
-    sizes = {len(tensor) for tensor in tensors_in([args, kwargs]) if tensor.dim()}
-    if len(sizes) != 1:
-        found = f"disagree on it: {sorted(sizes)}" if sizes else "have no such tensor"
-        raise OpweaveError(f"Pipeline splits tensors on dimension 0, but the arguments {found}. Pass a split_fn.")
-    size, start, parts = sizes.pop(), 0, []
-    for number in range(min(count, size)):
-        length = size // count + (number < size % count)
-        rows, start = slice(start, start + length), start + length
-        parts.append((_rows_of(tuple(args), rows), _rows_of(dict(kwargs), rows), float(length)))
-    return parts
+class BatchSplitter:
+    """Tensors, arrays and lists that have a row or an item for each sample are split. All else goes to each part whole.
+
+    A list can have the batch's length by chance, so one that has ever had another length is known to be a constant.
+    """
+
+    def __init__(self, strategy: Pipeline) -> None:
+        self._count, self._split_fn = strategy.microbatches, strategy.split_fn
+        self.has_split_fn = strategy.split_fn is not None
+        self._is_by_sample: dict[Path, bool] = {}
+
+    def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Microbatch]:
+        """The weights sum to 1."""
+        if self._split_fn is None:
+            parts = self._split_by_size(args, kwargs)
+        else:
+            parts = [_checked(part) for part in self._split_fn(self._count, *args, **kwargs)]
+        total = sum(weight for _, _, weight in parts)
+        if not total > 0:
+            raise OpweaveError("The batch is empty: there is no micro-batch with a positive weight.")
+        # A micro-batch without weight, such as one of padding alone, often has a loss of 0 / 0.
+        return [(own_args, own_kwargs, weight / total) for own_args, own_kwargs, weight in parts if weight]
+
+    def _split_by_size(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Microbatch]:
+        """As `tensor_split` does. A batch smaller than the count gives one micro-batch for each sample."""
+        tensors = [tensor for tensor in tensors_in([args, kwargs]) if tensor.dim()]
+        if len(sizes := set(map(len, tensors))) != 1:
+            found = f"disagree on it: {sorted(sizes)}" if sizes else "have no such tensor"
+            raise OpweaveError(f"Pipeline splits tensors on dimension 0, but the arguments {found}. Pass a split_fn.")
+        size, count, start, parts = sizes.pop(), self._count, 0, []
+        for number in range(min(count, size)):
+            length = size // count + (number < size % count)
+            rows, start = _Rows(slice(start, start + length), size, len(tensors)), start + length
+            own_args = tuple(self._rows_of(item, (position,), rows) for position, item in enumerate(args))
+            parts.append((own_args, self._rows_of(dict(kwargs), (), rows), float(length)))
+        return parts
+
+    def _rows_of(self, value: Any, path: Path, rows: "_Rows") -> Any:
+        if isinstance(value, torch.Tensor):
+            return value[rows.wanted] if value.dim() else value
+        if isinstance(value, Mapping):
+            return _with_items(value, {key: self._rows_of(item, (*path, key), rows) for key, item in value.items()})
+        if self._has_an_item_for_each_sample(value, path, rows):
+            if not _is_clearly_of_samples(value):
+                raise _unclear(value, path)
+            return value[rows.wanted]
+        if isinstance(value, tuple | list):
+            return _with_items(value, [self._rows_of(item, (*path, at), rows) for at, item in enumerate(value)])
+        attributes = {} if isinstance(value, torch.nn.Module) else getattr(value, "__dict__", {})
+        for name, item in attributes.items():
+            if tensors_in(item) or self._has_an_item_for_each_sample(item, (*path, name), rows):
+                raise OpweaveError(
+                    f"Pipeline cannot split the samples inside a {type(value).__name__}. Pass a split_fn."
+                )
+        return value
+
+    def _has_an_item_for_each_sample(self, value: Any, path: Path, rows: "_Rows") -> bool:
+        is_array = hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0
+        is_sequence = (
+            isinstance(value, Sequence) and not isinstance(value, str | bytes) and not hasattr(value, "_fields")
+        )
+        if not (is_array or is_sequence) or (rows.wanted == slice(0, rows.size) and len(value) == rows.size):
+            return False
+        holds_the_batch = sum(tensor.dim() > 0 for tensor in tensors_in(value)) == rows.tensors
+        fits = len(value) == rows.size and not holds_the_batch
+        if self._is_by_sample.setdefault(path, fits) and not fits:
+            raise OpweaveError(
+                f"Pipeline has split {_named(path)} as having an item for each sample, but it has {len(value)} "
+                f"for {rows.size} samples. Pass a split_fn."
+            )
+        return self._is_by_sample[path]
 
 
-def _rows_of(value: Any, rows: slice) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value[rows] if value.dim() else value
-    if isinstance(value, Mapping):
-        return _with_items(value, {key: _rows_of(item, rows) for key, item in value.items()})
-    if isinstance(value, tuple | list):
-        return _with_items(value, [_rows_of(item, rows) for item in value])
-    if tensors_in(getattr(value, "__dict__", None)) and not isinstance(value, torch.nn.Module):
-        raise OpweaveError(f"Pipeline cannot split the tensors inside a {type(value).__name__}. Pass a split_fn.")
-    return value
+class _Rows(NamedTuple):
+    wanted: slice
+    size: int  # Of the batch.
+    tensors: int  # How many of the batch's tensors have rows.
+
+
+def _is_clearly_of_samples(value: Any) -> bool:
+    """Other tuples are often settings, and a list of tensors may be the batch's fields."""
+    if isinstance(value, tuple):
+        return all(isinstance(item, str) for item in value)  # As a DataLoader collates them.
+    return isinstance(value, list | range | np.ndarray) and not any(tensor.dim() for tensor in tensors_in(value))
+
+
+def _named(path: Path) -> str:
+    return f"the argument {path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def _unclear(value: Any, path: Path) -> OpweaveError:
+    return OpweaveError(
+        f"Pipeline cannot tell whether {_named(path)}, a {type(value).__name__} as long as the batch, has an item "
+        "for each sample. Pass a split_fn."
+    )
 
 
 def _with_items(model: Any, items: Any) -> Any:
@@ -87,13 +149,16 @@ def joined(results: Sequence[Any], weights: Sequence[float]) -> Any:
     return loss
 
 
-def outline(value: Any, with_contents: bool) -> Any:
+def outline(value: Any, in_full: bool) -> Any:
     """What must be equal on ranks that pass the same batch."""
     if isinstance(value, torch.Tensor):
-        if not with_contents or value.layout is not torch.strided:
-            return value.shape, value.dtype
-        flat = value.detach().cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
+        if value.layout is not torch.strided or value.is_nested:
+            return value.dtype
+        flat = value.detach().reshape(-1)
+        if not in_full and len(flat) > _SAMPLED_ELEMENTS:
+            flat = flat[:: len(flat) // _SAMPLED_ELEMENTS | 1]  # An odd stride meets more than one column.
+        flat = flat.cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
         return value.shape, value.dtype, zlib.crc32(flat.view(torch.uint8).numpy().data)
     if isinstance(value, Mapping | tuple | list):
-        return [outline(item, with_contents) for item in (value.values() if isinstance(value, Mapping) else value)]
+        return [outline(item, in_full) for item in (value.values() if isinstance(value, Mapping) else value)]
     return value if isinstance(value, int | float | str) else None

@@ -1,5 +1,7 @@
 """What all parallel strategies share: joining, keeping in step, and stopping together."""
 
+import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from opweave.core.errors import OpweaveError
+from opweave.core.errors import OpweaveError, OpweaveWarning
 from opweave.core.graph import Graph, Op, Phase
 from opweave.core.plan import Plan
 from opweave.core.rank_plan import RankAction
@@ -19,7 +21,8 @@ from opweave.distributed.holdings import Holdings
 from opweave.distributed.interpreter import Interpreter
 from opweave.distributed.local import LocalWork
 from opweave.distributed.meta_weights import MetaWeights
-from opweave.distributed.stale_weights import StaleWeightsGuard
+from opweave.distributed.model_watch import ModelWatch
+from opweave.distributed.stale_weights import UseGuard
 from opweave.machine.heap import peak_resident_bytes
 from opweave.planners.replica_plan import BACKWARD, UPDATE
 from opweave.reports.report import Report
@@ -27,7 +30,7 @@ from opweave.reports.run import Run
 from opweave.runtime.comm.broadcast import broadcast
 from opweave.runtime.comm.bucket import SPARSE_REFUSED
 from opweave.runtime.comm.peers import Peers
-from opweave.runtime.comm.roll_call import CLOSING, FLUSHING, SYNCHRONIZING, RollCall
+from opweave.runtime.comm.roll_call import CHANGING, CLOSING, FLUSHING, SYNCHRONIZING, RollCall
 from opweave.runtime.context import StepContext
 from opweave.runtime.eager import EagerRunner
 from opweave.runtime.runner import Applied, StepOutcome, StepRequest
@@ -50,24 +53,33 @@ class Setup:
 class Ranks(ABC):
     pairwise: bool  # How roll is called.
     is_server = has_servers = False
-    stays_apart = False  # Then closing does not make the model whole.
+    stays_apart = False  # Then closing does not make the model whole, and so keeps the ranks connected.
     replica, replicas = 0, 1
+    stale_weights: UseGuard  # Armed between calls, unless this rank is whole.
 
     def __init__(self, setup: Setup, shared_tensors: Sequence[torch.Tensor], peers: Peers) -> None:
         """`shared_tensors` start from rank 0's values."""
         self.setup, self.peers, self.calls = setup, peers, 0
-        self.stale_weights = StaleWeightsGuard(setup.model, setup.optimizers, self.on_use_between_calls)
         self.interpreter = Interpreter()
         try:
             require_agreement(self.peers, setup.model, setup.optimizers, setup.options)
-            for name, module in setup.model.named_modules():
-                sparse = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
-                if sparse and any(parameter.requires_grad for parameter in module.parameters()):
-                    raise OpweaveError(f"The module {name} {SPARSE_REFUSED}.")
+            _refuse_sparse_layers(setup.model)
         except OpweaveError:
             self.peers.close()
             raise
         broadcast(self.peers, shared_tensors)
+        self.model_watch = ModelWatch(setup.model, setup.optimizers, with_buffers=not self.has_servers)
+
+    def agree_on_changed_model(self) -> None:
+        self.call_roll(CHANGING).confirm()
+        require_agreement(self.peers, self.setup.model, (), {})
+        _refuse_sparse_layers(self.setup.model)
+
+    def give_up(self, what: str, reason: str, instead: str) -> None:
+        """The strategy cannot do `what` it was asked for and still give the right results."""
+        if self.setup.context.settings.strict:
+            raise OpweaveError(f"Cannot {what}: {reason}. Without strict=True, {instead}.")
+        warnings.warn(f"opweave cannot {what}: {reason}. So {instead}.", OpweaveWarning, stacklevel=1)
 
     @property
     @abstractmethod
@@ -140,8 +152,8 @@ class Ranks(ABC):
         self.calls += 1
         self.interpreter.spans.clear()
 
-    def call_roll(self, doing: int, content: tuple[int, str] = (0, ""), vote: bool = False) -> RollCall:
-        return RollCall(self.peers, doing, self.calls, content, self.pairwise, vote)
+    def call_roll(self, doing: int, content: tuple[int, str] = (0, ""), flags: int = 0) -> RollCall:
+        return RollCall(self.peers, doing, self.calls, content, self.pairwise, flags)
 
     def begin_flush(self) -> None:
         self.call_roll(FLUSHING).confirm()
@@ -157,11 +169,15 @@ class Ranks(ABC):
             self.make_whole()
 
     def close(self, error: BaseException | None) -> None:
-        if error is not None:
-            self.peers.abandon(error)
-        elif not self.peers.failure:
+        if error is None and not self.peers.failure:
             self.synchronize(closing=True)
-        self.peers.close()
+        elif error is not None and not (self.stays_apart and self.peers.all_leave_after(self.calls)):
+            self.peers.abandon(error)
+        if self.stays_apart and self.peers.connected:  # The parts can still be saved or gathered.
+            self.peers.summed([0])  # Nobody may exit before all have heard the last message.
+            weakref.finalize(self, self.peers.close, together=False).atexit = False
+        else:
+            self.peers.close()
         self.release()
 
     @abstractmethod
@@ -191,3 +207,10 @@ class Ranks(ABC):
         )
         timeline = Timeline([at - start_s[0] for at in start_s], [at - start_s[0] for at in end_s], lanes)
         return replace(report, call=Run(graph, Plan(tuple(range(count)), lanes, "pieces"), timeline, topology, None))
+
+
+def _refuse_sparse_layers(model: torch.nn.Module) -> None:
+    for name, module in model.named_modules():
+        sparse = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+        if sparse and any(parameter.requires_grad for parameter in module.parameters()):
+            raise OpweaveError(f"The module {name} {SPARSE_REFUSED}.")

@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 
+from opweave.capture.optimizer_reach import OptimizerReach
 from opweave.capture.recording import Capture
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Weight
 from opweave.core.picture import Picture
 from opweave.core.rank_check import check_rank_plan
+from opweave.distributed.agreement import names_of_ranks_own
 from opweave.distributed.averaging import Averaging, BucketUpdates
 from opweave.distributed.buffers import SharedBuffers
 from opweave.distributed.following import following_autograd
@@ -27,7 +29,7 @@ from opweave.distributed.interpreter import Finish, Work
 from opweave.distributed.overlap import Overlap, OverlappedCall, inputs_among, weights_in
 from opweave.distributed.ranks import Ranks, Setup
 from opweave.distributed.sharding import OptimizerShare, ShardedUpdate
-from opweave.distributed.stale_weights import StaleWeightsGuard
+from opweave.distributed.stale_weights import PartialWeightsGuard, StaleWeightsGuard
 from opweave.distributed.strategies import DataParallel
 from opweave.planners.data_parallel import (
     BucketPlan,
@@ -41,6 +43,8 @@ from opweave.planners.data_parallel import (
 )
 from opweave.planners.replica_plan import ALL_GATHER, ALL_REDUCE, CALL, LOSS, REDUCE_SCATTER, UPDATE, ReplicaActions
 from opweave.reports.report import Report
+from opweave.runtime.autocast import without_autocast
+from opweave.runtime.comm.broadcast import broadcast
 from opweave.runtime.comm.collectives import collectives_of
 from opweave.runtime.comm.links import measure_all_reduce
 from opweave.runtime.comm.peers import Peers
@@ -57,6 +61,7 @@ _MOST_CALLS_BEFORE_PLANNING = 100
 _PACE = Pace(warm_ups=1, timed=1, most_rounds=6)
 _EXCHANGES_RACED = {"auto": 3, "in-order": 2, "reverse-first-k": 2}
 _SPARE_SHARED_BYTES = 2**23  # For measuring the link, and for flags and padding.
+_IS_PROFILED, _NEEDS_WHOLE_OPTIMIZER = 2, 4  # Flags of the roll call, beside that of the buffers.
 _DIFFERENCE = (
     "differ in which parameters need gradients, or in their buffers' sizes. "
     "Or updates are deferred and only one changed a buffer, which needs synchronize() first"
@@ -75,23 +80,30 @@ class Replicas(Ranks):
         self._follows_update, self._in_pieces = True, False
         self._accumulations: int | None = None  # The most for one gradient in the latest eager backward pass.
         self._busy_s = 0.0
-        super().__init__(setup, [*setup.model.parameters(), *setup.model.buffers()], peers)
+        super().__init__(setup, _shared_tensors(setup.model), peers)
         self.replica, self.replicas = peers.rank, peers.size
         self._shards = self.peers.size * strategy.shard_optimizer
-        self._share: OptimizerShare | None = None
-        self._stale_state = StaleWeightsGuard(None, setup.optimizers, self._refuse_use_of_state)
-        if self._shards:
-            self.stale_weights = StaleWeightsGuard(setup.model, (), self.on_use_between_calls)
+        self._reach = OptimizerReach(setup.optimizers if self._shards else (), setup.model)
+        self._stale_state = PartialWeightsGuard(None, setup.optimizers, self._refuse_use_of_state)
         weights_bytes = sum(parameter.nbytes for parameter in setup.model.parameters())
         self.peers.share_memory(2 * weights_bytes + _SPARE_SHARED_BYTES, has_executor)
         self._shares_memory = self.peers.boards is not None
         self._collectives = collectives_of(self.peers, has_executor)
+        self._list_model()
         self._start_over()
         weakref.finalize(self, _finish_at_exit, weakref.ref(self))
 
+    def _list_model(self) -> None:
+        model = self.setup.model
+        self._all_parameters = [item for item in _shared_tensors(model) if isinstance(item, torch.nn.Parameter)]
+        self._buffers = SharedBuffers(model, self.peers, names_of_ranks_own(model))
+        self.stale_weights = self._new_guard()
+
+    def _new_guard(self) -> StaleWeightsGuard:
+        optimizers = () if self._shards else self.setup.optimizers
+        return StaleWeightsGuard(self.setup.model, optimizers, self.on_use_between_calls)
+
     def _start_over(self) -> None:
-        self._all_parameters = list(self.setup.model.parameters())
-        self._buffers = SharedBuffers(self.setup.model, self.peers)
         self._trainable = self._what_trains()
         self._parameters = [parameter for parameter in self._all_parameters if parameter.requires_grad]
         self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
@@ -99,8 +111,9 @@ class Replicas(Ranks):
         self._exchange = first_exchange(self._weights)
         self._updates = BucketUpdates(self._parameters, self.setup.optimizers)
         self._actions: dict[BucketPlan, ReplicaActions] = {}
-        if self._shards:
-            self._share = OptimizerShare(self.peers, self._parameters, self.setup.optimizers)
+        self._share: OptimizerShare | None = (
+            OptimizerShare(self.peers, self._parameters, self.setup.optimizers) if self._shards else None
+        )
         self._race: Race[BucketPlan] | None = None
         self._overlaps: weakref.WeakKeyDictionary[CpuRunner, dict[Hashable, Overlap]] = weakref.WeakKeyDictionary()
         self._basis: tuple[ProfiledProgram, list[Weight]] | None = None  # What rank 0 plans from.
@@ -108,10 +121,8 @@ class Replicas(Ranks):
         self._pictures: dict[BucketPlan, Picture] = {}
         self._started_at, self._calls_settled = self.calls, 0
 
-    def _what_trains(self) -> tuple[list[bool], int]:
-        """A layer added later shows in the optimizers; listing the model's parameters on each call is slow."""
-        optimized = sum(len(group["params"]) for item in self.setup.optimizers for group in item.param_groups)
-        return [parameter.requires_grad for parameter in self._all_parameters], optimized
+    def _what_trains(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._all_parameters]
 
     @property
     def settled(self) -> bool:
@@ -141,13 +152,8 @@ class Replicas(Ranks):
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
     ) -> tuple[Any, StepOutcome]:
         began, local = time.perf_counter(), self.setup.local
-        if self._what_trains() != self._trainable:
-            self.catch_up()
-            self._buffers.drop_what_was_sent_ahead()
-            if self._share:
-                self.call_roll(CAPTURING, (fingerprint(self._what_trains()), _DIFFERENCE)).confirm()
-                self._share.gather(with_gradients=False)
-            self._start_over()
+        if (is_another_model := self.model_watch.has_changed()) or self._what_trains() != self._trainable:
+            self._follow_change(is_another_model)
         self._roll = roll = self._open_call()
         if not self._in_pieces:
             self.catch_up()
@@ -163,26 +169,49 @@ class Replicas(Ranks):
             self._accumulations = None if outcome.includes_backward else max(counts or [0])
         local.finished(args, kwargs, outcome, time.perf_counter() - computing_from)
         roll.confirm()
-        self._send_buffers_ahead()
         self._buffers.end_call()
         self._busy_s += time.perf_counter() - began
         return result, outcome
 
+    def _follow_change(self, is_another_model: bool) -> None:
+        """Another model starts from rank 0's tensors, as it would in a new DistributedDataParallel."""
+        self.catch_up()
+        if is_another_model:
+            self.agree_on_changed_model()
+            self._buffers.drop_what_was_sent_ahead()
+            broadcast(self.peers, _shared_tensors(self.setup.model))
+            self._list_model()
+            self._accumulations = None
+        if self._share:
+            self.call_roll(CAPTURING, (fingerprint(self._what_trains()), _DIFFERENCE)).confirm()
+            self._share.gather(with_gradients=False)
+        self._start_over()
+
+    def evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.stale_weights.disarm()
+        self._buffers.take_for_evaluation()
+        return super().evaluate(args, kwargs)
+
     def _open_call(self) -> RollCall:
         changed = self._buffers.look()
-        content = fingerprint(self._trainable, sum(map(torch.numel, self._buffers.tensors)), changed)
+        content = fingerprint(self._trainable, sum(self._buffers.sizes), changed)
         self._calls_settled += self.setup.local.settled
         profiled = self._basis is not None or self._calls_settled > 1  # Some steps never run in pieces.
-        vote = profiled or self.calls - self._started_at > _MOST_CALLS_BEFORE_PLANNING
-        roll = self.call_roll(TRAINING, (content, _DIFFERENCE), vote)
+        flags = self._buffers.flags
+        if profiled or self.calls - self._started_at > _MOST_CALLS_BEFORE_PLANNING:
+            flags |= _IS_PROFILED
+        if self._share and (reason := self._reach.why_all_is_needed()):
+            self.give_up("shard the optimizer", reason, "every rank keeps all of its state")
+            flags |= _NEEDS_WHOLE_OPTIMIZER
+        roll = self.call_roll(TRAINING, (content, _DIFFERENCE), flags)
         if self._follows_update:
             self._buffers.share(roll, outdated=bool(changed))
         self._follows_update = False
         return roll
 
     def _send_buffers_ahead(self) -> None:
-        if self._deferring and self._averaging and self._roll:
-            self._buffers.send_ahead(self._roll)
+        if self._averaging and self._roll:
+            self._buffers.send_ahead(self._roll, each_rank_checks=self._deferring)
 
     def _new_averaging(self) -> Averaging:
         if self._share:
@@ -241,7 +270,7 @@ class Replicas(Ranks):
 
         def after_forward(_: None) -> None:
             self._behind = None
-            if not overlap.backward_writes_inputs:
+            if self._deferring and not overlap.backward_writes_inputs:
                 self._send_buffers_ahead()
 
         call = OverlappedCall(overlap, inputs)
@@ -271,8 +300,11 @@ class Replicas(Ranks):
         began = time.perf_counter()
         self._averaging = averaging = self._averaging or self._new_averaging()
         self.catch_up()
+        self._send_buffers_ahead()
         self._send_up_to(len(averaging.exchange.buckets))
         self._averaging, self._follows_update, has_kernel = None, True, self.setup.local.has_executor
+        if isinstance(averaging, ShardedUpdate) and self._roll and self._roll.ranks_with(_NEEDS_WHOLE_OPTIMIZER):
+            return self._stop_sharding(averaging)
         if isinstance(averaging, ShardedUpdate):
             applied = self._update_share(averaging, max_norm)
         else:
@@ -283,7 +315,7 @@ class Replicas(Ranks):
         else:
             self.catch_up()
         busy_s, self._busy_s = self._busy_s + time.perf_counter() - began, 0.0
-        if self._race is None and self._roll and self._roll.all_voted():
+        if self._race is None and self._roll and len(self._roll.ranks_with(_IS_PROFILED)) == self.peers.size:
             self.on_use_between_calls()
             self._race = Race(self._planned(), _PACE, pool=self.peers.summed)
         elif self._race and not self._race.is_over:
@@ -292,10 +324,20 @@ class Replicas(Ranks):
             self._exchange = self._race.arm
         return applied
 
+    def _stop_sharding(self, update: ShardedUpdate) -> Applied:
+        """The update is left to the optimizers themselves."""
+        self.interpreter.perform([reduce.wait() for reduce in self._actions_of(update.exchange).reduces], {})
+        update.make_whole_instead()
+        self._shards = 0
+        self.stale_weights = self._new_guard()
+        self._deferring &= self.setup.options["clip_grad_norm"] is None
+        self._start_over()
+        return Applied()
+
     def _update_share(self, update: ShardedUpdate, max_norm: float | None) -> Applied:
         assert self._share is not None
         actions = self._actions_of(update.exchange)
-        with self._share.in_optimizers(), torch.autocast("cpu", enabled=False):
+        with self._share.in_optimizers(), without_autocast():
             as_they_arrive = update.prepare(max_norm, self.setup.local.has_executor)
             chosen = chain.from_iterable(actions.updates) if as_they_arrive else actions.updates_at_once()
             self.interpreter.perform(chosen, {UPDATE: update.update, ALL_GATHER: update.start_gather})
@@ -331,17 +373,20 @@ class Replicas(Ranks):
             self._share.gather(with_gradients=self._follows_update)
 
     def finish_transfers(self) -> None:
+        self.stale_weights.disarm()
         self.on_use_between_calls()
-        self._buffers.drop_what_was_sent_ahead()
+        self._buffers.finish_transfer()
 
     @contextlib.contextmanager
     def holdings(self, loading: bool) -> Iterator[Holdings]:
-        self._follows_update |= loading
         if self._share and (loading or not self._share.is_whole):
-            with self._share.in_checkpoint() as holdings:
-                yield holdings
+            yield self._share.holdings()
         else:
             yield Holdings(self.peers.rank)
+
+    def resume(self, progress: Mapping[str, Any]) -> None:
+        self._follows_update = True
+        self._buffers.drop_what_was_sent_ahead()
 
     def on_use_between_calls(self) -> None:
         if self._behind:
@@ -365,7 +410,7 @@ class Replicas(Ranks):
             "buckets": len(self._leader.buckets),
             "reordered_gradients": self._leader.reordered,
             "defers_updates": self._deferring,
-            "shards_optimizer": self._strategy.shard_optimizer,
+            "shards_optimizer": bool(self._shards),
             "shares_memory": self._shares_memory,
             "simulated_step_s": self._leader.step_s,
             "simulated_gain_from_defer_updates": self._gain,
@@ -377,6 +422,11 @@ class Replicas(Ranks):
             planned=self._pictures.get(self._leader),
             simulated_peak_bytes=self._basis[0].graph.ordinary_peak_bytes if self._basis else None,
         )
+
+
+def _shared_tensors(model: torch.nn.Module) -> list[torch.Tensor]:
+    own = names_of_ranks_own(model)
+    return [tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name not in own]
 
 
 def _finish_at_exit(replicas: "weakref.ref[Replicas]") -> None:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -13,7 +12,7 @@ from opweave.core.errors import OpweaveError
 from opweave.distributed.averaging import Averaging
 from opweave.distributed.holdings import Holdings
 from opweave.distributed.interpreter import Finish
-from opweave.distributed.state_gathering import State, gathered_states
+from opweave.distributed.state_gathering import gathered_states
 from opweave.planners.data_parallel import BucketPlan
 from opweave.planners.parameter_server import spread_weights
 from opweave.runtime.comm.bucket import Stretch, elements_of, gradient_strides
@@ -25,7 +24,7 @@ _GRADIENT = "\0gradient"  # It is gathered like a part of the state.
 
 
 class OptimizerShare:
-    """Between updates the optimizers list their own parameters, and have no state for those that are shared out."""
+    """Between updates the optimizers list their own parameters, and have this rank's part of each one's state."""
 
     def __init__(self, peers: Peers, parameters: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]) -> None:
         self._peers, self.optimizers = peers, optimizers
@@ -48,8 +47,10 @@ class OptimizerShare:
             stretch.parameter: number for number, (rank, stretch) in enumerate(self.parts) if rank == peers.rank
         }
         self.tensors: dict[torch.Tensor, torch.Tensor] = {}  # By parameter: what its optimizer updates on this rank.
-        self._states: dict[int, State] = {}  # By part, as is the next.
-        self._gradients: dict[int, torch.Tensor] = {}
+        self._gradients: dict[int, torch.Tensor] = {}  # By part.
+        optimized = [parameter for parameter in self.parts_of if parameter in self._owners]
+        self._elsewhere = [parameter for parameter in optimized if parameter not in self._own]
+        self._split = [parameter for parameter in optimized if parameter in self._own and self._is_split(parameter)]
         self.is_whole = True
 
     def _stretch_of(self, parameter: torch.Tensor) -> Stretch:
@@ -58,60 +59,46 @@ class OptimizerShare:
     def _is_split(self, parameter: torch.Tensor) -> bool:
         return len(self.parts_of[parameter]) > 1
 
-    def _share_out(self) -> None:
+    def share_out(self) -> None:
+        """Also what the user has put into the state since the last time."""
         self.is_whole = False
-        for parameter in self.parts_of.keys() & self._owners.keys():
-            state = self._owners[parameter].state.pop(parameter, {})
-            if parameter in self._own:
-                self._states[self._own[parameter]] = {key: self._cut(value, parameter) for key, value in state.items()}
-
-    def _cut(self, value: Any, parameter: torch.Tensor) -> Any:
-        is_per_element = torch.is_tensor(value) and value.dim() and self._is_split(parameter)
-        return elements_of(value, self._stretch_of(parameter)).clone() if is_per_element else value
+        for parameter in self._elsewhere:
+            self._owners[parameter].state.pop(parameter, None)
+        for parameter in self._split:
+            state = self._owners[parameter].state.get(parameter, {})
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and value.shape == parameter.shape:
+                    state[key] = elements_of(value, self._stretch_of(parameter)).clone()
 
     @contextmanager
     def in_optimizers(self) -> Iterator[None]:
         """Meanwhile they list this rank's `tensors` instead. A parameter that is not shared out stays."""
-        if self.is_whole:
-            self._share_out()
-        self.tensors = {
-            parameter: torch.nn.Parameter(elements_of(parameter, self._stretch_of(parameter)))
-            if self._is_split(parameter)
-            else parameter
-            for parameter in self._own
-            if parameter in self._owners
-        }
+        self.share_out()
+        self.tensors = {parameter: parameter for parameter in self._own if parameter in self._owners}
+        for parameter in self._split:
+            self.tensors[parameter] = torch.nn.Parameter(elements_of(parameter, self._stretch_of(parameter)))
+            _move_state(self._owners[parameter], parameter, self.tensors[parameter])
         groups = [(group, group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
         for group, members in groups:
             group["params"] = [
                 self.tensors.get(item, item) for item in members if item in self.tensors or item not in self.parts_of
             ]
-        for parameter, tensor in self.tensors.items():
-            self._owners[parameter].state[tensor] = self._states[self._own[parameter]]
         try:
             yield
         finally:
             for group, members in groups:
                 group["params"] = members
-            for parameter, tensor in self.tensors.items():
-                self._states[self._own[parameter]] = self._owners[parameter].state.pop(tensor, {})
+            for parameter in self._split:
+                _move_state(self._owners[parameter], self.tensors[parameter], parameter)
+            for tensor in self.tensors.values():
                 tensor.grad = None
 
-    @contextmanager
-    def in_checkpoint(self) -> Iterator[Holdings]:
-        """Meanwhile the optimizers have this rank's part of each state, under the whole parameter."""
-        if self.is_whole:
-            self._share_out()
-        own = {parameter: number for parameter, number in self._own.items() if parameter in self._owners}
-        for parameter, number in own.items():
-            self._owners[parameter].state[parameter] = self._states.pop(number)
+    def holdings(self) -> Holdings:
+        """For a checkpoint."""
+        self.share_out()
         holders = {parameter: {rank for rank, _ in parts} for parameter, parts in self.parts_of.items()}
-        stretches = {parameter: self._stretch_of(parameter) for parameter in own if self._is_split(parameter)}
-        try:
-            yield Holdings(self._peers.rank, state_holders=holders, stretches=stretches)
-        finally:
-            for parameter, number in own.items():
-                self._states[number] = self._owners[parameter].state.pop(parameter, {})
+        stretches = {parameter: self._stretch_of(parameter) for parameter in self._split}
+        return Holdings(self._peers.rank, state_holders=holders, stretches=stretches)
 
     def keep_gradient(self, parameter: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
         """Returns it in the shape of what the optimizer updates."""
@@ -126,7 +113,11 @@ class OptimizerShare:
         """Every rank calls it."""
         if self.is_whole:
             return
-        own = {number: dict(self._states.get(number, {})) for number in self._own.values()}
+        self.share_out()
+        own = {
+            number: dict(self._owners[parameter].state.pop(parameter, {})) if parameter in self._owners else {}
+            for parameter, number in self._own.items()
+        }
         for number, gradient in self._gradients.items() if with_gradients else ():
             own[number][_GRADIENT] = gradient
         for parameter, state in gathered_states(self._peers, self.parts, own).items():
@@ -134,7 +125,12 @@ class OptimizerShare:
                 parameter.grad = state.pop(_GRADIENT)
             if state:
                 self._owners[parameter].state[parameter] = state
-        self._states, self._gradients, self.tensors, self.is_whole = {}, {}, {}, True
+        self._gradients, self.tensors, self.is_whole = {}, {}, True
+
+
+def _move_state(optimizer: Optimizer, source: torch.Tensor, target: torch.Tensor) -> None:
+    if state := optimizer.state.pop(source, None):
+        optimizer.state[target] = state
 
 
 class ShardedUpdate(Averaging):
@@ -167,6 +163,15 @@ class ShardedUpdate(Averaging):
         if is_native and all(tensor.is_cpu and view.update_of(tensor) for tensor in tensors):
             self._view = view if all(parameter.grad is None for parameter in parameters_of(optimizers)) else None
         return self._view is not None
+
+    def make_whole_instead(self) -> None:
+        """Every rank gets all the mean gradients and all the state, and no weight changes."""
+        for bucket in filter(None, self.buckets):
+            for (parameter, _, _), mean in zip(bucket.own, bucket.means(), strict=True):
+                if mean is not None:
+                    self._share.keep_gradient(parameter, mean)
+        self._share.share_out()
+        self._share.gather(with_gradients=True)
 
     def update(self, position: int) -> None:
         bucket, share = self.buckets[position], self._share

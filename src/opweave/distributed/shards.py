@@ -41,6 +41,9 @@ class Shards:
     def is_absent(self, tensor: torch.Tensor) -> bool:
         return self.numbers.get(id(tensor)) in self._freed
 
+    def absent(self) -> list[torch.Tensor]:
+        return [self.tensors[number] for number in self._freed]
+
     def holdings(self) -> Holdings:
         """For a checkpoint. Ranks count within the pipeline, and the first pipeline writes."""
         holders = {self.tensors[number]: ranks for number, ranks in self.holders.items()}

@@ -12,25 +12,31 @@ from typing import Any
 
 import torch
 
+from opweave.capture.draws import private_draws
 from opweave.capture.errors import UncapturableError
 from opweave.capture.hooks import has_gradient_hooks
+from opweave.capture.loss import loss_of
+from opweave.capture.optimizer_reach import OptimizerReach
 from opweave.capture.recording import Capture
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Phase
 from opweave.core.rank_plan import RankAction
+from opweave.distributed.first_ranks_results import adopt_first_ranks_results
 from opweave.distributed.holdings import Holdings
 from opweave.distributed.local import PendingCall
-from opweave.distributed.microbatches import joined, outline, split
+from opweave.distributed.microbatches import BatchSplitter, joined, outline
 from opweave.distributed.pipeline_replicas import PipelineReplicas
 from opweave.distributed.ranks import Ranks, Setup
 from opweave.distributed.relay import TURN, Relay
 from opweave.distributed.shards import Shards
 from opweave.distributed.splitter import Splitter
 from opweave.distributed.staging import SplitProgram, Staged
+from opweave.distributed.stale_weights import PartialWeightsGuard
 from opweave.distributed.strategies import Microbatch, ModelParallel, Pipeline
 from opweave.machine.heap import release_malloc_memory
 from opweave.reports.report import Report
 from opweave.runtime.batches import tensors_in
+from opweave.runtime.comm.broadcast import broadcast
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import CAPTURING, EVALUATING, TRAINING, RollCall, fingerprint
 from opweave.runtime.cpu.executor import release_recycled_memory
@@ -39,14 +45,17 @@ from opweave.runtime.eager import EagerRunner
 from opweave.runtime.runner import Applied, Mode, StepOutcome, StepRequest
 from opweave.runtime.updates import parameters_of
 
-_CALLS_TO_SETTLE = 5  # Until then the batches' contents are compared too.
+_CALLS_TO_SETTLE = 5  # Until then the batches are compared in full, and afterwards by a sample.
 _OUTPUTS_FOR_THE_LOSS = 2
 _ROLL_CALLS_ONLY = 0
 _IN_FULL = " (eagerly, every rank trains the whole model)"
 _NOT_IN_FULL = (
     "Cannot spread this step over the ranks: {}. The model came from the meta device, so none can run it all."
 )
-_DIFFERENCE = "were given different batches, or their models took different paths. All must pass the same batch"
+_DIFFERENCE = (
+    "were given different batches, or their models took different paths, or only one has step hooks. "
+    "All must pass the same batch"
+)
 
 
 class SplitModel(Ranks):
@@ -54,23 +63,23 @@ class SplitModel(Ranks):
 
     def __init__(self, setup: Setup, strategy: Pipeline | ModelParallel, peers: Peers, problem: str | None) -> None:
         """`problem` is why nothing can be scheduled here, if so."""
-        tensors = (*setup.model.parameters(), *parameters_of(setup.optimizers), *setup.model.buffers())
-        state = list({id(tensor): tensor for tensor in tensors}.values())
-        super().__init__(setup, [tensor for tensor in state if not tensor.is_meta], peers)
+        super().__init__(setup, [tensor for tensor in _state_of(setup) if not tensor.is_meta], peers)
+        self._reach = OptimizerReach(setup.optimizers if peers.size > _replicas_of(strategy) else (), setup.model)
+        problem = problem or next(filter(None, peers.gathered(self._reach.why_all_is_needed())), None)
         self._strategy, self.stays_apart = strategy, bool(setup.weights.sources)
         if problem and self.stays_apart:
             peers.close()
             raise OpweaveError(_NOT_IN_FULL.format(problem))
-        self.replicas = strategy.replicas if isinstance(strategy, Pipeline) else 1
-        self.replica, self._pipeline, across = peers.rank * self.replicas // peers.size, peers, None
+        self.replicas = _replicas_of(strategy)
+        self.replica, self._pipeline, self._across = peers.rank * self.replicas // peers.size, peers, None
         if self.replicas > 1:
-            self._pipeline, across = peers.as_grid(self.replicas)
-        self._shards = Shards(self._pipeline, state, setup.optimizers)
-        self._others = PipelineReplicas(across, self._shards, self._pipeline.rank, not problem) if across else None
-        self._splitter = Splitter(strategy, setup.context, self._shards, self._pipeline, across, self.stays_apart)
-        self._tracer = None if problem else setup.local.new_tracer(self._before_recording, self._prepare)
+            self._pipeline, self._across = peers.as_grid(self.replicas)
         self._has_executor = not problem
+        self._start_over()
+        self._batch_splitter = BatchSplitter(strategy) if isinstance(strategy, Pipeline) else None
         self._has_updated = self._has_trained_last = False
+        self._is_accumulating = False
+        self._has_whole_gradients = False  # After a change of the model, the rest of an accumulation runs in full.
         self._content = self._microbatches = 0
         self._seeds = 0  # How many have been used.
         peers.share_memory(_ROLL_CALLS_ONLY, is_able=not problem)
@@ -78,6 +87,31 @@ class SplitModel(Ranks):
             self._shards.read(setup.weights)
         if problem:
             setup.context.fall_back(problem + _IN_FULL)
+
+    def _start_over(self) -> None:
+        setup, pipeline, across = self.setup, self._pipeline, self._across
+        self._shards = shards = Shards(pipeline, _state_of(setup), setup.optimizers)
+        self._others = PipelineReplicas(across, shards, pipeline.rank, self._has_executor) if across else None
+        self._splitter = Splitter(self._strategy, setup.context, shards, pipeline, across, self.stays_apart)
+        self._tracer = setup.local.new_tracer(self._before_recording, self._prepare) if self._has_executor else None
+        self.stale_weights = PartialWeightsGuard(
+            setup.model, setup.optimizers, self.on_use_between_calls, shards.absent
+        )
+
+    def _follow_change(self) -> None:
+        """Another model starts from rank 0's tensors, and is cut anew."""
+        if self.stays_apart:
+            if all(id(item) in self._shards.numbers for item in self.model_watch.parameters):
+                return
+            raise OpweaveError("A model from the meta device is never whole, so no weight can be added to it.")
+        with self._shards.with_usual_strides():
+            self.agree_on_changed_model()
+        self.make_whole()
+        self._has_whole_gradients |= self._is_accumulating
+        self._shards.sum_gradients(set(self._shards.contributors))
+        broadcast(self.peers, _state_of(self.setup))
+        self.release()
+        self._start_over()
 
     @property
     def settled(self) -> bool:
@@ -93,6 +127,7 @@ class SplitModel(Ranks):
         self._seeds += 1
         self._has_trained_last = True
         result, size = self._call(args, kwargs, request.loss_scale, updating)
+        self._is_accumulating = True
         return result, StepOutcome(Mode.SCHEDULED, size) if size else StepOutcome(Mode.PLAIN, eager_ops=1)
 
     def evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -109,10 +144,13 @@ class SplitModel(Ranks):
         self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float | None, updating: bool
     ) -> tuple[Any, int]:
         """An evaluation has no `loss_scale`. Also returns how many operators this rank scheduled."""
-        strategy, trains = self._strategy, loss_scale is not None
+        trains, splitter = loss_scale is not None, self._batch_splitter
+        if self.model_watch.has_changed():
+            self._follow_change()
         doing = TRAINING if trains else EVALUATING
-        batches = split(strategy, args, kwargs) if isinstance(strategy, Pipeline) else [(args, kwargs, 1.0)]
-        self._content = fingerprint(outline(batches, with_contents=self.calls <= _CALLS_TO_SETTLE))
+        batches = splitter.split(args, kwargs) if splitter else [(args, kwargs, 1.0)]
+        compared = batches if splitter and splitter.has_split_fn else (args, kwargs)
+        self._content = fingerprint(outline(compared, in_full=self.calls <= _CALLS_TO_SETTLE))
         self._microbatches = len(batches)
         if self._others:
             self.call_roll(doing).confirm()
@@ -124,17 +162,18 @@ class SplitModel(Ranks):
             results = [call.result for call in calls]
         else:
             size, results = 0, self._run_in_full(batches, loss_scale, doing)
-        is_split = isinstance(strategy, Pipeline)
-        return joined(results, [weight for _, _, weight in batches]) if is_split else results[0], size
+        return joined(results, [weight for _, _, weight in batches]) if splitter else results[0], size
 
     def _roll_of_pipeline(self, doing: int, content: int) -> RollCall:
         return RollCall(self._pipeline, doing, self.calls, (content, _DIFFERENCE), self.pairwise)
 
     def _trace(self, batches: Sequence[Microbatch], trains: bool) -> list[PendingCall]:
-        if self._tracer is None:
+        if self._tracer is None or (trains and self._has_whole_gradients):
             return []
         calls: list[PendingCall] = []
         try:
+            if trains and (reason := self._reach.why_all_is_needed()):
+                raise UncapturableError(reason)
             with self._shards.with_usual_strides():
                 for args, kwargs, _ in batches:
                     calls.append(self._tracer.trace(args, kwargs, trains))
@@ -154,7 +193,7 @@ class SplitModel(Ranks):
     def _raise_users_error(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """If the code is at fault, eager gives the real error, even with some weights missing."""
         buffers = [(buffer, buffer.clone()) for buffer in self.setup.model.buffers()]
-        with self._shards.with_usual_strides(), torch.random.fork_rng(devices=[]):
+        with self._shards.with_usual_strides(), private_draws():
             self.setup.loss_fn(self.setup.model, *args, **kwargs)
         for buffer, before in buffers:
             buffer.detach().copy_(before)
@@ -237,9 +276,12 @@ class SplitModel(Ranks):
         with seeded(self._pipeline.shared(self._seed(self.peers.rank)), self.setup.model.parameters()):
             if loss_scale is None:
                 return [eager.forward(args, kwargs) for args, kwargs, _ in batches]
-            self.release()
+            if not self._has_whole_gradients:
+                self.release()
             self._shards.sum_gradients(set(self._shards.contributors))
-            return [eager.run(args, kwargs, weight * loss_scale) for args, kwargs, weight in batches]
+            results = [eager.run(args, kwargs, weight * loss_scale) for args, kwargs, weight in batches]
+        adopt_first_ranks_results(self._pipeline, _state_of(self.setup), list(map(loss_of, results)))
+        return results
 
     def _seed(self, rank: int) -> int:
         """Stages must not draw each other's masks, and the caller's generators must stay alike on all ranks."""
@@ -252,7 +294,7 @@ class SplitModel(Ranks):
             self._others.finish_update(parameters, self.interpreter)
         if not self._has_updated:  # The first is the optimizer's own step(), which needs room for temporaries.
             self._give_memory_back()
-        self._has_updated = True
+        self._has_updated, self._is_accumulating, self._has_whole_gradients = True, False, False
         if max_norm is None or not self._tracer:
             return Applied()
         return Applied(grad_norm=self._shards.clip(parameters, max_norm))
@@ -272,7 +314,6 @@ class SplitModel(Ranks):
     def holdings(self, loading: bool) -> Iterator[Holdings]:
         self._give_memory_back()
         if loading and self._tracer:
-            self._shards.forget_gradients()
             self._shards.spread()
         yield self._shards.holdings()
 
@@ -280,6 +321,8 @@ class SplitModel(Ranks):
         return {"seeds": self._seeds, "arrangement": self._splitter.arranger.basis()}
 
     def resume(self, progress: Mapping[str, Any]) -> None:
+        self._shards.forget_gradients()
+        self._is_accumulating = self._has_whole_gradients = False
         self._seeds = progress.get("seeds", self._seeds)
         self._splitter.arranger.resume(progress.get("arrangement", {}))
 
@@ -301,3 +344,12 @@ class SplitModel(Ranks):
             planned=self._splitter.arranger.planned,
             simulated_peak_bytes=plan.peaks_bytes[self._pipeline.rank] if plan else None,
         )
+
+
+def _replicas_of(strategy: Pipeline | ModelParallel) -> int:
+    return strategy.replicas if isinstance(strategy, Pipeline) else 1
+
+
+def _state_of(setup: Setup) -> list[torch.Tensor]:
+    tensors = (*setup.model.parameters(), *parameters_of(setup.optimizers), *setup.model.buffers())
+    return list({id(tensor): tensor for tensor in tensors}.values())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import optim
 
+from opweave.capture.optimizer_reach import code_around_step
 from opweave.capture.optimizers import treats_elements_apart
 from opweave.capture.program import Ref
 from opweave.core.errors import OpweaveError
@@ -25,8 +26,11 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Layout:
-    def __init__(self, model: torch.nn.Module, optimizers: Sequence[optim.Optimizer], servers: int) -> None:
-        self.model, self.optimizers = model, optimizers
+    def __init__(
+        self, model: torch.nn.Module, optimizers: Sequence[optim.Optimizer], servers: int, is_spread: bool
+    ) -> None:
+        """Unless it `is_spread`, the first server holds everything."""
+        self.model, self.optimizers, self.is_spread = model, optimizers, is_spread
         owners = {id(parameter): optimizer for optimizer in optimizers for parameter in parameters_of([optimizer])}
         everywhere = {id(parameter): parameter for parameter in (*model.parameters(), *parameters_of(optimizers))}
         self.parameters = [parameter for key, parameter in everywhere.items() if key in owners]
@@ -39,7 +43,7 @@ class Layout:
             self.parts += spread_weights(
                 [parameter.numel() * (parameter.requires_grad == trained) for parameter in self.parameters],
                 [parameter.itemsize for parameter in self.parameters],
-                servers,
+                servers if is_spread else 1,
                 list(map(treats_elements_apart, self.owners)),
             )
         self._first_groups = [dict(group) for group in self._groups()]
@@ -77,6 +81,9 @@ class Layout:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def hooks(self) -> int:
+        return sum(len(code_around_step(optimizer)) for optimizer in self.optimizers)
 
     def stamp(self) -> list[tuple[int, int]]:
         """It changes when a weight is written or replaced, and when an optimizer is loaded or extended."""

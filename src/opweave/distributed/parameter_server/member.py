@@ -4,13 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opweave.capture.optimizer_reach import OptimizerReach
 from opweave.core.errors import OpweaveError
+from opweave.distributed.parameter_server.contents import Contents
 from opweave.distributed.parameter_server.layout import Layout
 from opweave.distributed.parameter_server.messages import Stop
 from opweave.distributed.parameter_server.server import Server, Staleness, silence
 from opweave.distributed.parameter_server.shard import Shard
 from opweave.distributed.parameter_server.turns import Turns, probe_rate
 from opweave.distributed.ranks import Ranks, Setup
+from opweave.distributed.stale_weights import StaleWeightsGuard
 from opweave.distributed.strategies import ParameterServer
 from opweave.runtime.comm.channel import Channel, ChannelDownError
 from opweave.runtime.comm.faults import raised
@@ -24,9 +27,17 @@ class Member(Ranks):
     pairwise = has_servers = True
 
     def __init__(self, setup: Setup, strategy: ParameterServer, peers: Peers) -> None:
-        self.strategy, self.layout = strategy, Layout(setup.model, setup.optimizers, strategy.servers)
+        reach = OptimizerReach(setup.optimizers if strategy.servers > 1 else (), setup.model)
+        reason = next(filter(None, peers.gathered(reach.why_all_is_needed())), None)
+        is_spread = strategy.servers > 1 and not reason
+        self.strategy, self.layout = strategy, Layout(setup.model, setup.optimizers, strategy.servers, is_spread)
         tensors = (*setup.model.parameters(), *self.layout.parameters, *setup.model.buffers())
         super().__init__(setup, list({id(tensor): tensor for tensor in tensors}.values()), peers)
+        if reason:
+            self.give_up("spread the weights over the servers", reason, "the first server holds them all")
+        self.stale_weights = StaleWeightsGuard(
+            setup.model, setup.optimizers, self.on_use_between_calls, with_gradients=False
+        )
         servers, rank = range(strategy.servers), peers.rank
         self.replica, self.replicas = max(rank - len(servers), 0), peers.size - len(servers)
         self.channels: list[Channel] = []
@@ -37,6 +48,7 @@ class Member(Ranks):
         among = peers.subgroup(list(servers), 2 * setup.timeout_s + 60) if len(servers) > 1 else None
         self.other_servers = [Channel(among, other) for other in servers if other != rank] if among else []
         self.staleness, self.stamp = Staleness(), self.layout.stamp()
+        self.contents: Contents | None = Contents(self.layout)  # While a write could go unnoticed.
         try:
             share_bytes, workers = max(self.layout.bytes_by_server), peers.size - len(servers)
             self.bytes_per_s = (
@@ -45,6 +57,18 @@ class Member(Ranks):
         except ChannelDownError as error:
             role = "worker" if self.is_server else "server"
             raise self.stop(silence(error, setup.timeout_s, role)) from error
+
+    def has_changed_since_joining(self) -> bool:
+        assert self.contents is not None
+        _, edited = self.contents.changed_states()
+        return self.layout.stamp() != self.stamp or bool(edited or self.contents.written_weights())
+
+    def require_same_model(self) -> None:
+        if self.model_watch.has_changed():
+            raise OpweaveError(
+                "Layers, weights or optimized parameters have been added or replaced, but a ParameterServer holds "
+                "those that it was made with. Close the step on every rank, change the model, and make a new one."
+            )
 
     def begin_flush(self) -> None:
         """The push says all that the servers need to know."""
@@ -103,7 +127,8 @@ class Serving(Member):
                 self._serve()
 
     def _serve(self) -> None:
-        changed, timeout_s = self.layout.stamp() != self.stamp, self.setup.timeout_s
+        self.require_same_model()
+        changed, timeout_s = self.has_changed_since_joining(), self.setup.timeout_s
         shard = Shard(self.layout, self.peers.rank, self.setup.local.has_executor)
         server = Server(
             shard,

@@ -2,6 +2,7 @@
 
     Pull  ->  [Buffers], weights, end   at the start of a call that follows an update
     Push, gradients  ->  Updated        in a call that updates
+        ... -> a server's squared norm of the mean; the whole norm -> ...      in between, if the servers clip
     Fetch ->  State                     for synchronize()
     Close ->  State, once all workers have left
 
@@ -21,12 +22,15 @@ class Pull(NamedTuple):
     changed: bool  # Whether the worker's model or optimizer was changed before its first call.
     buffers: Buffers | None  # In synchronous training, if any can affect results: the first worker's, else empty.
     took_s: float | None  # From asking for the pull before until its end came.
+    hooks: int  # How many pieces of code run around the steps of the worker's optimizers.
 
 
 class Push(NamedTuple):
     parts: list[int]
     settings: Settings
     settled: bool
+    restarted: list[int]  # The parts whose optimizer state the worker has removed.
+    max_norm: float | None  # If the servers clip.
 
 
 class Updated(NamedTuple):
@@ -40,6 +44,7 @@ class Fetch(NamedTuple):
 
 class Close(NamedTuple):
     buffers: Buffers
+    restarted: list[int]
 
 
 class State(NamedTuple):

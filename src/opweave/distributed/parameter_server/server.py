@@ -20,6 +20,10 @@ CHANGED_ON_WORKER = (
     "was changed on a worker, but the servers hold the weights and would undo that. "
     "Load or change them on every rank, before serve() and the first call"
 )
+LATE_HOOKS = (
+    "has step hooks or a replaced step() that the servers do not follow. "
+    "Put them in place on every rank, before making the TrainStep"
+)
 
 
 class Staleness:
@@ -124,12 +128,13 @@ class Server:
         pulled_bytes, held_s = 0, 0.0
         while True:
             match channel.receive():
-                case Pull(parts, changed, buffers, took_s):
+                case Pull(parts, changed, buffers, took_s, hooks):
                     asked_at = time.perf_counter()
                     if took_s is not None:
                         self._turns.note_delivered(pulled_bytes, took_s - held_s)
                     if changed and not self._changed:
                         raise _StoppedError(f"the model or optimizer of rank {channel.rank} {CHANGED_ON_WORKER}")
+                    self._require_hooks(channel.rank, hooks)
                     self._share_buffers(channel, buffers)
                     self._turns.wait_for_turn(pulled_bytes := sum(spaces[number].nbytes for number in parts))
                     held_s = time.perf_counter() - asked_at
@@ -147,8 +152,9 @@ class Server:
                 case Fetch():
                     channel.send(self._state(), in_place=True)
                     channel.finish_sending()
-                case Close(buffers):
+                case Close(buffers, restarted):
                     with self._lock:
+                        self._shard.restart(restarted)
                         self._closed[channel.rank] = buffers
                         self._lock.notify_all()
                     self._wait(channel, self._all_left, needs_all=False)
@@ -157,6 +163,12 @@ class Server:
                     return
                 case Stop(reason):
                     raise _StoppedError(reason)
+
+    def _require_hooks(self, worker: int, hooks: int) -> None:
+        """`hooks` is how many that worker has."""
+        own = self._shard.layout.hooks()
+        if hooks > own or (own and self._shard.layout.is_spread):
+            raise _StoppedError(f"the optimizer of rank {worker if hooks > own else self._rank} {LATE_HOOKS}")
 
     def _share_buffers(self, channel: Channel, buffers: Buffers | None) -> None:
         if channel is self._channels[0]:
@@ -178,6 +190,8 @@ class Server:
             with self._lock:
                 missed += self._shard.versions[number] - pulled.get(number, 0)
                 this.add(channel.rank, number, spaces[number])
+        if push.max_norm is not None:
+            self._clip(channel, this, push.max_norm)
         with self._lock:
             if this.done and this is self._round:
                 self._round, self._rounds = Round(self._shard, len(self._channels)), self._rounds + 1
@@ -185,6 +199,17 @@ class Server:
             self.staleness.add(staleness := missed / max(len(push.parts), 1))
         self._wait(channel, lambda: this.done and this is not self._round, needs_all=not self._asynchronous)
         return Updated(staleness, all(other.settled for other in this.pushes.values()))
+
+    def _clip(self, channel: Channel, this: Round, max_norm: float) -> None:
+        """Each worker adds up the servers' squares, and the first answer to come lets the update go ahead."""
+        with self._lock:
+            self._lock.notify_all()
+        self._wait(channel, lambda: this.squared_norm is not None, needs_all=True)
+        channel.send(this.squared_norm)
+        if isinstance(norm := channel.receive(), Stop):
+            raise _StoppedError(norm.reason)
+        with self._lock:
+            this.finish_clipped(max_norm, norm)
 
     def _wait(self, channel: Channel, is_over: Callable[[], bool], needs_all: bool) -> None:
         def may_go() -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from opweave.capture.optimizers import OptimizerView
 from opweave.distributed.parameter_server.layout import Layout
 from opweave.distributed.parameter_server.messages import Push, Settings
 from opweave.runtime.updates import native_update, parameters_of
+
+_CLIP_EPSILON = 1e-6  # As in torch's clip_grad_norm_.
 
 
 class Shard:
@@ -54,6 +56,10 @@ class Shard:
                     self._scheduled.add((number, key))
                     self._groups[number][key] = value
 
+    def restart(self, parts: Iterable[int]) -> None:
+        for number in parts:
+            self.layout.owners[self.layout.parts[number].weight].state.pop(self.tensors[number], None)
+
     def export(self, is_final: bool) -> dict[int, tuple[torch.Tensor, dict[str, Any]]]:
         """Copies, unless no update will follow."""
         parts = {}
@@ -73,11 +79,13 @@ class Shard:
 
 
 class Round:
-    """One update: of one worker's push, or of the mean of all. A part is applied as soon as it is complete."""
+    """One update: of one worker's push, or of the mean of all. Without clipping, no part waits for another."""
 
     def __init__(self, shard: Shard, workers: int) -> None:
         self.pushes: dict[int, Push] = {}
         self.done = False
+        self.squared_norm: float | None = None  # Of this server's means, once all are there to be clipped.
+        self._to_clip: list[tuple[int, torch.Tensor]] = []
         self._shard, self._workers = shard, workers
         self._expected: Counter[int] = Counter()
         self._arrived: dict[int, dict[int, torch.Tensor]] = {}
@@ -88,7 +96,9 @@ class Round:
         self.pushes[worker] = push
         self._expected.update(push.parts)
         if len(self.pushes) == self._workers:
-            self._shard.use(self.pushes[min(self.pushes)].settings)
+            first = self.pushes[min(self.pushes)]
+            self._shard.use(first.settings)
+            self._shard.restart(first.restarted)
             self._view = OptimizerView(self._shard.layout.optimizers) if self._shard.native else None
             self._apply(list(self._arrived))
 
@@ -98,6 +108,7 @@ class Round:
             self._apply([number])
 
     def _apply(self, numbers: list[int]) -> None:
+        is_clipped = self.pushes[min(self.pushes)].max_norm is not None
         for number in numbers:
             if len(self._arrived[number]) < self._expected[number]:
                 continue
@@ -107,14 +118,34 @@ class Round:
                 total.add_(other)
             tensor = self._shard.tensors[number]
             mean = (total.div_(self._workers) if self._workers > 1 else total).as_strided(tensor.shape, tensor.stride())
-            if self._view and (update := native_update(tensor, mean, self._view)):
-                update()
+            if is_clipped:
+                self._to_clip.append((number, mean))
             else:
-                self._left_to_step.append((tensor, mean))
-            self._shard.versions[number] += 1
-        if not self._expected:
+                self._update(number, mean)
+        if self._expected:
+            return
+        if is_clipped:
+            self.squared_norm = float(torch.nn.utils.get_total_norm([mean for _, mean in self._to_clip])) ** 2
+        else:
             self._step()
             self.done = True
+
+    def finish_clipped(self, max_norm: float, norm: torch.Tensor) -> None:
+        if self.done:
+            return
+        factor = torch.clamp(max_norm / (norm + _CLIP_EPSILON), max=1.0)
+        for number, mean in self._to_clip:
+            self._update(number, mean.mul_(factor))
+        self._step()
+        self.done = True
+
+    def _update(self, number: int, mean: torch.Tensor) -> None:
+        tensor = self._shard.tensors[number]
+        if self._view and (update := native_update(tensor, mean, self._view)):
+            update()
+        else:
+            self._left_to_step.append((tensor, mean))
+        self._shard.versions[number] += 1
 
     def _step(self) -> None:
         if not self._left_to_step:

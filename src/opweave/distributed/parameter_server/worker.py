@@ -16,12 +16,15 @@ from opweave.core.rank_plan import Kind, RankAction
 from opweave.distributed.buffers import buffers_affecting_results
 from opweave.distributed.interpreter import Finish
 from opweave.distributed.overlap import Overlap, OverlappedCall, inputs_among, weights_in
+from opweave.distributed.parameter_server.collective_watch import CollectiveWatch
+from opweave.distributed.parameter_server.contents import Contents
 from opweave.distributed.parameter_server.member import Member
 from opweave.distributed.parameter_server.messages import Buffers, Close, Fetch, Pull, Push, Stop, Updated
-from opweave.distributed.parameter_server.server import CHANGED_ON_WORKER, silence
+from opweave.distributed.parameter_server.server import CHANGED_ON_WORKER, LATE_HOOKS, silence
 from opweave.distributed.parameter_server.turns import PullTimer
 from opweave.distributed.ranks import Setup
 from opweave.distributed.strategies import ParameterServer
+from opweave.distributed.watched_state import watchable_state_of
 from opweave.planners.parameter_server import pull_order
 from opweave.planners.replica_plan import LOSS
 from opweave.planners.worker_plan import PULL, PUSH, plan_worker, pulls
@@ -31,6 +34,9 @@ from opweave.runtime.comm.peers import Peers
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.errors import preparing
 from opweave.runtime.runner import Applied, StepOutcome, StepRequest
+
+# A write through `.data` inside a call shows only in a checksum, which costs too much to take in every call.
+_AUDITED_AT_FIRST, _AUDIT_EVERY = 4, 64
 
 
 class Worker(Member):
@@ -48,6 +54,10 @@ class Worker(Member):
         self._is_whole, self._calls_settled = True, 0
         self._took_s: list[float | None] = [None] * len(self.channels)
         self._asked_at = self._pulled_at = self._bytes_per_s = 0.0
+        self._pulls, self._hooks = 0, self.layout.hooks()
+        self._restarted: set[int] = set()  # Weights whose state the user has removed, and the servers have not yet.
+        self._norm_for_servers: float | None = None  # The most that the mean's may be.
+        self._collectives = CollectiveWatch()
 
     @property
     def settled(self) -> bool:
@@ -84,29 +94,38 @@ class Worker(Member):
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
     ) -> tuple[Any, StepOutcome]:
         local = self.setup.local
+        self.require_same_model()
         if not self._has_pulled:
             self._pull()
+        elif self.contents:  # Between the calls of an accumulation.
+            self._require_unchanged()
         self._calls_settled += local.settled
-        self._pushes_early = updating and request.max_norm is None
+        self._norm_for_servers = None if self.strategy.asynchronous else request.max_norm
+        self._pushes_early = updating and request.max_norm == self._norm_for_servers
         began = time.perf_counter()
-        result, outcome = local.compute(args, kwargs, request, self)
+        with self._collectives.during_call():
+            result, outcome = local.compute(args, kwargs, request, self)
         self.catch_up()
         local.finished(args, kwargs, outcome, time.perf_counter() - max(began, self._pulled_at))
         return result, outcome
 
     def _pull(self) -> None:
-        layout, changed = self.layout, not self._targets and self.layout.stamp() != self.stamp
+        layout, changed = self.layout, not self._targets and self.has_changed_since_joining()
         if self._targets:
             self._require_unchanged()
         else:
+            self._note_restarts()
+            self._hooks = layout.hooks()
             self._targets = [layout.weights_of(number) for number in range(len(layout.parts))]
+        self.contents = None
         for optimizer in self.setup.optimizers:
             optimizer.state.clear()
+            watchable_state_of(optimizer)  # The stamp must see the dictionary that will be watched.
         self._trained.update(number for number, parameter in enumerate(self._parameters) if parameter.requires_grad)
         wanted, buffers = [number for number in self._order if number in self._trained], self._buffers_to_share()
         self._has_pulled, self._is_whole, self._asked_at = True, False, time.perf_counter()
         for server, (channel, parts) in enumerate(zip(self.channels, self._by_server(wanted), strict=True)):
-            channel.send(Pull(parts, changed, None if server else buffers, self._took_s[server]))
+            channel.send(Pull(parts, changed, None if server else buffers, self._took_s[server], self._hooks))
         self._arriving = pulls(wanted, [parameter.nbytes for parameter in self._parameters])
         self.interpreter.perform(self._arriving, {PULL: self._start_pull})
         self._took_s = PullTimer(self.channels, len(layout.parts), self._asked_at).took_s
@@ -114,6 +133,10 @@ class Worker(Member):
         self.stamp = layout.stamp()
         if buffers == {}:
             layout.load_buffers(self._answer_of(self.channels[0]))
+        self._pulls += 1
+        if self._pulls <= _AUDITED_AT_FIRST or self._pulls % _AUDIT_EVERY == 0:
+            self.catch_up()
+            self.contents = Contents(layout)
 
     def _start_pull(self, number: int) -> Finish:
         channels = [(self.channels[self.layout.parts[part].server], part) for part in self.layout.parts_of[number]]
@@ -136,6 +159,21 @@ class Worker(Member):
             pairs = zip(self._parameters, stamp, self.stamp, strict=False)
             names = (self.layout.name(parameter) for parameter, now, before in pairs if now != before)
             raise OpweaveError(f"{next(names, 'The optimizer')} {CHANGED_ON_WORKER}.")
+        if self.layout.hooks() != self._hooks:
+            raise OpweaveError(f"The optimizer {LATE_HOOKS}.")
+        if self.contents is None:
+            return
+        if written := self.contents.written_weights():
+            raise OpweaveError(f"{self.layout.name(self._parameters[written[0]])} {CHANGED_ON_WORKER}.")
+        if edited := self._note_restarts():
+            name = self.layout.name(self._parameters[edited[0]])
+            raise OpweaveError(f"The optimizer's state for {name} {CHANGED_ON_WORKER}.")
+
+    def _note_restarts(self) -> list[int]:
+        """Returns the weights whose state was changed, but not removed."""
+        removed, edited = self.contents.changed_states() if self.contents else ([], [])
+        self._restarted.update(removed)
+        return edited
 
     def _by_server(self, weights: Iterable[int]) -> list[list[int]]:
         parts: list[list[int]] = [[] for _ in self.channels]
@@ -190,8 +228,10 @@ class Worker(Member):
 
     def _announce(self, weights: list[int]) -> None:
         settings = self.layout.settings()
-        for channel, parts in zip(self.channels, self._by_server(weights), strict=True):
-            channel.send(Push(parts, settings, self._is_planned or self._calls_settled > 1))
+        settled, restarted = self._is_planned or self._calls_settled > 1, self._by_server(self._restarted)
+        for server, parts in enumerate(self._by_server(weights)):
+            self.channels[server].send(Push(parts, settings, settled, restarted[server], self._norm_for_servers))
+        self._restarted.clear()
         self._has_pushed = True
 
     def _push(self, weights: list[int]) -> None:
@@ -205,13 +245,17 @@ class Worker(Member):
 
     def combine(self, max_norm: float | None, plain_update: bool) -> Applied:
         self._require_unchanged()
-        grad_norm = None
+        grad_norm, self.contents = None, None
         if not self._has_pushed:
-            if max_norm is not None:
+            if max_norm is not None and self.strategy.asynchronous:
                 grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, max_norm)
             weights = [number for number, parameter in enumerate(self._parameters) if parameter.grad is not None]
             self._announce(weights)
             self._push(weights)
+        if self._norm_for_servers is not None:
+            grad_norm = self._parameters[0].new_tensor(sum(map(self._answer_of, self.channels)) ** 0.5)
+            for channel in self.channels:
+                channel.send(grad_norm)
         answers: list[Updated] = [self._answer_of(channel) for channel in self.channels]
         for channel in self.channels:
             channel.finish_sending()
@@ -225,7 +269,7 @@ class Worker(Member):
             if not self.peers.connected and not self._is_whole:
                 raise OpweaveError("The process group is gone. Call synchronize() or close() before destroying it.")
             if closing and self.peers.connected:
-                self._load(Close({at: buffer.detach() for at, buffer in enumerate(self.setup.model.buffers())}))
+                self._load(closing=True)
                 for channel in self.channels:
                     channel.say_last_words(None)
             else:
@@ -233,19 +277,24 @@ class Worker(Member):
 
     def make_whole(self) -> None:
         if not self._is_whole:
-            self._load(Fetch())
+            self._load(closing=False)
 
-    def _load(self, request: Fetch | Close) -> None:
+    def _load(self, closing: bool) -> None:
         if self._targets:
             self._require_unchanged()
-        for channel in self.channels:
-            channel.send(request)
+        buffers = {at: buffer.detach() for at, buffer in enumerate(self.setup.model.buffers())}
+        for channel, restarted in zip(self.channels, self._by_server(self._restarted), strict=True):
+            channel.send(Close(buffers, restarted) if closing else Fetch())
         with torch.inference_mode(False):
             self.layout.load([self._answer_of(channel) for channel in self.channels])
+        for number in self._restarted:
+            self.layout.owners[number].state.pop(self._parameters[number], None)
         self.stamp, self._is_whole = self.layout.stamp(), True
+        self.contents = None if closing else Contents(self.layout)
 
     def on_use_between_calls(self) -> None:
         self.synchronize()
 
     def release(self) -> None:
         self._overlaps.clear()
+        self._collectives.close()

@@ -34,6 +34,10 @@ class Broadcast:
                 same.update(id(now) for now, was in pairs if torch.equal(_bytes(_flat([now])), _bytes(was)))
         return same
 
+    def redirect(self, tensors: Sequence[torch.Tensor]) -> None:
+        """They take the places of those that it was made with."""
+        self._batches = list(_batches(tensors))
+
     def wait(self) -> None:
         self._peers.wait(*self._works)
 
@@ -47,6 +51,7 @@ class Broadcast:
                 for tensor, values in zip(batch, flat.split([tensor.numel() for tensor in batch]), strict=True):
                     if id(tensor) not in skipped:
                         tensor.copy_(values if tensor.dim() == 1 else values.view(tensor.shape))
+        self._own = self._flats
 
 
 def broadcast(peers: Peers, tensors: Sequence[torch.Tensor], source: int = 0) -> None:

@@ -38,6 +38,17 @@ class Faults:
         self._hang_up()
         _attempt(lambda: self._linger(is_named))
 
+    def all_leave_after(self, calls: int) -> bool:
+        def wait_for_all() -> str:
+            deadline, key = time.monotonic() + _ANSWER_S, f"leaving/{calls}"
+            leaving = self._store.add(key, 1)
+            while leaving < self._size and time.monotonic() < deadline:
+                time.sleep(0.05)
+                leaving = self._store.add(key, 0)
+            return str(leaving)
+
+        return _attempt(wait_for_all, 2 * _ANSWER_S) == str(self._size)
+
     def diagnose(self, error: Exception) -> str:
         """Communication failed with `error`; say which rank is the cause."""
         timed_out = is_timeout(error)

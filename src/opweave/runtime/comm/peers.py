@@ -79,6 +79,10 @@ class Peers:
             self.failure = f"Training has stopped because {verdict}."
             self._faults.announce(verdict)
 
+    def all_leave_after(self, calls: int) -> bool:
+        """This rank leaves with an error. If all do so at the same point, none waits, and none needs stopping."""
+        return self.connected and self._faults.all_leave_after(calls)
+
     def subgroup(self, ranks: list[int], timeout_s: float) -> dist.ProcessGroup | None:
         """Every rank calls it; those outside get None."""
         with self.communicating():
@@ -105,7 +109,8 @@ class Peers:
                 if together:
                     dist.barrier(self.control)
             for group in self._groups:
-                dist.destroy_process_group(group)
+                with contextlib.suppress(ValueError):  # It has gone with an earlier default group.
+                    dist.destroy_process_group(group)
         self._groups = []
         if self.boards:
             self.boards.close()

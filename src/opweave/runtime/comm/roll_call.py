@@ -10,7 +10,7 @@ import torch.distributed as dist
 from opweave.core.errors import OpweaveError
 from opweave.runtime.comm.peers import Peers, Work
 
-TRAINING, CAPTURING, FLUSHING, SYNCHRONIZING, CLOSING, EVALUATING, SAVING, LOADING = range(8)
+TRAINING, CAPTURING, FLUSHING, SYNCHRONIZING, CLOSING, EVALUATING, SAVING, LOADING, CHANGING = range(9)
 _DOINGS = (
     "is in call {}",
     "is in call {} with a new shape",
@@ -20,6 +20,7 @@ _DOINGS = (
     "called evaluate() after call {}",
     "called save_checkpoint() after call {}",
     "called load_checkpoint() after call {}",
+    "has other layers, weights or optimized parameters in call {} than before",
 )
 _TAG = 0
 
@@ -31,15 +32,15 @@ def fingerprint(*parts: object) -> int:
 
 class RollCall:
     def __init__(
-        self, peers: Peers, doing: int, calls: int, content: tuple[int, str], pairwise: bool, vote: bool = False
+        self, peers: Peers, doing: int, calls: int, content: tuple[int, str], pairwise: bool, flags: int = 0
     ) -> None:
         """`content` is a fingerprint that must agree, and what it means if it does not.
 
-        With `pairwise`, one rank's answer can be had without waiting for all.
+        With `pairwise`, one rank's answer can be had without waiting for all. `flags` are for the others to read.
         """
         self._peers, self._complaint = peers, content[1]
-        self._own = [doing, calls, content[0], vote]
-        self._votes = [vote]
+        self._own = [doing, calls, content[0], flags]
+        self._flags = {peers.rank: flags}
         self._unconfirmed = dict.fromkeys(peers.others)
         self._sends: list[Work] = []
         self._answer_of: Callable[[int], list[int]]
@@ -71,13 +72,13 @@ class RollCall:
             with self._peers.communicating():
                 answer = self._answer_of(other)
             self._compare(other, answer)
-            self._votes.append(bool(answer[3]))
+            self._flags[other] = answer[3]
         while rank is None and self._sends:
             self._peers.wait(self._sends.pop())
 
-    def all_voted(self) -> bool:
+    def ranks_with(self, flag: int) -> list[int]:
         self.confirm()
-        return all(self._votes)
+        return [rank for rank, flags in self._flags.items() if flags & flag]
 
     def _compare(self, other: int, answer: list[int]) -> None:
         if answer[:3] == self._own[:3]:
@@ -87,7 +88,7 @@ class RollCall:
         if answer[1] == self._own[1] and {answer[0], self._own[0]} <= {TRAINING, CAPTURING, EVALUATING}:
             raise OpweaveError(f"In call {answer[1]}, rank {first} and rank {second} {self._complaint}.")
         one, another = (_DOINGS[doing].format(calls) for doing, calls, *_ in (first_answer, second_answer))
-        raise OpweaveError(
-            f"The ranks are out of step: rank {first} {one}, but rank {second} {another}. "
-            "Did one run out of data? Every rank must make the same calls."
-        )
+        advice = "Did one run out of data? Every rank must make the same calls."
+        if CHANGING in (answer[0], self._own[0]):
+            advice = "Every rank must make the same changes to the model and the optimizers."
+        raise OpweaveError(f"The ranks are out of step: rank {first} {one}, but rank {second} {another}. {advice}")

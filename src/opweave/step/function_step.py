@@ -18,7 +18,8 @@ from opweave.rewrites.selfcheck.updates import update_findings
 from opweave.runtime.batches import batch_shapes, batch_size, outline_of
 from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.build import executor_problem
-from opweave.runtime.cpu.executor import is_in_lane, release_recycled_memory
+from opweave.runtime.cpu.executor import is_in_lane
+from opweave.runtime.cpu.release import release_leftovers
 from opweave.search.referee import Referee
 from opweave.search.trial import EAGER
 from opweave.step.account import Account, Role
@@ -203,7 +204,7 @@ class FunctionStep:
         self._plain_calls_left = math.inf
         if route := self._route:
             route.close()
-            release_recycled_memory()
+            release_leftovers()
 
 
 def _flags_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:

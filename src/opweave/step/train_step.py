@@ -23,7 +23,7 @@ from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.updates import update_findings
 from opweave.runtime.batches import batch_shapes, batch_size
 from opweave.runtime.context import Settings, StepContext
-from opweave.runtime.cpu.executor import release_recycled_memory
+from opweave.runtime.cpu.release import release_leftovers
 from opweave.runtime.interrupts import InterruptShield
 from opweave.runtime.results import detached
 from opweave.runtime.runner import Mode, StepOutcome, StepRequest
@@ -351,4 +351,4 @@ def _release(reference: "weakref.ref[LocalStep]") -> None:
     """Without waiting for the garbage collector, unless that is what found the step."""
     if local := reference():
         local.close()
-    release_recycled_memory()
+    release_leftovers()

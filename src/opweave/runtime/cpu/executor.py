@@ -17,7 +17,6 @@ from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
-from opweave.runtime.cpu.build import is_executor_loaded
 from opweave.runtime.cpu.encode import ProgramEncoder, as_tensor
 from opweave.runtime.cpu.stages import encode_stages
 from opweave.runtime.errors import InputsRefusedError, LeavesInUseError
@@ -136,8 +135,6 @@ class LoadedPlan:
 
 
 def release_recycled_memory() -> None:
-    if not is_executor_loaded():
-        return
     _unload()
     with unseen_by_modes():
         native.trim()

@@ -1,14 +1,14 @@
 """What the programs of one step share: settings, searches, the self-check, and the record of what ran eagerly."""
 
 import os
-import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from opweave.core.errors import OpweaveError, OpweaveWarning
+from opweave.capture.user_warnings import warn_user
+from opweave.core.errors import OpweaveError
 from opweave.core.topology import Topology
 from opweave.core.units import format_bytes
 from opweave.machine.cores import choose_topology
@@ -99,7 +99,7 @@ class StepContext:
     def _warn_once(self, subject: str, message: str) -> None:
         if subject not in self.warned:
             self.warned.add(subject)
-            warnings.warn(message, OpweaveWarning, stacklevel=3)
+            warn_user(message)
 
     def tuner_for(self, request: Request) -> Tuner:
         """Graphs with the same operators and edges, and nearby shapes, are tuned as one."""

@@ -23,6 +23,7 @@ from opweave.capture.dynamo import backward_is_partial, backward_keeps_graph, ba
 from opweave.capture.hooks import hooks_on_gradient
 from opweave.capture.lineage import Descent
 from opweave.runtime.errors import InputsRefusedError
+from opweave.step.node_hooks import with_read_only_hooks
 from opweave.step.passes import EagerRerun, Pass, StandIn, Tensors
 
 OnRerun = Callable[[tuple[int, ...], str | None], None]  # Told the seeded outputs, and any other cause.
@@ -149,6 +150,7 @@ def _row_major(gradient: torch.Tensor) -> torch.Tensor:
     return (gradient.to_dense() if gradient.is_sparse else gradient).resolve_conj().resolve_neg().contiguous()
 
 
+@with_read_only_hooks
 class _Bridge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: _Backward, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -174,6 +176,7 @@ class _Bridge(torch.autograd.Function):
         return (None, *map(gradients.get, range(ctx.input_count)))
 
 
+@with_read_only_hooks
 class _Output(torch.autograd.Function):
     @staticmethod
     def forward(

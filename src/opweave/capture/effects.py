@@ -82,7 +82,6 @@ def require_gradient(tensor: torch.Tensor, flag: bool) -> None:
     tensor.requires_grad_(flag)
 
 
-read_number = configure = object()
 ON_GRADIENTS = frozenset(
     {backward, zero_gradients, gradient_of, assign_gradient, assign_data, clip_norm, clip_values, step}
 )

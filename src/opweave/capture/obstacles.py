@@ -11,7 +11,7 @@ from opweave.capture import effects
 from opweave.capture.checkpoint import run_checkpointed
 from opweave.capture.communication import communication_obstacle
 from opweave.capture.custom_operators import is_custom_operator
-from opweave.capture.substitutes import draw_from_numpy, name_of
+from opweave.capture.substitutes import name_of
 
 _TOUCHES_GENERATOR = re.compile(r"seed|rng_state|^[gs]et_state$")
 _TRANSPARENT_OPERATORS = frozenset({"autograd_function_apply"})
@@ -23,8 +23,6 @@ def obstacle_in(node: Node) -> str | None:
     name = name_of(node)
     if isinstance(node.target, torch._ops.HigherOrderOperator) and name not in _TRANSPARENT_OPERATORS:
         return f"{name} cannot be scheduled"
-    if node.target is draw_from_numpy:
-        return "it draws from NumPy's random generator"
     if _TOUCHES_GENERATOR.search(name):
         return "it reads or sets the random generator's state"
     is_on_gradients = name in ("requires_grad_", "detach_", "backward", "grad") or name.startswith("accumulate_grad")

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
@@ -34,8 +33,6 @@ def restore_eager_behaviour(module: GraphModule) -> None:
                 node.target = _power
             elif is_custom_operator(node.target):
                 node.target = _calling(node.target)
-            elif getattr(function := getattr(node.target, "f", None), "__module__", "") == "torch._numpy.random":
-                node.target, node.args = draw_from_numpy, (function.__name__, *node.args)  # type: ignore[union-attr]
         part.recompile()
 
 
@@ -44,10 +41,6 @@ def _calling(op: Any) -> Callable[..., Any]:
         return call_custom_operator(op, *args, **kwargs)
 
     return custom_operator
-
-
-def unwrap_float(placeholder: Node) -> bool:
-    return False
 
 
 def _power(base: float, exponent: Any) -> Any:
@@ -60,13 +53,3 @@ def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     if num_classes < 0 or input.dtype is not torch.int64:
         return torch.nn.functional.one_hot(input, num_classes)
     return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
-
-
-def draw_from_numpy(name: str, *args: Any, **kwargs: Any) -> Any:
-    """Under `fullgraph=True`, Dynamo turns np.random into draws from torch's generator, and arrays into tensors."""
-
-    def as_array(item: Any) -> Any:
-        return item.numpy() if isinstance(item, torch.Tensor) else item
-
-    drawn = getattr(np.random, name)(*map(as_array, args), **{key: as_array(item) for key, item in kwargs.items()})
-    return None if drawn is None else torch.as_tensor(np.asarray(drawn))

@@ -13,6 +13,7 @@ from opweave.capture.faithful.gradients import AFTER_A_BREAK, has_live_outputs
 from opweave.capture.faithful.restarts import Break, trace_again_with
 from opweave.capture.guards import guarded_graph, skip_function
 from opweave.capture.host_code import HostCode
+from opweave.capture.undo import UndoneError
 from opweave.runtime.context import StepContext
 from opweave.step.captured_graph import CapturedGraph, called_since
 from opweave.step.function_graph import FunctionGraph
@@ -33,6 +34,7 @@ class FunctionRoute:
         self.graphs: list[CapturedGraph] = []
         self.active: list[CapturedGraph] = []  # Those of the latest call.
         self._calls = self._traced_calls = 0
+        self._has_succeeded = False
 
     def run(
         self, captured: Callable[..., Any] | None, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -40,9 +42,14 @@ class FunctionRoute:
         """`captured` is what `compiled.find` gave."""
         self._calls += 1
         began = time.perf_counter()
-        result = captured(function, args, kwargs) if captured else self._run_through_dynamo(function, args, kwargs)
-        self.active = called_since(self.graphs, began)
-        return result
+        try:
+            result = (captured or self._run_through_dynamo)(function, args, kwargs)
+        except UndoneError:
+            pass  # Outside the handler, eager's error does not name this one as its context.
+        else:
+            self.active, self._has_succeeded = called_since(self.graphs, began), True
+            return result
+        return function(*args, **kwargs)
 
     def close(self) -> None:
         for graph in self.graphs:
@@ -75,7 +82,9 @@ class FunctionRoute:
                 if graph.graph_break and not any(harmless in graph.graph_break for harmless in _HARMLESS_BREAKS):
                     self._warn(graph.graph_break, CapturedGraph.what)
             return result
-        if not failure.maybe_users_error:
+        # After good calls, a new graph break is often on the way to an error, as when a bad batch is logged.
+        is_new = self._has_succeeded and not self._context.settings.strict
+        if not (failure.maybe_users_error or is_new):
             self._take_next_route(failure)
             return self._run_through_dynamo(function, args, kwargs)
         result = function(

@@ -1,5 +1,6 @@
 """An optimizer's settings and state as inputs of a recorded program, for as long as they still fit it."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,11 @@ from opweave.capture.recording import Stepped
 class StateInputs:
     def __init__(self, stepped: Stepped) -> None:
         self._kinds = stepped.kinds
-        self._reader = OptimizerReader([effects.optimizers[stepped.optimizer]])
+        # The reader holds the optimizer, so the optimizer must own it: a compiled function may outlive both.
+        optimizer = effects.optimizers[stepped.optimizer]
+        readers = vars(optimizer).setdefault("_opweave_readers", weakref.WeakKeyDictionary())
+        readers[self] = OptimizerReader([optimizer])
+        self._reader = weakref.proxy(readers[self])
         self._stamp: Any = None
         self._places: list[int] = []  # Among the state's values. Holding the tensors would keep a replaced state alive.
 

@@ -18,18 +18,19 @@ from torch._C._dynamo.guards import GuardManager
 from torch._dynamo import symbolic_convert
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert, compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
-from torch._dynamo.types import ConvertFrameReturn
 from torch.distributions import Distribution
 
 from opweave.capture.faithful import (
     callees,
     calls,
     collectives,
+    conversion,
     derivatives,
     foresight,
     gradients,
     logs,
     objects,
+    safeguards,
     scaling,
     scopes,
     steps,
@@ -118,8 +119,10 @@ class _FaithfulCallback(CatchErrorsWrapper):
     @leaving_generators_alone
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         backend = _backend_of(self)
-        if isinstance(backend, FunctionBackend) and (backend.has_had_enough or steps.is_optimizers_own(frame)):
-            return ConvertFrameReturn(apply_to_code=False)
+        if plainly := conversion.runs_plainly(frame, self.hooks):
+            return plainly
+        if steps.is_optimizers_own(frame) or (isinstance(backend, FunctionBackend) and backend.has_had_enough):
+            return conversion.untraced(traces_callees=isinstance(backend, FunctionBackend))
         began, before_s = time.perf_counter(), tracing.unclaimed_s
         try:
             with self._session(backend):
@@ -132,10 +135,8 @@ class _FaithfulCallback(CatchErrorsWrapper):
 
     @contextlib.contextmanager
     def _session(self, backend: Any) -> Iterator[None]:
-        # The user's `fullgraph=True` turns a graph break into an error, so there we can only warn.
         is_users = _home_of(backend) == "opweave.step.backend"
         is_whole = isinstance(self._torchdynamo_orig_backend, ConvertFrameAssert)
-        may_break = not (is_users and is_whole)
         config = torch._dynamo.config
         settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
         overrides = _ALWAYS
@@ -144,10 +145,10 @@ class _FaithfulCallback(CatchErrorsWrapper):
             overrides = _FOR_A_LOSS
         if isinstance(backend, FunctionBackend):
             overrides = (*_FOR_A_FUNCTION, *foresight.knowing(backend.earlier))
-        if may_break:
-            settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
+        overrides += safeguards.overrides(is_users, is_whole, isinstance(backend, FunctionBackend))
+        settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
         with compile_lock, config.patch(settings), quietly(), contextlib.ExitStack() as stack:
-            stack.enter_context(overriding(overrides, may_break))
+            stack.enter_context(overriding(overrides))
             stack.enter_context(replaced(symbolic_convert, "compare_op_handlers", arithmetic.COMPARISONS))
             if not is_users and hasattr(GuardManager, _MARKING_GUARD):
                 stack.enter_context(replaced(GuardManager, _MARKING_GUARD, lambda *_: None))

@@ -19,7 +19,7 @@ import torch
 from arms import Arm, finish_close_races, scheduled, settle
 from harness import print_table
 from models import MODELS, Workload, square_mlp
-from versions import child_in, two_versions
+from versions import ROOT, child_in, sources_of
 
 from opweave.machine.cores import processor
 from opweave.runtime.cpu import executor
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--commit", default="ebf69e9")
     parser.add_argument("--rounds", type=int, default=40)
     options, rows = parser.parse_args(), {}
-    with two_versions(options.commit) as (earlier, now):
+    with sources_of(options.commit) as earlier, sources_of(ROOT) as now:
         for name in WORKLOADS:
             calls = defaultdict(list)
             with contextlib.ExitStack() as stack:

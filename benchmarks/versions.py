@@ -1,22 +1,18 @@
-"""Runs this checkout and an earlier commit side by side, each in processes of its own."""
+"""Runs several versions of opweave side by side, each in processes of its own."""
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from opweave.machine.cache import cache_folder
 
 ROOT = Path(__file__).resolve().parent.parent
-
-
-class Version(NamedTuple):
-    sources: Path
-    cache: Path
 
 
 class Child:
@@ -30,24 +26,31 @@ class Child:
         return self.answer()
 
     def answer(self) -> Any:
-        return json.loads(self._process.stdout.readline())
+        if not (line := self._process.stdout.readline()):
+            raise SystemExit(f"{' '.join(self._process.args[1:])} ended with status {self._process.wait()}.")
+        return json.loads(line)
 
 
 @contextmanager
-def two_versions(commit: str) -> Iterator[tuple[Version, Version]]:
-    """That commit, and this checkout."""
+def sources_of(version: str | Path) -> Iterator[Path]:
+    """The `src` folder of a checkout, or else of a commit of this repository."""
+    if (Path(version) / "src" / "opweave").is_dir():
+        yield Path(version).resolve() / "src"
+        return
+    archive = subprocess.run(["git", "archive", version, "src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        raise SystemExit(f"{version} is neither a folder with src/opweave in it nor a commit of {ROOT}.")
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, check=True, capture_output=True)
-        subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
-        yield Version(scratch / "src", scratch / "earlier"), Version(ROOT / "src", scratch / "now")
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        yield Path(folder).resolve() / "src"
 
 
 @contextmanager
-def child_in(version: Version, script: str, *arguments: str) -> Iterator[Child]:
-    """Runs `script --serve ARGUMENTS`, with no verdicts in its cache."""
-    shutil.rmtree(version.cache / "plans", ignore_errors=True)
-    variables = os.environ | {"PYTHONPATH": str(version.sources), "OPWEAVE_CACHE": str(version.cache)}
-    command = [sys.executable, script, "--serve", *arguments]
-    with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        yield Child(process)
+def child_in(sources: Path, script: str, *arguments: str) -> Iterator[Child]:
+    """Runs `script --serve ARGUMENTS` with no stored plans. Executors are the user's, so each is built only once."""
+    with tempfile.TemporaryDirectory() as cache:
+        Path(cache, "executor").symlink_to(cache_folder("executor").resolve())
+        variables = os.environ | {"PYTHONPATH": str(sources), "OPWEAVE_CACHE": cache}
+        command, pipe = [sys.executable, script, "--serve", *arguments], subprocess.PIPE
+        with subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, text=True) as process:
+            yield Child(process)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opweave.capture.program import Instruction, Ref
 from opweave.capture.schemas import schema_of
-from opweave.rewrites.known_layouts import family_of, works_in_channels_last
+from opweave.rewrites.known_layouts import REDUCTIONS, family_of, works_in_channels_last
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-6, torch.bfloat16: 2**-3}
 CHANNELS = [1, 2, 3, 7, 8, 12, 16, 17, 24, 32, 40, 64]
@@ -46,9 +46,9 @@ class InBothLayouts(TorchDispatchMode):
         later = zip(schema.names[len(args) :], schema.defaults[len(args) :], strict=True)
         every = (*args, *(kwargs.get(name, default) for name, default in later))
         instruction = Instruction(op, tree_map_only(torch.Tensor, lambda tensor: Ref.like(tensor, 0), every))
-        if not any(len(ref.sizes) == 4 for ref in instruction.operands()) or not works_in_channels_last(instruction):
+        name, has_images = family_of(instruction), any(len(ref.sizes) == 4 for ref in instruction.operands())
+        if not has_images or not (name in REDUCTIONS or works_in_channels_last(instruction)):
             return op(*args, **kwargs)
-        name = family_of(instruction)
         spare_channels = 0 if name == "convolution" else self.generator.choice([0, 3])
         moved = list(tree_map_only(torch.Tensor, lambda tensor: in_channels_last(tensor, spare_channels), args))
         if name == "convolution":
@@ -119,8 +119,9 @@ def other_layers(generator, dtype):
     padding = [generator.randint(own > size, own // 2) for own, size in zip(taps, sizes[2:], strict=True)]
     ceil_mode, counts_padding, aligns_corners, is_training = (generator.random() < 0.5 for _ in range(4))
     pooled, scale = generator.choices(LENGTHS[:-3], k=2), generator.choices([1, 2, 2, 3, 1.5], k=2)
+    reduced = generator.sample(range(4), generator.randint(1, 4))
     running = torch.zeros(sizes[1], dtype=dtype), torch.ones(sizes[1], dtype=dtype)
-    return f"{sizes} {taps} {stride} {padding} {pooled} {scale}", lambda: [
+    return f"{sizes} {taps} {stride} {padding} {pooled} {scale} {reduced}", lambda: [
         F.max_pool2d(x, taps, stride, padding, 1, ceil_mode),
         F.avg_pool2d(x, taps, stride, padding, ceil_mode, counts_padding),
         F.adaptive_avg_pool2d(x, pooled),
@@ -128,6 +129,7 @@ def other_layers(generator, dtype):
         F.interpolate(x, scale_factor=scale),
         F.interpolate(x, scale_factor=scale, mode="bilinear", align_corners=aligns_corners),
         F.batch_norm(x, *running, weight, bias, is_training),
+        *(reduce(x, reduced) for reduce in (torch.mean, torch.sum, torch.amax)),
         F.pad(x, padding * 2, value=3),
         *(torch.cat([x, x], dim) for dim in range(4)),
     ]

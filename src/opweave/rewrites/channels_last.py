@@ -12,13 +12,12 @@ import torch
 from opweave.capture.program import Instruction, Program, Ref, row_major
 from opweave.capture.schemas import schema_of
 from opweave.rewrites.kernels import is_float32
-from opweave.rewrites.known_layouts import works_in_channels_last
+from opweave.rewrites.known_layouts import REDUCTIONS, works_in_channels_last
 from opweave.rewrites.sequences import as_image, as_sequence, on_images
 
 _CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 # PyTorch's own lose the variance in channels_last where the mean is large.
 _OWN_KERNELS = {"native_group_norm": "group_norm", "native_group_norm_backward": "group_norm_backward"}
-_READ_ANY_STRIDES = frozenset({"mean", "sum", "amax"})
 
 
 def to_channels_last(program: Program) -> Program:
@@ -116,7 +115,7 @@ class _Relayout:
         relaid_sizes = {as_image(ref).sizes for ref in operands if ref.buffer in self.relaid and self._can_move(ref)}
         convolution = _is_convolution(instruction)
         if not convolution and not (relaid_sizes and _passes_it_on(instruction)):
-            any_strides = instruction.type in _READ_ANY_STRIDES
+            any_strides = instruction.type in REDUCTIONS
             return replace(
                 instruction, args=instruction.args_with(lambda ref: self._read(ref, instruction, any_strides))
             )

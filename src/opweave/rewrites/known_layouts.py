@@ -30,6 +30,8 @@ ARITHMETIC = frozenset(
         *("logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_not"),
     }
 )
+# These read channels_last, but do not pass it on.
+REDUCTIONS = frozenset({"mean", "sum", "amax"})
 
 
 def works_in_channels_last(instruction: Instruction) -> bool:

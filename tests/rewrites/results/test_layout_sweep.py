@@ -4,7 +4,7 @@ import json
 
 from programs import run
 
-from opweave.rewrites.known_layouts import ACTIVATIONS, ARITHMETIC, COPIES, LAYERS
+from opweave.rewrites.known_layouts import ACTIVATIONS, ARITHMETIC, COPIES, LAYERS, REDUCTIONS
 
 
 def test_everything_on_the_list_agrees_across_layouts():
@@ -13,5 +13,5 @@ def test_everything_on_the_list_agrees_across_layouts():
         print(json.dumps(layout_sweep.sweep(range(500))))
     """)
     tried = json.loads(output)
-    assert set(tried) == {*LAYERS, *COPIES, *ACTIVATIONS, *ARITHMETIC}
+    assert set(tried) == {*LAYERS, *COPIES, *ACTIVATIONS, *ARITHMETIC, *REDUCTIONS}
     assert tried["convolution"] > 300

@@ -89,7 +89,7 @@ class _Fusion:
             return None
         is_near = (maker.phase, maker.place.unit) == (self.scatter.phase, self.scatter.place.unit)
         stays = all(self.uses.stays(own.buffer, number, self.number) for own in (ref, *maker.operands()))
-        return maker if is_near and stays else None
+        return maker if is_near and stays and self.uses.keeps_errors_in_order(number, self.number) else None
 
     def _take(self, ref: Ref) -> None:
         self.members.append(self.uses.maker[ref.buffer])

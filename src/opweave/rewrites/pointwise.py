@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from opweave.capture.program import Instruction, Program, Ref, row_major
+from opweave.capture.rejections import may_reject
 from opweave.rewrites.formulas import Term, assemble, formula, has_formula
 from opweave.rewrites.kernels import is_float32
 from opweave.rewrites.uses import Uses, with_replaced
@@ -90,7 +91,12 @@ def _chains(program: Program) -> list[_Chain]:
         for ref in chain.read | chain.changed:
             open_on[ref.buffer].pop(chain, None)
 
+    given = {ref.buffer for ref in program.inputs}
     for number, instruction in enumerate(program.instructions):
+        if may_reject(instruction):  # If it does, the earlier writes to inputs must have been made.
+            for chain in {chain for buffer in given & open_on.keys() for chain in open_on[buffer]}:
+                if any(ref.buffer in given for ref in chain.changed):
+                    close(chain)
         domain, operands = _domain_of(instruction), set(instruction.operands())
         changed = {instruction.target} if domain else {ref for ref in operands if ref.buffer in instruction.writes}
         own = _Chain(domain, [number], operands, changed) if domain else None

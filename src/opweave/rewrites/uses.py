@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from opweave.capture.program import Instruction, Program
+from opweave.capture.rejections import may_be_delayed
 
 
 class Uses:
@@ -41,13 +42,16 @@ class Uses:
         """Nothing writes it between those instructions."""
         return not any(since < writer < until for writer in self.writers[buffer])
 
+    def keeps_errors_in_order(self, number: int, until: int) -> bool:
+        return may_be_delayed(self.program.instructions, self.given, number, until)
+
     def can_wait(self, number: int, until: int, company: Collection[int] = ()) -> bool:
         """Whether an instruction may run at a later position instead, where its `company` goes too."""
         instruction = self.program.instructions[number]
         changed = (*instruction.writes, *(ref.buffer for ref in instruction.results if ref))
         rivals = [self.users[buffer] for buffer in changed]
         rivals += [self.writers[ref.buffer] for ref in instruction.operands()]
-        return all(
+        return self.keeps_errors_in_order(number, until) and all(
             other in company
             for others in rivals
             for other in others[bisect_right(others, number) : bisect_left(others, until)]

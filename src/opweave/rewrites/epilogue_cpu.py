@@ -62,3 +62,7 @@ class CpuLowering(Lowering):
             args = (parameter, gradient, step, *state, settings, kind.rule)
             update = Instruction(torch.ops.opweave.update.default, args, (), written, "update", place)
             program.instructions.append(update)
+            if kind.is_fused:
+                program.unversioned |= {ref.buffer for ref in state if ref}
+            else:
+                program.unversioned -= {parameter.buffer}

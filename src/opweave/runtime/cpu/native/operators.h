@@ -56,8 +56,6 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("log_softmax_backward", softmax_gradient<Softmax::kLog>);
   library.impl("pointwise", torch::CppFunction::makeFromBoxedFunction<&pointwise>());
   library.impl("bernoulli_", bernoulli);
-  library.impl("get_random_state", get_random_state);
-  library.impl("set_random_state", set_random_state);
   library.impl("require", require);
   library.impl("gate", gate);
   library.impl("raise_counter", raise_counter);

@@ -1,4 +1,4 @@
-// The state of PyTorch's generator, and dropout masks drawn from it.
+// Dropout masks, drawn as PyTorch's generator draws them.
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -6,18 +6,6 @@
 #include "tensors.h"
 
 namespace opweave {
-
-inline Tensor get_random_state() {
-  auto generator = at::detail::getDefaultCPUGenerator();
-  std::lock_guard lock(generator.mutex());
-  return generator.get_state();
-}
-
-inline void set_random_state(const Tensor& state) {
-  auto generator = at::detail::getDefaultCPUGenerator();
-  std::lock_guard lock(generator.mutex());
-  generator.set_state(state);
-}
 
 // Offered only for a row-major mask, and after a check that this release of PyTorch draws the same.
 inline Tensor& bernoulli(Tensor& mask, double probability, std::optional<at::Generator> chosen) {

@@ -8,6 +8,7 @@ FLOATS = (*MILD_FLOATS, "2.0", "2.5", "3.0", "7.3", "-0.5", "-1.0", "-2.5")
 ODD_FLOATS = ("math.nan", "math.inf", "-math.inf", "0.0", "-0.0", "1e-9", "1e-46", "1e5", "1e39", "1e300", "900.0")
 SMALL_INTEGERS = ("2", "3", "4", "5", "6", "7", "9", "12", "15", "25")
 ODD_INTEGERS = ("0", "1", "-1", "-3", "-8", "300", "2**24 + 1", "2**31", "2**53 + 1", "2**64")
+OTHER_TYPES = ("1", "True", "np.float64(0.5)", "torch.tensor(0.5)", "fractions.Fraction(1, 3)", "(0.5 + 1j)")
 NUMPY_FLOATS, NUMPY_INTEGERS = ("np.float64", "np.float64", "np.float32"), ("np.int64", "np.int32")
 
 # In a form, {i}, {f}, {n} and {b} are a changing integer, float, number of any type, and truth value. {s} is a small
@@ -135,8 +136,8 @@ class Expressions:
             scalar = draft.pick(*(NUMPY_INTEGERS if letter == "i" else NUMPY_FLOATS))
             return [f"{scalar}({value})" for value in values]
         values += [draft.pick(*draft.pick(usual, odd)) for _ in range(4)]
-        if letter in "fm" and draft.chance(0.1):
-            values[-1] = draft.pick("1", "True", "np.float64(0.5)")
+        if letter in "fm" and draft.chance(0.12):
+            values[-1] = draft.pick(*OTHER_TYPES)
         return values
 
 

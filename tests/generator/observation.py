@@ -1,6 +1,7 @@
 """Writes down everything that a user can see of a program between two calls, as plain data that can be pickled."""
 
 import collections
+import fractions
 import random
 import types
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import torch
 
 MODULE_PREFIX = "generated_"  # Of the modules that programs run in.
 _NOT_THE_PROGRAMS = ("front", "observe", "compiled")
-_EXACT = (type(None), bool, int, str, bytes, range, torch.dtype, torch.Size, np.bool_, np.integer)
+_EXACT = (type(None), bool, int, str, bytes, fractions.Fraction, torch.dtype, torch.Size, np.bool_, np.integer)
 
 
 class Numbers(NamedTuple):

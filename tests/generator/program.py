@@ -52,6 +52,7 @@ _IMPORTS = {
     "contextlib": "import contextlib",
     "copy": "import copy",
     "dataclasses": "import dataclasses",
+    "fractions": "import fractions",
     "functools": "import functools",
     "math": "import math",
     "os": "import os",

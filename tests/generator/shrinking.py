@@ -8,9 +8,10 @@ import ast
 import copy
 from dataclasses import replace
 
-from generator.program import LISTS, Piece
+from generator.program import LISTS, Piece, Place
 
 MOST_TRIALS = 120
+_IN_THE_LOOP = (Place.ROWS, Place.BATCH, Place.BEFORE_CALL, Place.AFTER_CALL)
 
 
 def shrink(program, still_fails, most_trials=MOST_TRIALS):
@@ -32,7 +33,7 @@ def shrink(program, still_fails, most_trials=MOST_TRIALS):
                 program = candidate
             else:
                 position += 1
-    return _without_unused_code(program, still_fails)
+    return _without_unused_arguments(program, still_fails)
 
 
 def _with_one_piece(program):
@@ -52,16 +53,15 @@ def _in_a_module(program):
 
 
 def _with_fewer_statements(program):
-    return _edited(program, _statement_edits)
+    return _edited(program, _statement_edits, LISTS)
 
 
 def _with_simpler_expressions(program):
-    return _edited(program, _expression_edits)
+    return _edited(program, _expression_edits, (*LISTS, *_IN_THE_LOOP))
 
 
-def _without_unused_code(program, still_fails):
-    """Drops the code outside the step that feeds what the step has stopped reading."""
-    for name in _own_names(program):
+def _without_unused_arguments(program, still_fails):
+    for name in _arguments(program):
         pieces = [
             Piece(piece.rule, {place: _without_lines(code, name) for place, code in piece.code.items()})
             for piece in program.pieces
@@ -72,18 +72,20 @@ def _without_unused_code(program, still_fails):
     return program
 
 
-def _own_names(program):
-    return [name for piece in program.pieces for name in piece.code.get(LISTS[0], "").splitlines()]
+def _arguments(program):
+    return [name for piece in program.pieces for name in piece.code.get(Place.ARGUMENTS, "").splitlines()]
 
 
 def _without_lines(code, name):
     return "\n".join(line for line in code.splitlines() if line != name and not line.startswith(f"{name} = "))
 
 
-def _edited(program, edits):
+def _edited(program, edits, spared_places):
     for index, piece in enumerate(program.pieces):
         for place, code in reversed(piece.code.items()):
-            for simpler in () if place in LISTS else edits(ast.parse(code)):
+            if place in spared_places:
+                continue
+            for simpler in edits(ast.parse(code)):
                 changed = Piece(piece.rule, {**piece.code, place: ast.unparse(simpler)})
                 yield replace(program, pieces=(*program.pieces[:index], changed, *program.pieces[index + 1 :]))
 

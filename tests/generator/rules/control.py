@@ -104,3 +104,11 @@ def loop(draft):
     if draft.chance(0.3):
         body.append(block(f"if turn$ > {numbers.real(0)}:", draft.pick("break", "continue")))
     draft.add(place, block(f"for turn$ in range({numbers.integer(draft.pick(0, 1))} % 3):", *body))
+
+
+@rule(0.5)
+def calls_that_do_not_train(draft):
+    draft.add(Place.ARGUMENTS, "trains$")
+    draft.add(Place.BEFORE_CALL, f"trains$ = not ({draft.sometimes()})")
+    draft.add(Place.BACKWARD, block("if trains$:", "loss.backward()"))
+    draft.add(Place.UPDATE, draft.pick("optimizer.step()", block("if trains$:", "optimizer.step()")))

@@ -3,6 +3,7 @@
 import inspect
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
@@ -19,6 +20,7 @@ from torch.utils._device import DeviceContext
 from opweave.capture.break_reasons import may_be_users_error, summary, summary_of
 from opweave.capture.errors import UncapturableError
 from opweave.capture.faithful.session import MOST_GRAPHS, FunctionBackend, install
+from opweave.capture.graph_owner import GraphOwner
 from opweave.capture.hooks import is_torchs_own
 from opweave.capture.loss import loss_of
 from opweave.capture.shortcut import Shortcut
@@ -73,6 +75,8 @@ class Entrance:
         self._plain = template
         self._code, self.is_whole = function.__code__, whole
         self._shortcut = Shortcut(function) if whole else None
+        self._remove_from_cache = weakref.finalize(self, torch._dynamo.eval_frame.remove_from_cache, self._code)
+        self._remove_from_cache.atexit = False
 
     def through_dynamo(self, *arguments: Any) -> Any:
         """If it raises `UncapturableError`, nothing has run."""
@@ -87,13 +91,14 @@ class Entrance:
 
     def close(self) -> None:
         self._shortcut = None
-        torch._dynamo.eval_frame.remove_from_cache(self._code)
+        self._remove_from_cache()
 
 
 class CompiledLoss(Entrance):
     def __init__(self, backend: Backend, whole: bool, may_trace: MayTrace | None = None) -> None:
         """`may_trace` gets the arguments of a call that no graph fits. If it says no, the call runs plainly."""
-        super().__init__(_whole_step if whole else _step_in_pieces, backend, whole)
+        self._owner = GraphOwner(backend)
+        super().__init__(_whole_step if whole else _step_in_pieces, self._owner.weak_backend(), whole)
         self.may_trace = may_trace
 
     def __call__(self, loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -115,7 +120,9 @@ class CompiledCall(Entrance):
         def compile_undoable(module: GraphModule) -> Callable[..., Any]:
             return undoing(module)(compile_graph(module))
 
-        self.backend = FunctionBackend(compile_undoable, {f"L{name}": value for name, value in earlier.items()})
+        self._owner = GraphOwner(compile_undoable)
+        known = {f"L{name}": value for name, value in earlier.items()}
+        self.backend = FunctionBackend(self._owner.weak_backend(), known)
         super().__init__(_call, self.backend, whole)
         if not whole:  # It would be traced only as far as the first break, and then the function from its start again.
             torch._dynamo.eval_frame.skip_code(self._code)

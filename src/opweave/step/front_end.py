@@ -54,7 +54,7 @@ class FrontEnd(Generic[Order, Answer]):
 
     def close(self) -> None:
         self._compiled.close()
-        del self._runner_for, self._undoes  # Dynamo never lets go of a backend, and so of this object.
+        del self._runner_for, self._undoes  # A cycle would keep the model until the next collection.
 
     def _compile(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
         if self._undoes(module):

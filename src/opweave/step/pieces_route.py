@@ -74,7 +74,7 @@ class PiecesRoute(Route):
         for region in self._regions:
             region.close()
         self._compiled.close()
-        del self._eager  # Dynamo never lets go of a backend, and so of this object.
+        del self._eager  # A cycle would keep the model until the next collection.
 
     def _add_region(self, module: GraphModule, _: list[Any]) -> Callable[..., Any]:
         region, run = region_of(module, self._context)

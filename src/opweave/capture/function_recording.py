@@ -174,6 +174,10 @@ class FunctionRecording:
             tensor.data = data
         if id(tensor) in self._positions:
             self._with_new_data[self._positions[id(tensor)]] = None
+        elif id(tensor) in self._originals:
+            self._recorder.refuse("it assigns to the .data of a gradient from an earlier call")
+            with self._recorder.paused():
+                self._originals[id(tensor)].data = data
 
     def _pass_on_new_data(self) -> None:
         with self._recorder.paused():

@@ -25,6 +25,7 @@ class World:
         self.log, self.other_log, self.kept = [], [], None
         self.recent = collections.OrderedDict(a=1.0, b=2.0, c=3.0)
         self.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+        self.meter = type("Meter", (), {"count": 0})()
         shared.net = self.net
 
     def backward(self, x):
@@ -89,10 +90,29 @@ def assigns_another_type(world, x):
     return world.descend(x)
 
 
+def replaces_the_data_of_a_gradient(world, x):
+    world.net(x).square().mean().backward()
+    world.weight.grad.data = world.weight.grad.sign()
+    world.optimizer.step()
+
+
+def counts_on_its_class(world, x):
+    type(world.meter).count += 1
+    return world.descend(x / world.meter.count)
+
+
 @may_fall_back
 @pytest.mark.parametrize(
     "script",
-    [puts_the_rate_back, doubles_the_rate_for_the_second_update, clears_the_state, reorders, assigns_another_type],
+    [
+        replaces_the_data_of_a_gradient,
+        counts_on_its_class,
+        puts_the_rate_back,
+        doubles_the_rate_for_the_second_update,
+        clears_the_state,
+        reorders,
+        assigns_another_type,
+    ],
 )
 def test_it_ends_as_in_eager(script):
     assert_as_eager(script)

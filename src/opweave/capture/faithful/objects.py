@@ -13,7 +13,13 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, WeakRefCallSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import TensorVariable, UnspecializedNNModuleVariable, UserFunctionVariable, builder
+from torch._dynamo.variables import (
+    TensorVariable,
+    UnspecializedNNModuleVariable,
+    UserDefinedClassVariable,
+    UserFunctionVariable,
+    builder,
+)
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
 from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override
@@ -83,6 +89,12 @@ def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> 
     original(tx, function, args, kwargs)
 
 
+def _store_attribute(original: Any, effects: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(owner, UserDefinedClassVariable):
+        raise DepartureError("it sets an attribute of a class")  # Dynamo's instances would go on seeing the old one.
+    return original(effects, owner, *args, **kwargs)
+
+
 def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     if name in ("__delattr__", "__setattr__"):
         raise DepartureError("it deletes or sets an attribute of a tensor")
@@ -141,5 +153,6 @@ OVERRIDES: tuple[Override, ...] = (
     (builder, "make_dupe_guard", _guard_for_two_names),
     (guards, "is_from_optimizer_source", _is_never),  # Or nothing guards that an optimizer has the model's parameters.
     (symbolic_convert, "is_stdlib", _is_never),  # Or nothing guards the standard library's globals.
+    (SideEffects, "store_attr", _store_attribute),
     (SideEffects, "codegen_update_mutated", _write_changes_back),
 )

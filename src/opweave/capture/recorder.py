@@ -182,7 +182,8 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"{op._opname} {error}")
             return op(*args, **kwargs)
         result = self._perform(op, args, kwargs)
-        if bumps_through_inner_operators(op):
+        is_kernel = op.namespace == "aten" and schema.result_count  # Such as rrelu, which leaves its noise unbumped.
+        if bumps_through_inner_operators(op) and not is_kernel:
             written = tree_leaves([values[position] for position in schema.written])
             torch.autograd.graph.increment_version(filter(torch.is_tensor, written))
         try:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opweave.capture.hook_order import hook_order_of
 from opweave.capture.lineage import Descent, ancestors_of, autograd_nodes, runs_untraced_python
 from opweave.capture.optimizers import UpdateKind
 from opweave.capture.places import naming_errors
@@ -53,6 +54,7 @@ class Capture:
     gradients: tuple[tuple[int, tuple[Ref, ...]], ...]  # (input, its gradient); unused inputs are absent.
     lineage: tuple[Descent, ...]  # Oldest first. Empty unless one output was computed from another.
     effects: Effects = Effects()  # noqa: RUF009
+    hook_order: tuple[int, ...] = ()  # Of the inputs.
 
     @cached_property
     def replaced_gradients(self) -> list[int]:
@@ -124,6 +126,7 @@ class Recording:
         for node in filter(runs_untraced_python, nodes):
             recorder.place = recorder.place_of(node)
             recorder.refuse(f"Dynamo has not looked inside {node.name()}, so it must run on every call")
+        self.hook_order = hook_order_of(self._leaves, nodes)
         self.lineage = self._lineage(traced, ancestors_of(self.outputs, nodes))
         self._seeded: tuple[int, ...] = ()
         self._gradients: tuple[tuple[int, tuple[Ref, ...]], ...] = ()
@@ -158,7 +161,8 @@ class Recording:
         by_input = {program.inputs[position].buffer: parts for position, parts in self._gradients}
         program.gradient_buffers = {buffer: parts[-1].buffer for buffer, parts in by_input.items()}
         program = separate_gradients(prune(program), by_input)
-        return Capture(program, self._output_refs, self.differentiable, self._seeded, self._gradients, self.lineage)
+        described = self._output_refs, self.differentiable, self._seeded, self._gradients, self.lineage
+        return Capture(program, *described, hook_order=self.hook_order)
 
     def _lineage(self, traced: TracedGraph, ancestors: dict[int, tuple[int, ...]]) -> tuple[Descent, ...]:
         if not any(ancestors.values()):

@@ -11,6 +11,7 @@ import torch
 from opweave.capture.dynamo import graph_break_of
 from opweave.capture.errors import UncapturableError
 from opweave.capture.guards import guarded_graph, skip_function
+from opweave.capture.hook_order import in_hook_order
 from opweave.capture.host_code import HostCode
 from opweave.capture.program import Ref
 from opweave.capture.recording import Capture, Recording, rerecord
@@ -89,7 +90,7 @@ class Region(CapturedGraph):
             self._keep(signature, recording)
         else:
             weakref.finalize(recorded, _note_unfinished, weakref.ref(self)).atexit = False
-        return self._attach(signature, recorded, rerun, tensors)
+        return self._attach(signature, recorded, rerun, in_hook_order(tensors, recording.hook_order))
 
     def _count_as_setup(self) -> None:
         seconds = time.perf_counter() - self.called_at
@@ -137,7 +138,7 @@ class Region(CapturedGraph):
             forward = ScheduledPass(capture, runner, trial, tensors, partial(self._timed, runner, trial))
         self.scheduled_ops = 0 if runner.winner is EAGER else runner.size
         self.account.scheduled_fraction = float(self.scheduled_ops > 0)
-        return self._attach(signature, forward, rerun, tensors)
+        return self._attach(signature, forward, rerun, in_hook_order(tensors, capture.hook_order))
 
     def _can_skip_timing(self, runner: CpuRunner) -> bool:
         is_due = not self._eager_s or self.cache.table.calls % _TIME_EAGER_EVERY == 0

@@ -134,7 +134,7 @@ def _first_versioned_writes(program: Program) -> dict[int, int]:
     for number, instruction in enumerate(program.instructions):
         if instruction.op._schema.is_mutable:
             for buffer in instruction.writes:
-                if buffer not in program.unversioned or instruction.op is torch.ops.opweave.update.default:
+                if buffer not in program.unversioned:
                     first.setdefault(buffer, number)
     return first
 

@@ -14,6 +14,7 @@ from twins import Lambda, Twins
 from opweave.core.plan import Plan
 from opweave.rewrites import channels_last, formulas, known_layouts, variants
 from opweave.rewrites.selfcheck.comparison import Outcome, compare
+from opweave.rewrites.selfcheck.digest import digest_of
 from opweave.search.trial import Trial
 
 FLOAT32 = {"rtol": 1e-4, "atol": 1e-5, "equal_nan": True}
@@ -235,3 +236,32 @@ def test_a_flip_is_excused_only_at_its_threshold():
     assert outcome(0.0, 1, 1, 0) is Outcome.CLOSE
     assert outcome(1.0, 0, 1, 0) is Outcome.SENSITIVE
     assert outcome(0.0, 1, 0, 0) is Outcome.WRONG
+
+
+@pytest.mark.parametrize("fault", [None, "a thousandth too large", "one element", "NaN"])
+def test_a_result_too_large_to_keep_twice_is_still_checked(fault, plant):
+    if fault:
+        plant("matmul", FAULTY_PRODUCTS[fault])
+    model = nn.Linear(3, 700, bias=False)
+    report = train(model=model, batch=lambda: (torch.randn(1600, 3), torch.randint(700, (1600,))), calls=3)
+    assert mismatches(report) == (["matmul kernel"] if fault else [])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_a_digest_sees_every_element_but_not_the_layout(dtype):
+    images = torch.randint(1, 9, (3, 5, 301, 307)).to(dtype)
+    expected = digest_of(images)
+    assert expected.numel() < images.numel() / 25
+    torch.testing.assert_close(digest_of(images.contiguous(memory_format=torch.channels_last)), expected)
+    for position in (0, 777, images.numel() - 1):
+        changed = images.clone()
+        changed.view(-1)[position] += 1
+        assert compare([digest_of(changed)], [expected], lambda _: [expected], {torch.float32}).outcome is Outcome.WRONG
+
+
+def test_a_check_that_must_drop_its_dry_run_still_reaches_every_operator(monkeypatch):
+    whole = train().to_dict()["self_check"]
+    monkeypatch.setattr("opweave.rewrites.selfcheck.dry_run._NEGLIGIBLE_BYTES", -(2**30))
+    restarted = train().to_dict()["self_check"]
+    assert {entry["name"] for entry in restarted["close"]} == {entry["name"] for entry in whole["close"]}
+    assert not restarted["mismatches"]

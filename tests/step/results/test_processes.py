@@ -118,3 +118,59 @@ def test_programs_that_eager_has_beaten_are_dropped_with_their_shape(monkeypatch
             step(torch.ones(size, 2 * size + 1, 2))
     gc.collect()
     assert programs() - before <= 5 + 1  # The first shape has a graph of its own.
+
+
+@pytest.mark.parametrize("route", ["step", "function"])
+def test_a_child_forked_beside_a_call_in_progress_can_call_too(route):
+    program = f"""
+        import os, signal, threading, warnings
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(1)
+        inside, go_on = threading.Event(), threading.Event()
+
+        @torch.library.custom_op("forked::pause", mutates_args=())
+        def pause(x: torch.Tensor) -> torch.Tensor:
+            if threading.current_thread() is not threading.main_thread():
+                inside.set()
+                go_on.wait(100)
+            return x.clone()
+
+        pause.register_fake(torch.empty_like)
+        model, loss_fn = nn.Linear(3, 1), lambda m, x: m(pause(x)).mean()
+        if {route == "step"}:
+            step = opweave.TrainStep(model, torch.optim.SGD(model.parameters(), 0), loss_fn, strict=True)
+        else:
+            step = opweave.compile(lambda x: loss_fn(model, x).detach(), strict=True)
+        expected = [step(torch.ones(2, 3)) for _ in range(3)][0]
+        (thread := threading.Thread(target=step, args=[torch.ones(2, 3)])).start()
+        assert inside.wait(100)
+        if os.fork() == 0:
+            signal.alarm(60)
+            print(all(torch.allclose(step(torch.ones(2, 3)), expected) for _ in range(3)), flush=True)
+            os._exit(0)
+        print(os.wait()[1])
+        go_on.set()
+        thread.join()
+    """
+    output, errors = run(program)
+    assert output.split() == ["True", "0"], errors
+
+
+def test_a_custom_operator_may_call_compiled_code_from_a_lane_or_another_thread():
+    program = """
+        import faulthandler
+        from concurrent.futures import ThreadPoolExecutor
+        faulthandler.dump_traceback_later(120, exit=True)
+        pool = ThreadPoolExecutor(1)
+        function = opweave.compile(lambda x: x.sin() + 1, strict=True)
+        region = torch.compile(lambda x: x.cos() + 1, backend="opweave")
+
+        @torch.library.custom_op("nested::call", mutates_args=())
+        def call(x: torch.Tensor) -> torch.Tensor:
+            return function(x) + region(x) + pool.submit(function, x).result()
+
+        call.register_fake(torch.empty_like)
+        twins = Twins(nn.Linear(6, 3).double(), lambda m, x, y: classify(m, call(x), y) + classify(m, call(-x), y))
+        print(twins.train(12).scheduled_fraction)
+    """
+    assert run(program)[0] == "1.0\n"

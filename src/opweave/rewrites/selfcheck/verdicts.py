@@ -41,7 +41,7 @@ def verdicts_on(claim: Claim, dry_run: DryRun, eager: Dataflow) -> list[Verdict]
     if not claim.alike:
         return on_kernels
     given, looks = dry_run.values(claim.reference_needs), [look for look, _ in claim.alike]
-    rerun = partial(_disturbed_outcome, dry_run, claim.reference, given, looks)
+    rerun = partial(_disturbed_outcome, dry_run, 0, claim.reference, given, looks)
     return [(None, compare(actual, _seen(given, looks), rerun, dtypes)), *on_kernels]
 
 
@@ -53,8 +53,8 @@ def _test_ours(
     made_looks = [Look(operation.makes[ref.buffer], ref) for ref in _made_by(operation)]
     own_looks = [look for _, look in claim.alike]
     operands = dry_run.values(claim.own_needs)
-    copies_bytes = sum(ref.extent_bytes for ref in claim.relaid.values())
-    dry_run.make_room(copies_bytes + sum(map(_bytes_made_by, [*claim.preparation, operation])))
+    copies_bytes = sum(ref.extent_bytes for ref in claim.relaid.values()) + sum(map(_bytes_made_by, claim.preparation))
+    dry_run.make_room(copies_bytes + _bytes_made_by(operation))
     try:
         prepared = run(claim.preparation, _in_our_layouts(claim, operands, eager), operation.reads.values())
         if claim.only_operands:
@@ -71,7 +71,8 @@ def _test_ours(
             found = _outcome([operation._replace(instruction=replace(instruction, op=kernel))], prepared, made_looks)
         except Exception as error:
             return Comparison(Outcome.WRONG, None, repr(error))
-        return compare(found, own, partial(_disturbed_outcome, dry_run, [operation], prepared, made_looks), dtypes)
+        rerun = partial(_disturbed_outcome, dry_run, copies_bytes, [operation], prepared, made_looks)
+        return compare(found, own, rerun, dtypes)
 
     return actual, [(kernel, verdict_on(kernel)) for kernel in claim.kernels]
 
@@ -111,12 +112,18 @@ def _in_our_layouts(claim: Claim, operands: Memory, eager: Dataflow) -> Memory:
 
 
 def _disturbed_outcome(
-    dry_run: DryRun, operations: Sequence[Operation], given: Memory, looks: Sequence[Look], disturb: Disturb
+    dry_run: DryRun,
+    held_bytes: int,
+    operations: Sequence[Operation],
+    given: Memory,
+    looks: Sequence[Look],
+    disturb: Disturb,
 ) -> list[torch.Tensor]:
+    """`held_bytes` of what is given are not the dry run's."""
     made = {value for operation in operations for value in operation.makes.values()}
     given = {value: flat for value, flat in given.items() if value not in made}
     results_bytes = _RESULTS_AT_ONCE * max(map(_bytes_made_by, operations), default=0)
-    dry_run.make_room(sum(flat.nbytes for flat in given.values()) + results_bytes)
+    dry_run.make_room(held_bytes + sum(flat.nbytes for flat in given.values()) + results_bytes)
     return _outcome(operations, given, looks, disturb)
 
 

@@ -8,6 +8,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 namespace opweave {
@@ -76,9 +77,10 @@ class Draws {
   // Calls `body` with the generator that the draw is to use.
   template <typename Body>
   void draw(Body body) {
+    if (in_use_) return body(*in_use_);  // An operator has called another without passing its generator on.
     if (depth()) {
       at::Generator generator = copy_of(upcoming_->start.value_or(global()));
-      body(generator);
+      draw_from(generator, body);
       const bool is_noted = upcoming_->next && upcoming_->next->start;
       upcoming_ = is_noted ? upcoming_->next : std::make_shared<Draw>(generator);
       return;
@@ -86,7 +88,7 @@ class Draws {
     auto shared = global();
     std::lock_guard lock(shared.mutex());
     at::Generator start = shared.clone(), generator = shared.clone();
-    body(generator);
+    draw_from(generator, body);
     shared.set_state(generator.get_state());
     upcoming_->start = std::move(start);
     upcoming_ = upcoming_->next = std::make_shared<Draw>();
@@ -99,6 +101,13 @@ class Draws {
     at::Tensor state;
     std::shared_ptr<Draw> draw;
   };
+
+  template <typename Body>
+  void draw_from(const at::Generator& generator, Body body) {
+    in_use_ = &generator;
+    auto done = c10::make_scope_exit([this] { in_use_ = nullptr; });
+    body(generator);
+  }
 
   static void drop_mark(void* mark) { delete static_cast<Mark*>(mark); }
 
@@ -124,6 +133,7 @@ class Draws {
 
   std::shared_ptr<Draw> upcoming_ = std::make_shared<Draw>();
   std::vector<std::shared_ptr<Draw>> suspended_;  // One for each private stretch that has begun.
+  const at::Generator* in_use_ = nullptr;
 };
 
 // Stands just above the CPU kernel of an operator that takes a generator. Every draw passes through such an operator.

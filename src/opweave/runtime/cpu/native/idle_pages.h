@@ -71,7 +71,8 @@ class IdlePages {
  private:
   static constexpr size_t kLeastWatched = 16 << 20, kCheckEvery = 4 << 20, kSlackDivisor = 16;
   static constexpr std::chrono::milliseconds kLookEvery{5};
-  static constexpr int kLooksBeforeGivingUp = 2000;  // After so long without a run, faulting pages in costs little.
+  // After a pause of a second and of twenty times the longest run, all idle pages go: faulting them in costs little.
+  static constexpr int kLeastPatience = 200, kPatiencePerLookAtARun = 20;
 
   bool is_worth_watching() const { return arena_.resident_bytes() > kLeastWatched; }
 
@@ -106,14 +107,18 @@ class IdlePages {
   }
 
   void watch() {
-    for (int looks = 0;; ++looks) {
+    int64_t patience = kLeastPatience, looks_at_run = 0, looks_at_pause = 0;
+    while (true) {
       std::this_thread::sleep_for(kLookEvery);
-      if (has_run_.exchange(false) || is_running_) looks = 0;
-      if (is_running_) continue;
+      if (has_run_.exchange(false)) looks_at_run = looks_at_pause = 0;
+      if (is_running_) {
+        patience = std::max(patience, ++looks_at_run * kPatiencePerLookAtARun);
+        continue;
+      }
       std::lock_guard lock(mutex_);
-      apply_rule(0);
-      if (looks == kLooksBeforeGivingUp) arena_.trim();
-      if (looks == kLooksBeforeGivingUp || !is_worth_watching()) {
+      const bool has_waited = ++looks_at_pause > patience;
+      has_waited ? arena_.trim() : apply_rule(0);
+      if (has_waited || !is_worth_watching()) {
         is_watching_ = false;
         return;
       }

@@ -112,6 +112,10 @@ class TracedGraph:
             replaced[position] = tensor
         return replaced
 
+    @property
+    def has_repeats(self) -> bool:
+        return bool(self._repeats)
+
     def with_identities(self, outputs: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
         """An output that is an input or an earlier output, as after `contiguous()`, must be that very object."""
         if not self._repeats:

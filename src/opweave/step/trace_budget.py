@@ -19,9 +19,13 @@ class TraceBudget:
         self._sightings: Counter[Hashable] = Counter()
         self._traced: set[Hashable] = set()
 
+    @property
+    def is_tight(self) -> bool:
+        return self.traces >= _FREE_TRACES
+
     def allows(self, shapes: Hashable) -> bool:
         """Ask once for each call that no graph fits. A shape that has had a graph may need another, as for eval()."""
-        if self.traces >= _FREE_TRACES and shapes not in self._traced:
+        if self.is_tight and shapes not in self._traced:
             if len(self._sightings) == _MOST_SHAPES:
                 self._sightings.clear()
             self._sightings[shapes] += 1

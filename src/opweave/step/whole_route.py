@@ -31,7 +31,7 @@ from opweave.step.front_end import FrontEnd, GraphRunner
 from opweave.step.reporting import Summary
 from opweave.step.route import PLAIN, Route
 from opweave.step.trace_budget import RARE_LENGTHS, TraceBudget
-from opweave.step.whole import CpuWholeGraph, StepOrder, WholeGraph
+from opweave.step.whole import CpuWholeGraph, Ran, StepOrder, WholeGraph
 from opweave.step.whole_cuda import CudaWholeGraph
 
 _STORES_HISTORY = "loss_fn stores a tensor through which a later loss could pass gradients. Detach it if none does"
@@ -70,7 +70,7 @@ class WholeRoute(Route):
             result, _ = super().forward(args, kwargs, request, interleaver)
             return result, StepOutcome.of_eager_trial(runner)
         eager = self._eager
-        if interleaver and (self._has_handlers or self._budget.traces):  # Eager may have to run after all.
+        if interleaver and (self._has_handlers or self._budget.is_tight):  # Eager may have to run after all.
             interleaver.catch_up()
             interleaver = None
         with contextlib.suppress(UndoneError):
@@ -133,7 +133,13 @@ class WholeRoute(Route):
             self._graphs.append(CudaWholeGraph(traced, loss_position, self._context, self._gpu, self._optimizers))
         else:
             self._graphs.append(CpuWholeGraph(traced, loss_position, self._context))
-        return self._graphs[-1].run
+        graph = self._graphs[-1]
+        return partial(_run_with_identities, graph) if traced.has_repeats else graph.run
+
+
+def _run_with_identities(graph: WholeGraph, args: Sequence[Any], order: StepOrder) -> Ran:
+    outputs, outcome = graph.run(args, order)
+    return graph.traced.with_identities(outputs, args), outcome
 
 
 def _may_trace(budget: TraceBudget, context: StepContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

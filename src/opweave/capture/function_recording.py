@@ -188,6 +188,8 @@ class FunctionRecording:
         for leaf in leaves:
             if set_to_none:
                 self._gradients[leaf] = None
+                if (position := self._positions.get(id(leaf))) is not None and position not in self._carried:
+                    self._real[position].grad = None  # Its memory is needed for the new one.
             elif (gradient := self._gradient_of(leaf)) is not None:
                 effects.clear_in_place(gradient)
 

@@ -76,7 +76,8 @@ class FunctionGraph(CapturedGraph):
                 return self.traced.run(args)
             inputs += state
         try:
-            ready = entry.ready_runner(None)
+            if (ready := entry.ready_runner(None)) is None:
+                _drop_replaced_gradients(capture, tensors)  # Before the self-check.
             runner = ready or entry.checked_runner(None, inputs, partial(self._prepare, capture))
         except DryRunError:  # Eager raises the real error, and the next call tries again.
             return self.traced.run(args)
@@ -86,8 +87,7 @@ class FunctionGraph(CapturedGraph):
         if trial is EAGER:
             outputs = self.traced.run(args)
         else:
-            for position in capture.replaced_gradients:  # Their memory is needed for the new ones.
-                tensors[position].grad = None
+            _drop_replaced_gradients(capture, tensors)
             with InterruptShield() as shield:
                 shield.hold()
                 outputs = _applied(capture, inputs, len(tensors), runner.run(trial, inputs, shield.would_raise))
@@ -96,6 +96,12 @@ class FunctionGraph(CapturedGraph):
 
     def _prepare(self, capture: Capture, operands: Sequence[torch.Tensor] | None) -> CpuRunner:
         return CpuRunner(capture.program, self.context, operands)
+
+
+def _drop_replaced_gradients(capture: Capture, tensors: Sequence[torch.Tensor]) -> None:
+    """Their memory is needed for the new ones."""
+    for position in capture.replaced_gradients:
+        tensors[position].grad = None
 
 
 def _applied(capture: Capture, inputs: list[torch.Tensor], own_count: int, results: list[torch.Tensor]) -> list[Any]:

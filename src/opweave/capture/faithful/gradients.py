@@ -87,6 +87,8 @@ def _backward(tx: Any, results: list[Any], seeds: Any, given: Kwargs) -> Any:
         given.get(name, _NONE).as_python_constant() for name in ("retain_graph", "create_graph")
     )
     history = history_of(examples)
+    if not known.freed.isdisjoint(history.nodes):
+        raise DepartureError("it calls backward() on what an earlier backward pass has used up")
     if create_graph:  # Otherwise gradients are summed in place.
         known.variables.clear()
     if not (create_graph if retain_graph is None else retain_graph):

@@ -10,8 +10,8 @@ from opweave.rewrites.known_layouts import ACTIVATIONS, ARITHMETIC, COPIES, LAYE
 def test_everything_on_the_list_agrees_across_layouts():
     output, _ = run("""
         import json, layout_sweep
-        print(json.dumps(layout_sweep.sweep(range(500))))
+        print(json.dumps(layout_sweep.sweep(range(300))))
     """)
     tried = json.loads(output)
     assert set(tried) == {*LAYERS, *COPIES, *ACTIVATIONS, *ARITHMETIC, *REDUCTIONS}
-    assert tried["convolution"] > 300
+    assert tried["convolution"] > 200

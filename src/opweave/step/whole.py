@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opweave.capture.hollow import hollow_capture
+from opweave.capture.hook_order import in_hook_order
 from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.recording import Capture, Recording
 from opweave.capture.traced import Signature, TracedGraph
@@ -139,7 +140,12 @@ class WholeGraph(ABC):
 
         outputs = capture.unpack_outputs(results)
         if not entry.has_fresh_leaves:
-            (accumulate_gradients if are_plain else deliver_gradients)(targets, capture.unpack_gradients(results))
+            gradients = capture.unpack_gradients(results)
+            if are_plain:
+                accumulate_gradients(targets, gradients)
+            else:
+                ordered = in_hook_order(tensors, capture.hook_order)
+                deliver_gradients([ordered[position] for position in capture.gradient_positions], gradients)
             if view and entry.may_have_fresh_leaves:  # With a view, the leaves are plain and had no gradients.
                 entry.has_fresh_leaves = isinstance(runner, CpuRunner) and not capture.has_sparse_gradients
         if bound.host_steps:
@@ -165,7 +171,7 @@ class WholeGraph(ABC):
             self._context.fall_back(recording.problem)
         else:
             self.cache.keep(signature, recording.capture())
-        tensors = self.traced.tensors(args)
+        tensors = in_hook_order(self.traced.tensors(args), recording.hook_order)
         deliver_gradients([tensors[position] for position in gradients], list(gradients.values()))
         outputs = [output.detach() if isinstance(output, torch.Tensor) else output for output in recording.outputs]
         return outputs, StepOutcome(Mode.REFUSED if recording.problem else Mode.RECORDED, eager_ops=self.traced.size)

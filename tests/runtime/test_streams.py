@@ -289,6 +289,21 @@ def test_the_update_runs_outside_cudas_autocast(accumulate):
     assert inside == [False] * (4 if accumulate == 1 else 2)
 
 
+def test_a_write_through_data_leaves_the_version_alone():
+    def forward(self, x):
+        self.quiet.data.add_(1)
+        self.loud.add_(1)
+        return self.layer(x)
+
+    model = Lambda(forward, layer=nn.Linear(6, 3), quiet=nn.Buffer(torch.zeros(1)), loud=nn.Buffer(torch.zeros(1)))
+    twins = Twins(model, schedule="serial")
+    for _ in range(5):
+        quiet, loud = model.quiet._version, model.loud._version
+        twins.train(1)
+        assert model.quiet._version == quiet and model.loud._version > loud
+    assert facts_of(twins)["cuda_graph"]
+
+
 def test_a_step_that_is_not_one_graph_runs_eagerly_with_the_reason():
     model = Lambda(lambda self, x: self.layer(x) * (2 if x.sum() > 0 else 1), layer=nn.Linear(6, 3))
     twins = Twins(model, strict=False)

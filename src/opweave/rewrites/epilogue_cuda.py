@@ -43,7 +43,7 @@ def coefficients(rule: int, settings: Sequence[float], step: float) -> list[floa
 class _Update:
     """It stands where a torch operator would."""
 
-    _opname = "update"
+    namespace, _opname = "opweave", "update"
 
     def __repr__(self) -> str:
         return "opweave.device_update"

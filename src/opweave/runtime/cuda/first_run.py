@@ -65,7 +65,7 @@ class FirstRun:
             results = program.run(self.inputs)
             for at in reversed(written):
                 ours[at] = self.inputs[at].detach().clone()
-                self.inputs[at].detach().copy_(before.pop())
+                self.inputs[at].data.copy_(before.pop())
             return iter(results), ours, self.gpu.random_state()
 
     def _differing_update(self, gradients: Tensors, ours: Tensors) -> str | None:

@@ -30,7 +30,7 @@ def undone(gpu: Gpu, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Ten
         yield saved
     finally:
         for tensor, values in zip(tensors, saved, strict=False):
-            tensor.detach().copy_(values)
+            tensor.data.copy_(values)
         saved.clear()
         gpu.set_random_state(random_state)
 
@@ -45,6 +45,7 @@ class CudaGraphProgram:
         self._gpu, self._interpreter, self._commands = gpu, interpreter, commands
         program = interpreter.program
         self._written, self._refs = program.written_inputs(), program.inputs
+        self._versioned = [at for at in self._written if self._refs[at].buffer not in program.unversioned]
         fixed = {*self._written, *(at for at, ref in enumerate(self._refs) if ref.buffer in program.parameter_names)}
         self._fixed, self._copied = sorted(fixed), [at for at in range(len(self._refs)) if at not in fixed]
         self._addresses: list[int] | None = None
@@ -80,7 +81,7 @@ class CudaGraphProgram:
                 self._replay()
                 results = self._results
             torch._foreach_copy_(copies, results)
-        torch.autograd.graph.increment_version([inputs[at] for at in self._written])
+        torch.autograd.graph.increment_version([inputs[at] for at in self._versioned])
         return copies
 
     def _refuse_overlap(self, inputs: Sequence[torch.Tensor]) -> None:

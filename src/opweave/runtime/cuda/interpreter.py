@@ -33,7 +33,8 @@ class Interpreter:
         return accesses, {numbers[ref.buffer] for ref in (*self.program.inputs, *self.program.outputs)}
 
     def given(self, inputs: Sequence[torch.Tensor]) -> Values:
-        return {ref.buffer: tensor.detach() for ref, tensor in zip(self.program.inputs, inputs, strict=True)}
+        """Writing to these leaves the inputs' versions alone."""
+        return {ref.buffer: tensor.data for ref, tensor in zip(self.program.inputs, inputs, strict=True)}
 
     def run(self, gpu: Gpu, commands: Sequence[Command], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         values, events = self.given(inputs), dict[int, Any]()

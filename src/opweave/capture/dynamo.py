@@ -144,7 +144,7 @@ class CompiledCall(Entrance):
 
 def _is_dynamo_off() -> bool:
     """Asked for one graph, it would then raise, in some cases after the function has run."""
-    is_traced_by_another = torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()  # type: ignore[attr-defined]
+    is_traced_by_another = torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     return bool(torch._dynamo.config.disable or torch._C._len_torch_dispatch_stack() or is_traced_by_another)
 
 

@@ -29,4 +29,4 @@ def _register_hook(node: Any, hook: Callable[..., Any]) -> Any:
         if is_replaced or versions != [gradient._version for gradient in gradients]:
             raise OpweaveError(_CHANGES_GRADIENTS)
 
-    return torch._C._FunctionBase.register_hook(node, read_only)  # type: ignore[attr-defined]
+    return torch._C._FunctionBase.register_hook(node, read_only)

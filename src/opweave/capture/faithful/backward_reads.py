@@ -48,7 +48,7 @@ class _Reads:
 
     def entries_in(self, side_effects: Any) -> dict[tuple[int, str], Any]:
         """Of the dictionaries that the trace has changed. A module's own are read without an instruction."""
-        found = {}
+        found: dict[tuple[int, str], Any] = {}
         for table in side_effects.id_to_variable.values():
             if isinstance(table, ConstDictVariable) and table.source and side_effects.is_modified(table):
                 items = {key.vt.as_python_constant(): item for key, item in table.items.items() if _is_of(key.vt, str)}
@@ -124,7 +124,7 @@ def _note(reads: _Reads, frame: Any, instruction: Any, owner: Any) -> None:
             reads.scopes[id(frame.f_globals)] = frame.f_globals
         return
     is_attribute = kind == "LOAD_ATTR" and _has_settings(owner.realize(), value)
-    is_shared = value.source is not None and _is_of(value, _CONTAINERS)
+    is_shared = getattr(value, "source", None) is not None and _is_of(value, _CONTAINERS)
     if kind == "LOAD_GLOBAL" or getattr(cell, "source", None) or is_attribute or is_shared:
         line = users_line([(frame.f_code.co_filename, frame.lineno)])
         reads.setting = reads.setting or f"{name if isinstance(name, str) else 'a container'} ({line})"

@@ -20,6 +20,7 @@ class Changes:
     """So far in one trace, to objects from before the call."""
 
     in_all: int = 0
+    to_lists: int = 0
     lasting: int = 0  # Without a library's own bookkeeping: the user's changes, and counters.
     to_settings: int = 0  # Those of the lasting ones that are not to lists.
 
@@ -37,10 +38,12 @@ def _note(item: Any, is_number: bool) -> None:
         return
     output = InstructionTranslator.current_tx().output
     changes = notes_on(output, Changes)
+    is_list = isinstance(item, ListVariable | DequeVariable)
     changes.in_all += 1
+    changes.to_lists += is_list
     if is_number or _is_in_own_code(output.current_tx):
         changes.lasting += 1
-        changes.to_settings += not isinstance(item, ListVariable | DequeVariable)
+        changes.to_settings += not is_list
 
 
 def _is_in_own_code(tx: Any) -> bool:

@@ -6,6 +6,7 @@ runs the frame itself, and so raises the user's own error if there is one.
 
 import contextlib
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType
@@ -46,7 +47,7 @@ class _History:
         values = list(frame.f_locals.values())
         values += [item for value in values if type(value) is tuple for item in value]
         model = next((value for value in values if issubclass(type(value), torch.nn.Module)), None)
-        is_usable = model is not None and type(model).__hash__ is object.__hash__
+        is_usable = model is not None and isinstance(model, Hashable)
         return self.graphs.setdefault(model, Counter()) if is_usable else self.graphs_without_model  # type: ignore[arg-type]
 
 

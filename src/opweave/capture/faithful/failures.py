@@ -37,7 +37,7 @@ def _create_proxy(can_undo: bool, original: Any, tracer: Any, *args: Any, **kwar
         raise DepartureError(f"it changes a Python object that the custom operator {node.target} may read")
     graph = output.root_tracer.graph
     if can_undo:
-        if is_handled or changes.in_all or _has_accumulated(graph):
+        if is_handled or _are_worth_undoing(changes, graph) or _has_accumulated(graph):
             mark_for_undoing(node, graph, is_handled)
     elif is_handled:
         raise DepartureError(f"{name_of(node)}() may raise inside try or with, whose handler a graph would skip")
@@ -54,6 +54,12 @@ def _may_reject(node: Node) -> bool:
     examples = [operand.meta.get("example_value") for operand in operands]
     types = [example.dtype for example in examples if isinstance(example, torch.Tensor)]
     return bool(types) and (is_custom_operator(node.target) or checks_values(name_of(node).partition(".")[0], types))
+
+
+def _are_worth_undoing(changes: Changes, graph: torch.fx.Graph) -> bool:
+    """A log's entry is not worth copying the weights and state of an earlier update on every call."""
+    has_updated = bool(graph.find_nodes(op="call_function", target=effects.step))
+    return changes.in_all > (changes.to_lists if has_updated else 0)
 
 
 def _has_accumulated(graph: torch.fx.Graph) -> bool:

@@ -29,7 +29,7 @@ class Plain:
         self.wrap()
 
     def wrap(self):
-        if (current := [(id(item), item.shape) for item in self.model.parameters()]) != self.known:
+        if (current := [(id(item), item.shape, item.stride()) for item in self.model.parameters()]) != self.known:
             if self.group:
                 self.wrapped = None
                 self.wrapped = DistributedDataParallel(self.model, process_group=self.group)

@@ -118,12 +118,25 @@ def widen_in_place(script):
         parameter.data, parameter.grad = torch.cat([parameter.data, torch.randn_like(parameter)]), None
 
 
+def transpose_memory(script):
+    script.model[0].weight.data = script.model[0].weight.data.t().contiguous().t()
+
+
+def without_the_head(model):
+    return adam(model[0])
+
+
+def read_other_gradient(script):
+    return script.model[2].weight.grad.clone()
+
+
 def changing_layers(rank):
     dist.init_process_group("gloo")
     surgery = at(after_0=replace_the_head, after_1=grow, after_2=add_a_frozen_layer)
     for strategy in (DEFERRED, SHARDED, Pipeline(1)):
         assert not compare(strategy, surgery, calls=4)
     compare(DataParallel(), at(after_1=widen_in_place), calls=3)
+    compare(SHARDED, at(after_1=transpose_memory, after_2=read_other_gradient), optimizer=without_the_head, calls=3)
     with pytest.raises(OpweaveError, match="Every rank must make the same changes"):
         compare(DataParallel(), at(after_0=grow) if rank else at())
 

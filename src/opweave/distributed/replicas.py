@@ -124,6 +124,9 @@ class Replicas(Ranks):
     def _what_trains(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._all_parameters]
 
+    def _has_other_layouts(self) -> bool:
+        return self._share is not None and self._share.has_other_layouts()
+
     @property
     def settled(self) -> bool:
         return self._race is not None and self._race.has_leader
@@ -152,7 +155,8 @@ class Replicas(Ranks):
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
     ) -> tuple[Any, StepOutcome]:
         began, local = time.perf_counter(), self.setup.local
-        if (is_another_model := self.model_watch.has_changed()) or self._what_trains() != self._trainable:
+        is_another_model, has_other_layouts = self.model_watch.has_changed(), self._has_other_layouts()
+        if is_another_model or has_other_layouts or self._what_trains() != self._trainable:
             self._follow_change(is_another_model)
         self._roll = roll = self._open_call()
         if not self._in_pieces:
@@ -379,6 +383,8 @@ class Replicas(Ranks):
 
     @contextlib.contextmanager
     def holdings(self, loading: bool) -> Iterator[Holdings]:
+        if self._has_other_layouts():
+            self._follow_change(is_another_model=False)
         if self._share and (loading or not self._share.is_whole):
             yield self._share.holdings()
         else:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -15,7 +16,7 @@ from opweave.distributed.interpreter import Finish
 from opweave.distributed.state_gathering import gathered_states
 from opweave.planners.data_parallel import BucketPlan
 from opweave.planners.parameter_server import spread_weights
-from opweave.runtime.comm.bucket import Stretch, elements_of, gradient_strides
+from opweave.runtime.comm.bucket import Bucket, Stretch, elements_of, gradient_strides
 from opweave.runtime.comm.collectives import Collectives
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.updates import native_update, parameters_of, update_remaining
@@ -29,12 +30,13 @@ class OptimizerShare:
     def __init__(self, peers: Peers, parameters: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]) -> None:
         self._peers, self.optimizers = peers, optimizers
         self._owners = {parameter: optimizer for optimizer in optimizers for parameter in parameters_of([optimizer])}
+        parameters = [parameter for parameter in parameters if parameter in self._owners]
         for parameter in parameters:
             if parameter.stride() != gradient_strides(parameter):
                 raise OpweaveError(
                     f"shard_optimizer needs dense parameters; one of shape {tuple(parameter.shape)} is not."
                 )
-        may_split = [treats_elements_apart(self._owners.get(parameter)) for parameter in parameters]
+        may_split = [treats_elements_apart(self._owners[parameter]) for parameter in parameters]
         sizes = [parameter.numel() for parameter in parameters], [parameter.itemsize for parameter in parameters]
         self.parts = [
             (rank, Stretch(parameters[number], start, stop))
@@ -48,10 +50,14 @@ class OptimizerShare:
         }
         self.tensors: dict[torch.Tensor, torch.Tensor] = {}  # By parameter: what its optimizer updates on this rank.
         self._gradients: dict[int, torch.Tensor] = {}  # By part.
-        optimized = [parameter for parameter in self.parts_of if parameter in self._owners]
-        self._elsewhere = [parameter for parameter in optimized if parameter not in self._own]
-        self._split = [parameter for parameter in optimized if parameter in self._own and self._is_split(parameter)]
+        self._elsewhere = [parameter for parameter in self.parts_of if parameter not in self._own]
+        self._split = [parameter for parameter in self._own if self._is_split(parameter)]
+        # A stretch counts elements in the order of memory.
+        self._strides = {parameter: parameter.stride() for parameter in self.parts_of if self._is_split(parameter)}
         self.is_whole = True
+
+    def has_other_layouts(self) -> bool:
+        return list(map(torch.Tensor.stride, self._strides)) != list(self._strides.values())
 
     def _stretch_of(self, parameter: torch.Tensor) -> Stretch:
         return self.parts[self._own[parameter]][1]
@@ -74,7 +80,7 @@ class OptimizerShare:
     def in_optimizers(self) -> Iterator[None]:
         """Meanwhile they list this rank's `tensors` instead. A parameter that is not shared out stays."""
         self.share_out()
-        self.tensors = {parameter: parameter for parameter in self._own if parameter in self._owners}
+        self.tensors = {parameter: parameter for parameter in self._own}
         for parameter in self._split:
             self.tensors[parameter] = torch.nn.Parameter(elements_of(parameter, self._stretch_of(parameter)))
             _move_state(self._owners[parameter], parameter, self.tensors[parameter])
@@ -114,18 +120,24 @@ class OptimizerShare:
         if self.is_whole:
             return
         self.share_out()
-        own = {
-            number: dict(self._owners[parameter].state.pop(parameter, {})) if parameter in self._owners else {}
-            for parameter, number in self._own.items()
-        }
+        own = {number: dict(self._owners[item].state.pop(item, {})) for item, number in self._own.items()}
         for number, gradient in self._gradients.items() if with_gradients else ():
             own[number][_GRADIENT] = gradient
         for parameter, state in gathered_states(self._peers, self.parts, own).items():
+            if (strides := self._strides.get(parameter, parameter.stride())) != parameter.stride():
+                state.update({key: _laid_out_anew(value, strides) for key, value in state.items()})
             if _GRADIENT in state:
                 parameter.grad = state.pop(_GRADIENT)
             if state:
                 self._owners[parameter].state[parameter] = state
         self._gradients, self.tensors, self.is_whole = {}, {}, True
+
+
+def _laid_out_anew(value: Any, earlier_strides: Sequence[int]) -> Any:
+    """Its elements are in the order that those strides gave them."""
+    if not (isinstance(value, torch.Tensor) and value.dim()):
+        return value
+    return torch.empty_like(value).copy_(value.as_strided(value.shape, earlier_strides))
 
 
 def _move_state(optimizer: Optimizer, source: torch.Tensor, target: torch.Tensor) -> None:
@@ -152,7 +164,19 @@ class ShardedUpdate(Averaging):
         for parameter in members:
             for rank, stretch in self._share.parts_of.get(parameter, ()):
                 self._shares[-1][rank].append(stretch)
-        return self._shares[-1]
+        # No optimizer here has these, so every rank gets their whole gradients.
+        others = [Stretch(item, 0, item.numel()) for item in members if item not in self._share.parts_of]
+        return [share + others for share in self._shares[-1]]
+
+    def _take_means(self, bucket: Bucket) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Returns each parameter that this rank updates, with the gradient of its part."""
+        taken = []
+        for (parameter, _, _), mean in zip(bucket.own, bucket.means(), strict=True):
+            if mean is not None and parameter in self._share.parts_of:
+                taken.append((parameter, self._share.keep_gradient(parameter, mean)))
+            elif mean is not None:
+                parameter.grad = mean.as_strided(parameter.shape, gradient_strides(parameter))
+        return taken
 
     def prepare(self, max_norm: float | None, has_kernel: bool) -> bool:
         """Returns whether each bucket can be updated as it arrives."""
@@ -167,20 +191,15 @@ class ShardedUpdate(Averaging):
     def make_whole_instead(self) -> None:
         """Every rank gets all the mean gradients and all the state, and no weight changes."""
         for bucket in filter(None, self.buckets):
-            for (parameter, _, _), mean in zip(bucket.own, bucket.means(), strict=True):
-                if mean is not None:
-                    self._share.keep_gradient(parameter, mean)
+            self._take_means(bucket)
         self._share.share_out()
         self._share.gather(with_gradients=True)
 
     def update(self, position: int) -> None:
         bucket, share = self.buckets[position], self._share
         assert bucket is not None
-        for (parameter, _, _), mean in zip(bucket.own, bucket.means(), strict=True):
-            if mean is not None:
-                gradient = share.keep_gradient(parameter, mean)
-                if parameter in share.tensors:
-                    self._apply(share.tensors[parameter], gradient)
+        for parameter, gradient in self._take_means(bucket):
+            self._apply(share.tensors[parameter], gradient)
         self.buckets[position] = None
         is_last = position == len(self.buckets) - 1
         if is_last and self._view:

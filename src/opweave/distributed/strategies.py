@@ -17,8 +17,8 @@ class DataParallel:
 
     Args:
         schedule: "auto", "in-order" or "reverse-first-k".
-        defer_updates: Let all-reduces and updates run into the next forward pass. Calling a module or `state_dict()`
-            finishes them; reading a parameter directly needs `synchronize()` first.
+        defer_updates: Let all-reduces and updates run into the next forward pass. Any use of the model, a
+            parameter or the optimizer's state finishes them.
         shard_optimizer: Each rank keeps and updates only its share of the optimizer's state. Until `synchronize()`,
             `.grad` is unspecified and the optimizer's `state_dict()` raises.
     """

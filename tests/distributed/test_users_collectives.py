@@ -194,9 +194,8 @@ def where_no_break_is_allowed(rank):
     with pytest.raises(opweave.OpweaveError, match=r"the collective all_gather\(\), at .*collectives.py"):
         compare(partial(opweave.TrainStep, strict=True), plainly, gathered, rank)
     whole = partial(under_the_backend, fullgraph=True)
-    with pytest.raises(Exception, match=r"the collective all_gather\(\)"):
+    with pytest.warns(opweave.OpweaveWarning, match=r"the collective all_gather\(\)"):
         compare(whole, plainly, gathered, rank)
-    compare(whole, plainly, lambda own: own + gathered(own.detach())[2:6], rank)
 
     for strategy, collective in ((Pipeline(1), gathered), (ModelParallel(), reduced_in_place), (Pipeline(1), summed)):
         split = partial(opweave.TrainStep, parallel=strategy, timeout_s=60)

@@ -6,7 +6,6 @@ also reorder it, or repeat it in a dry run, while the other ranks do not.
 
 from typing import Any
 
-import torch
 from torch._dynamo.variables import UserFunctionVariable, script_object
 from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable, SkipFunctionVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
@@ -39,14 +38,6 @@ def _call_operator(original: Any, function: Any, tx: Any, args: Args, kwargs: Kw
     return original(function, tx, args, kwargs)
 
 
-def _call_replacement(_: Any, function: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
-    departure = _departure_at(function.fn.__name__)
-    arguments: list[Any] = [argument.realize() for argument in (*args, *kwargs.values())]
-    if torch.is_grad_enabled() and any(item.is_tensor() and item.requires_grad for item in arguments):
-        departure.break_graph()  # Even under the user's `fullgraph=True`, which would get another gradient.
-    raise departure
-
-
 def _read_from_group(original: Any, group: Any, tx: Any, name: str) -> Any:
     """Dynamo makes an error, and no graph break, of a process group's own methods."""
     if names_a_collective(name):
@@ -59,6 +50,6 @@ OVERRIDES: tuple[Override, ...] = (
     (UserFunctionVariable, "call_function", _call_function),
     (SkipFunctionVariable, "call_function", _call_function),
     (TorchInGraphFunctionVariable, "call_function", _call_operator),
-    (CollectiveFunctionRewriteVariable, "call_function", _call_replacement),
+    (CollectiveFunctionRewriteVariable, "call_function", _call_function),
     (_GROUP_VARIABLE, READ_ATTRIBUTE, _read_from_group),
 )

@@ -43,6 +43,7 @@ class FunctionRecording:
         self, traced: TracedGraph, args: Sequence[Any], update_of: UpdateOf, recorder: Recorder | None = None
     ) -> None:
         """Runs the graph. The real tensors get their gradients from `finish`."""
+        is_real_call = recorder is None
         self._recorder = recorder = recorder or Recorder(traced.device)
         self._update_of, self._real = update_of, traced.tensors(args)
         self._leaves = [recorder.add_input(tensor) for tensor in self._real]
@@ -64,13 +65,14 @@ class FunctionRecording:
             effects.clip_values: self._clip_values,
             effects.step: self._step,
         }
-        with naming_errors(lambda: recorder.place):
-            self.outputs = traced.run_recorded(recorder, traced.with_tensors(args, self._leaves), substitutes)
-        self._left = {
-            position: self._gradients[leaf]
-            for position, leaf in enumerate(self._leaves)
-            if leaf in self._gradients and self._gradients[leaf] is not self._carried.get(position, leaf)
-        }
+        try:
+            with naming_errors(lambda: recorder.place):
+                self.outputs = traced.run_recorded(recorder, traced.with_tensors(args, self._leaves), substitutes)
+        except Exception:
+            if is_real_call:
+                self._change_inputs()  # As far as eager would have come.
+            raise
+        self._left = self._changed_gradients()
         self._output_refs = tuple(map(recorder.output_ref, self.outputs))
         self._gradient_refs = {
             position: () if gradient is None else (recorder.output_ref(gradient),)
@@ -95,13 +97,23 @@ class FunctionRecording:
         return self._recorder.problem
 
     def finish(self) -> None:
-        self._pass_on_new_data()
-        for position, gradient in self._left.items():
-            self._real[position].grad = self._originals.get(id(gradient), gradient)
+        self._change_inputs()
         for position, gradient in self._made_leaves.items():
             self.outputs[position].grad = gradient
+
+    def _change_inputs(self) -> None:
+        self._pass_on_new_data()
+        for position, gradient in self._changed_gradients().items():
+            self._real[position].grad = self._originals.get(id(gradient), gradient)
         for position, flag in self._flags():
             self._real[position].requires_grad_(flag)
+
+    def _changed_gradients(self) -> dict[int, torch.Tensor | None]:
+        return {
+            position: self._gradients[leaf]
+            for position, leaf in enumerate(self._leaves)
+            if leaf in self._gradients and self._gradients[leaf] is not self._carried.get(position, leaf)
+        }
 
     def results(self) -> list[Any]:
         """The graph's outputs. An input among them is the real one."""

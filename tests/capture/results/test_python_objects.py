@@ -236,6 +236,16 @@ def test_a_gradient_is_one_object():
     assert assert_as_eager(script, between, strict=True)["scheduled_fraction"] == 1
 
 
+def test_a_number_that_an_operator_refuses_after_the_update_leaves_the_gradients():
+    world = World()
+    step = opweave.compile(lambda x, limit: (world.descend(x), x.float().clamp(max=limit)))
+    for limit in (1.0, 2.0, 3.0):
+        step(torch.ones(4, 3), limit)
+    with pytest.raises(RuntimeError, match="overflow"):
+        step(torch.ones(4, 3), 1e300)
+    assert world.weight.grad.abs().sum() > 0
+
+
 def wrap_zero_grad(world):
     inner = world.optimizer.zero_grad
     world.optimizer.zero_grad = lambda: world.log.append(1) or inner()

@@ -92,6 +92,7 @@ def run_campaign(seeds, workers=1, front_ends=FRONT_ENDS, shrinks=True):
             outcomes = [outcome_of(generate(seed), front_end, worker.judge) for front_end in front_ends]
             failure = next((outcome for outcome in outcomes if outcome.problem), None)
             if shrinks and failure and failure.verdict.kind not in (None, "hang"):
+                print(f"Shrinking seed {seed}, which fails through {failure.front_end}.", flush=True)
                 failure = shrunk(failure, worker.judge)
             return outcomes, failure
         finally:

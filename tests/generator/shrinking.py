@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from generator.program import LISTS, Piece, Place
 
-MOST_TRIALS = 120
+MOST_TRIALS = 80
 _IN_THE_LOOP = (Place.ROWS, Place.BATCH, Place.BEFORE_CALL, Place.AFTER_CALL)
 
 

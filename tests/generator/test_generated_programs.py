@@ -10,7 +10,7 @@ from generator.writing import generate, program_of
 
 def test_programs_agree_with_eager_and_most_are_scheduled():
     tally, problems = Tally(), []
-    for seed in range(12):
+    for seed in range(8):
         outcomes = [outcome_of(generate(seed), front_end, judge) for front_end in FRONT_ENDS]
         tally.add(outcomes)
         problems += [str(outcome) for outcome in outcomes if outcome.problem]

@@ -9,7 +9,7 @@ from generator.worker import Worker
 
 
 def program_with(code):
-    return Program(0, (Piece("planted", {Place.SETUP: code}),), calls=5)
+    return Program(0, (Piece("planted", {Place.SETUP: code}),))
 
 
 def test_a_worker_reports_a_crash_and_a_hang_and_goes_on():

@@ -99,7 +99,7 @@ def _trace_reading(is_whole: bool, original: Any, operator: Any, tx: Any, args: 
     with replaced(InstructionTranslatorBase, "step", step_and_note):
         result = original(operator, tx, args, kwargs)
     if reads.setting and not is_whole:
-        raise DepartureError(_read_late(reads), result)
+        raise DepartureError(_read_late(reads))
     reads.entries = reads.entries_in(output.side_effects)
     notes_on(output, _Pending).reads.append(reads)
     return result

@@ -37,7 +37,7 @@ def call_cached(original: Any, function: Any, tx: Any, args: list[Any], kwargs: 
         vars(effects).pop("check_allowed_side_effect", None)
     is_pure = len(tx.output.graph.nodes) == nodes and all(item.source is None for item in changed)
     if not is_pure or not _equals_cached(result, wrapper, [*function.self_args(), *args], kwargs):
-        raise DepartureError(_REASON, result)
+        raise DepartureError(_REASON)
     return result
 
 

@@ -92,7 +92,7 @@ def _call_checkpoint(original: Any, operator: Any, tx: Any, args: Args, kwargs: 
     result = original(operator, tx, args, kwargs)
     results = result.items if result.python_type() is tuple else [result]
     if not all(isinstance(item.realize(), TensorVariable | ConstantVariable) for item in results):
-        raise DepartureError("a reentrant checkpoint returns tensors inside a container", result)
+        raise DepartureError("a reentrant checkpoint returns tensors inside a container")
     return result
 
 

@@ -18,11 +18,7 @@ SETATTR_OWNER = getattr(builtin, "SetAttrBuiltinVariable", BuiltinVariable)  # O
 
 
 class DepartureError(Exception):
-    """A graph cannot hold this call with eager's meaning. `traced` is Dynamo's result, if it has made the call."""
-
-    def __init__(self, reason: str, traced: VariableTracker | None = None) -> None:
-        super().__init__(reason)
-        self.traced = traced
+    """A graph cannot hold this call with eager's meaning."""
 
     def break_graph(self) -> NoReturn:
         unimplemented(gb_type=str(self), context="", explanation="It must run as in eager.", hints=[])

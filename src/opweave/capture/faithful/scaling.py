@@ -38,7 +38,13 @@ def _one(scaler: GradScaler) -> float:
     return 1.0
 
 
-_WHEN_DISABLED = {"scale": _unscaled, "step": _plain_step, "unscale_": _nothing, "update": _nothing, "get_scale": _one}
+_WHEN_DISABLED: dict[str, Any] = {
+    "scale": _unscaled,
+    "step": _plain_step,
+    "unscale_": _nothing,
+    "update": _nothing,
+    "get_scale": _one,
+}
 
 
 def _call_method(original: Any, method: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:

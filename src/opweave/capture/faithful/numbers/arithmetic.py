@@ -50,7 +50,7 @@ class _Call:
 
 
 def _call_function(original: Any, variable: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
-    function = getattr(variable, "fn", None) or getattr(variable, "value", None)
+    function: Any = getattr(variable, "fn", None) or getattr(variable, "value", None)
     if id(function) not in _PURE_IDS and not isinstance(function, np.ufunc):
         return original(variable, tx, args, kwargs)
     if function in (operator.is_, operator.is_not) and any(arg.is_constant_none() for arg in args):

@@ -94,9 +94,9 @@ def _create_symbolic_number(original: Any, tx: Any, proxy: Any, *args: Any, **kw
         return made
     examples = [made.sym_num, *(node.meta.get("example_value") for node in proxy.node.all_input_nodes)]
     if free_unbacked_symbols(made.sym_num):
-        raise DepartureError("it reads a tensor's value", made)
+        raise DepartureError("it reads a tensor's value")
     if any(isinstance(example, torch.SymFloat) for example in examples):
-        raise DepartureError("it computes with a changing float in a way that only Python can", made)
+        raise DepartureError("it computes with a changing float in a way that only Python can")
     return made
 
 

@@ -31,7 +31,8 @@ def calculation_of(terms: Sequence[Term]) -> tuple[Calculation, list[Any]]:
     given = [term for term in ordered if isinstance(term, Given)]
     fixed = [term for term in ordered if isinstance(term, Fixed)]
     applied = [term for term in ordered if isinstance(term, Applied)]
-    slots: dict[Term, int] = {term: slot for slot, term in enumerate([*given, *fixed, *applied])}
+    in_slots: list[Term] = [*given, *fixed, *applied]
+    slots = {term: slot for slot, term in enumerate(in_slots)}
     constants = [term.value for term in fixed]
     steps = [(term.function, [slots[operand] for operand in term.operands]) for term in applied]
     last = slots[terms[-1]]

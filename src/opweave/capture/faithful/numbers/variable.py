@@ -86,13 +86,13 @@ class NumberVariable(SymNodeVariable):
         return type(self.operand.value)
 
     @property
-    def proxy(self) -> Any:  # type: ignore[override]
+    def proxy(self) -> Any:
         if isinstance(self.operand.value, np.bool_):
             DepartureError("it gives an operator one of NumPy's booleans").break_graph()  # Each reads it differently.
         return self.operand.in_graph
 
     @property
-    def sym_num(self) -> Any:  # type: ignore[override]
+    def sym_num(self) -> Any:
         """A branch asks for this too."""
         if isinstance(self.operand.value, str):
             return bool(self.operand.fix())
@@ -187,7 +187,7 @@ def _compute(function: Callable[..., Any], operands: Sequence[Operand]) -> Any:
             DepartureError(f"it raises an exception, {kind.__name__}").break_graph()
         if changes:
             expect(tx, partial(_error_of, function), terms, error)
-        raise_observed_exception(kind, tx, args=list(map(ConstantVariable.create, arguments)))
+        raise_observed_exception(kind, tx, args=[VariableTracker.build(tx, item) for item in arguments])
     result = function(*values)
     term = Applied(function, terms) if changes else Fixed(result)
     if function is divmod:

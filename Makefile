@@ -8,7 +8,7 @@ FIRST ?= 0
 COUNT ?= 3000
 WORKERS ?= 2
 
-.PHONY: demo test test-results test-generated test-build test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
+.PHONY: demo test test-results test-generated test-generated-ranks test-build test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/opweave demo
@@ -21,6 +21,9 @@ test-results: $(READY)
 
 test-generated: $(READY)
 	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m generator --first $(FIRST) --count $(COUNT) --workers $(WORKERS)
+
+test-generated-ranks: $(READY)
+	PYTHONPATH=tests:tests/distributed:$$PYTHONPATH $(BIN)/python -m generator.on_ranks --first $(FIRST) --count $(COUNT)
 
 test-build: $(READY)
 	$(BIN)/pytest -q tests/building

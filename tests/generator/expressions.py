@@ -59,7 +59,7 @@ TRUTHS_OF_TENSORS = ("(loss > 1).item()", "x.isnan().any().item()", "bool(loss.i
 class Expressions:
     """For one piece. It writes the variables that its expressions read, and the code that changes them."""
 
-    def __init__(self, draft, from_tensors=0.2):
+    def __init__(self, draft, from_tensors=0.12):
         """`from_tensors` is the probability that the piece reads numbers from tensors, which may break the graph."""
         self._draft = draft
         self._reads_tensors = draft.chance(from_tensors)
@@ -116,7 +116,7 @@ class Expressions:
 
     def _new_variable(self, letter):
         draft = self._draft
-        if letter in "is" and draft.chance(0.3):
+        if letter in "is" and draft.chance(0.2):
             draft.add(Place.ROWS, changing_rows(draft))
             return draft.pick(*SIZES)
         if letter in "is" and draft.chance(0.3):
@@ -132,7 +132,7 @@ class Expressions:
         usual = {"f": FLOATS, "m": MILD_FLOATS}.get(letter, SMALL_INTEGERS)
         odd = {"f": ODD_FLOATS, "i": ODD_INTEGERS}.get(letter, usual)
         values = draft.random.sample(usual, FIRST_SCHEDULED_CALL)
-        if letter != "s" and draft.chance(0.12):
+        if letter != "s" and draft.chance(0.08):
             scalar = draft.pick(*(NUMPY_INTEGERS if letter == "i" else NUMPY_FLOATS))
             return [f"{scalar}({value})" for value in values]
         values += [draft.pick(*draft.pick(usual, odd)) for _ in range(4)]

@@ -14,15 +14,18 @@ for _module in pkgutil.iter_modules(rules.__path__):
 # A program has one rule of each of these topics, with this probability.
 BACKGROUND = {"precision": 0.25, "layers": 0.35, "optimizers": 0.6, "losses": 0.3, "batches": 0.35, "options": 0.35}
 # And a few rules of the other topics, which have a weight of 1 unless they are here.
-TOPIC_WEIGHTS = {"numbers": 3, "operands": 2, "control": 2, "containers": 1.5, "gradients": 1.5}
-CALLS, CALLS_TO_SETTLE, SHARE_THAT_SETTLES = 10, 48, 0.04
+TOPIC_WEIGHTS = {"numbers": 2.5, "operands": 1.5, "control": 2, "containers": 1.5, "gradients": 1.5}
+# Most have one, since each rule's graph breaks and new traces multiply those of the others.
+FOREGROUND_COUNTS = (1, 1, 1, 1, 1, 1, 1, 2, 2, 3)
+CALLS, CALLS_TO_SETTLE, SHARE_THAT_SETTLES = 9, 48, 0.03
 
 
 def generate(seed):
     draw = random.Random(seed)
     topics = [topic for topic, probability in BACKGROUND.items() if draw.random() < probability]
     others = sorted({rule.topic for rule in RULES} - BACKGROUND.keys())
-    topics += draw.choices(others, [TOPIC_WEIGHTS.get(topic, 1) for topic in others], k=draw.choice((1, 1, 2, 2, 3)))
+    count = draw.choice(FOREGROUND_COUNTS)
+    topics += draw.choices(others, [TOPIC_WEIGHTS.get(topic, 1) for topic in others], k=count)
     chosen = []
     for topic in topics:
         candidates = [rule for rule in RULES if rule.topic == topic]

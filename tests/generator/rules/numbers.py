@@ -9,7 +9,7 @@ from generator.rules.batches import spoil_a_batch
 @rule(5)
 def computed_numbers(draft):
     numbers, place = Expressions(draft), draft.place_in_step()
-    for _ in range(draft.random.randint(2, 5)):
+    for _ in range(draft.random.randint(1, 4)):
         draft.add(place, draft.keep(numbers.anything()))
 
 
@@ -17,7 +17,7 @@ def computed_numbers(draft):
 def logged_loss(draft):
     numbers = Expressions(draft, from_tensors=1)
     draft.add(Place.SETUP, "log$ = []")
-    value = draft.pick("loss.item()", numbers.real(), numbers.anything())
+    value = draft.pick("loss.item()", "loss.item()", numbers.real(), numbers.number())
     logging = draft.pick(f"log$.append({value})", f"log$.extend([{value}])", f"global log$; log$ += [{value}]")
     draft.add(draft.place_in_step(), draft.pick(logging, logging, draft.keep(value)))
     if draft.chance(0.5):

@@ -65,9 +65,9 @@ def number_in_an_update(draft):
     draft.add(draft.place_in_step(), draft.pick(*UPDATES).format(s="state$[0]", t=source, n=number))
 
 
-@rule(2)
+@rule()
 def number_as_a_size(draft):
-    integer = Expressions(draft, from_tensors=0.15).integer(draft.pick(0, 1, 1, 2))
+    integer = Expressions(draft, from_tensors=0.15).integer(draft.pick(0, 1, 1))
     draft.add(draft.place_in_step(), draft.keep(draft.pick(*SIZED).format(k=f"({integer} % {draft.pick(3, 5, 7)})")))
 
 

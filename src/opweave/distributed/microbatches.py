@@ -48,7 +48,8 @@ class BatchSplitter:
         if len(sizes := set(map(len, tensors))) != 1:
             found = f"disagree on it: {sorted(sizes)}" if sizes else "have no such tensor"
             raise OpweaveError(f"Pipeline splits tensors on dimension 0, but the arguments {found}. Pass a split_fn.")
-        size, count, start, parts = sizes.pop(), self._count, 0, []
+        size, count, start = sizes.pop(), self._count, 0
+        parts: list[Microbatch] = []
         for number in range(min(count, size)):
             length = size // count + (number < size % count)
             rows, start = _Rows(slice(start, start + length), size, len(tensors)), start + length

@@ -22,7 +22,7 @@ _ABSENT = (
 
 def _name_of(func: Any) -> str:
     name: str = getattr(func, "__name__", "")
-    return func.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[no-any-return]
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
 def stale_parameter_class(on_use: Callable[[], None], with_gradient: bool) -> type[Parameter]:
@@ -70,7 +70,7 @@ class AbsentValues(torch.Tensor):
         raise OpweaveError(_ABSENT)
 
 
-class AbsentParameter(AbsentValues, Parameter):  # type: ignore[misc]
+class AbsentParameter(AbsentValues, Parameter):
     pass
 
 

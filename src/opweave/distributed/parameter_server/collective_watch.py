@@ -20,6 +20,7 @@ _REFUSAL = (
 
 class CollectiveWatch:
     def __init__(self) -> None:
+        assert dist.group.WORLD is not None
         self._group = dist.group.WORLD
         self._count_before: int | None = None  # None between calls.
         self._has_hung_up = False

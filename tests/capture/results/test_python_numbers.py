@@ -1,5 +1,6 @@
 """Numbers that change from call to call have Python's values, types and errors, and cost no new trace."""
 
+import bisect
 import math
 import warnings
 from fractions import Fraction
@@ -46,7 +47,7 @@ def assert_as_python(work, values, front_end):
 def caught(function, value):
     try:
         return function(value)
-    except (OverflowError, ZeroDivisionError, ValueError) as error:
+    except (OverflowError, ZeroDivisionError, ValueError, TypeError) as error:
         return type(error).__name__
 
 
@@ -72,6 +73,8 @@ ON_INTEGERS = {
     "sizes": lambda n: torch.arange(30)[: n % 9].sum() + len(range(n % 3)),
     "an index": lambda n: (torch.arange(5)[n % 7], (1, 2, 3)[n % 3], torch.arange(2)[n > 3]),
     "a key": lambda n: {"task0": 1, "task1": 2}[f"task{n % 2}"],
+    "membership": lambda n: (n in range(2, 4), n not in {3, 15}, bisect.bisect_right([3, 20], n)),
+    "texts": lambda n: caught(lambda own: ("%d of %d" % (own, 9), len(str(own)), hasattr(math, f"log{own}")), n),  # noqa: UP031
     "an operand": lambda n: torch.ones(1, dtype=torch.int64) * n,
 }
 ON_NUMPY_SCALARS = {
@@ -186,6 +189,8 @@ class Trainer:
         self.total += value * len(x) / self.steps
         self.best = min(self.best + 0.0, value)
         self.log += [f"{self.steps}: {value:.4f}", round(float(loss.detach()), 3), max(0, value) > 1]
+        norm = sum(weight.grad.float().norm().item() ** 2 for weight in self.net.parameters()) ** 0.5
+        self.log.append("%d: %.3f" % (self.steps, norm))  # noqa: UP031
         return value
 
 

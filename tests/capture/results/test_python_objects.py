@@ -96,6 +96,15 @@ def replaces_the_data_of_a_gradient(world, x):
     world.optimizer.step()
 
 
+def measures_its_log_inside_try(world, x):
+    world.log.append(1)
+    try:
+        count = len(world.log)
+    except TypeError:
+        count = 1
+    return world.descend(x / count)
+
+
 def counts_on_its_class(world, x):
     type(world.meter).count += 1
     return world.descend(x / world.meter.count)
@@ -107,6 +116,7 @@ def counts_on_its_class(world, x):
     [
         replaces_the_data_of_a_gradient,
         counts_on_its_class,
+        measures_its_log_inside_try,
         puts_the_rate_back,
         doubles_the_rate_for_the_second_update,
         clears_the_state,

@@ -15,6 +15,8 @@ Kwargs = dict[str, VariableTracker]
 # One of Dynamo's classes or modules, the name of a function in it, and a replacement that takes that function first.
 Override = tuple[Any, str, Callable[..., Any]]
 SETATTR_OWNER = getattr(builtin, "SetAttrBuiltinVariable", BuiltinVariable)  # Older releases have one for all builtins.
+# How Dynamo asks a variable for its length or its items. It takes a missing answer for Python's own TypeError.
+CONTAINER_METHODS = [name for name in vars(VariableTracker) if name.startswith(("sq_", "mp_", "tp_iter_impl"))]
 
 
 class DepartureError(Exception):

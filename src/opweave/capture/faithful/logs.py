@@ -7,7 +7,7 @@ import dataclasses
 import operator
 from collections import deque
 from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from torch._dynamo.bytecode_transformation import create_call_function
@@ -18,7 +18,7 @@ from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import GetAttrVariable
 from torch._guards import ChainedSource, GuardSource
 
-from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override
+from opweave.capture.faithful.departure import CONTAINER_METHODS, Args, DepartureError, Kwargs, Override
 from opweave.capture.faithful.restarts import trace_again
 
 # By the traced function, and then by source: the length at which a trace first appended to the list.
@@ -68,8 +68,16 @@ class LogVariable(VariableTracker):
 
     def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name not in ("append", "extend"):
-            DepartureError("it reads a list that grows from call to call").break_graph()
+            _refuse_to_read()
         return self.end.call_method(tx, name, args, kwargs)
+
+
+def _refuse_to_read(*_: Any, **__: Any) -> NoReturn:
+    DepartureError("it reads a list that grows from call to call").break_graph()
+
+
+for _method in (*CONTAINER_METHODS, "bool_impl", "richcompare_impl", "repr_impl", "str_impl", "unpack_var_sequence"):
+    setattr(LogVariable, _method, _refuse_to_read)
 
 
 def _wrap_object(original: Any, builder: Any, value: Any) -> Any:
@@ -89,6 +97,7 @@ def _call_list_method(original: Any, sequence: Any, tx: Any, name: str, args: Ar
         lengths = _appended_at.setdefault(tx.output.root_tx.f_code, {})
         lengths.setdefault(sequence.source.name, len(sequence.items))
         if isinstance(sequence, DequeVariable) and not sequence.maxlen.is_constant_none():
+            tx.speculation_log.clear()  # The next trace may take another way.
             trace_again()  # Dynamo cannot change one at all.
     return original(sequence, tx, name, args, kwargs)
 

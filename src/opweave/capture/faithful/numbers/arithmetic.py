@@ -1,5 +1,6 @@
 """Takes arithmetic on changing numbers away from Dynamo, whose symbols would give other values, types and errors."""
 
+import bisect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -7,15 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase, compare_op_handlers
+from torch._dynamo import symbolic_convert
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase, compare_op_handlers
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
 from torch._dynamo.variables.functions import PolyfilledFunctionVariable, SkipFunctionVariable
-from torch._dynamo.variables.lists import BaseListVariable
+from torch._dynamo.variables.lists import BaseListVariable, RangeVariable, TupleVariable
 from torch._dynamo.variables.misc import NumpyVariable, StringFormatVariable
 from torch._dynamo.variables.tensor import supported_comparison_ops
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
-from opweave.capture.errors import MAY_RAISE_ON_AN_ITEM
+from opweave.capture.errors import COMPUTES_WITH_AN_ITEM, MAY_RAISE_ON_AN_ITEM
 from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, inline
 from opweave.capture.faithful.numbers.items import computed_later, never_raises
 from opweave.capture.faithful.numbers.sizes import is_exact_on_symbols, operand_for_size
@@ -25,6 +27,7 @@ _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "
 _OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "not", "index")
 _OPERATORS = [getattr(operator, f"__{name}__") for name in (*_BINARY, *_OTHERS, *(f"i{name}" for name in _BINARY))]
 _SUMMARIES = [min, max, sum, math.prod, math.fsum, np.mean, np.sum, np.prod, np.std, np.var, np.median, np.min, np.max]
+_SUMMARIES += [bisect.bisect_left, bisect.bisect_right]
 _PURE = [
     *(*_OPERATORS, *_SUMMARIES, *filter(callable, vars(math).values()), operator.is_, operator.is_not, operator.truth),
     *(abs, round, divmod, pow, int, float, bool, str, repr, format, str.format),
@@ -89,12 +92,14 @@ def _result_of(function: Any, call: Callable[..., Any], operands: Sequence[Opera
     late = [operand for operand in operands if operand.item_calls]
     if not late:
         return computed(call, operands)
-    if not never_raises(function, operands):
-        if function in _OPERATORS:  # Dynamo cannot resume after one.
-            late[0].wait(MAY_RAISE_ON_AN_ITEM)
-        raise DepartureError(MAY_RAISE_ON_AN_ITEM)
-    picks_among_types = function in (min, max) and len({type(operand.value) for operand in operands}) > 1
-    return computed_later(call, operands, picks_among_types)
+    if never_raises(function, operands):
+        return computed_later(function, call, operands)
+    # Dynamo gives up a whole function for a graph break in one of its loops, which is worth a warning.
+    is_in_loop = InstructionTranslator.current_tx().maybe_has_backedge()
+    reason = COMPUTES_WITH_AN_ITEM if is_in_loop else MAY_RAISE_ON_AN_ITEM
+    if function in _OPERATORS:  # Dynamo cannot resume after one.
+        late[0].wait(reason)
+    raise DepartureError(reason)
 
 
 def _as_list(items: Any) -> list[Any]:
@@ -105,7 +110,39 @@ def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwar
     index = args[1].realize() if builtin.fn is operator.getitem else None
     if type(index) is NumberVariable and not np.issubdtype(index.python_type(), np.integer):
         args = [args[0], ConstantVariable.create(index.evaluate_expr())]  # Dynamo would take it for a position.
+    if builtin.fn is operator.mod and is_scalar(args[0]) and type(operand_of(args[0]).value) is str:
+        return _fill_in(original, builtin, tx, *args)
     return _call_function(original, builtin, tx, args, kwargs)
+
+
+def _fill_in(original: Any, builtin: Any, tx: Any, template: Any, values: Any) -> Any:
+    """`template % values`"""
+    if template.is_python_constant() and values.is_python_constant():
+        return original(builtin, tx, [template, values], {})
+    items = [item.realize() for item in (values.items if type(values.realize()) is TupleVariable else [values])]
+    if not all(is_scalar(item) or type(item) is SymNodeVariable for item in items):
+        raise DepartureError("it formats something other than numbers and texts with %")
+    return _result_of(operator.mod, _filled_in, [_operand(tx, item) for item in (template.realize(), *items)])
+
+
+def _filled_in(template: str, *values: Any) -> str:
+    return template % values
+
+
+def _contains(original: Any, tx: Any, container: Any, item: Any) -> Any:
+    is_literal = container.source is None or type(container.realize()) is RangeVariable
+    if not (is_literal and isinstance(item.realize(), SymNodeVariable) and container.is_python_constant()):
+        return original(tx, container, item)
+    return computed(operator.contains, [fixed(container.as_python_constant()), _operand(tx, item.realize())])
+
+
+def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
+    """The name of an attribute must be a constant."""
+    called = getattr(function.realize(), "_fn", None) or getattr(function.realize(), "fn", None)
+    takes_a_name = any(called is known for known in (getattr, hasattr, setattr, delattr)) and len(args) > 1
+    if takes_a_name and type(name := args[1].realize()) is NumberVariable:
+        args = [args[0], ConstantVariable.create(name.evaluate_expr()), *args[2:]]
+    original(tx, function, args, kwargs)
 
 
 def _format_value(original: Any, tx: Any, specification: Any, flags: int) -> None:
@@ -137,4 +174,7 @@ OVERRIDES: tuple[Override, ...] = (
     (NumpyVariable, "call_function", _call_function),
     (InstructionTranslatorBase, "_format_value", _format_value),
     (StringFormatVariable, "create", _join_fields),
+    (InstructionTranslatorBase, "call_function", _call),
 )
+if hasattr(symbolic_convert, "generic_contains"):  # Older releases take the item for a constant, and guard it.
+    OVERRIDES += ((symbolic_convert, "generic_contains", _contains),)

@@ -6,6 +6,7 @@ value at a graph break.
 
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,9 @@ _NEVER_RAISE = frozenset(
     }
 )
 _TEXTS = frozenset({str, repr, format, str.format, operator.add, operator.iadd})
+_POWERS = frozenset({operator.pow, operator.ipow, pow, math.pow})
+_MOST_DIGITS = 300  # A float has 308.
+_FIELD = re.compile(r"%[^a-zA-Z%]*([a-zA-Z%])")
 _DIVISIONS = frozenset(
     {operator.truediv, operator.floordiv, operator.mod, operator.itruediv, operator.ifloordiv, operator.imod}
 )
@@ -38,6 +42,8 @@ _DIVISIONS = frozenset(
 def never_raises(function: Callable[..., Any], operands: Sequence[Operand]) -> bool:
     """For any values from `.item()`. What this needs of the other operands is guarded."""
     values = [operand.value for operand in operands]
+    if function is operator.mod and type(values[0]) is str:
+        return operands[0].is_fixed and _fit_their_fields(values[0], operands[1:])
     if function in _TEXTS and (function not in _NEVER_RAISE or all(type(value) is str for value in values)):
         return all(operand.has_known_type for operand in operands)
     if not all(type(value) in (bool, int, float, np.float64) for value in values):
@@ -46,6 +52,10 @@ def never_raises(function: Callable[..., Any], operands: Sequence[Operand]) -> b
         return False
     if function in _DIVISIONS:
         return not operands[-1].item_calls and _holds(bool, operands[-1])
+    if function in _POWERS and len(operands) == 2:
+        return operands[1].is_fixed and _is_a_safe_power(operands[0], values[1])
+    if function is math.sqrt:
+        return _is_a_safe_power(operands[0], 0.5)
     if function is round and len(operands) == 2:
         return operands[1].is_fixed and values[1] >= 0
     if function in (int, round):
@@ -53,16 +63,48 @@ def never_raises(function: Callable[..., Any], operands: Sequence[Operand]) -> b
     return function in _NEVER_RAISE
 
 
-def computed_later(function: Callable[..., Any], operands: Sequence[Operand], is_type_open: bool) -> NumberVariable:
+def _is_a_safe_power(base: Operand, exponent: float) -> bool:
+    """Neither complex nor too large, as when the norms of gradients are squared, summed, and their root is taken."""
+    is_real = exponent % 1 == 0 or not base.may_be_negative
+    return exponent > 0 and is_real and (exponent <= 1 or math.log10(max(base.largest, 1)) * exponent < _MOST_DIGITS)
+
+
+def _fit_their_fields(template: str, operands: Sequence[Operand]) -> bool:
+    """`%d` raises for a NaN."""
+    kinds = [kind for kind in _FIELD.findall(template) if kind != "%"]
+    return len(kinds) == len(operands) and all(
+        kind in "fFeEgGsr" or (operand.has_known_type and isinstance(operand.value, int))
+        for kind, operand in zip(kinds, operands, strict=True)
+    )
+
+
+def _bounds_of(function: Callable[..., Any], operands: Sequence[Operand]) -> tuple[float, bool]:
+    """The result's `largest` and `may_be_negative`."""
+    if not all(isinstance(operand.value, int | float) for operand in operands):
+        return math.inf, True
+    sizes = [abs(operand.value) if operand.is_fixed else operand.largest for operand in operands]
+    any_negative = any(operand.value < 0 if operand.is_fixed else operand.may_be_negative for operand in operands)
+    if function in (operator.add, operator.iadd, sum, min, max, float):
+        return sum(sizes), any_negative
+    if function is abs:
+        return sizes[0], False
+    if function in _POWERS:
+        return sizes[0] ** sizes[1], any_negative and sizes[1] % 2 != 0
+    return math.inf, True
+
+
+def computed_later(function: Callable[..., Any], call: Callable[..., Any], operands: Sequence[Operand]) -> Any:
+    """`call(*operands)` calls the function, which `never_raises`."""
     item_calls = frozenset().union(*(operand.item_calls for operand in operands))
     try:
         with np.errstate(all="ignore"):
-            example = function(*(operand.value for operand in operands))
+            example = call(*(operand.value for operand in operands))
     except Exception:  # The types do not fit, which Python is to say.
         raise DepartureError(MAY_RAISE_ON_AN_ITEM) from None
+    is_type_open = function in (min, max) and len({type(operand.value) for operand in operands}) > 1
     has_known_type = not is_type_open and all(operand.has_known_type for operand in operands)
-    term = Applied(function, tuple(operand.term for operand in operands))
-    return NumberVariable(Operand(term, example, item_calls, has_known_type))
+    term = Applied(call, tuple(operand.term for operand in operands))
+    return NumberVariable(Operand(term, example, item_calls, has_known_type, *_bounds_of(function, operands)))
 
 
 def _holds(condition: Callable[[Any], bool], operand: Operand) -> bool:
@@ -82,7 +124,8 @@ def _read_number(tx: Any, tensor: Any) -> NumberVariable:
     depart_if_needed(place, tx)
     copy = tensor.call_method(tx, "detach", [], {}).call_method(tx, "clone", [], {})  # It may be changed later.
     one = True if example.dtype is torch.bool else 1.0 if example.is_floating_point() else 1
-    return NumberVariable(Operand(Applied(torch.Tensor.item, (Given(copy),)), one, frozenset([place])))
+    largest = torch.finfo(example.dtype).max if example.is_floating_point() else 2.0**64
+    return NumberVariable(Operand(Applied(torch.Tensor.item, (Given(copy),)), one, frozenset([place]), largest=largest))
 
 
 def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:

@@ -1,5 +1,6 @@
 """What Dynamo sees in the place of a changing number, a NumPy scalar, or a text that is made of such numbers."""
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TupleVari
 from torch._dynamo.variables.misc import GetAttrVariable
 
 from opweave.capture.errors import COMPUTES_WITH_AN_ITEM
-from opweave.capture.faithful.departure import Args, DepartureError, Kwargs
+from opweave.capture.faithful.departure import CONTAINER_METHODS, Args, DepartureError, Kwargs
 from opweave.capture.faithful.numbers.expectations import expect
 from opweave.capture.faithful.numbers.sources import graph_input, source_of
 from opweave.capture.faithful.numbers.terms import Applied, Fixed, Term, identity_of
@@ -33,6 +34,8 @@ class Operand:
     value: Any  # In this trace. If it comes from `.item()`, any value of its type.
     item_calls: frozenset[Hashable] = frozenset()  # The places of those that it depends on.
     has_known_type: bool = True  # As `max(0, loss.item())` has not.
+    largest: float = math.inf  # If it comes from `.item()`: a bound on its size, unless it is infinite or NaN.
+    may_be_negative: bool = True
 
     @property
     def is_fixed(self) -> bool:
@@ -136,6 +139,14 @@ class NumberVariable(SymNodeVariable):
         if not is_pure or kwargs or not all(map(is_scalar, args)):
             DepartureError(f"it calls .{name}() of a number").break_graph()
         return computed(getattr(self.python_type(), name), [self.operand, *map(operand_of, args)])
+
+
+def _as_a_constant_would(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(ConstantVariable.create(self.evaluate_expr()), name)(*args, **kwargs)
+
+
+for _method in CONTAINER_METHODS:  # For texts.
+    setattr(NumberVariable, _method, _as_a_constant_would(_method))
 
 
 def is_scalar(variable: Any) -> bool:

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweave.capture import effects
 from opweave.capture.custom_operators import is_custom_operator
+from opweave.capture.data_writes import inputs_written_through_data
 from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.modes import SET_MODES, ambient_modes, modes_restored_on_error
 from opweave.capture.obstacles import obstacle_in
@@ -64,6 +65,7 @@ class TracedGraph:
         self._is_static &= not self._leaves
         self._takes_only_tensors = len(self.tensor_positions) == len(examples)
         self.mutated = _written_among([examples[i] for i in self.tensor_positions], module)
+        self.written_through_data = inputs_written_through_data(module)
         self.has_custom_operators = any(is_custom_operator(node.target) for node in self._nodes())
         restore_eager_behaviour(module)
         for part in graphs_in(module):  # A lazy one would print an error of its first call, and drop the traceback.

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from opweave.capture.data_writes import note_writes
 from opweave.capture.dynamo import WATCHED, is_being_watched
 from opweave.capture.symbolic import Rerecord
 from opweave.capture.traced import Signature, TracedGraph
@@ -56,6 +57,8 @@ class CapturedGraph(ABC):
         with self._lock:
             self.called_before, self.called_at = self.called_at, time.perf_counter()
             self.scheduled_ops, self.is_steady = 0, True
+            if written := self.traced.written_through_data:
+                note_writes(args[position] for position in written)
             if is_being_watched():
                 self.fallbacks.setdefault(WATCHED, 0.0)
                 outputs = self._run_eagerly(args)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from opweave.capture.data_writes import may_change_unseen
 from opweave.capture.draws import mark_draws, private_draws, stop_noting_draws
 from opweave.capture.dynamo import backward_keeps_graph, version_of
 from opweave.capture.lineage import Descent
@@ -157,6 +158,8 @@ class EagerRerun:
         self._traced, self._args, self._tensors = traced, args, list(tensors)
         for position in traced.mutated:
             self._tensors[position] = tensors[position].clone()
+        unseen = [position for position in may_change_unseen(tensors) if position not in traced.mutated]
+        self._old_values = {position: tensors[position].detach().clone() for position in unseen}
         self._versions = list(map(version_of, self._tensors))
         self._draws = mark_draws() if may_draw else None
         self._autocast = (torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
@@ -194,7 +197,11 @@ class EagerRerun:
                 tensor.view_as(tensor) if tensor.requires_grad and position not in mutated else tensor.clone()
                 for position, tensor in enumerate(self._tensors)
             ]
+            for position, old in self._old_values.items():
+                inputs[position] = _Splice.apply(self._tensors[position], old.clone())
             outputs = self._traced.run_stepwise(self._traced.with_tensors(self._args, inputs), cut_off)
+        for position in self._old_values:  # Eager's backward pass reads the old activations, but the new weights.
+            inputs[position].data.copy_(self._tensors[position].data)
         found = _gradients(
             outputs, [*inputs, *map(spliced.__getitem__, range(len(cuts)))], seeds, create_graph=create_graph
         )

@@ -291,3 +291,24 @@ def test_two_weights_that_are_tied_later_share_their_gradient():
         lambda world, x: world.net.zero_grad() or world.net(x).sum().backward(),
         lambda world, call: CHANGES["tied weights"](world) if call == 5 else None,
     )
+
+
+@may_fall_back
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_backward_pass_from_another_output_follows_a_write_through_data(has_break):
+    def forward(world, x):
+        hidden = world.net(x)
+        outputs = hidden.sin().sum(), hidden.cos().sum()
+        if has_break:
+            torch._dynamo.graph_break()
+        for weight in world.net.parameters():
+            weight.data.mul_(0.9)
+        return outputs
+
+    endings = []
+    for function in (forward, torch.compile(forward, backend="opweave")):
+        world = World()
+        for call in range(6):
+            function(world, torch.randn(4, 3))[call // 4].backward()
+        endings.append(world.state())
+    torch.testing.assert_close(*endings)

@@ -179,7 +179,7 @@ def test_a_write_that_fails_part_way_is_named_and_leaves_nothing(tmp_path):
     assert number_in(tmp_path, 256) == 1
 
 
-def test_ctrl_c_during_a_save_leaves_nothing(folder, monkeypatch):
+def test_ctrl_c_during_a_save_leaves_nothing(folder, monkeypatch, ordinary_ctrl_c):
     Run(1).save(folder)
     names = names_in(folder)
     before_call(monkeypatch, "save", lambda: signal.raise_signal(signal.SIGINT))
@@ -189,7 +189,7 @@ def test_ctrl_c_during_a_save_leaves_nothing(folder, monkeypatch):
     assert number_in(folder) == 1
 
 
-def test_ctrl_c_waits_until_a_load_that_has_begun_to_change_things_is_complete(tmp_path):
+def test_ctrl_c_waits_until_a_load_that_has_begun_to_change_things_is_complete(tmp_path, ordinary_ctrl_c):
     Run(1).save(tmp_path)
     run = Run(2)
     run.model[0].register_load_state_dict_post_hook(lambda *_: signal.raise_signal(signal.SIGINT))

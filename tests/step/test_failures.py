@@ -38,12 +38,7 @@ def changed(model, before):
     return [not torch.equal(a, b) for a, b in zip(model.parameters(), before.parameters(), strict=True)]
 
 
-@pytest.fixture(autouse=True)
-def ordinary_ctrl_c():
-    """A shell starts background jobs with the signal ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
+pytestmark = pytest.mark.usefixtures("ordinary_ctrl_c")
 
 
 @pytest.fixture

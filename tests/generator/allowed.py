@@ -12,10 +12,9 @@ Rounding is judged in `comparison.py`. The rest is the list below.
 def stored_tensors_are_detached(front_end, difference, expected):
     """TrainStep documents that the tensors which `loss_fn` stores lose their graph, which it has used up."""
     is_computed = expected.get((difference.path, "history")) == "computed"
-    is_missing_gradient = expected.get((difference.path.removesuffix(".grad"), "history")) == "computed"
-    return front_end == "TrainStep" and (
-        (is_computed and difference.aspect == "history") or (is_missing_gradient and difference.got is None)
-    )
+    is_gradient_of_computed = expected.get((difference.path.removesuffix(".grad"), "history")) == "computed"
+    is_empty_gradient = is_gradient_of_computed and difference.got in (None, "NoneType")  # A leaf has that slot.
+    return front_end == "TrainStep" and ((is_computed and difference.aspect == "history") or is_empty_gradient)
 
 
 ALLOWED = (stored_tensors_are_detached,)

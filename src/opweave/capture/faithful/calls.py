@@ -33,7 +33,8 @@ from torch.distributions.utils import lazy_property
 
 from opweave.capture.faithful.arrays import OpaqueArray, call_numpy_function, convert_array, converts_an_array
 from opweave.capture.faithful.caches import call_cached
-from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, inline, is_inside_try
+from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, inline
+from opweave.capture.faithful.handlers import is_inside_try
 from opweave.capture.faithful.validation import is_validating, validate
 from opweave.capture.private_api import READ_ATTRIBUTE
 from opweave.capture.schemas import changes_shape_in_place

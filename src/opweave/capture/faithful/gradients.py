@@ -27,11 +27,11 @@ from opweave.capture.faithful.departure import (
     example_of,
     inline,
     is_in_subgraph,
-    is_inside_try,
     parts_of_method,
     tensors_in,
 )
 from opweave.capture.faithful.derivatives import has_subgraphs, stays_inside
+from opweave.capture.faithful.handlers import is_inside_try
 from opweave.capture.faithful.restarts import Break, depart_if_needed
 from opweave.capture.lineage import history_of
 from opweave.capture.private_api import READ_ATTRIBUTE

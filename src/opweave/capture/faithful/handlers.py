@@ -24,6 +24,25 @@ def has_handler(tx: Any) -> bool:
     return False
 
 
+def is_inside_try(tx: Any) -> bool:
+    """Whether one of the user's frames would catch an exception from the current instruction."""
+    while tx is not None:
+        if users_line([(tx.f_code.co_filename, 0)]) and any(_catches(tx, start) for start in _handlers(tx)):
+            return True
+        tx = tx.parent
+    return False
+
+
+def _catches(tx: Any, start: Any) -> bool:
+    """`with` and `finally` have handlers too, which raise the exception again."""
+    if start.opname != "PUSH_EXC_INFO":
+        return False
+    names = [instruction.opname for instruction in tx.instructions[tx.indexof[start] + 1 :]]
+    is_bare_except = names[0] == "POP_TOP"
+    decisive = next((name for name in names if name in ("CHECK_EXC_MATCH", "WITH_EXCEPT_START", "RERAISE")), None)
+    return is_bare_except or decisive == "CHECK_EXC_MATCH"
+
+
 def _handlers(tx: Any) -> Iterator[Any]:
     """The first instruction of each, from the innermost out."""
     entry = tx.current_instruction.exn_tab_entry

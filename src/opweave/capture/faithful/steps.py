@@ -30,11 +30,11 @@ from opweave.capture.faithful.departure import (
     arguments_of,
     inline,
     is_in_subgraph,
-    is_inside_try,
     parts_of_method,
     tensors_in,
 )
 from opweave.capture.faithful.gradients import zero_gradients
+from opweave.capture.faithful.handlers import is_inside_try
 from opweave.capture.faithful.objects import guard_absent_from_instance
 from opweave.capture.faithful.restarts import Break, depart_if_needed, trace_again_with
 from opweave.capture.hooks import is_torchs_own

@@ -25,12 +25,15 @@ from opweave.capture.program import Instruction, Ref
 from opweave.capture.quiet import quietly
 from opweave.capture.recorder import Recorder
 from opweave.capture.recording import Capture
+from opweave.capture.schemas import schema_of
 from opweave.capture.sizes import Lengths, Size
 from opweave.capture.traced import Symbols, TracedGraph
 
 Rerecord = Callable[[TracedGraph, Sequence[Any], Recorder, Capture], Capture]
 _LONGEST = 2**30
 _EXTREMES: dict[str, Callable[..., Any]] = {"Max": max, "Min": min}
+_LARGEST = {dtype: torch.iinfo(dtype).max for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)}
+_LARGEST[torch.float16] = int(torch.finfo(torch.float16).max)
 _log = logging.getLogger(__name__)
 
 
@@ -175,7 +178,22 @@ class _SymbolicRecorder(Recorder):
         if op.namespace == "opweave" and not op._schema.returns:
             return None
         with enable_python_dispatcher():  # Some shape functions take symbols only in their Python form.
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+        _assume_scalars_fit(op, args, kwargs, result)
+        return result
+
+
+def _assume_scalars_fit(op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> None:
+    """A kernel raises for a number that its type cannot hold. Such a call is recorded, and so fails as eager does."""
+    schema = schema_of(op)
+    given = dict(zip(schema.names, args, strict=False)) | kwargs
+    scalars = [given.get(name) for name, kind in zip(schema.names, schema.types, strict=True) if kind == "number"]
+    dtypes = {item.dtype for item in (*given.values(), result) if isinstance(item, torch.Tensor)}
+    for dtype in dtypes & _LARGEST.keys():
+        smallest = -_LARGEST[dtype] if dtype.is_signed else 0
+        for scalar in scalars:
+            if isinstance(scalar, torch.SymInt) and not smallest <= scalar <= _LARGEST[dtype]:  # This adds guards.
+                raise _MismatchError(op, scalar)
 
 
 def _merged(general: Capture, real: Capture) -> Capture:

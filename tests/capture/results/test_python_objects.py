@@ -105,6 +105,11 @@ def measures_its_log_inside_try(world, x):
     return world.descend(x / count)
 
 
+def extends_by_the_special_method(world, x):
+    world.log.__iadd__([1])
+    return world.descend(x)
+
+
 def counts_on_its_class(world, x):
     type(world.meter).count += 1
     return world.descend(x / world.meter.count)
@@ -116,6 +121,7 @@ def counts_on_its_class(world, x):
     [
         replaces_the_data_of_a_gradient,
         counts_on_its_class,
+        extends_by_the_special_method,
         measures_its_log_inside_try,
         puts_the_rate_back,
         doubles_the_rate_for_the_second_update,

@@ -207,3 +207,23 @@ def test_an_error_inside_with_leaves_no_mode_on(route):
         return step
 
     assert_same_run(program, route)
+
+
+def test_a_changing_number_that_its_type_cannot_hold_fails_where_eager_does():
+    def program(route):
+        model = Network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x, marker):
+            optimizer.zero_grad()
+            model.first(x).square().mean().backward()
+            marked = torch.where(x > 0, x.abs().to(torch.uint8), marker)
+            optimizer.step()
+            return marked
+
+        step = step if route == "eager" else opweave.compile(step, strict=True)
+        for marker in (4, 2, 3, 15, 5, 6, 300, 7, 8):
+            yield outcome_of(step, torch.randn(6, 4), marker), model, [p.grad for p in model.first.parameters()]
+        return step
+
+    assert assert_same_run(program, "compile")["scheduled_fraction"] == 1

@@ -8,6 +8,8 @@ Never looked at:
 Rounding is judged in `comparison.py`. The rest is the list below.
 """
 
+from generator.observation import ABSENT, RAISED_IN_BACKWARD
+
 
 def stored_tensors_are_detached(front_end, difference, expected):
     """TrainStep documents that the tensors which `loss_fn` stores lose their graph, which it has used up."""
@@ -17,4 +19,12 @@ def stored_tensors_are_detached(front_end, difference, expected):
     return front_end == "TrainStep" and ((is_computed and difference.aspect == "history") or is_empty_gradient)
 
 
-ALLOWED = (stored_tensors_are_detached,)
+def a_failed_backward_pass_delivers_nothing(_, difference, expected):
+    """Eager leaves the gradients that it had finished by then. The guide lists this."""
+    if (difference.path, difference.aspect) == RAISED_IN_BACKWARD:
+        return True
+    is_missing = difference.got is None or difference.got is ABSENT or str(difference.got) == "NoneType"
+    return expected.get(RAISED_IN_BACKWARD, False) and difference.path.endswith(".grad") and is_missing
+
+
+ALLOWED = (stored_tensors_are_detached, a_failed_backward_pass_delivers_nothing)

@@ -12,19 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from generator.allowed import ALLOWED
-from generator.observation import Numbers
+from generator.observation import ABSENT, Numbers
 
 SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 MARGIN_OVER_NOISE = 30
 CHANGE_OF_COURSE = 0.01
-
-
-class _Absent:
-    def __repr__(self):
-        return "nothing"
-
-
-ABSENT = _Absent()
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import collections
 import fractions
 import random
+import traceback
 import types
 from typing import NamedTuple
 
@@ -12,6 +13,15 @@ import torch
 MODULE_PREFIX = "generated_"  # Of the modules that programs run in.
 _NOT_THE_PROGRAMS = ("front", "observe", "compiled")
 _EXACT = (type(None), bool, int, str, bytes, fractions.Fraction, torch.dtype, torch.Size, np.bool_, np.integer)
+RAISED_IN_BACKWARD = "result", "raised in the backward pass"
+
+
+class _Absent:
+    def __repr__(self):
+        return "nothing"
+
+
+ABSENT = _Absent()
 
 
 class Numbers(NamedTuple):
@@ -26,6 +36,8 @@ def observed(variables):
     walk = _Walk()
     if isinstance(error := variables.get("result"), BaseException):
         walk.facts["result", "error"] = type(error).__name__
+        frames = traceback.extract_tb(error.__traceback__)
+        walk.facts[RAISED_IN_BACKWARD] = any(frame.name == "_engine_run_backward" for frame in frames)
     else:
         walk.facts["result", "error"] = None
     first = [name for name in ("model", "optimizer", "result") if name in variables]  # They give the best paths.

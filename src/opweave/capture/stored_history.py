@@ -17,6 +17,8 @@ from opweave.capture.substitutes import name_of
 def stores_live_history(module: torch.fx.GraphModule) -> bool:
     """Call this from the backend of a whole step."""
     stored = _stored_tensors(InstructionTranslator.current_tx().output.side_effects)
+    if any(tensor.is_leaf for tensor in stored):  # It was made by `requires_grad_()`.
+        return True
     if not stored or module.graph.find_nodes(op="get_attr"):  # The histories of a subgraph's results are not real.
         return False
     losses = [node.meta.get("example_value") for node in module.graph.nodes if name_of(node) == "_mark_loss"]
@@ -34,7 +36,7 @@ def _stored_tensors(side_effects: Any) -> list[torch.Tensor]:
     for holder in side_effects.id_to_variable.values():
         if holder.source is not None and side_effects.is_modified(holder):
             VariableTracker.visit(note, [vars(holder).get("items"), side_effects.store_attr_mutations.get(holder)])
-    return [tensor for tensor in found if tensor.grad_fn is not None]
+    return [tensor for tensor in found if tensor.requires_grad]
 
 
 def _saves_tensors(node: Any) -> bool:

@@ -18,6 +18,8 @@ def check_loss(loss: Any) -> None:
         )
     if loss.numel() != 1:
         raise OpweaveError(f"loss_fn must return a mean loss, but the loss has shape {tuple(loss.shape)}.")
+    if loss.is_complex():  # With the type of `backward()`'s own error.
+        raise RuntimeError(f"loss_fn must return a real loss, but its type is {loss.dtype}.")
     if not loss.requires_grad:
         raise OpweaveError("The loss depends on nothing that requires a gradient. Is the model frozen, or no_grad on?")
 

@@ -227,3 +227,46 @@ def test_a_changing_number_that_its_type_cannot_hold_fails_where_eager_does():
         return step
 
     assert assert_same_run(program, "compile")["scheduled_fraction"] == 1
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_gradients_and_new_data_from_before_the_check_are_there(assigns):
+    def program(route):
+        model = Network()
+        optimizer, weight = torch.optim.SGD(model.parameters(), 0.1), model.first[0].weight
+
+        def step(x, _, labels):
+            optimizer.zero_grad()
+            model.first(x).square().mean().backward()
+            if assigns:
+                weight.data = weight.data * 0.9
+            looked_up = model.table(labels).detach()
+            optimizer.step()
+            return looked_up
+
+        step = step if route == "eager" else opweave.compile(step, strict=True)
+        for call in range(CALLS + 1):
+            yield outcome_of(step, *batch_for(call)), model, weight.grad
+        return step
+
+    assert assert_same_run(program, "compile")["scheduled_fraction"] == 1
+
+
+def test_a_complex_loss_is_refused_as_in_eager():
+    model = nn.Linear(2, 1)
+    step = opweave.TrainStep(model, torch.optim.SGD(model.parameters(), 0.1), lambda model, x: model(x).sum() * 1j)
+    with pytest.raises(RuntimeError, match="real loss"):
+        step(torch.ones(2))
+    assert model.weight.grad is None
+
+
+@may_fall_back
+def test_a_stored_leaf_keeps_its_flag_from_the_first_call():
+    model, stored = nn.Linear(2, 1), {}
+
+    def loss_fn(model, x):
+        stored["leaf"] = (x + 1).requires_grad_()
+        return model(x).sum()
+
+    opweave.TrainStep(model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)(torch.ones(2))
+    assert stored["leaf"].requires_grad

@@ -37,14 +37,15 @@ def _create_proxy(can_undo: bool, original: Any, tracer: Any, *args: Any, **kwar
         raise DepartureError(f"it changes a Python object that the custom operator {node.target} may read")
     graph = output.root_tracer.graph
     if can_undo:
-        if is_handled or _are_worth_undoing(changes, graph) or _has_accumulated(graph):
+        has_effects = _are_worth_undoing(changes, graph) or _would_lose_work(graph) or _holds_unused_gradients(graph)
+        if is_handled or has_effects:
             mark_for_undoing(node, graph, is_handled)
     elif is_handled:
         raise DepartureError(f"{name_of(node)}() may raise inside try or with, whose handler a graph would skip")
     elif changes.lasting:
         raise DepartureError(f"it changes a Python object before {name_of(node)}(), which may reject the batch")
-    elif _has_accumulated(graph):
-        raise DepartureError(f"it accumulates gradients before {name_of(node)}(), which may reject the batch")
+    elif _would_lose_work(graph):
+        raise DepartureError(f"it sets .grad or .data before {name_of(node)}(), which may reject the batch")
     return proxy
 
 
@@ -58,15 +59,27 @@ def _may_reject(node: Node) -> bool:
 
 def _are_worth_undoing(changes: Changes, graph: torch.fx.Graph) -> bool:
     """A log's entry is not worth copying the weights and state of an earlier update on every call."""
-    has_updated = bool(graph.find_nodes(op="call_function", target=effects.step))
-    return changes.in_all > (changes.to_lists if has_updated else 0)
+    return changes.in_all > (changes.to_lists if _calls_of(effects.step, graph) else 0)
+
+
+def _would_lose_work(graph: torch.fx.Graph) -> bool:
+    """A failed program sets no `.grad` and no `.data`."""
+    return bool(_calls_of(effects.assign_data, graph)) or _has_accumulated(graph)
+
+
+def _holds_unused_gradients(graph: torch.fx.Graph) -> bool:
+    """Before any update, taking a call back is cheap, and leaves the gradients for a handler to look at."""
+    return bool(_calls_of(effects.backward, graph)) and not _calls_of(effects.step, graph)
 
 
 def _has_accumulated(graph: torch.fx.Graph) -> bool:
-    """Whether a backward pass has left gradients that the next call would add to. A failed program sets no `.grad`."""
-    passes = graph.find_nodes(op="call_function", target=effects.backward)
-    zeroings = graph.find_nodes(op="call_function", target=effects.zero_gradients)
+    """Whether a backward pass has left gradients that the next call would add to."""
+    passes, zeroings = _calls_of(effects.backward, graph), _calls_of(effects.zero_gradients, graph)
     return bool(passes) and not any(zeroing < passes[0] or zeroing > passes[-1] for zeroing in zeroings)
+
+
+def _calls_of(effect: Any, graph: torch.fx.Graph) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=effect))
 
 
 def overrides(can_undo: bool) -> tuple[Override, ...]:

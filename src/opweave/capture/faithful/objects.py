@@ -14,6 +14,7 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, WeakRefCallSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import (
+    ConstDictVariable,
     TensorVariable,
     UnspecializedNNModuleVariable,
     UserDefinedClassVariable,
@@ -80,6 +81,13 @@ def _wrap_object(original: Any, wrapper: Any, value: Any) -> Any:
 
 def _order_of(table: OrderedDict[Any, Any]) -> list[Any]:
     return [key if isinstance(key, str | int | tuple) else id(key) for key in OrderedDict.keys(table)]
+
+
+def _guard_keys(original: Any, table: Any) -> None:
+    """Dynamo guards their order only in a loop, though copying and unpacking depend on it too."""
+    if len(table.items) > 1 and _can_be_guarded(table.source) and not table.source.name.endswith(_TABLES_OF_A_MODULE):
+        InstructionTranslator.current_tx().output.guard_on_key_order.add(table.source)
+    original(table)
 
 
 def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
@@ -150,6 +158,7 @@ OVERRIDES: tuple[Override, ...] = (
     (InstructionTranslatorBase, "call_function", _call),
     (TensorVariable, "call_method", _call_tensor_method),
     (builder.VariableBuilder, "_wrap", _wrap_object),
+    (ConstDictVariable, "install_dict_keys_match_guard", _guard_keys),
     (builder, "make_dupe_guard", _guard_for_two_names),
     (guards, "is_from_optimizer_source", _is_never),  # Or nothing guards that an optimizer has the model's parameters.
     (symbolic_convert, "is_stdlib", _is_never),  # Or nothing guards the standard library's globals.

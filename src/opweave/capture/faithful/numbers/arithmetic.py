@@ -132,7 +132,8 @@ def _filled_in(template: str, *values: Any) -> str:
 def _contains(original: Any, tx: Any, container: Any, item: Any) -> Any:
     is_literal = container.source is None or type(container.realize()) is RangeVariable
     if not (is_literal and isinstance(item.realize(), SymNodeVariable) and container.is_python_constant()):
-        return original(tx, container, item)
+        found = original(tx, container, item)
+        return ConstantVariable.create(bool(found.value)) if type(found) is ConstantVariable else found  # Not 1 or 0.
     return computed(operator.contains, [fixed(container.as_python_constant()), _operand(tx, item.realize())])
 
 

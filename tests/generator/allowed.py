@@ -19,12 +19,17 @@ def stored_tensors_are_detached(front_end, difference, expected):
     return front_end == "TrainStep" and ((is_computed and difference.aspect == "history") or is_empty_gradient)
 
 
-def a_failed_backward_pass_delivers_nothing(_, difference, expected):
-    """Eager leaves the gradients that it had finished by then. The guide lists this."""
+def a_failed_call_leaves_no_gradient(front_end, difference, expected):
+    """As the guide says of a backward pass that raises, and of a batch that is rejected after an update.
+
+    A gradient that the next call should have added to would show there, in the weights.
+    """
     if (difference.path, difference.aspect) == RAISED_IN_BACKWARD:
         return True
+    may_follow_an_update = front_end == "compile" and expected.get(("result", "error")) is not None
     is_missing = difference.got is None or difference.got is ABSENT or str(difference.got) == "NoneType"
-    return expected.get(RAISED_IN_BACKWARD, False) and difference.path.endswith(".grad") and is_missing
+    is_missing_gradient = is_missing and difference.path.endswith(".grad")
+    return is_missing_gradient and (may_follow_an_update or expected.get(RAISED_IN_BACKWARD, False))
 
 
-ALLOWED = (stored_tensors_are_detached, a_failed_backward_pass_delivers_nothing)
+ALLOWED = (stored_tensors_are_detached, a_failed_call_leaves_no_gradient)

@@ -93,9 +93,6 @@ def _wrap_object(original: Any, builder: Any, value: Any) -> Any:
 
 
 def _call_list_method(original: Any, sequence: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
-    if name == "__iadd__":  # Dynamo's own forgets that the list has changed.
-        sequence.call_method(tx, "extend", args, kwargs)
-        return sequence
     if name in ("append", "extend") and sequence.source is not None:
         lengths = _appended_at.setdefault(tx.output.root_tx.f_code, {})
         lengths.setdefault(sequence.source.name, len(sequence.items))

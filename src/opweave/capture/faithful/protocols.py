@@ -131,7 +131,15 @@ def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwar
     return original(builtin, tx, args, kwargs)
 
 
+def _extended(sequence: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Dynamo's own `__iadd__` forgets that the sequence has changed."""
+    sequence.call_method(tx, "extend", args, kwargs)
+    return sequence
+
+
 def _call_deque_method(original: Any, queue: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    if name == "__iadd__":
+        return _extended(queue, tx, args, kwargs)
     if name in _DROP_THE_BOUND and not queue.maxlen.is_constant_none():
         raise DepartureError("it copies a deque that has a maxlen")
     return original(queue, tx, name, args, kwargs)
@@ -153,7 +161,9 @@ def _iterate_set(original: Any, members: Any, tx: Any) -> Any:
 
 
 def _call_list_method(original: Any, sequence: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
-    """Dynamo's `extend`, and so `list()`, would take the items of a set or a dictionary without iterating."""
+    if name == "__iadd__":
+        return _extended(sequence, tx, args, kwargs)
+    # Dynamo's `extend`, and so `list()`, would take the items of a set or a dictionary without iterating.
     if name == "extend" and len(args) == 1 and isinstance(args[0].realize(), SetVariable | ConstDictVariable):
         args = [TupleVariable(args[0].unpack_var_sequence(tx))]
     return original(sequence, tx, name, args, kwargs)

@@ -58,9 +58,12 @@ def _tighten_guards(module: GraphModule) -> None:
 def _methods_used(module: GraphModule) -> dict[type, set[str]]:
     """By the class of the object that they were called on, which may come to override what it inherits."""
     traced = set(TracingContext.get().traced_code)
-    variables = InstructionTranslator.current_tx().output.side_effects.id_to_variable.values()
+    effects = InstructionTranslator.current_tx().output.side_effects
+    variables = effects.id_to_variable.values()
+    kinds = {variable.value_type for variable in variables if isinstance(variable, UserDefinedObjectVariable)}
+    made_and_dropped = {type(item) for item in effects.keepalive if id(item) not in effects.id_to_variable}
     used: dict[type, set[str]] = {}
-    for kind in {variable.value_type for variable in variables if isinstance(variable, UserDefinedObjectVariable)}:
+    for kind in kinds | made_and_dropped:
         members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
         used[kind] = {name for name, member in members.items() if _code_of(member) in traced}
         if issubclass(kind, torch.nn.Module):

@@ -103,6 +103,7 @@ _NEEDED = (
     "torch._dynamo.utils:warn_once",
     "torch._dynamo.variables:VariableTracker.is_constant_none",
     "torch._dynamo.variables:VariableTracker.is_tensor",
+    "torch._dynamo.variables:ConstDictVariable.getitem_const_raise_exception_if_absent",
     "torch._dynamo.variables:ConstDictVariable.install_dict_keys_match_guard",
     "torch._dynamo.variables:SetVariable.unpack_var_sequence",
     "torch._dynamo.variables:TensorVariable.call_method",

@@ -1,8 +1,10 @@
 """Copies, searches, sets, properties and generators inside a compiled function give Python's own results."""
 
+import argparse
 import collections
 import contextlib
 import copy
+import os
 
 import pytest
 import torch
@@ -101,3 +103,52 @@ def test_a_new_order_of_a_dictionary_is_noticed(read):
         if call == 4:
             table["a"] = table.pop("a")
         assert repr(step(torch.ones(2))[0]) == repr(read(table))
+
+
+class Helper:
+    def factor(self):
+        return 1
+
+
+def counted():
+    pass
+
+
+def weight_or_default(world):
+    try:
+        return world.weights["late"]
+    except KeyError:
+        return 1
+
+
+READS_AND_CHANGES = {
+    "a missing key": (weight_or_default, lambda world, _: world.weights.update(late=3)),
+    "the environment": (
+        lambda _: int(os.getenv("LATE_FACTOR", "1")),
+        lambda _, patch: patch.setenv("LATE_FACTOR", "3"),
+    ),
+    "a Namespace": (lambda world: 3 if "late" in world else 1, lambda world, _: setattr(world, "late", True)),
+    "vars()": (lambda world: len(vars(world).copy()) - 1, lambda world, _: vars(world).update(a=0, b=0)),
+    "a maxlen": (
+        lambda world: world.recent.maxlen,
+        lambda world, _: setattr(world, "recent", collections.deque(maxlen=3)),
+    ),
+    "a function's attribute": (
+        lambda _: getattr(counted, "calls", 1),
+        lambda _, patch: patch.setattr(counted, "calls", 3, raising=False),
+    ),
+    "a method of an object that the step makes": (
+        lambda _: Helper().factor(),
+        lambda _, patch: patch.setattr(Helper, "factor", lambda _: 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READS_AND_CHANGES)
+def test_a_change_between_calls_is_noticed(name, monkeypatch):
+    read, change = READS_AND_CHANGES[name]
+    world = argparse.Namespace(weights={}, recent=collections.deque(maxlen=1))
+    step = opweave.compile(lambda x: x * read(world))
+    assert [step(torch.ones(())).item() for _ in range(4)] == [1] * 4
+    change(world, monkeypatch)
+    assert step(torch.ones(())).item() == 3

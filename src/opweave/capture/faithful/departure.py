@@ -43,6 +43,11 @@ def parts_of_method(method: Any) -> tuple[Any, Any]:
     return method.fn, method.obj
 
 
+def function_behind(variable: Any) -> Any:
+    """The Python function or builtin that a variable stands for, or None."""
+    return getattr(variable.realize(), "_fn", None) or getattr(variable.realize(), "fn", None)
+
+
 def example_of(tensor: Any) -> Any:
     return tensor.as_proxy().node.meta["example_value"]
 

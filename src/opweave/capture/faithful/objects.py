@@ -1,7 +1,7 @@
 """Changes to Python's objects that Dynamo would drop, or would not notice between calls."""
 
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from functools import partial
 from itertools import count
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
@@ -14,7 +14,6 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, WeakRefCallSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import (
-    ConstDictVariable,
     TensorVariable,
     UnspecializedNNModuleVariable,
     UserDefinedClassVariable,
@@ -23,10 +22,8 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
-from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override
+from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, function_behind
 from opweave.capture.faithful.logs import LogVariable
-from opweave.capture.faithful.numbers.expectations import expect
-from opweave.capture.faithful.numbers.terms import Given
 from opweave.capture.private_api import READ_ATTRIBUTE
 
 _TABLES_OF_A_MODULE = ("._modules", "._parameters", "._buffers", "_hooks", "_with_kwargs", ".__dict__")
@@ -45,7 +42,7 @@ def _read_from_module(original: Any, module: Any, tx: Any, name: str) -> Any:
     """An entry in the instance's dictionary would hide a submodule, parameter or buffer of that name."""
     own = vars(module.value)
     is_registered = any(name in own.get(table, ()) for table in ("_modules", "_parameters", "_buffers"))
-    if is_registered and name not in own and _can_be_guarded(module.source):
+    if is_registered and name not in own and can_be_guarded(module.source):
         guard_absent_from_instance(module, name)
     return original(module, tx, name)
 
@@ -70,30 +67,13 @@ def _name_for(function: FunctionType) -> str:
     return _names[function]
 
 
-def _wrap_object(original: Any, wrapper: Any, value: Any) -> Any:
-    """`move_to_end()` does not change the order that Dynamo's guards look at."""
-    variable, source = original(wrapper, value), wrapper.source
-    is_ordered = isinstance(value, OrderedDict) and len(value) > 1 and _can_be_guarded(source)
-    if is_ordered and not source.name.endswith(_TABLES_OF_A_MODULE):
-        expect(wrapper.tx, _order_of, (Given(source),), _order_of(value))
-    return variable
-
-
-def _order_of(table: OrderedDict[Any, Any]) -> list[Any]:
-    return [key if isinstance(key, str | int | tuple) else id(key) for key in OrderedDict.keys(table)]
-
-
-def _guard_keys(original: Any, table: Any) -> None:
-    """Dynamo guards their order only in a loop, though copying and unpacking depend on it too."""
-    if len(table.items) > 1 and _can_be_guarded(table.source) and not table.source.name.endswith(_TABLES_OF_A_MODULE):
-        InstructionTranslator.current_tx().output.guard_on_key_order.add(table.source)
-    original(table)
-
-
 def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
-    known = vars(function.realize())
-    if known.get("name", getattr(known.get("descriptor"), "__name__", None)) == "move_to_end":
-        raise DepartureError("it calls move_to_end()")
+    """Dynamo takes it for granted that a function never gains an attribute, such as a counter."""
+    called = function_behind(function)
+    if (called is getattr or called is hasattr) and len(args) > 1 and args[1].is_python_constant():
+        owner = args[0].realize()
+        if type(owner) is UserFunctionVariable and can_be_guarded(owner.source):
+            install_guard(owner.source.make_guard(partial(GuardBuilder.HASATTR, attr=args[1].as_python_constant())))
     original(tx, function, args, kwargs)
 
 
@@ -112,13 +92,17 @@ def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Ar
 def _guard_for_two_names(original: Any, first: Any, second: Any) -> Any:
     """Dynamo does not guard that two names are one object, if one of them is global and the other is not."""
     guard = original(first, second)
-    if guard is None and first != second and _can_be_guarded(first) and _can_be_guarded(second):
+    if guard is None and first != second and can_be_guarded(first) and can_be_guarded(second):
         return partial(GuardBuilder.DUPLICATE_INPUT, source_b=second)
     return guard
 
 
-def _can_be_guarded(source: Any) -> bool:
+def can_be_guarded(source: Any) -> bool:
     return source is not None and source.guard_source.name.startswith(("LOCAL", "GLOBAL"))
+
+
+def is_users_source(source: Any) -> bool:
+    return can_be_guarded(source) and not source.name.endswith(_TABLES_OF_A_MODULE)
 
 
 def _write_changes_back(original: Any, effects: Any, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +122,7 @@ def _is_users_object(item: Any, variable: Any) -> bool:
     is_older_than_the_call = isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
     if not is_older_than_the_call or type(item) is object or isinstance(item, _GUARDED_OTHERWISE):
         return False
-    return _can_be_guarded(variable.source) and not variable.source.name.endswith(_TABLES_OF_A_MODULE)
+    return is_users_source(variable.source)
 
 
 def _distinct_from_all_others(guard_builder: Any, guard: Any) -> None:
@@ -157,8 +141,6 @@ OVERRIDES: tuple[Override, ...] = (
     (UserFunctionVariable, "get_source", _source_of_function),
     (InstructionTranslatorBase, "call_function", _call),
     (TensorVariable, "call_method", _call_tensor_method),
-    (builder.VariableBuilder, "_wrap", _wrap_object),
-    (ConstDictVariable, "install_dict_keys_match_guard", _guard_keys),
     (builder, "make_dupe_guard", _guard_for_two_names),
     (guards, "is_from_optimizer_source", _is_never),  # Or nothing guards that an optimizer has the model's parameters.
     (symbolic_convert, "is_stdlib", _is_never),  # Or nothing guards the standard library's globals.

@@ -12,6 +12,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     BuiltinVariable,
@@ -21,10 +23,12 @@ from torch._dynamo.variables import (
     UserFunctionVariable,
     lists,
 )
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 from torch._dynamo.variables.lists import DequeVariable, ListVariable, TupleVariable
 
-from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, inline
+from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, function_behind, inline
+from opweave.capture.faithful.objects import can_be_guarded
 from opweave.capture.places import is_own_code
 
 _CHANGE_A_COPY = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__slots__")
@@ -33,11 +37,10 @@ _MISREAD_OPERANDS = {operator.mul: deque, operator.imul: deque, operator.or_: Co
 
 
 def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
-    callee = function.realize()
-    called = getattr(callee, "_fn", None) or getattr(callee, "fn", None)
+    called = function_behind(function)
     if called is vars(copy)["_reconstruct"] and not _is_copied_by_its_attributes(args[0].python_type()):
         raise DepartureError(f"it copies an object of the class {args[0].python_type().__name__}")
-    if _may_leave_a_handler_open(callee) and tx.f_code.co_filename != contextlib.__file__:
+    if _may_leave_a_handler_open(function.realize()) and tx.f_code.co_filename != contextlib.__file__:
         raise DepartureError("it calls a generator with try or with, whose cleanup a graph may skip")
     if stand_in := _stand_in_for(called, args, kwargs):
         args = [function, *args] if stand_in is _extreme else args
@@ -131,6 +134,12 @@ def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwar
     return original(builtin, tx, args, kwargs)
 
 
+def _wrap_deque(original: Any, wrapper: Any, value: Any) -> Any:
+    if type(value) is deque and can_be_guarded(wrapper.source):
+        install_guard(AttrSource(wrapper.source, "maxlen").make_guard(GuardBuilder.CONSTANT_MATCH))
+    return original(wrapper, value)
+
+
 def _extended(sequence: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
     """Dynamo's own `__iadd__` forgets that the sequence has changed."""
     sequence.call_method(tx, "extend", args, kwargs)
@@ -173,6 +182,7 @@ OVERRIDES: tuple[Override, ...] = (
     (ListVariable, "call_method", _call_list_method),
     (InstructionTranslatorBase, "call_function", _call),
     (BuiltinVariable, "call_function", _call_builtin),
+    (VariableBuilder, "_wrap", _wrap_deque),
     (DequeVariable, "call_method", _call_deque_method),
     (SetVariable, "call_method", _call_set_method),
     (SetVariable, "unpack_var_sequence", _iterate_set),

@@ -26,6 +26,7 @@ from opweave.capture.faithful import (
     collectives,
     conversion,
     derivatives,
+    dictionaries,
     foresight,
     gradients,
     logs,
@@ -57,7 +58,8 @@ if torch.__version__ < "2.13":  # There this shortcut hides a change of `require
 _MOST_FRAMES = 64
 _ON_NUMBERS = (*entry.OVERRIDES, *arithmetic.OVERRIDES)
 _ON_CALLS = (*calls.OVERRIDES, *callees.OVERRIDES, *collectives.OVERRIDES)
-_ALWAYS = (*_ON_CALLS, *scopes.OVERRIDES, *objects.OVERRIDES, *protocols.OVERRIDES, *_ON_NUMBERS)
+_ON_OBJECTS = (*objects.OVERRIDES, *dictionaries.OVERRIDES, *protocols.OVERRIDES)
+_ALWAYS = (*_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS)
 _FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
 

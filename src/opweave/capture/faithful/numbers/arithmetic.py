@@ -18,7 +18,7 @@ from torch._dynamo.variables.tensor import supported_comparison_ops
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
 from opweave.capture.errors import COMPUTES_WITH_AN_ITEM, MAY_RAISE_ON_AN_ITEM
-from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, inline
+from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, function_behind, inline
 from opweave.capture.faithful.numbers.items import computed_later, never_raises
 from opweave.capture.faithful.numbers.sizes import is_exact_on_symbols, operand_for_size
 from opweave.capture.faithful.numbers.variable import NumberVariable, Operand, computed, fixed, is_scalar, operand_of
@@ -139,7 +139,7 @@ def _contains(original: Any, tx: Any, container: Any, item: Any) -> Any:
 
 def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
     """The name of an attribute must be a constant."""
-    called = getattr(function.realize(), "_fn", None) or getattr(function.realize(), "fn", None)
+    called = function_behind(function)
     takes_a_name = any(called is known for known in (getattr, hasattr, setattr, delattr)) and len(args) > 1
     if takes_a_name and type(name := args[1].realize()) is NumberVariable:
         args = [args[0], ConstantVariable.create(name.evaluate_expr()), *args[2:]]

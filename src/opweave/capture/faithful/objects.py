@@ -72,7 +72,7 @@ def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> 
     called = function_behind(function)
     if (called is getattr or called is hasattr) and len(args) > 1 and args[1].is_python_constant():
         owner = args[0].realize()
-        if type(owner) is UserFunctionVariable and can_be_guarded(owner.source):
+        if type(owner) is UserFunctionVariable and owner.source and can_be_guarded(owner.source):
             install_guard(owner.source.make_guard(partial(GuardBuilder.HASATTR, attr=args[1].as_python_constant())))
     original(tx, function, args, kwargs)
 

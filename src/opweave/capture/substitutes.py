@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._refs
 from torch.fx import GraphModule, Node
 
 from opweave.capture.checkpoint import CHECKPOINT_OPERATORS, run_checkpointed
@@ -31,6 +32,8 @@ def restore_eager_behaviour(module: GraphModule) -> None:
                 node.target = require_assertion
             elif node.target is operator.pow and isinstance(node.args[0], int | float):
                 node.target = _power
+            elif node.target is torch._refs.tensor and not node.all_input_nodes:  # It would refuse 1e300 for float32.
+                node.target = torch.tensor
             elif is_custom_operator(node.target):
                 node.target = _calling(node.target)
         part.recompile()

@@ -41,3 +41,9 @@ def test_values_and_gradients_at_ties_and_extremes(name, dtype):
         expected = with_gradients(form, x, number)
         torch.testing.assert_close(compiled(number), expected, equal_nan=True, msg=lambda text: f"{number}: {text}")  # noqa: B023
     assert compiled.report().to_dict()["hit_rate"] > 0.6
+
+
+def test_a_tensor_of_a_number_beyond_float32_is_infinite():
+    compiled = opweave.compile(lambda number: torch.tensor(number) * 2, strict=True)
+    results = [compiled(number).item() for number in (3.0, 0.25, 1.25, 1e300, 1e300, 1e300, 2.0)]
+    assert results == [6, 0.5, 2.5, math.inf, math.inf, math.inf, 4]

@@ -24,6 +24,8 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 
 from opweave.capture.faithful.departure import Args, DepartureError, Kwargs, Override, function_behind
 from opweave.capture.faithful.logs import LogVariable
+from opweave.capture.faithful.numbers.expectations import expect
+from opweave.capture.faithful.numbers.terms import Given
 from opweave.capture.private_api import READ_ATTRIBUTE
 
 _TABLES_OF_A_MODULE = ("._modules", "._parameters", "._buffers", "_hooks", "_with_kwargs", ".__dict__")
@@ -114,7 +116,8 @@ def _write_changes_back(original: Any, effects: Any, *args: Any, **kwargs: Any) 
             by_type[type(item)].append(variable)
     for variables in by_type.values():
         if len(variables) > 1 and any(type(item) is LogVariable or effects.is_modified(item) for item in variables):
-            install_guard(*(variable.source.make_guard(_distinct_from_all_others) for variable in variables))
+            sources = dict.fromkeys(variable.source for variable in variables)
+            expect(InstructionTranslator.current_tx(), _are_distinct, tuple(map(Given, sources)), True)
     return original(effects, *args, **kwargs)
 
 
@@ -125,11 +128,8 @@ def _is_users_object(item: Any, variable: Any) -> bool:
     return is_users_source(variable.source)
 
 
-def _distinct_from_all_others(guard_builder: Any, guard: Any) -> None:
-    """Dynamo's check that no two tensors are one compares only addresses."""
-    if guard.name not in guard_builder.no_tensor_aliasing_names:
-        guard_builder.no_tensor_aliasing_names.append(guard.name)
-        guard_builder.no_tensor_aliasing_guard_managers.append(guard_builder.get_guard_manager(guard))
+def _are_distinct(*objects: Any) -> bool:
+    return len(set(map(id, objects))) == len(objects)
 
 
 def _is_never(*_: Any) -> bool:

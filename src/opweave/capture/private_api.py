@@ -87,6 +87,7 @@ _NEEDED = (
     "torch._dynamo.source:GlobalSource",
     "torch._dynamo.source:GradSource",
     "torch._dynamo.source:NumpyTensorSource",
+    "torch._dynamo.source:TensorPropertySource",
     "torch._dynamo.source:WeakRefCallSource",
     "torch._dynamo.source:is_from_defaults",
     "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",

@@ -229,6 +229,35 @@ def test_a_changing_number_that_its_type_cannot_hold_fails_where_eager_does():
     assert assert_same_run(program, "compile")["scheduled_fraction"] == 1
 
 
+@all_routes
+@pytest.mark.parametrize(
+    ("use", "numbers"),
+    [
+        (lambda x, number: F.pad(x.half(), (1, 0), value=number), [6, 7, 5, 3, 25, 2**24, 7]),
+        (lambda x, number: F.pad(x.half(), (1, 0), value=number), [1e6, 1e6, 1e6]),
+        (lambda x, number: x.clone().add_(number), [0.9, 0.5, 0.3, 0.5 + 1j, 0.2]),
+        (lambda x, number: torch.add(x, x, alpha=number), [False, False, 2]),
+    ],
+    ids=["changing", "too large", "complex", "boolean"],
+)
+def test_changes_stay_that_were_made_before_an_operator_refused_a_number(route, use, numbers):
+    def program(route):
+        model, log = Network(), []
+
+        def loss_fn(model, x, number):
+            log.append(1)
+            hidden = model.first(x)
+            model.average = hidden.detach().mean()
+            return hidden.square().mean() + use(x, number).sum()
+
+        step = stepper(route, model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)
+        for number in numbers:
+            yield outcome_of(step, torch.randn(6, 4), number), model, len(log)
+        return step
+
+    assert_same_run(program, route)
+
+
 @pytest.mark.parametrize("assigns", [False, True])
 def test_gradients_and_new_data_from_before_the_check_are_there(assigns):
     def program(route):

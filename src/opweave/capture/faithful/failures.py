@@ -5,11 +5,13 @@ graph of ours, such an operator is marked, and `undo.py` has eager repeat a call
 cannot begin again, so the operator is a graph break.
 """
 
+import math
 from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.source import TensorPropertySource
 from torch.fx import Node
 
 from opweave.capture import effects
@@ -21,6 +23,10 @@ from opweave.capture.obstacles import is_python_operator, untraced_python_in
 from opweave.capture.rejections import checks_values
 from opweave.capture.substitutes import name_of
 from opweave.capture.undo import mark_for_undoing
+
+_WIDE_TYPES = (torch.float32, torch.float64, torch.int64, torch.bool)  # A guard checks a changing number for these.
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32)}
+_LARGEST |= {dtype: torch.iinfo(dtype).max for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)}
 
 
 def _create_proxy(can_undo: bool, original: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,11 +56,28 @@ def _create_proxy(can_undo: bool, original: Any, tracer: Any, *args: Any, **kwar
 
 
 def _may_reject(node: Node) -> bool:
-    operands: list[Node] = []
-    torch.fx.map_arg((node.args, node.kwargs), operands.append)
-    examples = [operand.meta.get("example_value") for operand in operands]
+    operands: list[Any] = []
+    torch.fx.node.map_aggregate((node.args, node.kwargs), operands.append)
+    examples = [operand.meta.get("example_value") for operand in operands if isinstance(operand, Node)]
     types = [example.dtype for example in examples if isinstance(example, torch.Tensor)]
-    return bool(types) and (is_custom_operator(node.target) or checks_values(name_of(node).partition(".")[0], types))
+    if not types:
+        return False
+    if is_custom_operator(node.target) or checks_values(name_of(node).partition(".")[0], types):
+        return True
+    has_boolean_scale = type(node.kwargs.get("alpha")) is bool
+    return has_boolean_scale or any(_may_not_fit(operand, dtype) for operand in operands for dtype in set(types))
+
+
+def _may_not_fit(operand: Any, dtype: torch.dtype) -> bool:
+    """A kernel refuses a number that its type cannot hold. The fake tensors of a trace accept any."""
+    if isinstance(operand, Node):
+        source = getattr(operand.meta.get("grapharg"), "source", None)
+        is_number = isinstance(operand.meta.get("example_value"), torch.SymInt | torch.SymFloat)
+        is_changing_number = is_number and source is not None and not isinstance(source, TensorPropertySource)
+        return is_changing_number and dtype not in _WIDE_TYPES
+    if type(operand) is complex:
+        return not dtype.is_complex
+    return type(operand) in (int, float) and _LARGEST.get(dtype, math.inf) < abs(operand) < math.inf
 
 
 def _are_worth_undoing(changes: Changes, graph: torch.fx.Graph) -> bool:

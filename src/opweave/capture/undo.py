@@ -69,9 +69,9 @@ class _Undo:
         self._leaves = _with_changed_gradients(early, tensors)
         self._flags = list(tensors) if any(node.target is effects.require_gradient for node in early) else []
         updated = {_tensor_of(parameter) for node in steps for parameter in node.all_input_nodes} - {None}
-        copied_bytes = sum(_size_bytes(tensors[position]) for position in (*self._written, *self._leaves))
-        copied_bytes += (_COPIES_FOR_AN_UPDATE - 1) * sum(map(_size_bytes, updated))
-        if copied_bytes > max(_SMALL_BYTES, _MOST_SHARE * sum(map(_size_bytes, tensors.values()))):
+        copied_bytes = sum(size_bytes(tensors[position]) for position in (*self._written, *self._leaves))
+        copied_bytes += (_COPIES_FOR_AN_UPDATE - 1) * sum(map(size_bytes, updated))
+        if copied_bytes > max(_SMALL_BYTES, _MOST_SHARE * sum(map(size_bytes, tensors.values()))):
             raise UncapturableError(
                 f"{name_of(marked[-1])}() may reject the batch, at {place_of_node(marked[-1])}. It is inside try, or "
                 f"follows a change to a Python object, and taking the call back would need a copy of "
@@ -176,7 +176,7 @@ def _storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _size_bytes(tensor: torch.Tensor) -> int:
+def size_bytes(tensor: torch.Tensor) -> int:
     """Without a guard on a size that changes."""
     count: Any = tensor.numel()
     return int(count if type(count) is int else count.node.hint or 0) * tensor.itemsize

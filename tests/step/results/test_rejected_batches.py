@@ -258,6 +258,26 @@ def test_changes_stay_that_were_made_before_an_operator_refused_a_number(route, 
     assert_same_run(program, route)
 
 
+def test_a_log_keeps_its_entry_when_a_small_model_rejects_the_batch_after_its_update():
+    def program(route):
+        model, log = Network(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x, divisor):
+            optimizer.zero_grad()
+            model.first(x).square().mean().backward()
+            optimizer.step()
+            log.append(1)
+            return torch.ones(1, dtype=torch.long) // divisor
+
+        step = step if route == "eager" else opweave.compile(step, strict=True)
+        for divisor in (1, 2, 1, 3, 0, 2, 0, 1):
+            yield outcome_of(step, torch.randn(6, 4), torch.tensor(divisor)), model, len(log)
+        return step
+
+    assert assert_same_run(program, "compile")["scheduled_fraction"] == 1
+
+
 @pytest.mark.parametrize("assigns", [False, True])
 def test_gradients_and_new_data_from_before_the_check_are_there(assigns):
     def program(route):

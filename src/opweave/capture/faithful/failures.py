@@ -22,8 +22,9 @@ from opweave.capture.faithful.handlers import has_handler
 from opweave.capture.obstacles import is_python_operator, untraced_python_in
 from opweave.capture.rejections import checks_values
 from opweave.capture.substitutes import name_of
-from opweave.capture.undo import mark_for_undoing
+from opweave.capture.undo import mark_for_undoing, size_bytes
 
+_FEW_WEIGHTS_BYTES = 256 << 10
 _WIDE_TYPES = (torch.float32, torch.float64, torch.int64, torch.bool)  # A guard checks a changing number for these.
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 _LARGEST |= {dtype: torch.iinfo(dtype).max for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)}
@@ -81,8 +82,10 @@ def _may_not_fit(operand: Any, dtype: torch.dtype) -> bool:
 
 
 def _are_worth_undoing(changes: Changes, graph: torch.fx.Graph) -> bool:
-    """A log's entry is not worth copying the weights and state of an earlier update on every call."""
-    return changes.in_all > (changes.to_lists if _calls_of(effects.step, graph) else 0)
+    """A log's entry is not worth copying many weights and their state, from an earlier update, on every call."""
+    updated = {parameter for step in _calls_of(effects.step, graph) for parameter in step.args[1]}  # type: ignore[union-attr]
+    updated_bytes = sum(size_bytes(parameter.meta["example_value"]) for parameter in updated)
+    return changes.in_all > (changes.to_lists if updated_bytes > _FEW_WEIGHTS_BYTES else 0)
 
 
 def _would_lose_work(graph: torch.fx.Graph) -> bool:

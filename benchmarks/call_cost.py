@@ -46,7 +46,7 @@ class TimedExecutor:
 
 
 def empty_call(workload: Workload) -> Arm:
-    from opweave.capture.guards import guarded_graph
+    from opweave.capture.dynamo.guards import guarded_graph
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         guarded_graph(module)

@@ -17,11 +17,11 @@ from harness import print_table
 from torch.utils import cpp_extension
 
 from opweave.capture.dependencies import graph_of
-from opweave.capture.program import Instruction, Program
 from opweave.core.costs import Costs
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.core.topology import Lane, Topology
+from opweave.ir.program import Instruction, Program
 from opweave.runtime.cpu.build import load_executor
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
 from opweave.search.samples import Samples

@@ -16,7 +16,7 @@ def measure(microbatches: int, rows: int, rounds: int) -> dict[str, Any]:
     rival = subprocess.Popen([sys.executable, "-c", "while True: pass"]) if dist.get_rank() == 1 else None
     try:
         arms = {name: opweave_arm(workload, microbatches, "auto") for name in ("by speed", "even")}
-        with patch("opweave.distributed.dry_profile.measure_speeds", return_value=()):
+        with patch("opweave.distributed.pipeline.dry_profile.measure_speeds", return_value=()):
             arms["even"].step(*workload.make_batch())
         seconds = interleave_blocks(arms, rounds, steps=3)
     finally:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from opweave.core.errors import OpweaveError, OpweaveWarning
 
 if TYPE_CHECKING:
+    from opweave.api.backend import report
+    from opweave.api.compiled import compile
+    from opweave.api.train_step import TrainStep
     from opweave.capture.tensorflow_profile import save_tensorflow_profile
     from opweave.distributed.strategies import DataParallel, ModelParallel, ParameterServer, Pipeline
-    from opweave.step.backend import report
-    from opweave.step.compiled import compile
-    from opweave.step.train_step import TrainStep
 
 __all__ = [
     "DataParallel",
@@ -27,8 +27,8 @@ __all__ = [
     "report",
     "save_tensorflow_profile",
 ]
-_HOMES = {"TrainStep": "opweave.step.train_step", "report": "opweave.step.backend"}
-_HOMES["compile"] = "opweave.step.compiled"
+_HOMES = {"TrainStep": "opweave.api.train_step", "report": "opweave.api.backend"}
+_HOMES["compile"] = "opweave.api.compiled"
 _HOMES["save_tensorflow_profile"] = "opweave.capture.tensorflow_profile"
 _HOMES |= dict.fromkeys(
     ("DataParallel", "ModelParallel", "ParameterServer", "Pipeline"), "opweave.distributed.strategies"

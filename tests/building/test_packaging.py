@@ -6,7 +6,7 @@ from pathlib import Path
 from manual import ROOT
 
 import opweave
-from opweave.runtime.cpu.build import SOURCES
+from opweave.runtime.cpu.build import native_sources
 
 
 def test_the_wheel_is_pure_python_and_carries_the_executors_and_the_pages_source(tmp_path):
@@ -15,5 +15,5 @@ def test_the_wheel_is_pure_python_and_carries_the_executors_and_the_pages_source
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
     package = Path(opweave.__file__).parent
-    wanted = [path for folder in (SOURCES, package / "reports/web") for path in folder.rglob("*") if path.is_file()]
+    wanted = [*native_sources(), *(package / "reports/web").iterdir()]
     assert {str(path.relative_to(package.parent)) for path in wanted} <= names

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from opweave.capture.hollow import HollowMemory, hollow_capture
-from opweave.capture.recording import Recording
-from opweave.step.front_end import FrontEnd
+from opweave.api.front_end import FrontEnd
+from opweave.capture.record.hollow import HollowMemory, hollow_capture
+from opweave.capture.record.recording import Recording
 
 
 def captures_of(loss_fn, model, *batch):
@@ -32,7 +32,7 @@ def captures_of(loss_fn, model, *batch):
 
 @pytest.mark.parametrize("name", ["bert", "resnet50", "lstm", "ncf"])
 def test_it_is_the_real_recording(name, small_workload, monkeypatch):
-    monkeypatch.setattr("opweave.capture.hollow._LEAST_HOLLOW_BYTES", 1)
+    monkeypatch.setattr("opweave.capture.record.hollow._LEAST_HOLLOW_BYTES", 1)
     workload = small_workload(name)
     hollow, real = captures_of(workload.loss_fn, workload.model, *workload.make_batch())
     assert hollow == real

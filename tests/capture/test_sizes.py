@@ -5,7 +5,7 @@ import operator
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opweave.capture.sizes import Lengths, Size
+from opweave.ir.sizes import Lengths, Size
 
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, max, min]
 lengths = st.tuples(st.integers(2, 9), st.integers(2, 9))

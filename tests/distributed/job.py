@@ -12,8 +12,9 @@ import torch
 from torch._dynamo import output_graph
 
 import opweave
-from opweave.distributed import replicas, split_model
-from opweave.step import stand_ins, train_step, whole_route
+from opweave.api import stand_ins, train_step, whole_route
+from opweave.distributed.data_parallel import replicas
+from opweave.distributed.pipeline import split_model
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _SLOW_TO_IMPORT = train_step, whole_route, stand_ins, split_model, replicas, output_graph

@@ -16,7 +16,7 @@ from twins import FLOAT64
 
 import opweave
 from opweave import DataParallel, ModelParallel, Pipeline
-from opweave.distributed import dry_profile, shards
+from opweave.distributed.pipeline import dry_profile, shards
 
 
 def stored_network(name, folder):

@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional as F
 from twins import Lambda, Twins
 
-from opweave.capture.evaluation import evaluate
-from opweave.capture.program import Instruction, Ref
+from opweave.ir.evaluation import evaluate
+from opweave.ir.program import Instruction, Ref
 from opweave.rewrites.pointwise import _same_or_apart
 from opweave.search.trial import Trial
 

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import BertConfig, BertForSequenceClassification
 from twins import Lambda
 
-from opweave.capture.recorder import Recorder
-from opweave.capture.recording import Recording
+from opweave.capture.record.recorder import Recorder
+from opweave.capture.record.recording import Recording
 from opweave.capture.schemas import schema_of
 from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cuda.runner import CudaRunner

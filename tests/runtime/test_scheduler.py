@@ -11,14 +11,14 @@ from random_programs import random_plan
 
 from opweave.core.graph import Graph, Op
 from opweave.core.topology import Topology
-from opweave.runtime.cpu.build import SOURCES
+from opweave.runtime.cpu.build import EXECUTOR_SOURCES
 from opweave.runtime.cpu.stages import encode_stages
 
 
 @pytest.fixture(scope="module")
 def stress(tmp_path_factory):
     program, source = tmp_path_factory.mktemp("tsan") / "stress", Path(__file__).parent / "native/stress.cpp"
-    flags = ["-std=c++20", "-O1", "-g", "-fsanitize=thread", "-pthread", f"-I{SOURCES}"]
+    flags = ["-std=c++20", "-O1", "-g", "-fsanitize=thread", "-pthread", f"-I{EXECUTOR_SOURCES}"]
     subprocess.run(["g++", *flags, source, "-o", program], check=True, timeout=120)
     # Older sanitizers cannot start under the address randomisation of newer kernels.
     steady = ["setarch", platform.machine(), "-R"]

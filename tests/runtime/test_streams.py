@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 from twins import Lambda, Twins, classify, settle, small_batch, small_network
 
 import opweave
-from opweave.capture.program import Instruction, Program, Ref
+from opweave.api import local_step
 from opweave.core.streams import Command
+from opweave.ir.program import Instruction, Program, Ref
 from opweave.rewrites import epilogue_cuda
 from opweave.runtime.cuda.device import CaptureError
 from opweave.runtime.cuda.first_run import FirstRun
@@ -24,7 +25,6 @@ from opweave.runtime.cuda.interpreter import Interpreter
 from opweave.runtime.eager import EagerRunner
 from opweave.runtime.errors import InputsRefusedError
 from opweave.search.race import Pace
-from opweave.step import local_step
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, 0.1, weight_decay=0.01),

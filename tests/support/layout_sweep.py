@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opweave.capture.program import Instruction, Ref
 from opweave.capture.schemas import schema_of
+from opweave.ir.program import Instruction, Ref
 from opweave.rewrites.known_layouts import REDUCTIONS, family_of, works_in_channels_last
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2**-6, torch.bfloat16: 2**-3}

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from opweave.capture.places import CLIPPING
-from opweave.capture.program import Instruction, Place, Program, Ref
 from opweave.capture.rejections import leaves_a_trace, rejecting
 from opweave.capture.schemas import schema_of
 from opweave.core.estimates import estimate_s
 from opweave.core.graph import Buffer, Graph, Op, Weight
 from opweave.core.groups import Groups
+from opweave.ir.program import Instruction, Place, Program, Ref
 
 _DRAW_S = 5e-9  # One random number on a nominal core.
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # The position of the left matrix.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from opweave.capture.program import Place
+from opweave.ir.program import Place
 
 CLIPPING = "clipping"  # Stands for the line of its operators, and for their type.
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opweave.capture.program import Instruction, Program, Ref
+from opweave.ir.program import Instruction, Program, Ref
 
 # The names fit both PyTorch's functions and the operators that they call.
 _CHECKS_INTEGERS = re.compile(

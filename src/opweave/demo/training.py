@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from opweave.api.train_step import TrainStep
 from opweave.demo.model import LanguageModel, manual_text, next_character_loss, sample_batch
 from opweave.reports.report import Report
-from opweave.step.train_step import TrainStep
 
 _LEARNING_RATE = 1e-3
 

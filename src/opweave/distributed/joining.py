@@ -35,13 +35,13 @@ def join_ranks(strategy: object, setup: Setup) -> Ranks:
     if not is_replicated:
         setup.local.has_executor = problem is None
     if isinstance(strategy, Pipeline | ModelParallel):
-        from opweave.distributed.split_model import SplitModel
+        from opweave.distributed.pipeline.split_model import SplitModel
 
         setup = replace(setup, options={**setup.options, "having the executor": not problem})
         return SplitModel(setup, strategy, peers, problem)
     setup.weights.read_all()
     if isinstance(strategy, DataParallel):
-        from opweave.distributed.replicas import Replicas
+        from opweave.distributed.data_parallel.replicas import Replicas
 
         is_plain = setup.options["clip_grad_norm"] is None and not setup.options["grad_scaler"]
         return Replicas(

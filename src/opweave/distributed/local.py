@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from opweave.capture.program import Ref
+from opweave.ir.program import Ref
 from opweave.runtime.runner import StepOutcome, StepRequest
 
 if TYPE_CHECKING:  # They import only if torch's private parts are in place.
-    from opweave.capture.recording import Capture
+    from opweave.capture.record.recording import Capture
     from opweave.runtime.cpu.runner import CpuRunner
 
 

@@ -17,12 +17,12 @@ from opweave.core.plan import Plan
 from opweave.core.rank_plan import RankAction
 from opweave.core.timeline import Timeline
 from opweave.distributed.agreement import require_agreement
+from opweave.distributed.guards.model_watch import ModelWatch
+from opweave.distributed.guards.stale_weights import UseGuard
 from opweave.distributed.holdings import Holdings
 from opweave.distributed.interpreter import Interpreter
 from opweave.distributed.local import LocalWork
 from opweave.distributed.meta_weights import MetaWeights
-from opweave.distributed.model_watch import ModelWatch
-from opweave.distributed.stale_weights import UseGuard
 from opweave.machine.heap import peak_resident_bytes
 from opweave.planners.replica_plan import BACKWARD, UPDATE
 from opweave.reports.report import Report

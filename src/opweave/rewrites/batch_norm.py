@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from opweave.capture.program import Instruction, Program, Ref, row_major
-from opweave.capture.sizes import Size
+from opweave.ir.program import Instruction, Program, Ref, row_major
+from opweave.ir.sizes import Size
 from opweave.rewrites.kernels import has_adjacent_channels, is_float32
 from opweave.rewrites.uses import Uses, with_replaced
 

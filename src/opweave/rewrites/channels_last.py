@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import torch
 
-from opweave.capture.program import Instruction, Program, Ref, row_major
 from opweave.capture.schemas import schema_of
+from opweave.ir.program import Instruction, Program, Ref, row_major
 from opweave.rewrites.kernels import is_float32
 from opweave.rewrites.known_layouts import REDUCTIONS, works_in_channels_last
 from opweave.rewrites.sequences import as_image, as_sequence, on_images

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opweave.capture.program import Instruction, Program, Ref, row_major
+from opweave.ir.program import Instruction, Program, Ref, row_major
 from opweave.rewrites.uses import Uses, with_replaced
 
 aten = torch.ops.aten

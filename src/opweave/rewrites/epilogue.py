@@ -13,8 +13,8 @@ import torch
 
 from opweave.capture.optimizers import OptimizerView, UpdateKind
 from opweave.capture.places import CLIPPING
-from opweave.capture.program import Instruction, Place, Program, Ref
-from opweave.capture.recording import Capture
+from opweave.capture.record.recording import Capture
+from opweave.ir.program import Instruction, Place, Program, Ref
 
 aten = torch.ops.aten
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from opweave.capture.optimizers import SETTINGS_PER_GROUP, OptimizerView
-from opweave.capture.program import Instruction, Place, Program, Ref
-from opweave.capture.recording import Capture
+from opweave.capture.record.recording import Capture
+from opweave.ir.program import Instruction, Place, Program, Ref
 from opweave.rewrites.epilogue import BoundEpilogue, Epilogue, Lowering, UpdateBatch
 from opweave.rewrites.selfcheck.updates import checked_update_of
 

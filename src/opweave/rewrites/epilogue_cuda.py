@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from opweave.capture.optimizers import OptimizerView, Update
-from opweave.capture.program import Instruction, Place, Program, Ref
+from opweave.ir.program import Instruction, Place, Program, Ref
 from opweave.rewrites.epilogue import BoundEpilogue, Epilogue, Lowering, UpdateBatch
 
 aten = torch.ops.aten

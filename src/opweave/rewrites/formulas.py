@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opweave.capture.program import Instruction, Ref
-from opweave.capture.sizes import Size
+from opweave.ir.program import Instruction, Ref
+from opweave.ir.sizes import Size
 
 _COPY, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _IF_AT_MOST, _IF_BELOW = range(7)
 _EXP, _TANH, _SIGMOID, _GELU, _GELU_SLOPE = range(7, 12)

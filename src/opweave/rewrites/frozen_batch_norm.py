@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opweave.capture.program import Instruction, Program, Ref
+from opweave.ir.program import Instruction, Program, Ref
 from opweave.rewrites.kernels import is_float32
 from opweave.rewrites.uses import Uses, with_replaced
 

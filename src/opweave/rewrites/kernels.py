@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opweave.capture.program import Instruction, Ref, row_major
+from opweave.ir.program import Instruction, Ref, row_major
 
 aten, ours = torch.ops.aten, torch.ops.opweave
 _SOFTMAXES = {  # Ours, and the position of the dimension.

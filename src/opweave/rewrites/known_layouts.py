@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opweave.capture.program import Instruction
 from opweave.capture.schemas import schema_of
+from opweave.ir.program import Instruction
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _MOST_TAPS, _MOST_TRANSPOSED_TAPS = 32, 16  # Along an axis.

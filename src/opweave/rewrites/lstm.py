@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opweave.capture.program import Instruction, Program, Ref, row_major
+from opweave.ir.program import Instruction, Program, Ref, row_major
 from opweave.rewrites.uses import Uses, with_replaced
 
 aten, ours = torch.ops.aten, torch.ops.opweave

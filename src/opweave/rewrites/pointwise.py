@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from opweave.capture.program import Instruction, Program, Ref, row_major
 from opweave.capture.rejections import may_reject
+from opweave.ir.program import Instruction, Program, Ref, row_major
 from opweave.rewrites.formulas import Term, assemble, formula, has_formula
 from opweave.rewrites.kernels import is_float32
 from opweave.rewrites.uses import Uses, with_replaced

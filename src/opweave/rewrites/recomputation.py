@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 
 from opweave.capture.dependencies import estimate_of
-from opweave.capture.program import Instruction, Program, Ref
 from opweave.core.groups import Groups
 from opweave.core.memory import peak_live_bytes
+from opweave.ir.program import Instruction, Program, Ref
 from opweave.rewrites.uses import Uses
 
 aten, ours = torch.ops.aten, torch.ops.opweave

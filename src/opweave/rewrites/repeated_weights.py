@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opweave.capture.program import Instruction, Program, Ref, row_major
+from opweave.ir.program import Instruction, Program, Ref, row_major
 from opweave.rewrites.kernels import adds_a_row, is_float32
 from opweave.rewrites.uses import Uses, with_replaced
 

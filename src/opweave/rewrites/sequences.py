@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opweave.capture.program import Instruction, Ref
+from opweave.ir.program import Instruction, Ref
 
 _ON_IMAGES_ONLY = ("pool2d", "upsample")
 _WITH_CHANNEL_VECTORS = ("convolution", "native_batch_norm", "native_group_norm")

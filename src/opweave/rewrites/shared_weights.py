@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from opweave.capture.program import Program, Ref
-from opweave.capture.prune import prune
-from opweave.capture.recording import Capture
+from opweave.capture.record.recording import Capture
+from opweave.ir.program import Program, Ref
+from opweave.ir.prune import prune
 
 
 def with_partial_gradients(capture: Capture) -> tuple[Program, list[tuple[int, Ref]]]:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from opweave.capture.program import Instruction, Program
 from opweave.capture.rejections import may_be_delayed
+from opweave.ir.program import Instruction, Program
 
 
 class Uses:

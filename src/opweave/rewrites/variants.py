@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from opweave.capture.program import Program
+from opweave.ir.program import Program
 from opweave.rewrites.batch_norm import fuse_batch_norms
 from opweave.rewrites.channels_last import to_channels_last
 from opweave.rewrites.edges import fuse_edges

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.optimizers import OptimizerView, Update, mark_stepped
-from opweave.capture.program import Ref
-from opweave.capture.versions import bump_after_update
+from opweave.capture.record.versions import bump_after_update
+from opweave.ir.program import Ref
 from opweave.rewrites.selfcheck.updates import checked_update_of
 
 

@@ -86,7 +86,7 @@ def test_a_custom_backward_function_sees_each_calls_values():
 
 
 def test_a_custom_operators_graph_is_freed_with_or_without_a_backward_pass():
-    from opweave.capture.custom_operators import _passes
+    from opweave.capture.record.custom_operators import _passes
 
     compiled = torch.compile(lambda x: square(x).sum(), backend="opweave")
     before = len(_passes)

@@ -19,11 +19,11 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from opweave.capture import operators
 from opweave.capture.dependencies import graph_of
-from opweave.capture.program import Place
-from opweave.capture.recorder import CPU
-from opweave.capture.recording import Recording
+from opweave.capture.record.recorder import CPU
+from opweave.capture.record.recording import Recording
 from opweave.core.plan import Plan
 from opweave.core.topology import Topology
+from opweave.ir.program import Place
 from opweave.rewrites import formulas, known_layouts
 from opweave.rewrites.kernels import has_onednn, kernels_for
 from opweave.rewrites.selfcheck.checker import SelfCheck

@@ -9,9 +9,9 @@ from torch import optim
 
 from opweave.capture.optimizer_reach import code_around_step
 from opweave.capture.optimizers import treats_elements_apart
-from opweave.capture.program import Ref
 from opweave.core.errors import OpweaveError
 from opweave.distributed.parameter_server.messages import Buffers, Settings, State
+from opweave.ir.program import Ref
 from opweave.planners.parameter_server import spread_weights
 from opweave.runtime.comm.bucket import Stretch, elements_of
 from opweave.runtime.updates import parameters_of

@@ -6,6 +6,7 @@ from typing import Any
 
 from opweave.capture.optimizer_reach import OptimizerReach
 from opweave.core.errors import OpweaveError
+from opweave.distributed.guards.stale_weights import StaleWeightsGuard
 from opweave.distributed.parameter_server.contents import Contents
 from opweave.distributed.parameter_server.layout import Layout
 from opweave.distributed.parameter_server.messages import Stop
@@ -13,7 +14,6 @@ from opweave.distributed.parameter_server.server import Server, Staleness, silen
 from opweave.distributed.parameter_server.shard import Shard
 from opweave.distributed.parameter_server.turns import Turns, probe_rate
 from opweave.distributed.ranks import Ranks, Setup
-from opweave.distributed.stale_weights import StaleWeightsGuard
 from opweave.distributed.strategies import ParameterServer
 from opweave.runtime.comm.channel import Channel, ChannelDownError
 from opweave.runtime.comm.faults import raised

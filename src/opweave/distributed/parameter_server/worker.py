@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from opweave.capture.recording import Capture
+from opweave.capture.record.recording import Capture
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Weight
 from opweave.core.rank_check import check_rank_plan
 from opweave.core.rank_plan import Kind, RankAction
-from opweave.distributed.buffers import buffers_affecting_results
+from opweave.distributed.data_parallel.buffers import buffers_affecting_results
+from opweave.distributed.data_parallel.overlap import Overlap, OverlappedCall, inputs_among, weights_in
+from opweave.distributed.guards.watched_state import watchable_state_of
 from opweave.distributed.interpreter import Finish
-from opweave.distributed.overlap import Overlap, OverlappedCall, inputs_among, weights_in
 from opweave.distributed.parameter_server.collective_watch import CollectiveWatch
 from opweave.distributed.parameter_server.contents import Contents
 from opweave.distributed.parameter_server.member import Member
@@ -24,7 +25,6 @@ from opweave.distributed.parameter_server.server import CHANGED_ON_WORKER, LATE_
 from opweave.distributed.parameter_server.turns import PullTimer
 from opweave.distributed.ranks import Setup
 from opweave.distributed.strategies import ParameterServer
-from opweave.distributed.watched_state import watchable_state_of
 from opweave.planners.parameter_server import pull_order
 from opweave.planners.replica_plan import LOSS
 from opweave.planners.worker_plan import PULL, PUSH, plan_worker, pulls

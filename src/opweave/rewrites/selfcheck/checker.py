@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opweave.capture.draws import private_draws
-from opweave.capture.program import Instruction, Program
+from opweave.ir.program import Instruction, Program
 from opweave.reports.self_check import Findings
 from opweave.rewrites.kernels import kernels_for
 from opweave.rewrites.selfcheck.claims import Claim, claims_of, has_same_effects

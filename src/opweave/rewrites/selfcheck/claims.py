@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opweave.capture.pieces import Value
-from opweave.capture.program import Instruction, Ref
+from opweave.ir.pieces import Value
+from opweave.ir.program import Instruction, Ref
 from opweave.rewrites.selfcheck.dataflow import Dataflow, Operation, needs_of
 
 KernelsFor = Callable[[Instruction], list[Any]]

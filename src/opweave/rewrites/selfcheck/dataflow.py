@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from opweave.capture.evaluation import evaluate
-from opweave.capture.pieces import GIVEN, Value
-from opweave.capture.program import Instruction, Program, Ref, flat_view, view_of
+from opweave.ir.evaluation import evaluate
+from opweave.ir.pieces import GIVEN, Value
+from opweave.ir.program import Instruction, Program, Ref, flat_view, view_of
 
 Memory = dict[Value, torch.Tensor]  # Each value's whole buffer, flat.
 Disturb = Callable[[torch.Tensor], torch.Tensor]

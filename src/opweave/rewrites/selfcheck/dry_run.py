@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from opweave.capture.pieces import GIVEN, Value
-from opweave.capture.program import Instruction, Ref, flat_view
+from opweave.ir.pieces import GIVEN, Value
+from opweave.ir.program import Instruction, Ref, flat_view
 from opweave.rewrites.recomputation import ordinary_peak_bytes
 from opweave.rewrites.selfcheck.claims import Claim
 from opweave.rewrites.selfcheck.dataflow import Dataflow, Memory, Operation, perform

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opweave.capture.draws import mark_draws, private_draws
-from opweave.capture.program import Ref, row_major, view_of
+from opweave.ir.program import Ref, row_major, view_of
 from opweave.rewrites.selfcheck.claims import Claim, Look
 from opweave.rewrites.selfcheck.comparison import Comparison, Outcome, compare
 from opweave.rewrites.selfcheck.dataflow import Dataflow, Disturb, Memory, Operation, in_layout, run

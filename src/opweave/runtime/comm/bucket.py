@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from opweave.capture.program import Ref, row_major
 from opweave.core.errors import OpweaveError
+from opweave.ir.program import Ref, row_major
 from opweave.runtime.comm.collectives import Collectives
 
 SPARSE_REFUSED = "has sparse gradients, which the parallel strategies do not take. Use sparse=False"

@@ -17,6 +17,7 @@ import psutil
 import torch
 from filelock import FileLock
 
+from opweave import kernels
 from opweave.capture import operators
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
@@ -25,15 +26,16 @@ from opweave.machine.cache import cache_folder, cached_files
 from opweave.machine.cores import processor
 from opweave.machine.forks import forks_wait
 
-SOURCES = Path(__file__).parent / "native"
+EXECUTOR_SOURCES = Path(__file__).parent / "native"
+KERNEL_SOURCES = Path(kernels.__file__).parent
 _TORCH = Path(torch.__file__).parent
 _NATIVE_ARCH = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 # Only the kernels have loops that are worth a long optimisation.
 _OPTIMISED = ["-O2", _NATIVE_ARCH, "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
 _FLAGS_BY_SOURCE = {  # Slowest first: it gets a core to itself.
-    "executor.cpp": ["-O1"],
-    "math.cpp": [*_OPTIMISED, "-ffp-contract=fast", "-ftree-vectorize", "-fvisibility=hidden"],
-    "update.cpp": [*_OPTIMISED, "-ffp-contract=off"],
+    EXECUTOR_SOURCES / "executor.cpp": ["-O1"],
+    KERNEL_SOURCES / "math.cpp": [*_OPTIMISED, "-ffp-contract=fast", "-ftree-vectorize", "-fvisibility=hidden"],
+    KERNEL_SOURCES / "update.cpp": [*_OPTIMISED, "-ffp-contract=off"],
 }
 _BUILD_TIMEOUT_S = 600
 
@@ -99,11 +101,15 @@ def _toolchain_key(compiler: list[str]) -> str:
     return hashlib.sha256(repr((compiler, version, runtimes, platform.libc_ver())).encode()).hexdigest()[:12]
 
 
+def native_sources() -> list[Path]:
+    folders = EXECUTOR_SOURCES, KERNEL_SOURCES
+    return sorted(path for folder in folders for pattern in ("*.cpp", "*.h") for path in folder.rglob(pattern))
+
+
 def _source_key() -> str:
-    digest = hashlib.sha256(
-        repr((torch.__version__, torch.version.git_version, processor(), _FLAGS_BY_SOURCE)).encode()
-    )
-    for source in sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h")]):
+    flags = list(_FLAGS_BY_SOURCE.values())
+    digest = hashlib.sha256(repr((torch.__version__, torch.version.git_version, processor(), flags)).encode())
+    for source in native_sources():
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]
 
@@ -137,10 +143,10 @@ def _build(compiler: list[str], library: Path) -> None:
     ending = " failed"
     try:
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = [f"{folder}/{name}.o" for name in _FLAGS_BY_SOURCE]
+            objects = [f"{folder}/{source.name}.o" for source in _FLAGS_BY_SOURCE]
             commands = [
-                [*common, *flags, "-c", str(SOURCES / name), "-o", target]
-                for (name, flags), target in zip(_FLAGS_BY_SOURCE.items(), objects, strict=True)
+                [*common, *flags, f"-I{KERNEL_SOURCES.parent}", "-c", str(source), "-o", target]
+                for (source, flags), target in zip(_FLAGS_BY_SOURCE.items(), objects, strict=True)
             ]
             list(pool.map(_run, commands))
             linked = Path(folder) / "executor.so"

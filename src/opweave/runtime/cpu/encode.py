@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from opweave.capture.program import Program, Ref
 from opweave.capture.schemas import qualified_name, schema_of
-from opweave.capture.sizes import Size
+from opweave.ir.program import Program, Ref
+from opweave.ir.sizes import Size
 
 _NONE, _BOOL, _INT, _DOUBLE, _STRING, _INTS, _DOUBLES, _BOOLS, _CPU, _NUMBER, _SCALARS, _OPERAND = range(12)
 _OPERAND_KINDS = {"Tensor": 0, "List[Tensor]": 1, "List[Optional[Tensor]]": 2}

@@ -10,13 +10,13 @@ import torch
 
 from opweave.capture.places import name_place
 from opweave.capture.private_api import unseen_by_modes
-from opweave.capture.program import Instruction, Program
-from opweave.capture.sizes import evaluator_of
 from opweave.core.arrays import Floats
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
+from opweave.ir.program import Instruction, Program
+from opweave.ir.sizes import evaluator_of
 from opweave.runtime.cpu.encode import ProgramEncoder, as_tensor
 from opweave.runtime.cpu.stages import encode_stages
 from opweave.runtime.errors import InputsRefusedError, LeavesInUseError

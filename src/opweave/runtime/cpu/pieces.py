@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from opweave.capture.dependencies import graph_of
-from opweave.capture.pieces import Cut, Piece, Value, bytes_held_beside
-from opweave.capture.program import Program, Ref, flat_view, view_of
 from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph
 from opweave.core.topology import Topology
+from opweave.ir.pieces import Cut, Piece, Value, bytes_held_beside
+from opweave.ir.program import Program, Ref, flat_view, view_of
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
 from opweave.runtime.errors import InputsRefusedError
 from opweave.search.request import Request

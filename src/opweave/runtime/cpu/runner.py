@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from opweave.capture.pieces import cut_at_gate
-from opweave.capture.program import Program
-from opweave.capture.sizes import Size, evaluator_of
 from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.errors import InvalidPlanError
 from opweave.core.plan import Plan
 from opweave.core.timeline import Sample, Timeline
+from opweave.ir.pieces import cut_at_gate
+from opweave.ir.program import Program
+from opweave.ir.sizes import Size, evaluator_of
 from opweave.machine.heap import release_malloc_memory
 from opweave.reports.run import Run
 from opweave.runtime.context import StepContext

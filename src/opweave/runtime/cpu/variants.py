@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from opweave.capture.dependencies import graph_of, with_gate
-from opweave.capture.program import Program
+from opweave.ir.program import Program
 from opweave.machine.heap import release_malloc_memory
 from opweave.rewrites.recomputation import Recomputation, ordinary_peak_bytes
 from opweave.rewrites.selfcheck.dry_run import DryRunError

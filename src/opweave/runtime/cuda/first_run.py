@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from opweave.capture.recording import Capture
-from opweave.capture.traced import TracedGraph
+from opweave.capture.dynamo.traced import TracedGraph
+from opweave.capture.record.recording import Capture
 from opweave.rewrites.epilogue import Epilogue
 from opweave.runtime.autocast import without_autocast
 from opweave.runtime.cuda.device import Gpu

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from opweave.capture.program import flat_view, view_of
 from opweave.core.streams import Command
+from opweave.ir.program import flat_view, view_of
 from opweave.runtime.autocast import without_autocast
 from opweave.runtime.cuda.device import CaptureError, Gpu
 from opweave.runtime.cuda.interpreter import Interpreter

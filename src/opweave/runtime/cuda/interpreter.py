@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from opweave.capture.evaluation import evaluate
 from opweave.capture.places import name_place
-from opweave.capture.program import Program, Ref, flat_view, view_of
 from opweave.core.streams import Access, Command
+from opweave.ir.evaluation import evaluate
+from opweave.ir.program import Program, Ref, flat_view, view_of
 from opweave.runtime.cuda.device import Gpu
 
 Values = dict[int, torch.Tensor]  # By the program's buffer.

@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
-from opweave.capture.program import flat_view, view_of
 from opweave.core.graph import Graph
 from opweave.core.streams import MAIN, SIDE
+from opweave.ir.program import flat_view, view_of
 from opweave.runtime.cuda.device import CaptureError, Gpu
 from opweave.runtime.cuda.interpreter import Interpreter, Values
 

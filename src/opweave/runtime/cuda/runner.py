@@ -12,16 +12,16 @@ import numpy as np
 import torch
 
 from opweave.capture import operators
-from opweave.capture.custom_operators import is_custom_operator
 from opweave.capture.dependencies import graph_of
 from opweave.capture.errors import UncapturableError
-from opweave.capture.program import Program
+from opweave.capture.record.custom_operators import is_custom_operator
 from opweave.core.picture import Picture
 from opweave.core.plan import Plan
 from opweave.core.stream_check import check_streams
 from opweave.core.streams import SIDE
 from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
+from opweave.ir.program import Program
 from opweave.planners.streams.lowering import lower, peak_bytes
 from opweave.planners.streams.regions import MEMORY_FACTOR, StreamProblem, plan_multi_stream, plan_one_stream
 from opweave.reports.run import Run

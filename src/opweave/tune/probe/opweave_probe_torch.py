@@ -151,4 +151,4 @@ def _watch_train_step(module: Any) -> None:
     probe.after(module.TrainStep, "__call__", lambda own, /, *_, **__: probe.step("TrainStep", True, own.settled))
 
 
-WATCHERS = {"torch": lambda torch: _watchers.append(_Watcher(torch)), "opweave.step.train_step": _watch_train_step}
+WATCHERS = {"torch": lambda torch: _watchers.append(_Watcher(torch)), "opweave.api.train_step": _watch_train_step}

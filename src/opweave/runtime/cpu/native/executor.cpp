@@ -8,9 +8,9 @@
 
 #include "allocator.h"
 #include "draws.h"
+#include "kernels/operators.h"  // Built with the rest, since reading PyTorch's headers takes most of the time.
+#include "kernels/parallel.h"
 #include "leaves.h"
-#include "operators.h"  // Built together with the rest, since reading PyTorch's headers takes most of the time.
-#include "parallel.h"
 #include "program.h"
 #include "scheduler.h"
 

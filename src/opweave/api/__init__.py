@@ -1,0 +1,1 @@
+"""What users call: `TrainStep`, `opweave.compile` and the `torch.compile` backend."""

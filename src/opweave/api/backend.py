@@ -1,0 +1,81 @@
+"""The `torch.compile` backend, which torch finds through the `torch_dynamo_backends` entry point."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opweave.api.compiled import Compiled
+from opweave.api.train_step import TrainStep
+from opweave.capture.private_api import is_compiled_in_place, moved_api
+from opweave.core.errors import OpweaveError
+from opweave.jit.reporting import regions_report
+from opweave.reports.report import Report
+from opweave.runtime.context import Settings, StepContext
+from opweave.runtime.cpu.build import executor_problem
+
+if TYPE_CHECKING:
+    from opweave.jit.region import Region
+
+_SKIPPED_CONTAINER = 'torch skips its own classes in model.compile(); use torch.compile(model, backend="opweave")'
+_CALLED_BY_ANOTHER = (
+    "another backend has called opweave's, so Dynamo has traced with its own meaning of Python. "
+    'Pass backend="opweave" to torch.compile itself'
+)
+_unavailable = StepContext(Settings())  # Remembers what it has warned of, for all regions.
+# Dynamo's cache owns the regions. Each maps to the functions that were running when it was captured.
+_regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str]]]" = weakref.WeakKeyDictionary()
+
+if not moved_api():  # torch.compile imports this module just before it sets Dynamo up.
+    from opweave.capture.dynamo.faithful.session import install
+
+    install()
+
+
+def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -> Callable[..., Any]:
+    if options.get("options"):
+        raise OpweaveError('backend="opweave" takes no options; opweave.TrainStep has them.')
+    if problem := moved_api() or executor_problem():
+        _unavailable.fall_back(problem, "the model")
+        return module.forward
+
+    from opweave.capture.dynamo.entrance import code_being_compiled, is_traced_faithfully
+    from opweave.capture.dynamo.guards import skip_function
+    from opweave.jit.region import region_of
+
+    if not is_traced_faithfully():
+        _unavailable.fall_back(_CALLED_BY_ANOTHER, "the model")
+        skip_function(_CALLED_BY_ANOTHER)
+    region, run = region_of(module, StepContext(Settings(), warned=_unavailable.warned))
+    region.claims_tracing = True
+    _regions[region] = code_being_compiled()
+    return run
+
+
+def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
+    """What `backend="opweave"` has done for a compiled model or function."""
+    if isinstance(model, Compiled):
+        return model.report()
+    if isinstance(model, TrainStep) or not callable(model):
+        raise OpweaveError(
+            f"opweave.report takes a compiled model or function, not a {type(model).__name__}. "
+            "A TrainStep has its own report()."
+        )
+    owner = getattr(model, "__self__", model)
+    parameters = {id(parameter) for parameter in owner.parameters()} if isinstance(owner, torch.nn.Module) else set()
+    if parameters:
+        regions = [region for region in _regions if not parameters.isdisjoint(region.served)]
+    else:
+        module = getattr(owner, "_orig_mod", owner)
+        code = getattr(inspect.unwrap(getattr(module, "forward", model)), "__code__", None)
+        regions = [region for region, codes in _regions.items() if code and (code.co_filename, code.co_name) in codes]
+    found = regions_report(regions)
+    if regions:
+        return found
+    reasons = list(_unavailable.fallbacks)
+    if is_compiled_in_place(model) and type(model).__module__.startswith("torch.nn"):
+        reasons.append(_SKIPPED_CONTAINER)
+    return replace(found, ran_eagerly=tuple(reasons))

@@ -1,0 +1,354 @@
+"""The training step that users call."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from opweave.api.arguments import check_options, checked_model, checked_optimizers
+from opweave.api.local_step import LocalStep
+from opweave.api.updater import Updater
+from opweave.capture.optimizer_reader import OptimizerReader
+from opweave.capture.tracing_time import tracing
+from opweave.core.errors import OpweaveError
+from opweave.core.files import FilePath
+from opweave.core.units import parse_bytes
+from opweave.distributed.meta_weights import MetaWeights
+from opweave.jit.account import Role
+from opweave.jit.ledger import Ledger
+from opweave.jit.reporting import memory_of, step_report
+from opweave.machine.forks import recover_after_forks, was_abandoned
+from opweave.reports.report import Report
+from opweave.reports.self_check import Findings
+from opweave.rewrites.selfcheck.updates import update_findings
+from opweave.runtime.batches import batch_shapes, batch_size
+from opweave.runtime.context import Settings, StepContext
+from opweave.runtime.cpu.release import release_leftovers
+from opweave.runtime.interrupts import InterruptShield
+from opweave.runtime.results import detached
+from opweave.runtime.runner import Mode, StepOutcome, StepRequest
+
+if TYPE_CHECKING:
+    from opweave.api.checkpoints import Checkpoints
+    from opweave.distributed.ranks import Ranks
+    from opweave.distributed.strategies import Strategy
+
+_CLOSED = "This TrainStep is closed. Make a new one to go on training."
+
+
+class TrainStep:
+    """One call does `zero_grad()`, `loss_fn(model, *args, **kwargs)`, `backward()`, clipping and `step()`.
+
+    `loss_fn` returns a mean loss: alone, first in a tuple, or under "loss" in a mapping. The call returns that
+    whole structure, detached. Every call is a real training step, those that profile included.
+
+    Args:
+        optimizer: One optimizer, or a list of them over disjoint parameters.
+        clip_grad_norm: The most that the gradients' global norm may be.
+        accumulate: Update on every n-th call, with the mean of the n gradients.
+        grad_scaler: Scales the loss, and skips steps whose gradients overflow.
+        schedule: "auto", "serial", "width" or "hill-climb"; on a GPU, "auto", "serial" or "multi-stream".
+        threads: Cores to use; by default what affinity, quota and `torch.get_num_threads()` allow.
+        memory_limit: Bytes, or a size such as "8GiB"; by default 1.25 times the ordinary peak, or 1.1 on a GPU.
+        parallel: `DataParallel()`, `Pipeline(microbatches)`, `ModelParallel()` or `ParameterServer()`, under torchrun.
+        weights: A safetensors file, or a folder of them, with the values of the parameters on the meta device.
+        timeout_s: How long to wait for a stalled rank. A single process never waits.
+        strict: Raise `OpweaveError` instead of falling back to eager.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        loss_fn: Callable[..., Any],
+        *,
+        clip_grad_norm: float | None = None,
+        accumulate: int = 1,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        schedule: str = "auto",
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        parallel: "Strategy | None" = None,
+        weights: FilePath | None = None,
+        timeout_s: float = 1800,
+        strict: bool = False,
+    ) -> None:
+        check_options(loss_fn, clip_grad_norm, accumulate, grad_scaler, threads, timeout_s)
+        limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
+        optimizers = checked_optimizers(optimizer)
+        model = checked_model(model)
+        meta_weights = MetaWeights(model, optimizers, weights)
+        if parallel is None and meta_weights.problem:
+            raise OpweaveError(meta_weights.problem)
+        self._accumulate = accumulate
+        self._updater = updater = Updater(optimizers, clip_grad_norm, grad_scaler)
+        may_update_in_program = accumulate == 1 and updater.scaler is None and parallel is None
+        self._reader = OptimizerReader(optimizers) if may_update_in_program else None
+        self._context = StepContext(Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None))
+        self._local = LocalStep(model, loss_fn, self._context, optimizers)
+        self._ledger = Ledger(accumulate)
+        self._lock = threading.RLock()  # Threads take turns.
+        self._pending = 0  # Calls since the last update.
+        self._final_report: Report | None = None
+        # The model or `loss_fn` may refer to this step, so the finaliser must not hold them.
+        self._release = weakref.finalize(self, _release, weakref.ref(self._local))
+        self._release.atexit = False
+        recover_after_forks(self)
+        self._ranks: Ranks | None = None
+        if parallel is None:
+            meta_weights.read_all()
+        else:
+            from opweave.distributed.joining import join_ranks
+            from opweave.distributed.ranks import Setup
+
+            options = {
+                "clip_grad_norm": clip_grad_norm and float(clip_grad_norm),
+                "accumulate": accumulate,
+                "grad_scaler": updater.scaler is not None,
+                "memory_limit": limit_bytes,
+                "strict": bool(strict),
+            }
+            setup = Setup(model, optimizers, loss_fn, self._local, self._context, timeout_s, options, meta_weights)
+            self._ranks = join_ranks(parallel, setup)
+
+    @property
+    def settled(self) -> bool:
+        """True once a winner stands. It may still be raced again, if times change."""
+        return (self._ranks or self._local).settled
+
+    @property
+    def updated(self) -> bool:
+        """Whether the last call, or `flush()`, changed the parameters."""
+        return self._updater.updated
+
+    @property
+    def grad_norm(self) -> torch.Tensor | None:
+        """The gradients' norm before clipping at the last update; None without `clip_grad_norm`."""
+        return self._updater.grad_norm
+
+    @property
+    def is_server(self) -> bool:
+        """Whether this rank is one of a `ParameterServer`'s servers, which call `serve()` instead of training."""
+        return self._ranks is not None and self._ranks.is_server
+
+    @property
+    def replica(self) -> int:
+        """Which of the `replicas` different batches this rank takes: the `rank` of a `DistributedSampler`."""
+        return self._ranks.replica if self._ranks else 0
+
+    @property
+    def replicas(self) -> int:
+        """How many different batches a call takes over all ranks."""
+        return self._ranks.replicas if self._ranks else 1
+
+    def serve(self) -> None:
+        """Serve weights until every worker has closed. Afterwards this rank has the final model and optimizer state."""
+        if self._ranks is None or not self._ranks.is_server:
+            raise OpweaveError("Only a ParameterServer's first ranks serve: write `if step.is_server: step.serve()`.")
+        if self._final_report is None:
+            self._ranks.synchronize(closing=True)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            if self._final_report is not None:
+                raise OpweaveError(_CLOSED)
+            began, was_settled = time.perf_counter(), self.settled
+            train = self._train_with_ranks if self._ranks else self._train
+            if torch.are_deterministic_algorithms_enabled():
+                with self._context.deterministic_threads():
+                    result, outcome = train(args, kwargs, began)
+            else:
+                result, outcome = train(args, kwargs, began)
+            self._book(args, kwargs, outcome, began, was_settled)
+            return detached(result)
+
+    def _book(self, args: Any, kwargs: Any, outcome: StepOutcome, began: float, was_settled: bool) -> None:
+        ended, ledger, tracing_s = time.perf_counter(), self._ledger, tracing.claim()
+        if not was_settled:
+            ledger.batch_size = batch_size(args, kwargs)
+        is_setup = not (was_settled and self.settled) or outcome.mode is Mode.RECORDED
+        ledger.add(began, ended, is_setup)
+        kind = "training" if self._local.model.training else "training in eval mode"
+        account = ledger.account_for(kind, batch_shapes(args, kwargs))
+        judge = None if self._ranks else outcome.runner or self._local.route.judge
+        if not (outcome.scheduled_ops or outcome.mode in (Mode.RECORDED, Mode.REFUSED)):
+            role = Role.EAGER
+        else:
+            role = Role.SETUP if is_setup or outcome.is_yardstick else Role.STEADY
+        account.one_off_s += tracing_s
+        account.add(role, ended - began - tracing_s, judge)
+        if not outcome.is_yardstick:
+            ledger.note_share(account, outcome.scheduled_ops, outcome.eager_ops)
+
+    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any], began: float) -> tuple[Any, StepOutcome]:
+        with InterruptShield() as shield:
+            result, outcome = self._local.compute(args, kwargs, self._begin_call(shield), None)
+            computed = time.perf_counter()
+            outcome = self._end_call(outcome, shield)
+        ended = time.perf_counter() if self._accumulate == 1 else computed  # Calls must compare, and not all update.
+        self._local.finished(args, kwargs, outcome, ended - began)
+        return result, outcome
+
+    def _train_with_ranks(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: float) -> tuple[Any, StepOutcome]:
+        ranks = self._ranks
+        assert ranks is not None
+        with InterruptShield() as shield, ranks.working():
+            ranks.begin_call()
+            is_updating = self._pending + 1 == self._accumulate
+            result, outcome = ranks.compute(args, kwargs, self._begin_call(shield), is_updating)
+            return result, self._end_call(outcome, shield)
+
+    def _begin_call(self, shield: InterruptShield) -> StepRequest:
+        updater = self._updater
+        updater.updated = False
+        has_no_gradients = self._pending == 0 and updater.zero_gradients()
+        reader = self._reader if has_no_gradients else None
+        return StepRequest(updater.loss_scale() / self._accumulate, updater.max_norm, reader, shield)
+
+    def _end_call(self, outcome: StepOutcome, shield: InterruptShield) -> StepOutcome:
+        shield.hold()
+        self._pending += 1
+        return self._update(outcome) if self._pending == self._accumulate else outcome
+
+    def _update(self, outcome: StepOutcome) -> StepOutcome:
+        self._pending = 0
+        updater = self._updater
+        if self._ranks:
+            is_plain_update = updater.max_norm is None and updater.scaler is None
+            outcome = outcome._replace(applied=self._ranks.combine(updater.max_norm, is_plain_update))
+        return updater.finish(outcome, self._local.has_executor)
+
+    def flush(self) -> None:
+        """Update with the mean of what has accumulated so far, if anything has."""
+        with self._lock:
+            self._updater.updated = False
+            if not self._pending:
+                return
+            with InterruptShield() as shield, torch.no_grad(), self._ranks.working() if self._ranks else nullcontext():
+                shield.hold()
+                if self._ranks:
+                    self._ranks.begin_flush()
+                self._updater.scale_gradients(self._accumulate / self._pending)
+                self._update(StepOutcome(Mode.TRACED))
+
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """`loss_fn` without gradients, in the mode that the model is in.
+
+        Under `Pipeline` and `ModelParallel` every rank calls it, and nothing is gathered.
+        """
+        with self._lock:
+            self._require_available("evaluate")
+            result = (self._ranks or self._local.eager).evaluate(args, kwargs)
+            tracing.claim()  # It is no training call's.
+            return detached(result)
+
+    def save_checkpoint(self, folder: FilePath) -> None:
+        """Write the model, the optimizers and the generators to a folder or URL. Every rank calls it."""
+        with self._lock:
+            is_closed = self._final_report is not None
+            if not is_closed or (self._ranks and not self._ranks.stays_apart):
+                self._require_available("save_checkpoint")
+            if self._pending and not is_closed:
+                raise OpweaveError(
+                    f"A checkpoint cannot hold the gradients of {self._pending} of {self._accumulate} calls. "
+                    "Save when step.updated is true, or after flush()."
+                )
+            self._checkpoints().save(folder)
+
+    def load_checkpoint(self, folder: FilePath) -> None:
+        """Resume from a checkpoint of any strategy and number of ranks. Every rank calls it."""
+        with self._lock:
+            self._require_available("load_checkpoint")
+            self._checkpoints().load(folder)
+            self._pending = 0
+
+    def _checkpoints(self) -> "Checkpoints":
+        from opweave.api.checkpoints import Checkpoints
+
+        return Checkpoints(self._local.model, self._updater.optimizers, self._updater.scaler, self._ranks)
+
+    def _require_available(self, method: str) -> None:
+        if self._final_report is not None:
+            raise OpweaveError(_CLOSED)
+        if self._ranks and self._ranks.has_servers:
+            raise OpweaveError(f"A ParameterServer has no {method}(). Use the model and the optimizer themselves.")
+
+    def report(self) -> Report:
+        """What scheduling has gained so far, and what ran eagerly. Print it, or use `save` or `to_dict`."""
+        with self._lock:
+            return self._final_report or self._report()
+
+    def _report(self) -> Report:
+        local, context = self._local, self._context
+        summary = local.route.summary()
+        reasons = [*context.fallbacks, *summary.reasons, *self._updater.reasons_for_eager(local.has_executor)]
+        findings = Findings.joined([context.self_check.findings, update_findings(self._updater.optimizers)])
+        schedule = context.settings.schedule
+        report = step_report(summary._replace(reasons=reasons), self._ledger, schedule, local.settled, findings)
+        tensors = (
+            *local.model.named_parameters(remove_duplicate=False),
+            *local.model.named_buffers(remove_duplicate=False),
+        )
+        report = replace(report, tensor_names=tuple(name for name, _ in tensors))
+        if not self._ranks:  # A rank may hold only a part.
+            report = replace(report, memory=memory_of(local.model, self._updater.optimizers))
+        report = local.route.described(report)
+        return self._ranks.described(report) if self._ranks else report
+
+    def save_profile(self, path: FilePath) -> None:
+        """Write the step's graph with its measured costs."""
+        self.report().save_profile(path)
+
+    def save_trace(self, path: FilePath) -> None:
+        """Write the latest scheduled step as a Chrome trace, for Perfetto."""
+        self.report().save_trace(path)
+
+    def synchronize(self) -> None:
+        """Finish deferred work, and make the model and optimizer whole. Every rank calls it."""
+        with self._lock:
+            if self._ranks and (self._final_report is None or self._ranks.stays_apart):
+                self._ranks.synchronize()
+
+    def close(self) -> None:
+        """Synchronize, and release threads and memory. The report stays; accumulated gradients are not applied.
+
+        A model that came from the meta device is not made whole; `save_checkpoint()` and `synchronize()` still work.
+        """
+        with self._lock:
+            self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._final_report is not None:
+            return
+        self._final_report = self.report()
+        try:
+            if self._ranks:
+                self._ranks.close(error)
+                if self._ranks.is_server:  # It may only now have served.
+                    self._final_report = self._ranks.described(self._final_report)
+        finally:
+            self._release()
+
+    def _recover_in_child(self) -> None:
+        if was_abandoned(self._lock):
+            self._context.close()
+
+    def __enter__(self) -> "TrainStep":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._lock:
+            self._close(error)
+
+
+def _release(reference: "weakref.ref[LocalStep]") -> None:
+    """Without waiting for the garbage collector, unless that is what found the step."""
+    if local := reference():
+        local.close()
+    release_leftovers()

@@ -1,0 +1,1 @@
+"""Turns the user's Python into a guarded graph, through Dynamo."""

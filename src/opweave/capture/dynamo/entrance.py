@@ -1,0 +1,217 @@
+"""Drives Dynamo, which turns Python into graphs and guards them against changes."""
+
+import inspect
+import traceback
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from itertools import count
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from opweave.capture.dynamo.break_reasons import may_be_users_error, summary, summary_of
+from opweave.capture.dynamo.faithful.session import MOST_GRAPHS, FunctionBackend, install
+from opweave.capture.dynamo.graph_owner import GraphOwner
+from opweave.capture.dynamo.shortcut import Shortcut
+from opweave.capture.dynamo.undo import undoing
+from opweave.capture.errors import UncapturableError
+from opweave.capture.hooks import is_torchs_own
+from opweave.capture.loss import loss_of
+
+Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+MayTrace = Callable[[Any, Any], bool]
+WATCHED = (
+    "calls under anomaly detection, forward-mode AD, a dispatch or function mode, "
+    "saved-tensor hooks (such as an outer checkpoint), or a replaced backward()"
+)
+_serial_numbers = count()
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _mark_loss(loss: torch.Tensor) -> torch.Tensor:
+    return loss.view_as(loss)
+
+
+def _whole_step(loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    result = loss_fn(model, *args, **kwargs)
+    loss = loss_of(result)
+    return result, _mark_loss(loss) if isinstance(loss, torch.Tensor) else None
+
+
+def _step_in_pieces(loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    return loss_fn(model, *args, **kwargs), None
+
+
+def loss_position(module: GraphModule) -> int | None:
+    """Which of a whole step's outputs is the loss."""
+    outputs = module.graph.output_node().args[0]
+    return next((i for i, node in enumerate(outputs) if getattr(node, "target", None) is _mark_loss), None)  # type: ignore[arg-type]
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+class Entrance:
+    """The way into Dynamo for a template's calls: as one graph, or in pieces with Python between them."""
+
+    def __init__(self, template: Any, backend: Backend, whole: bool) -> None:
+        # Dynamo keeps graphs on the code object, and what it has learnt about shapes under the code's name.
+        name = f"{template.__name__}_{next(_serial_numbers)}"
+        function = types.FunctionType(template.__code__.replace(co_name=name), template.__globals__)
+        options = (
+            {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+        )
+        install()
+        self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
+        self._plain = template
+        self._code, self.is_whole = function.__code__, whole
+        self._shortcut = Shortcut(function) if whole else None
+        self._remove_from_cache = weakref.finalize(self, torch._dynamo.eval_frame.remove_from_cache, self._code)
+        self._remove_from_cache.atexit = False
+
+    def through_dynamo(self, *arguments: Any) -> Any:
+        """If it raises `UncapturableError`, nothing has run."""
+        if _is_dynamo_off():
+            return self._plain(*arguments)
+        try:
+            return self._compiled(*arguments)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            if not self.is_whole:
+                raise
+            raise _explained(error) from error
+
+    def close(self) -> None:
+        self._shortcut = None
+        self._remove_from_cache()
+
+
+class CompiledLoss(Entrance):
+    def __init__(self, backend: Backend, whole: bool, may_trace: MayTrace | None = None) -> None:
+        """`may_trace` gets the arguments of a call that no graph fits. If it says no, the call runs plainly."""
+        self._owner = GraphOwner(backend)
+        super().__init__(_whole_step if whole else _step_in_pieces, self._owner.weak_backend(), whole)
+        self.may_trace = may_trace
+
+    def __call__(self, loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        arguments = {"loss_fn": loss_fn, "model": model, "args": args, "kwargs": kwargs}
+        captured = self._shortcut and self._shortcut.find(arguments)
+        if not captured and self.may_trace and not self.may_trace(args, kwargs):
+            return loss_fn(model, *args, **kwargs)
+        return (captured or self.through_dynamo)(loss_fn, model, args, kwargs)[0]
+
+
+class CompiledCall(Entrance):
+    """Of any function, with its backward passes and updates. Calls take (function, args, kwargs)."""
+
+    def __init__(
+        self, compile_graph: Callable[[GraphModule], Callable[..., Any]], whole: bool, earlier: Mapping[str, Any]
+    ) -> None:
+        """`earlier` is the `outline_of` a call that Dynamo has not seen."""
+
+        def compile_undoable(module: GraphModule) -> Callable[..., Any]:
+            return undoing(module)(compile_graph(module))
+
+        self._owner = GraphOwner(compile_undoable)
+        known = {f"L{name}": value for name, value in earlier.items()}
+        self.backend = FunctionBackend(self._owner.weak_backend(), known)
+        super().__init__(_call, self.backend, whole)
+        if not whole:  # It would be traced only as far as the first break, and then the function from its start again.
+            torch._dynamo.eval_frame.skip_code(self._code)
+
+    def find(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        """What to call in the place of `through_dynamo`, if its guards hold."""
+        arguments = {"function": function, "args": args, "kwargs": kwargs}
+        return self._shortcut.find(arguments) if self._shortcut else None
+
+    def what_changed(self, function: Callable[..., Any], args: Any, kwargs: Any) -> str:
+        arguments = {"function": function, "args": args, "kwargs": kwargs}
+        return self._shortcut.failing_guard(arguments) if self._shortcut else ""
+
+    @staticmethod
+    def is_nested() -> bool:
+        """Whether the caller runs inside another compiled function."""
+        return get_eval_frame_callback() not in (None, False)
+
+
+def _is_dynamo_off() -> bool:
+    """Asked for one graph, it would then raise, in some cases after the function has run."""
+    is_traced_by_another = torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    return bool(torch._dynamo.config.disable or torch._C._len_torch_dispatch_stack() or is_traced_by_another)
+
+
+def _explained(error: Exception) -> UncapturableError:
+    if isinstance(error, FailOnRecompileLimitHit):
+        return UncapturableError(f"it keeps changing, and has been captured {MOST_GRAPHS} times", worth_pieces=False)
+    if isinstance(error, BackendCompilerFailed):
+        if isinstance(inner := error.inner_exception, UncapturableError):
+            return inner
+        return UncapturableError(f"capture failed on torch {torch.__version__} ({inner!r})", worth_pieces=False)
+    return UncapturableError(summary_of(error), maybe_users_error=may_be_users_error(error))
+
+
+def graph_break_of(module: GraphModule) -> str | None:
+    """Why the graph ends before its function does."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break or "DDPOptimizer" in reason.reason:  # DDP's cuts leave nothing out.
+        return None
+    return summary(reason.reason, reason.user_stack)
+
+
+def code_being_compiled() -> set[tuple[str, str]]:
+    """(file, name) of the function that Dynamo is compiling, and of its callers."""
+    found = {(frame.f_code.co_filename, frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
+    context = TracingContext.try_get()
+    return found | {(code.co_filename, code.co_name) for code in getattr(context, "traced_code", ())}
+
+
+def is_traced_faithfully() -> bool:
+    """For a backend: whether Dynamo has our overrides, as it has unless another backend calls ours."""
+    return any(frame.f_globals.get("__name__") == install.__module__ for frame, _ in traceback.walk_stack(None))
+
+
+def has_fixed_a_size() -> bool:
+    """For a backend: whether Dynamo had a symbol for a size that changes, and the code needed its value."""
+    shapes = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    fixed = [symbol for symbol, value in shapes.replacements.items() if value.is_number]  # type: ignore[union-attr]
+    return any(".size()" in source.name for symbol in fixed for source in shapes.var_to_sources.get(symbol, ()))  # type: ignore[union-attr]
+
+
+def backward_keeps_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_being_watched() -> bool:
+    """Whether something expects to see each operator or saved tensor, which the executor would hide from it."""
+    saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    carries_tangents = torch.autograd.forward_ad._current_level >= 0
+    modes = torch._C._len_torch_dispatch_stack()
+    return bool(modes or saved_tensor_hooks or carries_tangents or torch.is_anomaly_enabled())
+
+
+def is_backward_watched() -> bool:
+    """A whole step never calls `backward()`, so neither a replacement nor a function mode would see it."""
+    modes = _get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    is_replaced = not (is_torchs_own(torch.Tensor.backward) and is_torchs_own(torch.autograd.backward))
+    return is_being_watched() or is_replaced or any(type(mode) is not DeviceContext for mode in modes)
+
+
+def backward_is_partial() -> bool:
+    """Whether the running backward pass asks for chosen gradients, as `torch.autograd.grad` does."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def backward_number() -> int:
+    return int(torch._C._current_graph_task_id())

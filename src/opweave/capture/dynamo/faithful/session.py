@@ -1,0 +1,171 @@
+"""Finds the moments in which Dynamo works for opweave, through our front ends or the user's `torch.compile`.
+
+One hook stays in Dynamo, and it passes over other backends. All else is changed only while a frame is being traced,
+under Dynamo's own lock.
+"""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, wraps
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._C._dynamo.guards import GuardManager
+from torch._dynamo import symbolic_convert
+from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert, compile_lock
+from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
+from torch.distributions import Distribution
+
+from opweave.capture.dynamo.faithful import (
+    callees,
+    calls,
+    collectives,
+    conversion,
+    derivatives,
+    dictionaries,
+    foresight,
+    gradients,
+    logs,
+    objects,
+    protocols,
+    safeguards,
+    scaling,
+    scopes,
+    steps,
+)
+from opweave.capture.dynamo.faithful.generators import leaving_generators_alone
+from opweave.capture.dynamo.faithful.numbers import arithmetic, entry, items
+from opweave.capture.dynamo.faithful.overriding import overriding, replaced
+from opweave.capture.dynamo.quiet import quietly
+from opweave.capture.tracing_time import tracing
+
+MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
+# It notices a late `mark_dynamic`, which changes no result, at the cost of five failing look-ups for each tensor.
+_MARKING_GUARD = "add_dimension_marking_guard"
+_SETTINGS: dict[str, Any] = {
+    "enable_dynamo_decompositions": False,  # They round otherwise, through operators that only Inductor has.
+    "use_recursive_dict_tags_for_guards": False,
+    "use_lamba_guard_for_object_aliasing": False,  # Dynamo's spelling. Without it they are checked in C++.
+    "skip_no_tensor_aliasing_guards_on_parameters": False,  # Two weights may be tied later.
+    "enable_cpp_symbolic_shape_guards": False,  # Only Python can work out our numbers.
+}
+if torch.__version__ < "2.13":  # There this shortcut hides a change of `requires_grad`.
+    _SETTINGS["skip_tensor_guards_with_matching_dict_tags"] = False
+_MOST_FRAMES = 64
+_ON_NUMBERS = (*entry.OVERRIDES, *arithmetic.OVERRIDES)
+_ON_CALLS = (*calls.OVERRIDES, *callees.OVERRIDES, *collectives.OVERRIDES)
+_ON_OBJECTS = (*objects.OVERRIDES, *dictionaries.OVERRIDES, *protocols.OVERRIDES)
+_ALWAYS = (*_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS)
+_FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
+_FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
+
+
+@dataclass(eq=False)
+class FunctionBackend:
+    """Marks a backend whose graphs may hold backward passes and updates."""
+
+    compile_graph: Callable[..., Any]
+    earlier: Mapping[str, Any]  # For `foresight.knowing`.
+    frames: int = 0  # That Dynamo has traced for it.
+
+    @property
+    def has_had_enough(self) -> bool:
+        """Each graph break makes new frames to trace, and so many pieces are too small to gain anything."""
+        return self.frames >= _MOST_FRAMES
+
+    def __call__(self, module: torch.fx.GraphModule, _: list[Any]) -> Any:
+        return self.compile_graph(module)
+
+
+@cache
+def install() -> None:
+    initialise = OptimizeContext.__init__
+
+    @wraps(initialise)
+    def initialise_faithfully(self: OptimizeContext, callback: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(callback, CatchErrorsWrapper) or not _home_of(_backend_of(callback)).startswith("opweave."):
+            return initialise(self, callback, *args, **kwargs)
+        callback.__class__ = _FaithfulCallback
+        with _keeping_validation():
+            initialise(self, callback, *args, **kwargs)
+
+    OptimizeContext.__init__ = initialise_faithfully  # type: ignore[method-assign]
+
+
+def _backend_of(callback: Any) -> Any:
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return getattr(callback, "compiler_fn", callback)
+
+
+def _home_of(backend: Any) -> str:
+    return str(getattr(backend, "__module__", ""))
+
+
+@contextlib.contextmanager
+def _keeping_validation() -> Iterator[None]:
+    """Dynamo's first use turns off the checks of torch.distributions, for good. Its other patches only stop tracing."""
+    validates, was_patched = Distribution._validate_args, TorchPatcher.patch.cache_info().currsize
+    try:
+        yield
+    finally:
+        Distribution._validate_args = validates
+        if not was_patched:
+            TorchPatcher.patch.cache_clear()  # Another backend's first use must find it as it would have.
+
+
+class _FaithfulCallback(CatchErrorsWrapper):
+    @leaving_generators_alone
+    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        backend = _backend_of(self)
+        if plainly := conversion.runs_plainly(frame, self.hooks):
+            return plainly
+        if steps.is_optimizers_own(frame) or (isinstance(backend, FunctionBackend) and backend.has_had_enough):
+            return conversion.untraced(traces_callees=isinstance(backend, FunctionBackend))
+        began, before_s = time.perf_counter(), tracing.unclaimed_s
+        try:
+            with self._session(backend):
+                converted = super().__call__(frame, *args, **kwargs)
+        finally:
+            tracing.unclaimed_s = before_s + time.perf_counter() - began
+        if isinstance(backend, FunctionBackend):
+            backend.frames += converted.guarded_code is not None
+        return converted
+
+    @contextlib.contextmanager
+    def _session(self, backend: Any) -> Iterator[None]:
+        is_users = _home_of(backend) == "opweave.api.backend"
+        is_whole = isinstance(self._torchdynamo_orig_backend, ConvertFrameAssert)
+        config = torch._dynamo.config
+        settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+        overrides = _ALWAYS
+        if not is_users:
+            settings |= _settings_for_a_step(is_whole)
+            overrides = _FOR_A_LOSS
+        if isinstance(backend, FunctionBackend):
+            overrides = (*_FOR_A_FUNCTION, *foresight.knowing(backend.earlier))
+        overrides += safeguards.overrides(is_users, is_whole, isinstance(backend, FunctionBackend))
+        settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
+        with compile_lock, config.patch(settings), quietly(), contextlib.ExitStack() as stack:
+            stack.enter_context(overriding(overrides))
+            stack.enter_context(replaced(symbolic_convert, "compare_op_handlers", arithmetic.COMPARISONS))
+            if not is_users and hasattr(GuardManager, _MARKING_GUARD):
+                stack.enter_context(replaced(GuardManager, _MARKING_GUARD, lambda *_: None))
+            yield
+
+
+def _settings_for_a_step(is_whole: bool) -> dict[str, Any]:
+    # transformers warns once from inside its forward passes, which would otherwise break the graph.
+    library = sys.modules.get("transformers.utils.logging")
+    loggers = [getattr(library, name) for name in ("warning_once", "info_once") if hasattr(library, name)]
+    return {
+        "allow_rnn": True,
+        "suppress_errors": not is_whole,  # Earlier pieces have run by then, so the step cannot start again.
+        "record_runtime_overhead": False,  # Marks for the profiler, which every call pays for.
+        "recompile_limit": MOST_GRAPHS,
+        "ignore_logging_functions": {*torch._dynamo.config.ignore_logging_functions, *loggers},
+    }

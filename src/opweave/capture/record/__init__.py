@@ -1,0 +1,1 @@
+"""Turns a traced graph into a Program, by running it under a recorder."""

@@ -1,0 +1,1 @@
+"""`DataParallel`: every rank has the whole model."""

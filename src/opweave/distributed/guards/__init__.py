@@ -1,0 +1,1 @@
+"""Notices what the user does to a model or its optimizer between two calls."""

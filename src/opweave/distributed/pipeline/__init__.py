@@ -1,0 +1,1 @@
+"""`Pipeline` and `ModelParallel`: each rank has a part of the model."""

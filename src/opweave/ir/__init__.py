@@ -1,0 +1,1 @@
+"""The Program, which capture makes, rewrites change and runners run."""

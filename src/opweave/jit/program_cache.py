@@ -1,0 +1,152 @@
+"""The programs of one traced graph, by shape: recorded, made from one for any lengths, or known to run eagerly."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from opweave.capture.dynamo.traced import Signature, TracedGraph
+from opweave.capture.record.recording import Capture, rerecord
+from opweave.capture.record.symbolic import GeneralCapture, Rerecord, generalised
+from opweave.jit.shapes import ShapeTable
+from opweave.jit.state_inputs import StateInputs
+from opweave.rewrites.epilogue import Lowering
+from opweave.runtime.cpu.runner import CpuRunner
+
+OVERLAPPING_INPUTS = "a tensor that it writes shares memory with another input"
+NEW_SHAPES = "nearly every call brings new shapes, and one of its operators has no form for any sizes"
+_MOST_PROGRAMS = 4  # For one shape.
+_MOST_FAMILIES = 16
+_RECORDINGS_BEFORE_GENERALISING, _MOST_ATTEMPTS, _MOST_RESIZABLE = 2, 3, 12
+
+
+@dataclass
+class CacheEntry:
+    capture: Capture | None  # None if it runs eagerly.
+    problem: str = ""
+    is_derived: bool = False  # For one shape of many, so its self-check waits until it recurs.
+    runners: dict[Hashable, Any] = field(default_factory=dict)  # By what follows the backward pass; of one class.
+    lowering: Lowering | None = None
+    seed: tuple[float, torch.Tensor] | None = None  # The latest loss scale, also as a tensor.
+    refuses_epilogue: bool = False
+    has_fresh_leaves: bool = False  # So the executor can set their gradients. It checks that again on each call.
+    may_have_fresh_leaves: bool = True
+    across_ranks: Any = None  # Its pieces, if it is spread over ranks.
+    state_inputs: list[StateInputs] | None = None  # For each optimizer that a function's program steps.
+
+    def ready_runner(self, key: Hashable) -> CpuRunner | None:
+        """Ask once for each call. None if `checked_runner` has work to do."""
+        runner: CpuRunner | None = self.runners.get(key)
+        return runner if runner and runner.variants.need_no_check() else None
+
+    def checked_runner(
+        self,
+        key: Hashable,
+        operands: Sequence[torch.Tensor],
+        make: Callable[[Sequence[torch.Tensor] | None], CpuRunner],
+    ) -> CpuRunner:
+        """`make` gets the operands for its self-check, or None if that may wait."""
+        known: CpuRunner | None = self.runners.get(key)
+        if known and known.variants.still_hold_on(operands):
+            return known
+        if known is None and len(self.runners) == _MOST_PROGRAMS:
+            del self.runners[next(iter(self.runners))]
+        runner = self.runners[key] = make(None if self.is_derived else operands)
+        return runner
+
+
+@dataclass
+class _Family:
+    """The calls that differ only in their lengths."""
+
+    recordings: dict[tuple[int, ...], Capture] = field(default_factory=dict)  # The latest few.
+    general: list[GeneralCapture] = field(default_factory=list)
+    resizable: list[CacheEntry] = field(default_factory=list)  # Each for a range of lengths that its rewrites suit.
+    attempts: int = 0
+    has_new_recording: bool = False
+
+
+class ProgramCache:
+    def __init__(self, traced: TracedGraph, resizes: bool = False, rerecord: Rerecord = rerecord) -> None:
+        """If it `resizes`, one entry serves many shapes. Otherwise each gets its own, with ints for sizes."""
+        self._traced, self._resizes, self._rerecord = traced, resizes, rerecord
+        self.table: ShapeTable[CacheEntry] = ShapeTable()
+        self._families: OrderedDict[Hashable, _Family] = OrderedDict()
+
+    def find(self, signature: Signature, args: Sequence[Any]) -> CacheEntry | None:
+        if (entry := self.table.find(signature)) is not None:
+            return entry
+        family = self._families.get(signature.settings)
+        for entry in family.resizable if family else ():
+            assert entry.capture is not None
+            if (lengths := entry.capture.program.lengths) and lengths.admits(signature.lengths):
+                lengths.values = signature.lengths
+                self.table.hits += 1
+                return entry
+        if problem := self._traced.problem or self._traced.input_problem(args):
+            return self.retire(signature, problem)
+        if family is None or (general := self._general_for(family, signature.lengths, args)) is None:
+            return None
+        if self._resizes and len(family.resizable) < _MOST_RESIZABLE:
+            family.resizable.append(entry := CacheEntry(general.at(signature.lengths)))
+            self.table.hits += 1
+        elif self.table.should_derive():
+            self.table.store(signature, entry := CacheEntry(general.fixed_at(signature.lengths), is_derived=True))
+        else:
+            entry = None
+        return entry
+
+    def _general_for(self, family: _Family, lengths: tuple[int, ...], args: Sequence[Any]) -> GeneralCapture | None:
+        if known := next((general for general in family.general if general.lengths.admits(lengths)), None):
+            return known
+        is_worth_it = len(family.recordings) >= _RECORDINGS_BEFORE_GENERALISING and family.attempts < _MOST_ATTEMPTS
+        if not (is_worth_it and family.has_new_recording):
+            return None
+        family.attempts, family.has_new_recording = family.attempts + 1, False
+        if found := generalised(self._traced, args, family.recordings, self._rerecord):
+            family.general.append(found)
+        return found
+
+    def capture_like(self, signature: Signature) -> Capture | None:
+        """Its own, or else one for other lengths."""
+        if entry := self.table.entries.get(signature):
+            return entry.capture
+        family = self._families.get(signature.settings)
+        return family.general[-1].capture if family and family.general else None
+
+    def should_record(self, signature: Signature) -> bool:
+        return self.table.should_record(signature)
+
+    def keep(self, signature: Signature, capture: Capture) -> None:
+        self.table.store(signature, CacheEntry(capture))
+        if self._traced.symbols is None:
+            return
+        family = self._families.setdefault(signature.settings, _Family())
+        family.recordings[signature.lengths], family.has_new_recording = capture, True
+        if len(family.recordings) > _RECORDINGS_BEFORE_GENERALISING + _MOST_ATTEMPTS:
+            del family.recordings[next(iter(family.recordings))]
+        self._families.move_to_end(signature.settings)
+        if len(self._families) > _MOST_FAMILIES:
+            self._families.popitem(last=False)
+
+    def retire(self, signature: Signature, problem: str) -> CacheEntry:
+        self.table.store(signature, entry := CacheEntry(None, problem))
+        if signature.settings in self._families:
+            self._families[signature.settings] = _Family(attempts=_MOST_ATTEMPTS)
+        return entry
+
+    def forget(self, signature: Signature) -> None:
+        """Its program no longer fits, and nor would one for other lengths."""
+        self.table.entries.pop(signature, None)
+        self._families.pop(signature.settings, None)
+
+    def why_hopeless(self) -> str | None:
+        if not self.table.is_hopeless():
+            return None
+        return self._traced.fixed_number or NEW_SHAPES
+
+    def clear(self) -> None:
+        self.table.entries.clear()
+        self._families.clear()

@@ -1,0 +1,189 @@
+"""A captured piece of a model inside someone else's loop: its forward and its backward pass each run scheduled."""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from opweave.capture.dynamo.entrance import graph_break_of
+from opweave.capture.dynamo.guards import guarded_graph, skip_function
+from opweave.capture.dynamo.host_code import HostCode
+from opweave.capture.dynamo.traced import Signature, TracedGraph
+from opweave.capture.errors import UncapturableError
+from opweave.capture.record.hook_order import in_hook_order
+from opweave.capture.record.recording import Capture, Recording, rerecord
+from opweave.capture.tracing_time import tracing
+from opweave.ir.program import Ref
+from opweave.jit.account import Account, Role
+from opweave.jit.bridge import attach
+from opweave.jit.captured_graph import CapturedGraph
+from opweave.jit.passes import EagerRerun, Pass, RecordedPass, ScheduledPass, YardstickPass
+from opweave.jit.program_cache import OVERLAPPING_INPUTS, CacheEntry
+from opweave.rewrites.selfcheck.dry_run import DryRunError
+from opweave.runtime.context import StepContext
+from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.errors import InputsRefusedError, UnschedulableError
+from opweave.search.trial import EAGER, Trial
+
+_TIME_EAGER_EVERY = 16  # Timing its backward pass costs time, which a region that eager has won cannot afford often.
+_RECORDINGS_WITHOUT_BACKWARD = 2  # After these, no backward pass is expected.
+
+
+class Region(CapturedGraph):
+    what = "part of the model"
+
+    def __init__(self, traced: TracedGraph, context: StepContext, graph_break: str | None) -> None:
+        super().__init__(traced, context, graph_break, rerecord)
+        self._eager_s = 0.0  # When it was last timed.
+        self.setup_s = 0.0
+        self.account = Account(f"{'training' if traced.is_differentiable else 'evaluation'}{traced.span}")
+        self.claims_tracing = False  # Under the backend, where no front end of ours sees the whole call.
+        self._unfinished_recordings = 0
+        self._has_seen_backward = False
+        # Dynamo shares a graph between models of one class; one parameter of each tells whom it has served.
+        self.served: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
+        if self.claims_tracing:
+            self.account.one_off_s += tracing.claim()
+        tensors = self.traced.tensors(args)
+        for tensor in tensors:
+            if type(tensor) is torch.nn.Parameter:
+                self.served[id(tensor)] = tensor
+                break
+        signature = self.traced.signature(args)
+        entry = self.cache.find(signature, args)
+        if entry is None:
+            if self.cache.should_record(signature):
+                return self._record(signature, args, tensors)
+            return self._run_rare_shape(args)
+        if entry.capture is None:
+            return self._run_eagerly(args, entry.problem)
+        try:
+            return self._run_scheduled(signature, entry, entry.capture, args, tensors)
+        except InputsRefusedError:
+            problem = OVERLAPPING_INPUTS
+        except UnschedulableError as error:
+            self.retire(signature, problem := str(error))
+        return self._run_eagerly(args, problem)
+
+    def _run_eagerly(self, args: Sequence[Any], problem: str | None = None) -> Sequence[Any]:
+        self.account.calls += 1
+        self.account.scheduled_fraction = 0.0
+        return super()._run_eagerly(args, problem)
+
+    def _record(self, signature: Signature, args: Sequence[Any], tensors: list[torch.Tensor]) -> Sequence[Any]:
+        if self.traced.made_leaf or self.traced.returns_aliases:
+            self.retire(signature, self.traced.made_leaf or "it returns tensors that need gradients and share memory")
+            return self.traced.run(args)
+        self.is_steady = False
+        self.account.calls += 1
+        rerun = EagerRerun(self.traced, args, tensors)
+        recording = Recording(self.traced, args)
+        recorded = RecordedPass(recording, partial(self._keep_with_backward, signature))
+        self._count_as_setup()
+        is_forward_only = not self._has_seen_backward and self._unfinished_recordings >= _RECORDINGS_WITHOUT_BACKWARD
+        if is_forward_only or not any(recording.differentiable):
+            self._keep(signature, recording)
+        else:
+            weakref.finalize(recorded, _note_unfinished, weakref.ref(self)).atexit = False
+        return self._attach(signature, recorded, rerun, in_hook_order(tensors, recording.hook_order))
+
+    def _count_as_setup(self) -> None:
+        seconds = time.perf_counter() - self.called_at
+        self.setup_s += seconds
+        self.account.one_off_s += seconds
+
+    def _keep_with_backward(self, signature: Signature, recording: Recording) -> None:
+        self._expect_backward_passes()
+        self._keep(signature, recording)
+
+    def _expect_backward_passes(self) -> None:
+        if not self._has_seen_backward and self._unfinished_recordings >= _RECORDINGS_WITHOUT_BACKWARD:
+            self.close()  # Its programs have none.
+        self._has_seen_backward = True
+
+    def _keep(self, signature: Signature, recording: Recording) -> None:
+        if recording.problem:
+            self.retire(signature, recording.problem)
+        elif signature not in self.cache.table.entries:
+            self.cache.keep(signature, recording.capture())
+
+    def _run_scheduled(
+        self,
+        signature: Signature,
+        entry: CacheEntry,
+        capture: Capture,
+        args: Sequence[Any],
+        tensors: list[torch.Tensor],
+    ) -> Sequence[Any]:
+        try:
+            ready = entry.ready_runner(None)
+            runner = ready or entry.checked_runner(None, tensors, partial(self._prepare, capture))
+        except DryRunError:  # Eager raises the real error, and the next call tries again.
+            return self._run_eagerly(args)
+        self.runner, trial = runner, runner.begin_call()
+        self.is_steady = trial is runner.winner and (ready is not None or entry.is_derived)
+        if runner.winner is EAGER and self._can_skip_timing(runner):
+            runner.finished(EAGER, self._eager_s)
+            return self._run_eagerly(args)
+        rerun = EagerRerun(self.traced, args, tensors, runner.may_draw) if any(capture.differentiable) else None
+        forward: Pass
+        if trial is EAGER:
+            forward = YardstickPass(self.traced, args, capture, partial(self._timed, runner, trial))
+        else:
+            forward = ScheduledPass(capture, runner, trial, tensors, partial(self._timed, runner, trial))
+        self.scheduled_ops = 0 if runner.winner is EAGER else runner.size
+        self.account.scheduled_fraction = float(self.scheduled_ops > 0)
+        return self._attach(signature, forward, rerun, in_hook_order(tensors, capture.hook_order))
+
+    def _can_skip_timing(self, runner: CpuRunner) -> bool:
+        is_due = not self._eager_s or self.cache.table.calls % _TIME_EAGER_EVERY == 0
+        return not (is_due or runner.tuner.is_racing)
+
+    def _timed(self, runner: CpuRunner, trial: Trial, seconds: float) -> None:
+        if trial is EAGER:
+            self._eager_s, role = seconds, Role.EAGER
+        else:
+            role = Role.STEADY if trial is runner.winner else Role.SETUP
+        runner.finished(trial, seconds)
+        self.account.add(role, seconds, runner)
+
+    def _prepare(self, capture: Capture, operands: Sequence[torch.Tensor] | None) -> CpuRunner:
+        counts = len(self.traced.tensor_positions), sum(type(output) is Ref for output in capture.outputs)
+        runner = CpuRunner(capture.program, self.context, operands, counts if capture.seeded else None)
+        self._count_as_setup()
+        return runner
+
+    def _attach(
+        self, signature: Signature, forward: Pass, rerun: EagerRerun | None, tensors: list[torch.Tensor]
+    ) -> Sequence[Any]:
+        return attach(forward, rerun, tensors, partial(self._on_rerun, signature), self._lock)
+
+    def _on_rerun(self, signature: Signature, seeded: tuple[int, ...], cause: str | None) -> None:
+        """A rerun costs a second forward pass, so a shape that would need it regularly runs eagerly instead."""
+        self._expect_backward_passes()
+        if cause:
+            self.retire(signature, cause)
+        elif (capture := self.cache.capture_like(signature)) and capture.seeded != seeded:
+            self.retire(signature, "its backward passes start from different outputs")
+
+
+def _note_unfinished(reference: "weakref.ref[Region]") -> None:
+    if (region := reference()) is not None:
+        region._unfinished_recordings += 1
+
+
+def region_of(module: torch.fx.GraphModule, context: StepContext) -> tuple[Region, Callable[..., Any]]:
+    """Call this from a Dynamo backend. Also returns what Dynamo is to call."""
+    host_code = HostCode(module)
+    try:
+        traced = guarded_graph(host_code.module)
+    except UncapturableError as error:
+        context.fall_back(str(error), "part of the model")
+        skip_function(str(error))
+    region = Region(traced, context, graph_break_of(module))
+    return region, host_code.around(region.__call__)

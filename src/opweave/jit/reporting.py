@@ -1,0 +1,148 @@
+"""Gathers the facts of a report from a step or from regions."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from opweave.capture.errors import OPTIMIZER
+from opweave.formats.records import FileMemory
+from opweave.jit.account import Account
+from opweave.jit.ledger import Ledger
+from opweave.jit.shapes import ShapeTable
+from opweave.reports.report import Report
+from opweave.reports.self_check import Findings
+from opweave.search.trial import EAGER, Standing
+
+if TYPE_CHECKING:
+    from opweave.jit.captured_graph import CapturedGraph
+    from opweave.jit.region import Region
+    from opweave.runtime.cpu.runner import CpuRunner
+
+_EAGER_WON = "plain eager won the race"
+_RARE_SHAPES = "shapes that have not recurred often enough to be worth a plan"
+
+
+class Summary(NamedTuple):
+    """What a route, or a model's regions, have to report."""
+
+    runners: Sequence["CpuRunner"] = ()  # Those of the latest call.
+    standing: Standing | None = None
+    tables: Sequence[ShapeTable[Any]] = ()
+    reasons: Sequence[str] = ()  # Why parts ran eagerly.
+    costs_s: Mapping[str, float] = MappingProxyType({})  # By reason, where the time spent eagerly is known.
+
+    @classmethod
+    def of_graphs(
+        cls, graphs: Sequence["CapturedGraph"], active: Sequence["CapturedGraph"], standing: Standing | None
+    ) -> "Summary":
+        """`active` are those of the latest call."""
+        costs_s: dict[str, float] = {}
+        for graph in graphs:
+            for reason, seconds in graph.fallbacks.items():
+                costs_s[reason] = costs_s.get(reason, 0.0) + seconds
+        runners = [graph.runner for graph in active if graph.runner]
+        reasons = [reason for graph in active for reason in graph.fallbacks]
+        return cls(runners, standing, [graph.cache.table for graph in graphs], reasons, costs_s)
+
+
+def step_report(summary: Summary, ledger: Ledger, schedule: str, settled: bool, findings: Findings) -> Report:
+    report = _report_of(summary, schedule, settled, ledger.calls, ledger.scheduled_fraction, findings)
+    report = _with_accounts(report, ledger.accounts.values())
+    return replace(
+        report,
+        one_off_s=max(ledger.setup_s - ledger.setup_calls * report.eager_s, 0.0) if report.eager_s else None,
+        measured_step_s=median(ledger.settled_calls_s) if ledger.settled_calls_s else None,
+        batch_size=ledger.batch_size,
+        accumulate=ledger.accumulate,
+        between_calls_s=median(ledger.between_calls_s) if ledger.between_calls_s else None,
+    )
+
+
+def regions_report(all_regions: Sequence["Region"]) -> Report:
+    """Time that is spent in Dynamo's guards and between regions is not seen."""
+    # Graphs for earlier shapes or modes linger; the latest pass is all that ran since its last region's previous turn.
+    since = max(all_regions, key=lambda region: region.called_at).called_before if all_regions else 0.0
+    regions = [region for region in all_regions if region.called_at > since]
+    standings = [region.runner.standing() for region in regions if region.runner and region.runner.winner]
+    summary = Summary.of_graphs(regions, regions, _total_of(standings))
+    busiest = max(regions, key=lambda region: region.cache.table.calls, default=None)
+    scheduled_ops = sum(region.scheduled_ops for region in regions)
+    report = _report_of(
+        summary,
+        schedule=busiest.context.settings.schedule if busiest else "auto",
+        settled=busiest is not None and busiest.settled,
+        calls=busiest.cache.table.calls if busiest else 0,
+        scheduled_fraction=scheduled_ops / max(scheduled_ops + sum(region.eager_ops for region in regions), 1),
+        findings=Findings.joined(region.context.self_check.findings for region in regions),
+    )
+    one_off_s = sum(region.setup_s for region in regions) if report.eager_s else None
+    report = _with_accounts(report, [region.account for region in all_regions])
+    return replace(report, one_off_s=one_off_s, covers="the captured regions")
+
+
+def memory_of(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> FileMemory:
+    def size_bytes(tensors: Iterable[Any]) -> int:
+        dense = (item for item in tensors if torch.is_tensor(item) and item.layout is torch.strided)
+        return sum(tensor.nbytes for tensor in dense if not is_lazy(tensor))
+
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad and not is_lazy(parameter)]
+    states = [state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict)]
+    return FileMemory(
+        parameters=sum(parameter.numel() for parameter in trained),
+        weight_bytes=size_bytes((*model.parameters(), *model.buffers())),
+        gradient_bytes=size_bytes(trained),
+        optimizer_bytes=size_bytes(value for state in states for value in state.values()),
+        activation_bytes=0,
+    )
+
+
+def _with_accounts(report: Report, accounts: Collection[Account]) -> Report:
+    amounts = [account.saved_s() for account in accounts]
+    return replace(
+        report,
+        saved_s=None if None in amounts else math.fsum(filter(None, amounts)),
+        graphs=tuple(account.row() for account in sorted(accounts, key=lambda account: -account.calls)),
+    )
+
+
+def _report_of(
+    summary: Summary, schedule: str, settled: bool, calls: int, scheduled_fraction: float, findings: Findings
+) -> Report:
+    runners, standing, tables, _, costs_s = summary
+    reasons = list(summary.reasons)
+    if standing.eager_won if standing else any(runner.winner is EAGER for runner in runners):
+        reasons.append(_EAGER_WON)
+    if any(table.skipped for table in tables):
+        reasons.append(_RARE_SHAPES)
+    # A reason without a measured cost holds for the whole call, unless it is the optimizer's.
+    reasons.sort(key=lambda reason: -costs_s.get(reason, 0.0 if reason.startswith(OPTIMIZER) else math.inf))
+    lookups = sum(table.calls for table in tables)
+    return Report(
+        runs=tuple(filter(None, (runner.latest_run() for runner in runners))),
+        schedule=schedule,
+        settled=settled,
+        calls=calls,
+        eager_s=standing.eager_s if standing else None,
+        step_s=standing.step_s if standing else None,
+        one_off_s=None,
+        scheduled_fraction=scheduled_fraction,
+        hit_rate=sum(table.hits for table in tables) / lookups if lookups else None,
+        from_cache=bool(runners) and all(runner.tuner.from_cache for runner in runners),
+        ran_eagerly=tuple(dict.fromkeys(reasons)),
+        eager_costs_s=costs_s,
+        findings=findings,
+    )
+
+
+def _total_of(standings: Sequence[Standing | None]) -> Standing | None:
+    known = [standing for standing in standings if standing]
+    if not known or len(known) < len(standings):
+        return None
+    eager_s, step_s, eager_won = zip(*known, strict=True)
+    return Standing(sum(eager_s), sum(step_s), any(eager_won))

@@ -42,7 +42,7 @@ test-gpu: $(READY)
 	$(BIN)/pytest -q -rs tests/gpu
 
 test-benchmarks: $(READY)
-	PYTHONPATH=benchmarks $(BIN)/pytest -q benchmarks/tests
+	$(BIN)/pytest -q benchmarks/tests
 
 examples: $(READY)
 	$(BIN)/pytest -q examples
@@ -50,11 +50,12 @@ examples: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	find src tests -name '*.h' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python benchmarks/race.py
+	$(BIN)/python benchmarks/speed/race.py
 
 bench-gpu: $(READY)
 	$(BIN)/python benchmarks/checkup.py --gpu

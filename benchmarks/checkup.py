@@ -11,10 +11,9 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(1, str(ROOT / "src"))
+sys.path[1:1] = [str(ROOT / "src"), str(ROOT)]
 
-from cases import Case, Results, run_part  # noqa: E402
-
+from benchmarks.checkup_cases.cases import Case, Results, run_part  # noqa: E402
 from opweave.machine.cores import allowance  # noqa: E402
 
 _PART_S = 8 * 60
@@ -24,7 +23,7 @@ _CORE_MODELS = ("inception", "bert", "resnet50")
 
 
 def measuring(name: str, limit_s: float, function: str, *arguments: object) -> Case:
-    return Case.calling(name, limit_s, f"checkup_{function}", *arguments)
+    return Case.calling(name, limit_s, f"benchmarks.checkup_cases.checkup_{function}", *arguments)
 
 
 def gpu_stages(is_rehearsal: bool) -> list[list[Case]]:
@@ -66,7 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.gpu or options.cores):
         parser.error("give --gpu, --cores or both")
-    paths = [ROOT / "src", ROOT / "benchmarks", *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [ROOT / "src", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     results, parts = Results(options.out), {}
     if options.gpu:

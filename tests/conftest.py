@@ -56,7 +56,7 @@ def small_trainer():
 
 
 def benchmark_module(name):
-    spec = importlib.util.spec_from_file_location(f"small_{name}", ROOT / "benchmarks" / f"{name}.py")
+    spec = importlib.util.spec_from_file_location(f"small_{name}", ROOT / "benchmarks/workloads" / f"{name}.py")
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)  # Dynamo looks for it there.
     spec.loader.exec_module(module)
     return module

@@ -8,7 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from cases import Case, Results, run_part
+
+from benchmarks.checkup_cases.cases import Case, Results, run_part
 
 
 def python(name, code, limit_s=60):

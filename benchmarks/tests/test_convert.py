@@ -1,7 +1,7 @@
 import msgspec
 import pytest
-from convert import convert
 
+from benchmarks.placement.convert import convert
 from opweave.formats.assemble import assemble
 from opweave.formats.read import parse_graph
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from models import MODELS, InceptionModule
 from torch import nn
 from twins import adam
 
 import opweave
+from benchmarks.workloads.models import MODELS, InceptionModule
 from opweave.planners.width import average_width
 
 

@@ -1,7 +1,8 @@
 """`opweave pipeline` on the Zero Bubble paper's cases, and against PyTorch's ZBV schedule."""
 
 import pytest
-from pipeline_plans import Case, pytorch_zbv_csv, read_cases
+
+from benchmarks.prediction.pipeline_plans import Case, pytorch_zbv_csv, read_cases
 
 
 @pytest.fixture

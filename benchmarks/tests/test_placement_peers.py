@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import pytest
-from convert import convert
 from hypothesis import given, settings
-from placement_cases import four_devices, instance_of, papers_cluster, random_graph
-from placement_peers import optimum_s, saga_heft
 from placements import cases, placer_of
 
+from benchmarks.placement.convert import convert
+from benchmarks.placement.placement_cases import four_devices, instance_of, papers_cluster, random_graph
+from benchmarks.placement.placement_peers import optimum_s, saga_heft
 from opweave.planners.placement.placer import Placer
 from opweave.planners.placement.search import Effort, search
 

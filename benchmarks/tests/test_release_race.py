@@ -5,10 +5,11 @@ import math
 import random
 
 import pytest
-import releases
-from intervals import interval_of, ratio_of_turns
 from scipy import stats
-from versions import ROOT, sources_of
+
+from benchmarks.measuring.intervals import interval_of, ratio_of_turns
+from benchmarks.measuring.versions import ROOT, sources_of
+from benchmarks.speed import releases
 
 
 def made_up_pair(generator, ratio, spread_of_plans):

@@ -7,8 +7,9 @@ import sys
 import time
 
 import pytest
-import testbed
-from testbed import Testbed, TestbedError
+
+from benchmarks.measuring import testbed
+from benchmarks.measuring.testbed import Testbed, TestbedError
 
 ALL_REDUCE = """
 import torch, torch.distributed as dist

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from opweave.core.errors import OpweaveError, OpweaveWarning
+from opweave.core.import_time import import_time
 
 if TYPE_CHECKING:
     from opweave.api.backend import report
@@ -28,6 +29,7 @@ __all__ = [
     "save_tensorflow_profile",
 ]
 _HOMES = {"TrainStep": "opweave.api.train_step", "report": "opweave.api.backend"}
+_HOMES["_compile_region"] = "opweave.api.backend"  # The entry point of `backend="opweave"`.
 _HOMES["compile"] = "opweave.api.compiled"
 _HOMES["save_tensorflow_profile"] = "opweave.capture.tensorflow_profile"
 _HOMES |= dict.fromkeys(
@@ -37,6 +39,8 @@ _HOMES |= dict.fromkeys(
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and most commands do not need it.
+    if _HOMES.get(name, "").startswith("opweave.api"):
+        return getattr(import_time.import_module(_HOMES[name]), name)
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'opweave' has no attribute {name!r}")

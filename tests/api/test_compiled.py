@@ -5,6 +5,7 @@ import gc
 import json
 import pickle
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -97,8 +98,17 @@ def test_an_account_sums_gains_and_all_set_up():
     for role, seconds, calls in ((Role.SETUP, 1.3, 2), (Role.EAGER, 0.3, 7), (Role.STEADY, 0.2, 50)):
         for _ in range(calls):
             account.add(role, seconds, Judge())
-    assert account.saved_s() == pytest.approx(50 * (0.6 - 0.2) - 2 * (1.3 - 0.6) - 5.0)
+    assert account.saved().seconds == pytest.approx(50 * (0.6 - 0.2) - 2 * (1.3 - 0.6) - 5.0)
     assert account.row()[1:4] == (59, pytest.approx(0.2), pytest.approx(0.6))
+
+
+@pytest.mark.parametrize(
+    ("interval", "words"),
+    [((-1.0, 3.0), "no measurable difference"), ((0.5, 3.0), "Saved 1.00 s (500.0 ms to 3.00 s)")],
+)
+def test_a_saving_is_claimed_only_if_its_whole_interval_is_one(interval, words):
+    (compiled := opweave.compile(torch.neg))(torch.ones(1))
+    assert words in repr(replace(compiled.report(), saved_s=1.0, saved_s_interval=interval))
 
 
 def test_a_compiled_module_is_still_that_module():
@@ -134,7 +144,7 @@ def test_compiled_things_join_their_callers_graph():
     for _ in range(4):
         torch.testing.assert_close(outer(x, y)[0], inner._orig_mod(x) * 2)
     assert facts_of(outer)["scheduled_fraction"] == 1
-    assert facts_of(inner)["calls"] == 0
+    assert facts_of(inner)["calls"] == 1  # The audit's.
     assert pickle.loads(pickle.dumps(doubled)) is doubled
 
 

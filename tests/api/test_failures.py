@@ -228,7 +228,8 @@ def test_a_memory_limit_below_eagers_need():
 
 @pytest.mark.parametrize("route", ["step", "backend"])
 @pytest.mark.parametrize(
-    "part", ["runtime.cpu.variants.graph_of", "runtime.cpu.executor.as_tensor", "capture.recorder.Recorder._writes"]
+    "part",
+    ["runtime.cpu.variants.graph_of", "runtime.cpu.executor.as_tensor", "capture.record.recorder.Recorder._writes"],
 )
 def test_a_fault_of_our_own_falls_back_with_a_warning(part, route, monkeypatch):
     monkeypatch.setattr(f"opweave.{part}", None)

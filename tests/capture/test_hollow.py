@@ -6,27 +6,32 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from opweave.api.front_end import FrontEnd
-from opweave.capture.record.hollow import HollowMemory, hollow_capture
-from opweave.capture.record.recording import Recording
+from opweave.capture.draws import private_draws
+from opweave.capture.dynamo.entrance import CompiledLoss, loss_position
+from opweave.capture.dynamo.guards import guarded_graph
+from opweave.capture.record.hollow import HollowMemory, HollowRecorder
+from opweave.capture.record.recording import Recording, dry_passes
 
 
 def captures_of(loss_fn, model, *batch):
     found = []
 
-    def runner_for(traced, position):
-        def run(args, _):
+    def backend(module, _):
+        traced, position = guarded_graph(module), loss_position(module)
+
+        def run(*args):
             state = [tensor.clone() for tensor in (torch.get_rng_state(), *model.buffers())]
-            found.append(hollow_capture(traced, args, position, trains=True))
+            with private_draws():
+                found.append(dry_passes(traced, args, position, HollowRecorder()))
             assert all(map(torch.equal, state, (torch.get_rng_state(), *model.buffers())))
             recording = Recording(traced, args)
             recording.backward({position: torch.ones(())})
             found.append(recording.capture())
-            return recording.outputs, None
+            return recording.outputs
 
         return run
 
-    FrontEnd(runner_for).call(loss_fn, model, batch, {}, None)
+    CompiledLoss(backend)(loss_fn, model, batch, {})
     return [[(item.op, list(item.operands()), item.results) for item in one.program.instructions] for one in found]
 
 

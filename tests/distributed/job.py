@@ -12,12 +12,13 @@ import torch
 from torch._dynamo import output_graph
 
 import opweave
-from opweave.api import stand_ins, train_step, whole_route
+from opweave.api import train_step
 from opweave.distributed.data_parallel import replicas
 from opweave.distributed.pipeline import split_model
+from opweave.jit import ladder
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_SLOW_TO_IMPORT = train_step, whole_route, stand_ins, split_model, replicas, output_graph
+_SLOW_TO_IMPORT = train_step, ladder, split_model, replicas, output_graph
 _CONTEXT.set_forkserver_preload([module.__name__ for module in _SLOW_TO_IMPORT])
 
 

@@ -82,15 +82,21 @@ class ExecutorWatch:
     """
 
     def __init__(self):
-        self.native_calls = 0
+        self.compiled, self.native_calls = None, 0
         self.reasons = []  # Why something ran eagerly, in the latest report.
         self._times = {None}
 
+    def audit_mismatches(self):
+        return _facts_of(self.compiled)["audit"]["mismatches"] if self.compiled is not None else []
+
     def look(self, compiled):
-        report = compiled.report() if isinstance(compiled, opweave.TrainStep) else opweave.report(compiled)
-        facts = report.to_dict()
+        facts = _facts_of(compiled)
         measured = facts["makespan_s"] and (facts["makespan_s"], facts["critical_path_s"])
         if measured not in self._times and facts["scheduled_fraction"] > LEAST_SCHEDULED_FRACTION:
             self.native_calls += 1
         self._times.add(measured)
         self.reasons = facts["ran_eagerly"]
+
+
+def _facts_of(compiled):
+    return (compiled.report() if isinstance(compiled, opweave.TrainStep) else opweave.report(compiled)).to_dict()

@@ -16,6 +16,7 @@ import torch
 
 from generator.comparison import compare
 from generator.front_ends import ExecutorWatch, Opweave, Plain
+from generator.hurrying import hurried_for
 from generator.observation import MODULE_PREFIX, observed
 from generator.rounding import OtherRounding
 from generator.verdict import NATIVE_CALLS_TO_COUNT, Verdict
@@ -45,10 +46,12 @@ def judge(source, front_end, front=Opweave, noisy_runs=NOISY_RUNS):
     watch = ExecutorWatch()
 
     def look(variables):
+        watch.compiled = variables["compiled"]
         if front is Opweave and watch.native_calls < NATIVE_CALLS_TO_COUNT:
             watch.look(variables["compiled"])
 
-    got = run(source, front, look)
+    with hurried_for(source):
+        got = run(source, front, look)
     noisy = (run_with_other_rounding(source, seed).calls for seed in range(noisy_runs))
     comparison = compare(expected.calls, got.calls, front_end, noisy)
     facts = {
@@ -57,6 +60,8 @@ def judge(source, front_end, front=Opweave, noisy_runs=NOISY_RUNS):
         "is_cut_short": comparison.is_cut_short,
     }
     if (difference := comparison.difference) is None:
+        if front is Opweave and (mismatches := watch.audit_mismatches()):  # A hidden fault, or a false alarm.
+            return Verdict(f"the audit found that {mismatches[0]}", "audit", **facts)
         return Verdict(**facts)
     message = got.messages.get(difference.call) or expected.messages.get(difference.call)
     if got.ending and difference.call == len(got.calls):

@@ -16,11 +16,13 @@ from torch.utils._pytree import tree_leaves
 from transformers import BertConfig, BertForSequenceClassification
 from twins import Lambda
 
+from opweave.capture import operators
 from opweave.capture.record.recorder import Recorder
 from opweave.capture.record.recording import Recording
 from opweave.capture.schemas import schema_of
 from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cuda.runner import CudaRunner
+from opweave.runtime.cuda.updates import DeviceUpdates
 
 aten = torch.ops.aten
 DEVICE = torch.device("meta")
@@ -109,8 +111,11 @@ def record(model, loss_fn, batch):
 def check_on_two_streams(gpu, capture, inputs):
     """Making the runner checks its streams. Returns the program's types of operator."""
     program = capture.program
-    runner = CudaRunner(gpu, program, inputs, StepContext(Settings("multi-stream", memory_limit_bytes=2**40)))
-    assert runner.facts()["ops_on_second_stream"] > 0
+    context = StepContext(Settings("multi-stream", memory_limit_bytes=2**40))
+    context.gpu = gpu
+    operators.declare()
+    runner = CudaRunner(DeviceUpdates(program), (), inputs, context)
+    assert runner.facts(None)["ops_on_second_stream"] > 0
     loaded = runner._load(runner.trial)
     with torch.no_grad():
         results = gpu.captured(lambda: loaded._interpreter.run(gpu, loaded._commands, inputs))

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from stand_in import StandIn
+from three_ways import assert_same_run, stepper
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,15 +15,14 @@ from torch.utils._pytree import tree_leaves
 from twins import Lambda, Twins, classify, settle, small_batch, small_network
 
 import opweave
-from opweave.api import local_step
 from opweave.core.streams import Command
 from opweave.ir.program import Instruction, Program, Ref
-from opweave.rewrites import epilogue_cuda
+from opweave.jit.plain_calls import PlainCalls
+from opweave.runtime.cuda import device, updates
 from opweave.runtime.cuda.device import CaptureError
 from opweave.runtime.cuda.first_run import FirstRun
 from opweave.runtime.cuda.graph import CudaGraphProgram
 from opweave.runtime.cuda.interpreter import Interpreter
-from opweave.runtime.eager import EagerRunner
 from opweave.runtime.errors import InputsRefusedError
 from opweave.search.race import Pace
 
@@ -38,8 +38,9 @@ OPTIMIZERS = {
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     stand_in = StandIn()
-    monkeypatch.setattr(local_step, "gpu_of", lambda model: stand_in)
-    monkeypatch.setattr("opweave.runtime.cuda.runner._PACE", Pace(warm_ups=0, timed=1, most_rounds=2))
+    monkeypatch.setattr(device, "gpu_of", lambda tensors: stand_in)
+    for race in ("runtime.cuda.runner", "search.referee"):
+        monkeypatch.setattr(f"opweave.{race}._PACE", Pace(warm_ups=0, timed=1, most_rounds=2))
     return stand_in
 
 
@@ -90,7 +91,7 @@ def test_auto_races_all_three_and_results_outlive_the_next_replay(options, tmp_p
 
 
 def test_weights_and_state_that_move_are_captured_anew_until_graphs_are_given_up():
-    twins = Twins(small_network(), schedule="multi-stream").train(5)
+    twins = Twins(small_network(), schedule="multi-stream").train(7)
     old = []
     for _ in range(5):
         assert facts_of(twins)["cuda_graph"] == (len(old) < 4)
@@ -101,7 +102,7 @@ def test_weights_and_state_that_move_are_captured_anew_until_graphs_are_given_up
 
 
 def test_what_cannot_be_captured_runs_on_streams(monkeypatch):
-    monkeypatch.setattr(local_step, "gpu_of", lambda model: StandIn(can_capture=False))
+    monkeypatch.setattr(device, "gpu_of", lambda model: StandIn(can_capture=False))
     twins = Twins(small_network(), schedule="multi-stream").train(7)
     assert not facts_of(twins)["cuda_graph"] and "no graphs" in repr(twins.report())
 
@@ -132,7 +133,7 @@ def test_autocast_and_a_scaler_that_skips_steps():
 
 @pytest.mark.parametrize(("fault", "words"), [("kernel", "the gradient of"), ("update", "the new value of")])
 def test_a_first_run_that_differs_is_undone_and_training_stays_eager(monkeypatch, fault, words):
-    execute, coefficients = Interpreter.execute, epilogue_cuda.coefficients
+    execute, coefficients = Interpreter.execute, updates.coefficients
 
     def wrong_kernel(self, number, values):
         execute(self, number, values)
@@ -142,7 +143,7 @@ def test_a_first_run_that_differs_is_undone_and_training_stays_eager(monkeypatch
     if fault == "kernel":
         monkeypatch.setattr(Interpreter, "execute", wrong_kernel)
     else:
-        monkeypatch.setattr(epilogue_cuda, "coefficients", lambda rule, row, step: coefficients(rule, row, step + 1))
+        monkeypatch.setattr(updates, "coefficients", lambda rule, row, step: coefficients(rule, row, step + 1))
     twins = Twins(nn.Sequential(nn.BatchNorm1d(6), small_network()).double(), strict=False)
     with pytest.warns(opweave.OpweaveWarning, match=f"differed from eager in {words}"):
         twins.train(8)
@@ -187,7 +188,7 @@ def test_the_first_run_is_checked_with_one_copy_of_the_weights_and_state(monkeyp
     [("checking", "not enough GPU memory"), ("capturing anew", "not enough GPU memory"), ("differing", "differed")],
 )
 def test_the_graph_is_freed_before_the_step_falls_back(gpu, monkeypatch, moment, words):
-    capture, backward = gpu.capture, EagerRunner.backward
+    capture, run = gpu.capture, PlainCalls.run
     replays, alive_in_fallback = [], []
 
     def out_of_memory(*_):
@@ -200,20 +201,20 @@ def test_the_graph_is_freed_before_the_step_falls_back(gpu, monkeypatch, moment,
             out_of_memory()
         return results, replay
 
-    def noted_backward(*args):
+    def noted_run(*args):
         if len(warned):
             alive_in_fallback.extend(replay() for replay in replays)
-        backward(*args)
+        return run(*args)
 
     monkeypatch.setattr(gpu, "capture", noted_capture)
-    monkeypatch.setattr(EagerRunner, "backward", noted_backward)
+    monkeypatch.setattr(PlainCalls, "run", noted_run)
     if moment != "capturing anew":
         monkeypatch.setattr(FirstRun, "_differing_update", out_of_memory if moment == "checking" else lambda *_: "this")
     twins = Twins(small_network(), schedule="serial", strict=False)
     gc.disable()
     try:
         with pytest.warns(opweave.OpweaveWarning, match=words) as warned:
-            for _ in range(5):
+            for _ in range(8):
                 twins.both(lambda model, _: setattr(model[0].weight, "data", model[0].weight.data * 0.9))
                 twins.train(1)
     finally:
@@ -315,7 +316,7 @@ def test_a_step_that_is_not_one_graph_runs_eagerly_with_the_reason():
 def test_a_schedule_for_the_other_kind_of_device_is_refused(monkeypatch):
     with pytest.raises(opweave.OpweaveError, match="On a GPU"):
         Twins(small_network(), schedule="width")
-    monkeypatch.setattr(local_step, "gpu_of", lambda model: None)
+    monkeypatch.setattr(device, "gpu_of", lambda model: None)
     with pytest.raises(opweave.OpweaveError, match="On a CPU"):
         Twins(small_network(), schedule="multi-stream")
 
@@ -382,3 +383,15 @@ def test_a_written_input_must_overlap_no_other(gpu, stretches, is_refused):
     loaded.run([views[0].clone(), views[1].clone(), views[2]])
     with pytest.raises(InputsRefusedError) if is_refused else contextlib.nullcontext():
         assert loaded.run(views)[0].tolist() == [1.0] * 4
+
+
+def test_a_compiled_function_gets_a_cuda_graph_with_its_update(gpu):
+    def program(route):
+        model = small_network()
+        step = stepper(route, model, torch.optim.AdamW(model.parameters()), classify)
+        for _ in range(12):
+            yield step(*small_batch()), model
+        return step
+
+    facts = assert_same_run(program, "compile")
+    assert gpu.captures and facts["gpu"]["raced_s"].keys() >= {"eager", "serial"}

@@ -11,6 +11,7 @@ from opweave.core.graph import Graph, Op
 from opweave.core.plan import Plan
 from opweave.core.topology import Topology
 from opweave.search.profile import profile
+from opweave.search.referee import CAPTURED, Referee
 from opweave.search.request import Request
 from opweave.search.samples import Samples
 from opweave.search.trial import EAGER, Observation, Trial
@@ -24,30 +25,46 @@ GRAPH, REWRITTEN = (
 )
 
 
-def new_tuner(cores, strict=False, build="test"):
-    request = Request([GRAPH, REWRITTEN], Topology.flat(cores), "auto", None)
-    return Tuner(request, build, eager_may_win=not strict, is_timed=True, is_final=False)
+class Machine:
+    """A tuner and its referee, driven as a compiled function drives them."""
+
+    has_program = True
+
+    def __init__(self, cores, strict=False, build="test"):
+        request = Request([GRAPH, REWRITTEN], Topology.flat(cores), "auto", None)
+        self.tuner, self.referee = Tuner(request, build, is_timed=True, is_final=False), Referee(not strict)
+        self.remember, self.search_again = self.tuner.remember, self.tuner.search_again
+
+    is_searching = property(lambda self: self.tuner.is_searching)
+    remembered_s = property(lambda self: self.tuner.verdict.raced_s)
+    verdict = property(lambda self: self.tuner.verdict)
+    trial = property(lambda self: EAGER if self.referee.arm is EAGER else self.tuner.trial)
+    winner = property(lambda self: EAGER if self.referee.winner is EAGER else self.tuner.winner)
+
+    def make_room(self, for_eager):
+        pass
 
 
-def step(tuner, seconds, eager_s, interference=0.0):
-    """`seconds(op, threads, variant, kernel)` is the machine. Returns the step's time."""
-    if (trial := tuner.trial) is EAGER:
-        tuner.observe(trial, Observation(eager_s, None))
+def step(machine, seconds, eager_s, interference=0.0):
+    """`seconds(op, threads, variant, kernel)` is the machine's speed. Returns the step's time."""
+    if (trial := machine.trial) is EAGER:
+        machine.referee.observe(EAGER, eager_s, [machine])
         return eager_s
     threads = list(map(len, trial.plan.lanes))
     curves = tuple({threads[op]: seconds(op, threads[op], trial.variant, trial.kernels[op])} for op in range(8))
-    timeline = simulate(GRAPH, Costs(curves, interference), trial.plan, tuner.request.topology)
-    tuner.observe(trial, Observation(timeline.makespan_s, lambda: timeline))
+    timeline = simulate(GRAPH, Costs(curves, interference), trial.plan, machine.tuner.request.topology)
+    machine.tuner.observe(trial, Observation(timeline.makespan_s, lambda: timeline))
+    machine.referee.observe(CAPTURED, timeline.makespan_s, [machine])
     return timeline.makespan_s
 
 
 def play(cores, seconds, eager_s=100.0, strict=False, interference=0.0, build="test"):
-    """Until it has settled. Returns the tuner and the trials it ran."""
-    tuner, trials = new_tuner(cores, strict, build), []
-    while not tuner.winner:
-        trials.append(tuner.trial)
-        step(tuner, seconds, eager_s, interference)
-    return tuner, trials
+    """Until it has settled. Returns the machine and the trials it ran."""
+    machine, trials = Machine(cores, strict, build), []
+    while not machine.referee.settled:
+        trials.append(machine.trial)
+        step(machine, seconds, eager_s, interference)
+    return machine, trials
 
 
 def scaling(op, threads, variant, kernel):
@@ -85,10 +102,10 @@ def test_eager_wins_when_it_is_faster_unless_strict(eager_s, strict, wins):
 def test_the_verdict_is_cached_by_machine():
     first, _ = play(2, scaling)
     again, trials = play(2, scaling)
-    assert not trials
+    assert len(trials) == 1
     assert again.winner.plan == first.winner.plan
-    assert play(4, scaling)[1]
-    assert play(2, scaling, build="another release")[1]
+    assert len(play(4, scaling)[1]) > 1
+    assert len(play(2, scaling, build="another release")[1]) > 1
 
 
 @pytest.mark.parametrize("from_cache", [False, True])
@@ -104,8 +121,8 @@ def test_a_search_on_a_busy_machine_is_made_again_when_it_is_quiet(busy_eager_s,
     for _ in range(100):
         step(tuner, busy, busy_eager_s)
     if from_cache:
-        tuner = new_tuner(2)
-        assert tuner.from_cache
+        tuner = Machine(2)
+        assert tuner.tuner.from_cache
     times_s = [step(tuner, quiet, 1.3) for _ in range(300)]
     assert median(times_s[-50:]) == pytest.approx(8 * 0.1, rel=0.01)
 
@@ -132,8 +149,8 @@ def test_a_damaged_verdict_is_searched_again(cache, damage):
     play(2, scaling)
     (path,) = (cache / "plans").iterdir()
     path.write_text(damage(path.read_text()))
-    assert play(2, scaling)[1]
-    assert not play(2, scaling)[1]
+    assert len(play(2, scaling)[1]) > 1
+    assert len(play(2, scaling)[1]) == 1
 
 
 def test_a_slow_spell_is_not_taken_for_interference():

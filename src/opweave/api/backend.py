@@ -35,7 +35,7 @@ if not moved_api():  # torch.compile imports this module just before it sets Dyn
     install()
 
 
-def compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -> Callable[..., Any]:
+def _compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -> Callable[..., Any]:
     if options.get("options"):
         raise OpweaveError('backend="opweave" takes no options; opweave.TrainStep has them.')
     if problem := moved_api() or executor_problem():

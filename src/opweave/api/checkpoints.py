@@ -45,7 +45,7 @@ class Checkpoints:
         self._model, self._optimizers, self._scaler, self._ranks = model, optimizers, scaler, ranks
         self._rank = ranks.peers.rank if ranks else 0
         self._replica, self._replicas = (ranks.replica, ranks.replicas) if ranks else (0, 1)
-        self._gpu = gpu_of(model)
+        self._gpu = gpu_of(model.parameters())
 
     def save(self, folder: FilePath) -> None:
         complaint = "Cannot save a checkpoint in {}: {}. Any earlier one is whole."

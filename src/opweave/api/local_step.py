@@ -1,113 +1,109 @@
-"""Gets a step's gradients by the best route that is open: one graph, pieces, or plain eager."""
+"""A TrainStep's work on its own rank: it sets its training code up for each call, and runs it compiled."""
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from opweave.api.arguments import check_schedule
-from opweave.api.route import PLAIN, Route
-from opweave.capture.errors import UncapturableError
-from opweave.capture.private_api import moved_api
-from opweave.distributed.local import Interleaver, Prepare, Tracer
-from opweave.runtime.context import StepContext
-from opweave.runtime.cpu.build import executor_problem
-from opweave.runtime.cuda.device import gpu_of
-from opweave.runtime.eager import EagerRunner
-from opweave.runtime.runner import StepOutcome, StepRequest
+from opweave.api.training_code import TrainingCode
+from opweave.capture.optimizer_reader import OptimizerReader
+from opweave.capture.optimizers import has_usual_zero_grad
+from opweave.capture.places import name_place, place_of_error
+from opweave.capture.private_api import is_compiled_in_place, moved_api
+from opweave.core.errors import OpweaveError
+from opweave.distributed.local import StepRequest
+from opweave.jit.function_step import FunctionStep
+from opweave.jit.outcome import Outcome
+from opweave.runtime.autocast import without_autocast
+from opweave.runtime.context import Interleaver
+from opweave.runtime.cuda import device
+from opweave.runtime.updates import parameters_of
 
 
 class LocalStep:
-    """The routes through Dynamo are imported late, since they need torch's private parts to be in place."""
-
-    def __init__(
-        self, model: torch.nn.Module, loss_fn: Callable[..., Any], context: StepContext, optimizers: Sequence[Optimizer]
-    ) -> None:
-        gpu = gpu_of(model)
+    def __init__(self, function: FunctionStep, code: TrainingCode, optimizers: Sequence[Optimizer]) -> None:
+        self._function, self._code, self._optimizers = function, code, optimizers
+        context, gpu = function.context, device.gpu_of(code.trained_model.parameters())
         check_schedule(context.settings.schedule, on_gpu=gpu is not None)
-        self.model, self._context, self._optimizers = model, context, optimizers
-        self._gpu = None if context.settings.parallel else gpu
-        self.eager = EagerRunner(model, loss_fn)
-        self.route = Route(self.eager)
-        self.has_executor = self._has_trained = False
+        context.gpu = None if context.settings.parallel else gpu
+        function.plain.scope = partial(_scope_for_eager, code.trained_model)
         if problem := moved_api():
             context.fall_back(problem)
-        self._capture_is_untried = not problem
+        self._reader = None if problem else OptimizerReader(optimizers)
+        self._fitting_view = -1  # The serial number of the latest view whose update a graph can hold.
+        self._loss_scale = 1.0
+        self.has_executor = False
 
     @property
     def settled(self) -> bool:
-        return self.route.settled
+        return self._function.settled
+
+    def can_hold_the_update(self) -> bool:
+        """Whether it can be a part of the one graph."""
+        ladder = self._function.ladder
+        if self._reader is None or (ladder and not ladder.is_whole):
+            return False
+        view = self._reader.view()
+        if not (view.are_all_native and all(map(has_usual_zero_grad, self._optimizers))):
+            return False
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        if any(isinstance(value, torch.Tensor) for group in groups for value in group.values()):
+            return False
+        if view.serial_number != self._fitting_view:
+            parameters = parameters_of(self._optimizers)
+            has_one_type = len({parameter.dtype for parameter in parameters}) == 1
+            if any(map(is_lazy, parameters)) or not (has_one_type or self._code.max_norm is None):
+                return False
+            self._fitting_view = view.serial_number
+        return True
+
+    def step(self, args: Sequence[Any], kwargs: Mapping[str, Any], began: float) -> tuple[Any, Outcome | None]:
+        """The whole step. Its result is that of `TrainingCode`."""
+        self._code.optimizers = self._optimizers
+        return self._run(args, kwargs, began)
 
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, interleaver: Interleaver | None
-    ) -> tuple[Any, StepOutcome]:
-        """Run `loss_fn` and the backward pass. Returns the result of `loss_fn`."""
-        if self._capture_is_untried:
-            self._open_whole_route()
+    ) -> tuple[Any, Outcome]:
+        """Only `loss_fn` and the backward pass. Returns the result of `loss_fn`."""
+        code, context = self._code, self._function.context
+        code.optimizers = ()
+        if request.loss_scale != self._loss_scale:
+            self._loss_scale = request.loss_scale
+            with torch.inference_mode(False):
+                place = context.gpu.device if context.gpu else "cpu"
+                code.loss_scale = torch.tensor(request.loss_scale, dtype=torch.float64, device=place)
+        context.interleaver = interleaver
         try:
-            result, outcome = self._forward(args, kwargs, request, interleaver)
-            if not outcome.includes_backward:
-                self.eager.backward(result, request.loss_scale)
+            (result, _), outcome = self._run(args, kwargs, time.perf_counter())
+        finally:
+            context.interleaver = None
+        ladder = self._function.ladder
+        self.has_executor = ladder is not None and ladder.compiled is not None and context.gpu is None
+        return result, outcome or Outcome()
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], began: float) -> tuple[Any, Outcome | None]:
+        code = self._code
+        try:
+            if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+                code.autocasts = ()
+                return self._function.run(code, args, kwargs, began)
+            kinds, caches = filter(torch.is_autocast_enabled, ("cpu", "cuda")), torch.is_autocast_cache_enabled()
+            code.autocasts = tuple((kind, torch.get_autocast_dtype(kind), caches) for kind in kinds)
+            with without_autocast():
+                return self._function.run(code, args, kwargs, began)
         except Exception as error:
-            self.eager.explain(error)
+            if not isinstance(error, OpweaveError):
+                name_place(error, place_of_error(error, code.trained_model))
             raise
-        return result, outcome
 
-    def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], outcome: StepOutcome, step_s: float) -> None:
-        self._has_trained = True
-        self.route.finished(args, kwargs, outcome, step_s)
 
-    def new_tracer(self, before_recording: Callable[[], None], prepare: Prepare) -> Tracer:
-        from opweave.api.stand_ins import StandInTracer
-
-        return StandInTracer(self.eager, before_recording, prepare)
-
-    def close(self) -> None:
-        settled = self.settled
-        self._close_route()
-        self.route.settled = settled
-
-    def _open_whole_route(self) -> None:
-        if not self._gpu and (problem := executor_problem()):
-            self._context.fall_back(problem)
-        else:
-            from opweave.api.whole_route import WholeRoute
-
-            self.route = WholeRoute(self.eager, self._context, self._optimizers, self._gpu)
-            self.has_executor = not self._gpu
-        self._capture_is_untried = False
-
-    def _forward(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, interleaver: Interleaver | None
-    ) -> tuple[Any, StepOutcome]:
-        try:
-            return self.route.forward(args, kwargs, request, interleaver)
-        except UncapturableError as error:
-            failure = error
-        request.shield.release()
-        # After good calls, a new graph break is often on the way to an error, as when a bad batch is logged.
-        is_new = self._has_trained and not self._context.settings.strict
-        if not (failure.maybe_users_error or is_new):
-            self._take_next_route(failure)
-            return self.route.forward(args, kwargs, request, interleaver)
-        # If the user's code is at fault, eager raises the real error here, and the next call is captured afresh.
-        result, _ = Route(self.eager).forward(args, kwargs, request, interleaver)
-        self._take_next_route(failure)
-        return result, PLAIN
-
-    def _take_next_route(self, failure: UncapturableError) -> None:
-        in_pieces = failure.worth_pieces and not self._gpu
-        self._context.fall_back(str(failure), "part of this step" if in_pieces else "this step")
-        self._context.quiet = True
-        self._close_route()
-        self.has_executor = in_pieces
-        if in_pieces:
-            from opweave.api.pieces_route import PiecesRoute
-
-            self.route = PiecesRoute(self.eager, self._context)
-
-    def _close_route(self) -> None:
-        self.route.close()
-        self._context.close()
-        self.route = Route(self.eager)
+def _scope_for_eager(model: torch.nn.Module) -> AbstractContextManager[Any]:
+    """After `model.compile()`, another backend's work must not pass for eager."""
+    return torch.compiler.set_stance("force_eager") if is_compiled_in_place(model) else nullcontext()

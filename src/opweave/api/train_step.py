@@ -1,6 +1,5 @@
 """The training step that users call."""
 
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,26 +12,23 @@ from torch.optim import Optimizer
 
 from opweave.api.arguments import check_options, checked_model, checked_optimizers
 from opweave.api.local_step import LocalStep
+from opweave.api.training_code import TrainingCode
 from opweave.api.updater import Updater
-from opweave.capture.optimizer_reader import OptimizerReader
 from opweave.capture.tracing_time import tracing
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
 from opweave.core.units import parse_bytes
+from opweave.distributed.local import Applied, StepRequest
 from opweave.distributed.meta_weights import MetaWeights
-from opweave.jit.account import Role
-from opweave.jit.ledger import Ledger
-from opweave.jit.reporting import memory_of, step_report
-from opweave.machine.forks import recover_after_forks, was_abandoned
+from opweave.jit.function_step import FunctionStep
+from opweave.jit.outcome import Outcome
+from opweave.jit.reporting import memory_of
 from opweave.reports.report import Report
-from opweave.reports.self_check import Findings
-from opweave.rewrites.selfcheck.updates import update_findings
-from opweave.runtime.batches import batch_shapes, batch_size
-from opweave.runtime.context import Settings, StepContext
+from opweave.runtime.context import Settings
 from opweave.runtime.cpu.release import release_leftovers
-from opweave.runtime.interrupts import InterruptShield
+from opweave.runtime.eager import EagerRunner
 from opweave.runtime.results import detached
-from opweave.runtime.runner import Mode, StepOutcome, StepRequest
+from opweave.search.trial import EAGER
 
 if TYPE_CHECKING:
     from opweave.api.checkpoints import Checkpoints
@@ -88,18 +84,17 @@ class TrainStep:
             raise OpweaveError(meta_weights.problem)
         self._accumulate = accumulate
         self._updater = updater = Updater(optimizers, clip_grad_norm, grad_scaler)
-        may_update_in_program = accumulate == 1 and updater.scaler is None and parallel is None
-        self._reader = OptimizerReader(optimizers) if may_update_in_program else None
-        self._context = StepContext(Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None))
-        self._local = LocalStep(model, loss_fn, self._context, optimizers)
-        self._ledger = Ledger(accumulate)
-        self._lock = threading.RLock()  # Threads take turns.
+        self._may_be_one_graph = accumulate == 1 and updater.scaler is None and parallel is None
+        settings = Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None, for_train_step=True)
+        self._model, self._loss_fn = model, loss_fn
+        self._function = function = FunctionStep(settings, accumulate)
+        self._context, self._lock = function.context, function.lock
+        self._local = LocalStep(function, TrainingCode(model, loss_fn, clip_grad_norm), optimizers)
         self._pending = 0  # Calls since the last update.
         self._final_report: Report | None = None
         # The model or `loss_fn` may refer to this step, so the finaliser must not hold them.
-        self._release = weakref.finalize(self, _release, weakref.ref(self._local))
+        self._release = weakref.finalize(self, _release, weakref.ref(function))
         self._release.atexit = False
-        recover_after_forks(self)
         self._ranks: Ranks | None = None
         if parallel is None:
             meta_weights.read_all()
@@ -158,71 +153,52 @@ class TrainStep:
         with self._lock:
             if self._final_report is not None:
                 raise OpweaveError(_CLOSED)
-            began, was_settled = time.perf_counter(), self.settled
-            train = self._train_with_ranks if self._ranks else self._train
-            if torch.are_deterministic_algorithms_enabled():
+            began, function, updater = time.perf_counter(), self._function, self._updater
+            updater.updated = False
+            if function.streak or (self._may_be_one_graph and self._local.can_hold_the_update()):
+                (result, updater.grad_norm), outcome = self._local.step(args, kwargs, began)
+                updater.updated = True
+                torch.clear_autocast_cache()  # Around a whole loop, autocast would keep casts of the old weights.
+            elif torch.are_deterministic_algorithms_enabled():
                 with self._context.deterministic_threads():
-                    result, outcome = train(args, kwargs, began)
+                    result, outcome = self._train_in_parts(args, kwargs)
             else:
-                result, outcome = train(args, kwargs, began)
-            self._book(args, kwargs, outcome, began, was_settled)
+                result, outcome = self._train_in_parts(args, kwargs)
+            if outcome:
+                kind = "training" if self._model.training else "training in eval mode"
+                function.book(outcome._replace(kind=kind), args, kwargs, began, self.settled)
             return detached(result)
 
-    def _book(self, args: Any, kwargs: Any, outcome: StepOutcome, began: float, was_settled: bool) -> None:
-        ended, ledger, tracing_s = time.perf_counter(), self._ledger, tracing.claim()
-        if not was_settled:
-            ledger.batch_size = batch_size(args, kwargs)
-        is_setup = not (was_settled and self.settled) or outcome.mode is Mode.RECORDED
-        ledger.add(began, ended, is_setup)
-        kind = "training" if self._local.model.training else "training in eval mode"
-        account = ledger.account_for(kind, batch_shapes(args, kwargs))
-        judge = None if self._ranks else outcome.runner or self._local.route.judge
-        if not (outcome.scheduled_ops or outcome.mode in (Mode.RECORDED, Mode.REFUSED)):
-            role = Role.EAGER
-        else:
-            role = Role.SETUP if is_setup or outcome.is_yardstick else Role.STEADY
-        account.one_off_s += tracing_s
-        account.add(role, ended - began - tracing_s, judge)
-        if not outcome.is_yardstick:
-            ledger.note_share(account, outcome.scheduled_ops, outcome.eager_ops)
+    def _train_in_parts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Outcome]:
+        """The passes are compiled, and the update follows them."""
+        ranks, updater = self._ranks, self._updater
+        with self._context.shield as shield, ranks.working() if ranks else nullcontext():
+            if ranks:
+                ranks.begin_call()
+            if self._pending == 0:
+                updater.zero_gradients()
+            request = StepRequest(updater.loss_scale() / self._accumulate, updater.max_norm)
+            if ranks:
+                result, outcome = ranks.compute(args, kwargs, request, self._pending + 1 == self._accumulate)
+            else:
+                result, outcome = self._local.compute(args, kwargs, request, None)
+            shield.hold()
+            self._pending += 1
+            if self._pending < self._accumulate:
+                return result, outcome
+            began = time.perf_counter()
+            counts = self._update(with_kernel=outcome.arm is not EAGER and bool(outcome.scheduled_ops or outcome.arm))
+            seconds = time.perf_counter() - began
+        is_raced = self._accumulate == 1 and not ranks  # Calls must compare, and not all update.
+        return result, outcome.with_update(*counts, seconds if is_raced else 0.0, seconds)
 
-    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any], began: float) -> tuple[Any, StepOutcome]:
-        with InterruptShield() as shield:
-            result, outcome = self._local.compute(args, kwargs, self._begin_call(shield), None)
-            computed = time.perf_counter()
-            outcome = self._end_call(outcome, shield)
-        ended = time.perf_counter() if self._accumulate == 1 else computed  # Calls must compare, and not all update.
-        self._local.finished(args, kwargs, outcome, ended - began)
-        return result, outcome
-
-    def _train_with_ranks(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: float) -> tuple[Any, StepOutcome]:
-        ranks = self._ranks
-        assert ranks is not None
-        with InterruptShield() as shield, ranks.working():
-            ranks.begin_call()
-            is_updating = self._pending + 1 == self._accumulate
-            result, outcome = ranks.compute(args, kwargs, self._begin_call(shield), is_updating)
-            return result, self._end_call(outcome, shield)
-
-    def _begin_call(self, shield: InterruptShield) -> StepRequest:
-        updater = self._updater
-        updater.updated = False
-        has_no_gradients = self._pending == 0 and updater.zero_gradients()
-        reader = self._reader if has_no_gradients else None
-        return StepRequest(updater.loss_scale() / self._accumulate, updater.max_norm, reader, shield)
-
-    def _end_call(self, outcome: StepOutcome, shield: InterruptShield) -> StepOutcome:
-        shield.hold()
-        self._pending += 1
-        return self._update(outcome) if self._pending == self._accumulate else outcome
-
-    def _update(self, outcome: StepOutcome) -> StepOutcome:
+    def _update(self, with_kernel: bool) -> tuple[int, int]:
         self._pending = 0
-        updater = self._updater
+        updater, applied = self._updater, Applied()
         if self._ranks:
             is_plain_update = updater.max_norm is None and updater.scaler is None
-            outcome = outcome._replace(applied=self._ranks.combine(updater.max_norm, is_plain_update))
-        return updater.finish(outcome, self._local.has_executor)
+            applied = self._ranks.combine(updater.max_norm, is_plain_update)
+        return updater.finish(applied, with_kernel and self._local.has_executor)
 
     def flush(self) -> None:
         """Update with the mean of what has accumulated so far, if anything has."""
@@ -230,12 +206,16 @@ class TrainStep:
             self._updater.updated = False
             if not self._pending:
                 return
-            with InterruptShield() as shield, torch.no_grad(), self._ranks.working() if self._ranks else nullcontext():
+            with (
+                self._context.shield as shield,
+                torch.no_grad(),
+                self._ranks.working() if self._ranks else nullcontext(),
+            ):
                 shield.hold()
                 if self._ranks:
                     self._ranks.begin_flush()
                 self._updater.scale_gradients(self._accumulate / self._pending)
-                self._update(StepOutcome(Mode.TRACED))
+                self._update(with_kernel=True)
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """`loss_fn` without gradients, in the mode that the model is in.
@@ -244,7 +224,7 @@ class TrainStep:
         """
         with self._lock:
             self._require_available("evaluate")
-            result = (self._ranks or self._local.eager).evaluate(args, kwargs)
+            result = (self._ranks or EagerRunner(self._model, self._loss_fn)).evaluate(args, kwargs)
             tracing.claim()  # It is no training call's.
             return detached(result)
 
@@ -271,7 +251,7 @@ class TrainStep:
     def _checkpoints(self) -> "Checkpoints":
         from opweave.api.checkpoints import Checkpoints
 
-        return Checkpoints(self._local.model, self._updater.optimizers, self._updater.scaler, self._ranks)
+        return Checkpoints(self._model, self._updater.optimizers, self._updater.scaler, self._ranks)
 
     def _require_available(self, method: str) -> None:
         if self._final_report is not None:
@@ -285,20 +265,12 @@ class TrainStep:
             return self._final_report or self._report()
 
     def _report(self) -> Report:
-        local, context = self._local, self._context
-        summary = local.route.summary()
-        reasons = [*context.fallbacks, *summary.reasons, *self._updater.reasons_for_eager(local.has_executor)]
-        findings = Findings.joined([context.self_check.findings, update_findings(self._updater.optimizers)])
-        schedule = context.settings.schedule
-        report = step_report(summary._replace(reasons=reasons), self._ledger, schedule, local.settled, findings)
-        tensors = (
-            *local.model.named_parameters(remove_duplicate=False),
-            *local.model.named_buffers(remove_duplicate=False),
-        )
+        model, updater = self._model, self._updater
+        report = self._function.report_with(updater.reasons_for_eager(self._local.has_executor), updater.optimizers)
+        tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
         report = replace(report, tensor_names=tuple(name for name, _ in tensors))
         if not self._ranks:  # A rank may hold only a part.
-            report = replace(report, memory=memory_of(local.model, self._updater.optimizers))
-        report = local.route.described(report)
+            report = replace(report, memory=memory_of(model, updater.optimizers))
         return self._ranks.described(report) if self._ranks else report
 
     def save_profile(self, path: FilePath) -> None:
@@ -335,10 +307,6 @@ class TrainStep:
         finally:
             self._release()
 
-    def _recover_in_child(self) -> None:
-        if was_abandoned(self._lock):
-            self._context.close()
-
     def __enter__(self) -> "TrainStep":
         return self
 
@@ -347,8 +315,8 @@ class TrainStep:
             self._close(error)
 
 
-def _release(reference: "weakref.ref[LocalStep]") -> None:
+def _release(reference: "weakref.ref[FunctionStep]") -> None:
     """Without waiting for the garbage collector, unless that is what found the step."""
-    if local := reference():
-        local.close()
+    if function := reference():
+        function.release()
     release_leftovers()

@@ -1,4 +1,4 @@
-"""What a TrainStep does with its optimizers: zeroing, scaling, and as much of the update as a program has left."""
+"""What a TrainStep does with its optimizers: zeroing, scaling, and the updates that no graph holds."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,9 @@ from torch.optim import Optimizer
 
 from opweave.capture.errors import OPTIMIZER
 from opweave.capture.optimizers import mark_stepped, why_not_native, zero_gradients
+from opweave.distributed.local import Applied
 from opweave.runtime.autocast import without_autocast
-from opweave.runtime.runner import Mode, StepOutcome
-from opweave.runtime.updates import parameters_of, update_remaining
+from opweave.runtime.updates import parameters_of, step_optimizers
 
 
 class Updater:
@@ -21,9 +21,9 @@ class Updater:
         self.updated = False
         self.grad_norm: torch.Tensor | None = None
 
-    def zero_gradients(self) -> bool:
-        """Returns whether no gradient is left, as an update inside a program assumes."""
-        return all(list(map(zero_gradients, self.optimizers)))
+    def zero_gradients(self) -> None:
+        for optimizer in self.optimizers:
+            zero_gradients(optimizer)
 
     def loss_scale(self) -> float:
         if self.scaler is None:
@@ -35,15 +35,14 @@ class Updater:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
 
-    def finish(self, outcome: StepOutcome, has_executor: bool) -> StepOutcome:
-        """Returns the outcome with this work counted in."""
+    def finish(self, applied: Applied, with_kernel: bool) -> tuple[int, int]:
+        """Returns how many parameters the executor's kernel updated, and how many the optimizers' own `step()`."""
         torch.clear_autocast_cache()  # Around a whole loop, autocast would go on using casts of the old weights.
-        applied = outcome.applied
         if applied.is_complete:
             for optimizer in self.optimizers:
                 mark_stepped(optimizer)
             self.grad_norm, self.updated = applied.grad_norm, True
-            return outcome
+            return 0, 0
         with without_autocast():
             self._clip(applied.grad_norm)
             try:
@@ -51,14 +50,12 @@ class Updater:
                     self.updated = self._step_with(self.scaler)
                     by_kernel, by_optimizer = 0, len(parameters_of(self.optimizers))
                 else:
-                    use_kernel = has_executor and outcome.mode is not Mode.PLAIN
-                    by_kernel, by_optimizer = update_remaining(self.optimizers, applied.updated, use_kernel)
+                    by_kernel, by_optimizer = step_optimizers(self.optimizers, with_kernel)
                     self.updated = True
             except Exception as error:
                 error.add_note("opweave: raised while updating, so the step may be partly applied.")
                 raise
-        scheduled_ops = outcome.scheduled_ops + by_kernel if outcome.scheduled_ops else 0
-        return outcome._replace(scheduled_ops=scheduled_ops, eager_ops=outcome.eager_ops + by_optimizer)
+        return by_kernel, by_optimizer
 
     def reasons_for_eager(self, has_executor: bool) -> list[str]:
         reasons = list(filter(None, map(why_not_native, self.optimizers))) if has_executor else []

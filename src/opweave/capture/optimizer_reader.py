@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from opweave.capture.hooks import wrapped_functions
@@ -20,6 +21,7 @@ from opweave.capture.optimizers import (
 )
 from opweave.capture.private_api import dict_versions
 
+_is_deterministic = torch._C._get_deterministic_algorithms
 _code_of = attrgetter("__code__")
 _IMMUTABLE = (float, int, bool, str, type(None))
 
@@ -53,7 +55,7 @@ class OptimizerReader:
         return view
 
     def _current_stamp(self) -> list[Any]:
-        stamp = [*dict_versions(self._dictionaries), *map(_code_of, self._functions)]
+        stamp = [*dict_versions(self._dictionaries), *map(_code_of, self._functions), _is_deterministic()]
         for optimizer in self._optimizers:
             kind = type(optimizer)
             stamp += (kind, kind.step, getattr(kind, "_init_group", None))

@@ -3,9 +3,10 @@
 Any step may find them changed: schedulers change any setting, and `load_state_dict` replaces the tensors.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
-from itertools import chain, count
+from itertools import count
 from operator import attrgetter
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -72,7 +73,7 @@ _RULES: dict[type, _Rule] = {
     ),
     Adagrad: _Rule(3, True, lambda group: (group["lr_decay"], 0, 0), lambda group: ("sum", None, None), "adagrad"),
 }
-_state_of = attrgetter("state")
+_is_dictionary = dict.__instancecheck__  # Some libraries keep numbers of their own in the state.
 _serial_numbers = count()
 _distrusted: "WeakKeyDictionary[Optimizer, None]" = WeakKeyDictionary()  # Those whose kernel has failed the self-check.
 
@@ -99,6 +100,8 @@ def why_not_native(optimizer: Optimizer) -> str | None:
         return f"{name} is not one of SGD, Adam, AdamW, RMSprop and Adagrad"
     if not all(map(is_torchs_own, functions_behind_step(optimizer))):
         return f"{name}.step has been replaced"
+    if torch.are_deterministic_algorithms_enabled():
+        return "in deterministic mode its own step() runs"
     if optimizer in _distrusted:
         return f"the kernel for {name} failed the self-check"
     if _has_step_hooks(optimizer):
@@ -141,6 +144,7 @@ def arrangement_of(optimizer: Optimizer) -> list[Any]:
     found: list[Any] = [rule]
     if rule:
         found += (functions_behind_step(optimizer), _has_step_hooks(optimizer), optimizer in _distrusted)
+        found.append(torch.are_deterministic_algorithms_enabled())
     for group in optimizer.param_groups:
         found += (id(group), list(map(id, group["params"])))
         if rule:
@@ -192,6 +196,16 @@ def update_by_kernel(
     torch.ops.opweave.update.default(parameter, gradient, step, *tensors, settings, rule.number)
 
 
+def update_by_optimizer(
+    kind: type[Optimizer], parameter: torch.Tensor, gradient: torch.Tensor, state: State, group: Group
+) -> None:
+    """By the class's own `step()`, without the wrappers that run hooks."""
+    optimizer = kind([parameter])  # type: ignore[call-arg]
+    optimizer.param_groups[0] |= {**group, "params": [parameter]}
+    optimizer.state[parameter], parameter.grad = state, gradient
+    inspect.unwrap(kind.step)(optimizer)
+
+
 class _Member(NamedTuple):
     optimizer: Optimizer
     group: Group
@@ -229,22 +243,31 @@ class OptimizerView:
         """Takes `settings_rows` of each optimizer."""
         self.settings = torch.from_numpy(np.array([all_rows[position][group] for position, group in self._row_sources]))
 
-    def state_values(self) -> tuple[list[Any], Any]:
-        """Every value in the state; and a stamp that changes whenever `update_of` would find other ones."""
+    def state_stamp(self) -> list[int]:
+        """Changes whenever `update_of` would find other tensors."""
         states: list[Any] = []
         for optimizer in self._native:
-            states += optimizer.state.values()
-        try:
-            values = list(chain.from_iterable(map(dict.values, states)))
-        except TypeError:  # Some libraries keep numbers of their own there.
-            states = [state for state in states if isinstance(state, dict)]
-            values = list(chain.from_iterable(map(dict.values, states)))
-        return values, list(dict_versions([*map(_state_of, self._native), *states]))
+            states += (optimizer.state, *filter(_is_dictionary, optimizer.state.values()))
+        return list(dict_versions(states))
 
     def home_of(self, parameter: torch.Tensor) -> tuple[Optimizer, Group]:
         """Of a parameter that has an `update_of`."""
         member = self._updatable[id(parameter)]
         return member.optimizer, member.group
+
+    def kind_of(self, parameter: torch.Tensor) -> UpdateKind | None:
+        """As it is, or as it will be once the optimizer has made its state. None if the kernel cannot update it."""
+        if update := self.update_of(parameter):
+            return update.kind
+        if (member := self._updatable.get(id(parameter))) is None or parameter.dtype not in _FLOATS:
+            return None
+        is_fused = bool(member.group.get("fused"))
+        is_wide = torch.get_default_dtype() is torch.float64 and not is_fused
+        step_dtype = torch.float64 if is_wide else torch.float32
+        has_state = tuple(key is not None for key in member.state_keys)
+        return UpdateKind(
+            member.rule.number, member.row, step_dtype if member.rule.counts_steps else None, has_state, is_fused
+        )
 
     def update_of(self, parameter: torch.Tensor) -> Update | None:
         """None if the optimizer has to do it, as on the first step, when it creates its state."""
@@ -263,15 +286,17 @@ class OptimizerView:
         return Update(kind, [step, first, second, third])
 
 
-def zero_gradients(optimizer: Optimizer) -> bool:
-    """Returns whether every gradient is now None, which another `zero_grad` need not see to."""
-    if type(optimizer) not in _RULES or not is_torchs_own(vars(optimizer).get("zero_grad", type(optimizer).zero_grad)):
+def has_usual_zero_grad(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _RULES and is_torchs_own(vars(optimizer).get("zero_grad", type(optimizer).zero_grad))
+
+
+def zero_gradients(optimizer: Optimizer) -> None:
+    if not has_usual_zero_grad(optimizer):
         optimizer.zero_grad()
-        return all(parameter.grad is None for group in optimizer.param_groups for parameter in group["params"])
+        return
     for group in optimizer.param_groups:  # The same, without the profiler's annotation.
         for parameter in group["params"]:
             parameter.grad = None
-    return True
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

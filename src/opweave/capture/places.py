@@ -16,7 +16,8 @@ _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.
 _PYTHONS_FOLDER = f"{Path(traceback.__file__).parent}/"
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _PATH_STEP = re.compile(r"\['([^']*)'\]|[.\[](\w+)")
-_CONTAINERS = frozenset({"_modules", "_parameters", "_buffers", "__dict__", "__self__", "cell_contents"})
+_CONTAINERS = {"_modules", "_parameters", "_buffers", "__dict__", "__self__", "cell_contents"}
+_CONTAINERS |= {"trained_model", "loss_fn"}  # How the training code of a TrainStep holds them.
 
 
 class Failure(NamedTuple):

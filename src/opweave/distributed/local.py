@@ -1,29 +1,24 @@
-"""What a strategy needs from the step on its own rank, and what it offers to that step."""
+"""What a strategy needs from the step on its own rank, and what it tells that step."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from opweave.ir.program import Ref
-from opweave.runtime.runner import StepOutcome, StepRequest
-
-if TYPE_CHECKING:  # They import only if torch's private parts are in place.
-    from opweave.capture.record.recording import Capture
-    from opweave.runtime.cpu.runner import CpuRunner
+from opweave.jit.outcome import Outcome
+from opweave.runtime.context import Interleaver
 
 
-class Interleaver(Protocol):
-    """Has work to do between the parts of a step, and may still owe the weights an update."""
+class StepRequest(NamedTuple):
+    loss_scale: float  # The gradient that the backward pass starts from.
+    max_norm: float | None
 
-    def catch_up(self) -> None:
-        """Make the weights final. It is called before anything else reads them."""
 
-    def run_in_pieces(
-        self, runner: "CpuRunner", capture: "Capture", inputs: Sequence[torch.Tensor]
-    ) -> Sequence[Any] | None:
-        """Run the program and accumulate its gradients. Returns the graph's outputs, or None to decline."""
+class Applied(NamedTuple):
+    """How much of the clipping and the update a strategy has seen to."""
+
+    grad_norm: torch.Tensor | None = None  # Set if the gradients have been clipped.
+    is_complete: bool = False
 
 
 class LocalWork(Protocol):
@@ -36,28 +31,4 @@ class LocalWork(Protocol):
 
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, interleaver: Interleaver | None
-    ) -> tuple[Any, StepOutcome]: ...
-
-    def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], outcome: StepOutcome, step_s: float) -> None: ...
-
-    def new_tracer(self, before_recording: Callable[[], None], prepare: "Prepare") -> "Tracer": ...
-
-
-@dataclass
-class PendingCall:
-    """A call of `loss_fn` whose program has been found, but has not run."""
-
-    prepared: Any  # What `Prepare` made of its program.
-    inputs: list[torch.Tensor]
-    outputs: list[tuple[Ref, torch.Tensor]]  # To be filled in.
-    result: Any = None
-
-
-# Called once for each shape, with its inputs; and with inputs for dry runs, if it has just been recorded.
-Prepare = Callable[["Capture", list[torch.Tensor], list[torch.Tensor] | None], Any]
-
-
-class Tracer(Protocol):
-    def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any], trains: bool) -> PendingCall: ...
-
-    def close(self) -> None: ...
+    ) -> tuple[Any, Outcome]: ...

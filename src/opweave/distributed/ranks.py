@@ -21,8 +21,9 @@ from opweave.distributed.guards.model_watch import ModelWatch
 from opweave.distributed.guards.stale_weights import UseGuard
 from opweave.distributed.holdings import Holdings
 from opweave.distributed.interpreter import Interpreter
-from opweave.distributed.local import LocalWork
+from opweave.distributed.local import Applied, LocalWork, StepRequest
 from opweave.distributed.meta_weights import MetaWeights
+from opweave.jit.outcome import Outcome
 from opweave.machine.heap import peak_resident_bytes
 from opweave.planners.replica_plan import BACKWARD, UPDATE
 from opweave.reports.report import Report
@@ -33,7 +34,6 @@ from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import CHANGING, CLOSING, FLUSHING, SYNCHRONIZING, RollCall
 from opweave.runtime.context import StepContext
 from opweave.runtime.eager import EagerRunner
-from opweave.runtime.runner import Applied, StepOutcome, StepRequest
 
 _PHASES: dict[str, Phase] = {BACKWARD: "input_grad", UPDATE: "update"}
 
@@ -93,7 +93,7 @@ class Ranks(ABC):
     @abstractmethod
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
-    ) -> tuple[Any, StepOutcome]:
+    ) -> tuple[Any, Outcome]:
         """Run `loss_fn` and the backward pass, and return the call's result."""
 
     @abstractmethod

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from opweave.ir.program import Instruction, Ref
 
@@ -13,9 +14,7 @@ def evaluate(instruction: Instruction, tensor_for: Callable[[Ref], torch.Tensor]
     """Returns its new buffers, with the recorded strides, which views of them count on."""
     args = [_own_output(arg) for arg in instruction.args_with(tensor_for)]  # type: ignore[arg-type]
     keywords = {name: args.pop() for name in reversed(_keyword_names(instruction.op))}
-    returned = instruction.op(*args, **keywords)
-    entries = returned if isinstance(returned, tuple | list) else (returned,)
-    tensors = [tensor for entry in entries for tensor in (entry if isinstance(entry, tuple | list) else (entry,))]
+    tensors = tree_leaves(instruction.op(*args, **keywords))
     results = {}
     for ref, tensor in zip(instruction.results, tensors, strict=False):
         if ref:

@@ -1,14 +1,18 @@
-"""What one kind of call has gained or lost against eager, over the whole run."""
+"""What one kind of call has gained or lost against eager over the whole run, and how sure that is."""
 
 import enum
 import math
-from dataclasses import dataclass, fields
-from typing import Protocol
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import NamedTuple, Protocol
 
 from opweave.reports.report import GraphRow
-from opweave.search.trial import Standing
+from opweave.search.referee import Referee
+from opweave.search.trial import EAGER, Standing, Trial
 
 _CALLS_BETWEEN_VALUATIONS = 16
+# As logarithms: how far eager's true time may be from that in a first race, and from that in probes which agree.
+_DOUBT_OF_A_RACE, _LEAST_DOUBT = 0.35, 0.15
 
 
 class Role(enum.Enum):
@@ -16,9 +20,41 @@ class Role(enum.Enum):
     SETUP = enum.auto()  # It was recorded, checked, profiled or raced.
     STEADY = enum.auto()  # It ran under the winning plan.
 
+    @classmethod
+    def of(cls, arm: Trial, referee: Referee, is_steady: bool) -> "Role":
+        if not referee.settled or arm is not referee.winner:
+            return cls.SETUP
+        if arm is EAGER:
+            return cls.EAGER
+        return cls.STEADY if is_steady else cls.SETUP
+
 
 class Judge(Protocol):
     def standing(self) -> Standing | None: ...
+
+
+class Estimate(NamedTuple):
+    seconds: float = 0.0
+    low_s: float = 0.0  # The true value should lie between these two, nine times in ten.
+    high_s: float = 0.0
+
+    def plus(self, other: "Estimate") -> "Estimate":
+        """The errors of one machine's timings go together, so they add up in full."""
+        return Estimate(*(own + its for own, its in zip(self, other, strict=True)))
+
+    @classmethod
+    def exactly(cls, seconds: float) -> "Estimate":
+        return cls(seconds, seconds, seconds)
+
+    @classmethod
+    def of_eager(cls, seconds: float, standing: Standing) -> "Estimate":
+        doubt = _DOUBT_OF_A_RACE
+        if (count := len(standing.speedups)) > 1:
+            spread = stdev(map(math.log, standing.speedups))
+            doubt = math.hypot(_LEAST_DOUBT, 2 * spread / math.sqrt(count))
+        elif count:
+            doubt = fmean([_DOUBT_OF_A_RACE, _LEAST_DOUBT])
+        return cls(seconds, seconds * math.exp(-doubt), seconds * math.exp(doubt))
 
 
 @dataclass
@@ -27,7 +63,10 @@ class _Sums:
 
     calls: int = 0
     seconds: float = 0.0
-    as_eager_s: float = 0.0  # What eager would have taken, by the speed-up that was measured at the time.
+
+    def add(self, calls: int, seconds: float) -> None:
+        self.calls += calls
+        self.seconds += seconds
 
 
 class Account:
@@ -36,54 +75,57 @@ class Account:
         self.calls = 0
         self.scheduled_fraction = 0.0
         self.one_off_s = 0.0  # Work beside the calls' own, such as tracing.
-        self._eager, self._setup, self._steady, self._unvalued = _Sums(), _Sums(), _Sums(), _Sums()
+        self._setup, self._steady = _Sums(), _Sums()
+        self._valued_s = 0.0  # Of the steady calls: the time that `_as_eager` stands for.
+        self._as_eager = Estimate()  # By the speed-up that was measured at the time.
         self._fastest_s = math.inf
+        self._judge: Judge | None = None
         self._standing: Standing | None = None
+        self._valued_at = 0
 
-    def add(self, role: Role, seconds: float, judge: Judge | None) -> None:
-        self.calls += 1
-        sums = self._unvalued if role is Role.STEADY else self._setup if role is Role.SETUP else self._eager
-        sums.calls += 1
-        sums.seconds += seconds
-        if seconds < self._fastest_s:
-            self._fastest_s = seconds
-        if judge and (self._standing is None or sums.calls % _CALLS_BETWEEN_VALUATIONS == 0):
-            self._value(judge.standing())
+    def add(self, role: Role, seconds: float, judge: Judge | None, calls: int = 1) -> None:
+        self.calls += calls
+        if role is not Role.EAGER:
+            (self._steady if role is Role.STEADY else self._setup).add(calls, seconds)
+        self._fastest_s = min(self._fastest_s, seconds / calls)
+        self._judge = judge or self._judge
+        if self.calls - self._valued_at >= _CALLS_BETWEEN_VALUATIONS:
+            self._valued_at = self.calls
+            standing = self._latest_standing()
+            if standing and len(standing.speedups) > 1:  # Until then a later probe may know better.
+                self._as_eager, self._valued_s = self._steady_as_eager(standing), self._steady.seconds
 
     def absorb(self, other: "Account") -> None:
         self.calls += other.calls
         self.one_off_s += other.one_off_s
-        for name in ("_eager", "_setup", "_steady", "_unvalued"):
-            _add_to(getattr(self, name), getattr(other, name))
+        self._setup.add(other._setup.calls, other._setup.seconds)
+        self._steady.add(other._steady.calls, other._steady.seconds)
         self._fastest_s = min(self._fastest_s, other._fastest_s)
 
-    def saved_s(self) -> float | None:
+    def saved(self) -> Estimate | None:
         """None if it runs scheduled and has never been timed against eager."""
-        self._value(None)
-        if self._unvalued.calls:
-            return None
-        eager_s = self.row().eager_s or self._fastest_s  # Without a yardstick, no gain is claimed.
-        lost_in_setup_s = self._setup.seconds - self._setup.calls * eager_s if self._setup.calls else 0.0
-        return self._steady.as_eager_s - self._steady.seconds - lost_in_setup_s - self.one_off_s
+        standing, spent_s = self._latest_standing(), self._steady.seconds + self._setup.seconds + self.one_off_s
+        if standing is None:
+            if self._steady.calls:
+                return None
+            as_eager_s = min(self._setup.calls * self._fastest_s, self._setup.seconds) if self._setup.calls else 0.0
+            return Estimate.exactly(as_eager_s - spent_s)  # Without a yardstick, no gain is claimed.
+        setup = Estimate.of_eager(self._setup.calls * (self.row().eager_s or 0.0), standing)
+        return self._steady_as_eager(standing).plus(setup).plus(Estimate.exactly(-spent_s))
 
     def row(self) -> GraphRow:
-        self._value(None)
-        steady, standing = self._steady, self._standing
+        steady, standing = self._steady, self._latest_standing()
         step_s = eager_s = None
         if standing and (standing.eager_won or not steady.calls):
             step_s, eager_s = standing.step_s, standing.eager_s
-        elif steady.calls:
-            step_s, eager_s = steady.seconds / steady.calls, steady.as_eager_s / steady.calls
+        elif standing:
+            step_s, eager_s = steady.seconds / steady.calls, self._steady_as_eager(standing).seconds / steady.calls
         return GraphRow(self.name, self.calls, step_s, eager_s, self.scheduled_fraction)
 
-    def _value(self, standing: Standing | None) -> None:
-        self._standing = standing = standing or self._standing
-        if standing:
-            self._unvalued.as_eager_s = self._unvalued.seconds * standing.eager_s / standing.step_s
-            _add_to(self._steady, self._unvalued)
-            self._unvalued = _Sums()
+    def _latest_standing(self) -> Standing | None:
+        self._standing = (self._judge and self._judge.standing()) or self._standing
+        return self._standing
 
-
-def _add_to(total: _Sums, part: _Sums) -> None:
-    for field in fields(total):
-        setattr(total, field.name, getattr(total, field.name) + getattr(part, field.name))
+    def _steady_as_eager(self, standing: Standing) -> Estimate:
+        rest_s = (self._steady.seconds - self._valued_s) * standing.eager_s / standing.step_s
+        return self._as_eager.plus(Estimate.of_eager(rest_s, standing))

@@ -1,35 +1,44 @@
-"""What the graphs that Dynamo calls from a user's function have in common: a cache, a turn to run, and a record."""
+"""What every graph that Dynamo calls does: find the program for these inputs, or record one, and run it."""
 
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 from opweave.capture.dynamo.data_writes import note_writes
 from opweave.capture.dynamo.entrance import WATCHED, is_being_watched
 from opweave.capture.dynamo.traced import Signature, TracedGraph
+from opweave.capture.record.recording import Capture
 from opweave.capture.record.symbolic import Rerecord
 from opweave.capture.tracing_time import tracing
-from opweave.jit.program_cache import NEW_SHAPES, ProgramCache
+from opweave.jit.program_cache import NEW_SHAPES, OVERLAPPING_INPUTS, CacheEntry, ProgramCache
 from opweave.machine.forks import recover_after_forks, was_abandoned
+from opweave.reports.report import Report
+from opweave.rewrites.selfcheck.dry_run import DryRunError
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.executor import custom_operator_may_be_waiting
 from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.cuda.runner import CudaRunner
+from opweave.runtime.errors import InputsRefusedError, UnschedulableError
+from opweave.runtime.runner import Runner
+from opweave.search.trial import Standing
 
-Graph = TypeVar("Graph", bound="CapturedGraph")
+Outputs = Sequence[Any]
 
 
 class CapturedGraph(ABC):
     what = "part of this function"  # For warnings.
+    eager_won = False  # In a race of this graph alone.
 
     def __init__(self, traced: TracedGraph, context: StepContext, graph_break: str | None, rerecord: Rerecord) -> None:
         self.traced, self.context = traced, context
-        self.cache = ProgramCache(traced, context.settings.may_resize, rerecord)
+        self.cache = ProgramCache(traced, context.settings.may_resize and context.gpu is None, rerecord)
         self.graph_break = graph_break and f"graph break: {graph_break}"
         self.fallbacks = {self.graph_break: 0.0} if self.graph_break else {}  # With the seconds that ran eagerly.
         self.is_steady = False  # Whether the latest call ran as later ones will.
-        self.runner: CpuRunner | None = None  # The latest one used.
+        self.runner: Runner | None = None  # The latest one used.
         self.scheduled_ops = 0  # In the latest call that was not made only for comparison.
         self.called_at = self.called_before = self.returned_at = 0.0
         self._has_given_up = False
@@ -37,26 +46,56 @@ class CapturedGraph(ABC):
         recover_after_forks(self)
 
     @property
-    def settled(self) -> bool:
-        if self.runner:
-            return self.runner.winner is not None
-        return self._has_given_up or any(entry.capture is None for entry in self.cache.table.entries.values())
+    def forms(self) -> list["CapturedGraph"]:
+        """Itself, and any that has run in its place."""
+        return [self]
 
     @property
     def is_searching(self) -> bool:
-        return self.runner.tuner.is_searching if self.runner else not self.settled
+        if self.runner:
+            return self.runner.is_searching
+        return not self._has_given_up and all(entry.capture for entry in self.cache.table.entries.values())
+
+    @property
+    def has_program(self) -> bool:
+        return self.runner is not None
+
+    @property
+    def remembered_s(self) -> tuple[float, float] | None:
+        return self.runner.remembered_s if isinstance(self.runner, CpuRunner) else None
+
+    def remember(self, captured_s: float, eager_s: float) -> None:
+        if isinstance(self.runner, CpuRunner):
+            self.runner.remember(captured_s, eager_s)
+
+    def search_again(self) -> None:
+        if isinstance(self.runner, CpuRunner):
+            self.runner.search_again()
+
+    def make_room(self, for_eager: bool) -> None:
+        if isinstance(self.runner, CpuRunner):
+            self.runner.make_room(for_eager)
+
+    def unload(self) -> None:
+        """Eager has won for good, so a CUDA graph's memory is of no use."""
+        if isinstance(self.runner, CudaRunner):
+            self.runner.unload()
+
+    def described(self, report: Report, standing: Standing | None) -> Report:
+        if not isinstance(runner := self.runner, CudaRunner):
+            return report
+        return replace(report, gpu=runner.facts(standing), gpu_profile=runner.profile(), planned=runner.picture())
 
     @property
     def eager_ops(self) -> int:
         """A graph break counts as one."""
         return bool(self.graph_break) + (0 if self.scheduled_ops else self.traced.size)
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Any) -> Outputs:
         if custom_operator_may_be_waiting():
-            return self.traced.run(args)
+            return self._run_graph(args)
         with self._lock:
-            self.called_before, self.called_at = self.called_at, time.perf_counter()
-            self.scheduled_ops, self.is_steady = 0, True
+            self.begin_call()
             if written := self.traced.written_through_data:
                 note_writes(args[position] for position in written)
             if is_being_watched():
@@ -67,14 +106,49 @@ class CapturedGraph(ABC):
             self.returned_at = time.perf_counter()
             return self.traced.with_identities(outputs, args)
 
+    def begin_call(self) -> None:
+        self.called_before, self.called_at = self.called_at, time.perf_counter()
+        self.scheduled_ops, self.is_steady = 0, True
+
+    def _run(self, args: Sequence[Any]) -> Outputs:
+        signature = self.traced.signature(args)
+        entry = self.cache.find(signature, args)
+        if entry is None:
+            if not (self.cache.should_record(signature) or self.context.recomputes):
+                return self._run_rare_shape(args)
+            self.is_steady = False
+            if (entry := self._entry_beyond_memory_limit(signature, args)) is None:
+                self.context.catch_up()
+                return self._record(signature, args)
+        if entry.capture is None:
+            return self._run_without_program(args, entry.problem)
+        try:
+            return self._run_program(signature, entry, entry.capture, args)
+        except DryRunError:  # Eager raises the real error, and the next call tries again.
+            problem = None
+        except InputsRefusedError:
+            problem = OVERLAPPING_INPUTS
+        except UnschedulableError as error:
+            self.retire(signature, problem := str(error))
+        self.scheduled_ops = 0
+        return self._run_without_program(args, problem) if problem else self._run_eagerly(args)
+
+    def _entry_beyond_memory_limit(self, signature: Signature, args: Sequence[Any]) -> CacheEntry | None:
+        """One that was recorded without running the call, if a real recording would pass the limit."""
+        return None
+
+    @abstractmethod
+    def _record(self, signature: Signature, args: Sequence[Any]) -> Outputs:
+        """Run the call for real, and keep its program."""
+
+    @abstractmethod
+    def _run_program(self, signature: Signature, entry: CacheEntry, capture: Capture, args: Sequence[Any]) -> Outputs:
+        """If it raises one of the runners' errors, nothing has run."""
+
     def retire(self, signature: Signature, problem: str) -> None:
         self.cache.retire(signature, problem)
         self.runner = None
         self._fall_back(problem)
-
-    def search_again(self) -> None:
-        if self.runner:
-            self.runner.tuner.search_again()
 
     def close(self) -> None:
         self.cache.clear()
@@ -84,30 +158,32 @@ class CapturedGraph(ABC):
         if was_abandoned(self._lock):
             self.context.close()
 
-    @abstractmethod
-    def _run(self, args: Sequence[Any]) -> Sequence[Any]: ...
-
     def _fall_back(self, problem: str) -> None:
         self.fallbacks.setdefault(problem, 0.0)
         (self.context.warn if problem == NEW_SHAPES else self.context.fall_back)(problem, self.what)
 
-    def _run_eagerly(self, args: Sequence[Any], problem: str | None = None) -> Sequence[Any]:
-        if problem is None:
-            return self.traced.run(args)
+    def _run_without_program(self, args: Sequence[Any], problem: str) -> Outputs:
         self._fall_back(problem)
-        outputs = self.traced.run(args)
+        outputs = self._run_eagerly(args)
         self.fallbacks[problem] += time.perf_counter() - self.called_at
         return outputs
 
-    def _run_rare_shape(self, args: Sequence[Any]) -> Sequence[Any]:
-        if problem := self.cache.why_hopeless():
-            self._has_given_up, self.runner = True, None
-        return self._run_eagerly(args, problem)
+    def _run_rare_shape(self, args: Sequence[Any]) -> Outputs:
+        if (problem := self.cache.why_hopeless()) is None:
+            return self._run_eagerly(args)
+        self._has_given_up, self.runner = True, None
+        return self._run_without_program(args, problem)
+
+    def _run_eagerly(self, args: Sequence[Any]) -> Outputs:
+        return self._run_graph(args)
+
+    def _run_graph(self, args: Sequence[Any]) -> Outputs:
+        return self.traced.run(args)
 
 
-def called_since(graphs: Sequence[Graph], began: float) -> list[Graph]:
+def called_since(graphs: Sequence[CapturedGraph], began: float) -> list[CapturedGraph]:
     """Those of the call that has just ended. The Python after each is put down to its graph break."""
-    active = [graph for graph in graphs if graph.called_at >= began]
+    active = [form for graph in graphs for form in graph.forms if form.called_at >= began]
     if any(graph.graph_break for graph in active):
         active.sort(key=lambda graph: graph.called_at)
         resumed = [*(graph.called_at for graph in active[1:]), time.perf_counter()]

@@ -3,7 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,15 @@ import torch
 
 from opweave.capture.private_api import moved_api
 from opweave.capture.tracing_time import tracing
+from opweave.core.import_time import import_time
 from opweave.jit.account import Account, Role
-from opweave.jit.ledger import Ledger, Shapes
+from opweave.jit.contests import Contest, Contests
+from opweave.jit.ledger import Ledger
+from opweave.jit.outcome import Outcome
+from opweave.jit.plain_calls import PlainCalls
 from opweave.jit.reporting import Summary, step_report
 from opweave.machine.forks import forks_wait, recover_after_forks, was_abandoned
+from opweave.reports.audits import Audits
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.updates import update_findings
@@ -23,191 +29,263 @@ from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.build import executor_problem
 from opweave.runtime.cpu.executor import is_in_lane
 from opweave.runtime.cpu.release import release_leftovers
-from opweave.search.referee import Referee
+from opweave.search.referee import CAPTURED, Referee
 from opweave.search.trial import EAGER
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # They import only if torch's private parts are in place.
     from opweave.jit.captured_graph import CapturedGraph
-    from opweave.jit.function_route import FunctionRoute
+    from opweave.jit.ladder import Ladder
+    from opweave.jit.streak import Streak
 
 Function = Callable[..., Any]
-_MOST_CLUES = 256
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 _TOO_SHORT_TO_WATCH_S, _UNWATCHED_CALLS = 1e-3, 31
 
 
 class FunctionStep:
     """It holds neither the function nor its owner, which come with each call."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._context, self._ledger = StepContext(settings), Ledger()
-        self._route: FunctionRoute | None = None
-        self._lock = threading.RLock()  # Threads take turns.
-        self._is_running = self._has_begun = False
-        self._first_call: dict[str, Any] | None = None  # Its outline.
-        self._kinds: dict[Hashable, str] = {}  # By what is known before a call: what the latest such call did.
-        self._referees: dict[Account, Referee] = {}
-        self._latest: Account | None = None
-        self._plain_calls_left = 0.0
-        self._first_elements: dict[Account, int] = {}
+    def __init__(self, settings: Settings, accumulate: int = 1) -> None:
+        self.context, self._ledger, self.audits = StepContext(settings), Ledger(accumulate), Audits()
+        self.plain = PlainCalls(self.context)
+        self.lock = threading.RLock()  # Threads take turns.
+        self.ladder: Ladder | None = None
+        self.streak: Streak | None = None
         self.final_report: Report | None = None
+        self._contests = Contests()
+        self._latest: Contest | None = None
+        self._active: Sequence[CapturedGraph] = ()  # Those of the latest captured call.
+        self._account: Account | None = None  # Of the latest call.
+        self._first_call: dict[str, Any] | None = None  # Its outline.
+        self._is_running = self._has_given_up = False
+        self._plain_calls_left = 0.0
         recover_after_forks(self)
 
     @property
     def settled(self) -> bool:
         if self.final_report:
             return self.final_report.settled
-        return self._plain_calls_left == math.inf or (self._latest is not None and self._referees[self._latest].settled)
+        return self._has_given_up or (self._latest is not None and self._latest.referee.settled)
 
-    def __call__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def __call__(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         if self._plain_calls_left:
             self._plain_calls_left -= 1
             self._ledger.calls += 1
-            if self._latest:
-                self._latest.calls += 1
+            if self._account:
+                self._account.calls += 1
             return function(*args, **kwargs)
         if is_in_lane():
             return function(*args, **kwargs)
-        with self._lock:
-            if self._is_running:  # It calls itself.
-                return function(*args, **kwargs)
-            self._is_running = True
-            try:
-                if not torch.are_deterministic_algorithms_enabled():
-                    return self._call(function, args, kwargs, is_timed=True)
-                with self._context.deterministic_threads():  # There no timing may decide which kernels run.
-                    return self._call(function, args, kwargs, is_timed=False)
-            finally:
-                self._is_running = False
+        with self.lock:
+            began = time.perf_counter()
+            result, outcome = self.run(function, args, kwargs, began)
+            if outcome:
+                self.book(outcome, args, kwargs, began, self.settled)
+                self._step_aside_if_beaten(outcome)
+            return result
 
-    def _call(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], is_timed: bool) -> Any:
-        began = time.perf_counter()
-        if self._first_call is None and not self._context.settings.strict:
-            return self._first_call_plainly(function, args, kwargs)
-        if (route := self._route) is None:
-            with forks_wait:
-                route = self._open_route()
-        if route is None or (compiled := route.compiled) is None:
-            self._plain_calls_left = math.inf
-            return self(function, args, kwargs)
-        if compiled.is_nested():
-            return function(*args, **kwargs)
-        captured, shapes = compiled.find(function, args, kwargs), batch_shapes(args, kwargs)
+    def run(self, function: Function, args: Args, kwargs: Kwargs, began: float) -> tuple[Any, Outcome | None]:
+        """Hold the lock, and `book` the outcome if there is one."""
+        if self._is_running:  # It calls itself.
+            return function(*args, **kwargs), None
+        self._is_running = True
+        try:
+            streak, ladder = self.streak, self.ladder
+            if streak and ladder and ladder.compiled:
+                captured = ladder.compiled.find(function, args, kwargs)
+                if captured is streak.captured and streak.surroundings() == streak.first_surroundings:
+                    self.plain.latest_s = None
+                    result = ladder.run(captured, function, args, kwargs)
+                    if streak.graph.bound is None:
+                        self._end_streak()
+                        return result, self._outcome_of(ladder, self._latest, None, began, _flags_among(args, kwargs))
+                    streak.calls_left -= 1
+                    streak.ended = time.perf_counter()
+                    streak.calls_s += (streak.ended - began,)
+                    if not (streak.calls_left or streak.book(self._ledger)):
+                        self._end_streak()
+                    return result, None
+            self._end_streak()
+            if not torch.are_deterministic_algorithms_enabled():
+                return self._run_alone(function, args, kwargs, began)
+            with self.context.deterministic_threads():
+                return self._run_alone(function, args, kwargs, began)
+        finally:
+            self._is_running = False
+
+    def _end_streak(self) -> None:
+        if streak := self.streak:
+            self.streak = streak.graph.bound = None
+            streak.book(self._ledger)
+
+    def _run_alone(self, function: Function, args: Args, kwargs: Kwargs, began: float) -> tuple[Any, Outcome]:
+        ladder = self._ladder_for(args, kwargs)
+        if ladder is None or ladder.compiled is None or ladder.steps_aside():
+            result = self.plain.run(function, args, kwargs)
+            return result, Outcome(plain_s=self.plain.latest_s)
+        captured, shapes = ladder.compiled.find(function, args, kwargs), batch_shapes(args, kwargs)
         flags = _flags_among(args, kwargs)
         clues = (captured and id(captured.__code__), torch.is_grad_enabled(), flags)
-        expected = self._ledger.account_for(self._kinds[clues], shapes) if clues in self._kinds else None
-        if expected in self._referees and is_timed and self._referees[expected].arm is EAGER:
-            result = function(*args, **kwargs)
-            self._book_eager_call(expected, shapes, began)
-            return result
-        result = route.run(captured, function, args, kwargs)
-        kind = _kind_of(route.active, flags)
-        if (captured or not compiled.is_whole) and len(self._kinds) < _MOST_CLUES:
-            self._kinds[clues] = kind
-        account = self._ledger.account_for(kind, shapes)
-        if account not in self._referees:
-            self._referees[account] = Referee(eager_may_win=not self._context.settings.strict)
-            self._ledger.batch_size = self._ledger.batch_size or batch_size(args, kwargs)
-        self._book_captured_call(route, account, shapes, began, is_timed)
-        return result
+        contest = self._contests.find(clues, shapes) if captured or not ladder.is_whole else None
+        if contest and contest.referee.arm is EAGER and self._may_time():
+            result = self.plain.run(function, args, kwargs)
+            plain_s = self.plain.latest_s
+            return result, Outcome(contest.kind, contest=contest, arm=EAGER, raced_s=plain_s or 0.0, plain_s=plain_s)
+        if not (contest and contest.referee.settled and ladder.is_whole) or ladder.has_handlers:
+            self.context.catch_up()  # Eager may have to run after all, and a race times the step alone.
+            self.context.interleaver = None
+        rung, self.plain.latest_s = ladder.compiled, None
+        result = ladder.run(captured, function, args, kwargs)
+        if ladder.compiled is not rung:
+            self._contests.clear()
+            self._latest = contest = None
+        elif contest is None and (captured or not ladder.is_whole):
+            contest = self._contests.add(clues, shapes, self._new_referee(ladder))
+        return result, self._outcome_of(ladder, contest, captured, began, flags)
 
-    def _first_call_plainly(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """It makes lazy state, and the next shows which sizes change: tracing it would often be in vain."""
-        self._first_call = outline_of({"args": args, "kwargs": kwargs})
-        result = function(*args, **kwargs)
-        self._ledger.calls += 1
-        return result
-
-    def _open_route(self) -> "FunctionRoute | None":
-        """Imported late, since it needs torch's private parts to be in place."""
-        if problem := moved_api() or executor_problem():
-            self._context.fall_back(problem, "this function")
+    def _ladder_for(self, args: Args, kwargs: Kwargs) -> "Ladder | None":
+        """None if this call is to run plainly."""
+        settings = self.context.settings
+        if self.ladder or self._has_given_up:
+            return self.ladder
+        if self._first_call is None and not (settings.strict or settings.for_train_step or settings.memory_limit_bytes):
+            # It makes lazy state, and the next shows which sizes change: tracing it would often be in vain.
+            self._first_call = outline_of({"args": args, "kwargs": kwargs})
             return None
-        from opweave.jit.function_route import FunctionRoute
+        with forks_wait:
+            if problem := moved_api() or (None if self.context.gpu else executor_problem()):
+                self.context.fall_back(problem, "this step" if settings.for_train_step else "this function")
+                self._has_given_up = True
+                return None
+            from opweave.jit.ladder import Ladder
 
-        self._route = FunctionRoute(self._context, self._first_call or {})
-        return self._route
+            self.ladder = Ladder(self.context, self.plain, self.audits, self._first_call or {})
+        return self.ladder
 
-    def _book_eager_call(self, account: Account, shapes: Shapes, began: float) -> None:
-        ended, referee, ledger = time.perf_counter(), self._referees[account], self._ledger
-        self._latest = account
-        self._observe(account, shapes, ended - began)
-        account.add(Role.EAGER, ended - began, referee)
-        ledger.add(began, ended, is_setup=not referee.settled)
-        if referee.winner is EAGER:
-            ledger.note_share(account, 0, 1)
-            if referee.arm is EAGER and ended - began < _TOO_SHORT_TO_WATCH_S and len(ledger.accounts) == 1:
-                self._plain_calls_left = _UNWATCHED_CALLS
+    def _may_time(self) -> bool:
+        """In deterministic mode no timing may decide which kernels run."""
+        return not (torch.are_deterministic_algorithms_enabled() or self.context.recomputes)
 
-    def _book_captured_call(
-        self, route: "FunctionRoute", account: Account, shapes: Shapes, began: float, is_timed: bool
-    ) -> None:
-        ended, tracing_s, referee, active = time.perf_counter(), tracing.claim(), self._referees[account], route.active
-        self._latest = account
-        is_steady = not tracing_s and all(graph.is_steady for graph in active)
-        role = Role.STEADY if is_steady and referee.settled and referee.winner is not EAGER else Role.SETUP
-        if referee.is_waiting:
-            referee.wait(any(graph.is_searching for graph in active), is_timed and not self._context.recomputes)
-        elif is_timed and referee.arm is not EAGER and (is_steady or not referee.may_skip()):
-            self._observe(account, shapes, ended - began)
-        if self._has_begun:
-            account.one_off_s += tracing_s
-            account.add(role, ended - began - tracing_s, referee)
-        else:  # It has also loaded opweave.
-            account.one_off_s += ended - began
-            account.calls += 1 + self._ledger.calls
-            self._has_begun = True
-        self._ledger.add(began, ended, is_setup=not referee.settled)
-        if referee.winner is not EAGER:
-            scheduled_ops = sum(graph.scheduled_ops for graph in active)
-            self._ledger.note_share(account, scheduled_ops, sum(graph.eager_ops for graph in active))
-        self._context.quiet |= bool(self._context.warned)
+    def _new_referee(self, ladder: "Ladder") -> Referee:
+        settings = self.context.settings
+        eager_may_win = not (settings.strict or (settings.parallel and ladder.is_whole))
+        return Referee(eager_may_win, is_final=settings.parallel or self.context.gpu is not None)
 
-    def _observe(self, account: Account, shapes: Shapes, seconds: float) -> None:
-        referee, elements = self._referees[account], max(sum(map(math.prod, shapes)), 1)
-        arm = referee.arm
-        referee.observe(seconds * self._first_elements.setdefault(account, elements) / elements)  # Sizes may change.
-        if referee.arm is arm and not referee.is_waiting:
+    def _outcome_of(
+        self, ladder: "Ladder", contest: Contest | None, captured: Function | None, began: float, flags: tuple[str, ...]
+    ) -> Outcome:
+        raced_s, plain_s, graphs = time.perf_counter() - began, self.plain.latest_s, ladder.called_since(began)
+        self._has_given_up = ladder.compiled is None
+        if graphs:
+            self._active = graphs
+            self._latest = contest
+        kind = _kind_of(graphs, flags)
+        if contest:
+            contest.kind, contest.graphs = kind, graphs
+        return Outcome(
+            kind=kind,
+            scheduled_ops=sum(graph.scheduled_ops for graph in graphs) if plain_s is None else 0,
+            eager_ops=sum(graph.eager_ops for graph in graphs),
+            contest=contest,
+            arm=CAPTURED,
+            raced_s=raced_s,
+            plain_s=plain_s,
+            is_steady=not tracing.unclaimed_s and all(graph.is_steady for graph in graphs),
+            used_autograd=plain_s is not None or not ladder.is_whole or not graphs,
+            captured=captured,
+        )
+
+    def book(self, outcome: Outcome, args: Args, kwargs: Kwargs, began: float, was_settled: bool) -> None:
+        ledger, contest, shapes = self._ledger, outcome.contest, batch_shapes(args, kwargs)
+        role = Role.STEADY if outcome.is_steady else Role.SETUP
+        if contest and outcome.arm:
+            self._latest, role = contest, Role.of(outcome.arm, contest.referee, outcome.is_steady)
+            self._observe(contest, outcome, contest.scale_for(shapes))
+        ended = time.perf_counter()
+        seconds, one_off_s = ended - began, tracing.claim()
+        ledger.add(began, ended, is_setup=not (was_settled and outcome.is_steady))
+        ledger.batch_size = ledger.batch_size or batch_size(args, kwargs)
+        if not outcome.kind and self._account is None:  # Its kind is not known yet.
             return
-        for graph in self._route.active if self._route else ():
-            if referee.is_waiting and referee.winner is EAGER:
-                graph.search_again()
-            if graph.runner and referee.arm is not arm:
-                graph.runner.make_room(for_eager=referee.arm is EAGER)
+        account = ledger.account_for(outcome.kind, shapes) if outcome.kind else self._account
+        assert account is not None
+        if self._account is None:
+            account.calls += ledger.calls - 1
+        self._account = account
+        is_yardstick = contest is not None and outcome.arm is not contest.referee.winner
+        if outcome.plain_s is not None and not (outcome.arm is EAGER and role is Role.SETUP):
+            role, own_s = Role.EAGER, outcome.plain_s
+        else:
+            own_s = max(seconds - one_off_s, 0.0)
+        account.one_off_s += seconds - own_s + import_time.claim()
+        account.add(role, own_s, contest.referee if contest and not self.context.settings.parallel else None)
+        if not is_yardstick:
+            ledger.note_share(account, outcome.scheduled_ops, outcome.eager_ops)
+        self.context.quiet |= bool(self.context.warned) and not self.context.settings.for_train_step
+        if role is Role.STEADY and contest and outcome.captured and self.ladder:
+            self.streak = self.ladder.streak_after(outcome.captured, contest, account, contest.scale_for(shapes))
+
+    def _observe(self, contest: Contest, outcome: Outcome, scale: float) -> None:
+        referee, raced_s = contest.referee, outcome.raced_s
+        if not self._may_time():
+            referee.settle_without_race(contest.graphs)
+            return
+        if (gpu := self.context.gpu) and referee.is_racing:
+            began = time.perf_counter()
+            gpu.synchronize()
+            raced_s += time.perf_counter() - began
+        referee.observe(outcome.arm or CAPTURED, raced_s * scale, contest.graphs, outcome.is_steady)
+        if gpu and referee.winner is EAGER and not referee.is_racing:
+            for graph in contest.graphs:
+                graph.unload()
+
+    def _step_aside_if_beaten(self, outcome: Outcome) -> None:
+        """Looking at a short call that eager has won would cost a noticeable share of it."""
+        referee = outcome.contest and outcome.contest.referee
+        if self._has_given_up:
+            self._plain_calls_left = math.inf
+        elif referee and outcome.arm is referee.arm is referee.winner is EAGER and len(self._ledger.accounts) == 1:
+            self._plain_calls_left = _UNWATCHED_CALLS if outcome.raced_s < _TOO_SHORT_TO_WATCH_S else 0
 
     def _recover_in_child(self) -> None:
-        if was_abandoned(self._lock):
-            self._is_running = False
-            self._context.close()
+        if was_abandoned(self.lock):
+            self._is_running, self.streak = False, None
+            self.context.shield = type(self.context.shield)()
+            self.context.close()
 
     def report(self) -> Report:
-        with self._lock:
-            return self.final_report or self._report()
+        with self.lock:
+            return self.final_report or replace(self.report_with(), covers="the function")
 
-    def _report(self) -> Report:
-        route, context = self._route, self._context
-        standing = self._referees[self._latest].standing() if self._latest and route and route.compiled else None
-        summary = Summary.of_graphs(route.graphs, route.active, standing) if route else Summary()
-        optimizers = [optimizer for graph in (route.graphs if route else ()) for optimizer in graph.traced.optimizers]
-        findings = Findings.joined([context.self_check.findings, update_findings(optimizers)])
-        summary = summary._replace(reasons=[*context.fallbacks, *summary.reasons])
+    def report_with(self, reasons: Sequence[str] = (), optimizers: Sequence[torch.optim.Optimizer] = ()) -> Report:
+        """The caller may have further `reasons` for running eagerly, and `optimizers` that it steps itself."""
+        self._end_streak()
+        ladder, context, graphs = self.ladder, self.context, self.ladder.graphs if self.ladder else []
+        standing = self._latest.referee.standing() if self._latest and ladder and ladder.compiled else None
+        summary = Summary.of_graphs(graphs, self._active, standing)
+        stepped = [*optimizers, *(optimizer for graph in graphs for optimizer in graph.traced.optimizers)]
+        findings = Findings.joined([context.self_check.findings, update_findings(stepped)])
+        summary = summary._replace(reasons=[*context.fallbacks, *summary.reasons, *reasons])
         report = step_report(summary, self._ledger, context.settings.schedule, self.settled, findings)
-        return replace(report, covers="the function")
+        report = replace(report, audits=deepcopy(self.audits))
+        return self._active[0].described(report, standing) if context.gpu and self._active else report
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             if self.final_report is None:
-                self.final_report = self._report()
+                self.final_report = self.report()
                 self.release()
 
     def release(self) -> None:
         """Dynamo's caches would keep the programs alive."""
-        self._plain_calls_left = math.inf
-        if route := self._route:
-            route.close()
+        self._plain_calls_left, self.streak = math.inf, None
+        if ladder := self.ladder:
+            ladder.close()
             release_leftovers()
 
 
-def _flags_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+def _flags_among(args: Args, kwargs: Kwargs) -> tuple[str, ...]:
     flags = [str(value) for value in args if type(value) is bool]
     return (*flags, *[f"{name}={value}" for name, value in kwargs.items() if type(value) is bool])
 

@@ -47,5 +47,10 @@ class Ledger:
         else:
             self.settled_calls_s.append(ended - began)
 
+    def add_settled(self, calls_s: Sequence[float], ended: float) -> None:
+        self.calls += len(calls_s)
+        self._ended = ended
+        self.settled_calls_s.extend(calls_s)
+
     def note_share(self, account: Account, scheduled_ops: int, eager_ops: int) -> None:
         self.scheduled_fraction = account.scheduled_fraction = scheduled_ops / max(scheduled_ops + eager_ops, 1)

@@ -12,12 +12,11 @@ from opweave.capture.record.recording import Capture, rerecord
 from opweave.capture.record.symbolic import GeneralCapture, Rerecord, generalised
 from opweave.jit.shapes import ShapeTable
 from opweave.jit.state_inputs import StateInputs
-from opweave.rewrites.epilogue import Lowering
 from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.cuda.updates import DeviceUpdates
 
 OVERLAPPING_INPUTS = "a tensor that it writes shares memory with another input"
 NEW_SHAPES = "nearly every call brings new shapes, and one of its operators has no form for any sizes"
-_MOST_PROGRAMS = 4  # For one shape.
 _MOST_FAMILIES = 16
 _RECORDINGS_BEFORE_GENERALISING, _MOST_ATTEMPTS, _MOST_RESIZABLE = 2, 3, 12
 
@@ -27,34 +26,24 @@ class CacheEntry:
     capture: Capture | None  # None if it runs eagerly.
     problem: str = ""
     is_derived: bool = False  # For one shape of many, so its self-check waits until it recurs.
-    runners: dict[Hashable, Any] = field(default_factory=dict)  # By what follows the backward pass; of one class.
-    lowering: Lowering | None = None
-    seed: tuple[float, torch.Tensor] | None = None  # The latest loss scale, also as a tensor.
-    refuses_epilogue: bool = False
-    has_fresh_leaves: bool = False  # So the executor can set their gradients. It checks that again on each call.
-    may_have_fresh_leaves: bool = True
+    runners: dict[Hashable, Any] = field(default_factory=dict)  # One on a CPU; on a GPU, by the kernels' settings.
+    device_updates: DeviceUpdates | None = None
     across_ranks: Any = None  # Its pieces, if it is spread over ranks.
     state_inputs: list[StateInputs] | None = None  # For each optimizer that a function's program steps.
 
-    def ready_runner(self, key: Hashable) -> CpuRunner | None:
-        """Ask once for each call. None if `checked_runner` has work to do."""
-        runner: CpuRunner | None = self.runners.get(key)
-        return runner if runner and runner.variants.need_no_check() else None
+    def cpu_runner(
+        self, operands: Sequence[torch.Tensor], make: Callable[[Sequence[torch.Tensor] | None], CpuRunner]
+    ) -> tuple[CpuRunner, bool]:
+        """Ask once for each call. Also says whether it was ready without a self-check.
 
-    def checked_runner(
-        self,
-        key: Hashable,
-        operands: Sequence[torch.Tensor],
-        make: Callable[[Sequence[torch.Tensor] | None], CpuRunner],
-    ) -> CpuRunner:
-        """`make` gets the operands for its self-check, or None if that may wait."""
-        known: CpuRunner | None = self.runners.get(key)
-        if known and known.variants.still_hold_on(operands):
-            return known
-        if known is None and len(self.runners) == _MOST_PROGRAMS:
-            del self.runners[next(iter(self.runners))]
-        runner = self.runners[key] = make(None if self.is_derived else operands)
-        return runner
+        `make` gets the operands for that check, or None if it may wait.
+        """
+        known: CpuRunner | None = self.runners.get(None)
+        if known and known.variants.need_no_check():
+            return known, True
+        if not (known and known.variants.still_hold_on(operands)):
+            known = self.runners[None] = make(None if self.is_derived else operands)
+        return known, self.is_derived
 
 
 @dataclass
@@ -119,10 +108,10 @@ class ProgramCache:
     def should_record(self, signature: Signature) -> bool:
         return self.table.should_record(signature)
 
-    def keep(self, signature: Signature, capture: Capture) -> None:
-        self.table.store(signature, CacheEntry(capture))
+    def keep(self, signature: Signature, capture: Capture) -> CacheEntry:
+        self.table.store(signature, entry := CacheEntry(capture))
         if self._traced.symbols is None:
-            return
+            return entry
         family = self._families.setdefault(signature.settings, _Family())
         family.recordings[signature.lengths], family.has_new_recording = capture, True
         if len(family.recordings) > _RECORDINGS_BEFORE_GENERALISING + _MOST_ATTEMPTS:
@@ -130,6 +119,7 @@ class ProgramCache:
         self._families.move_to_end(signature.settings)
         if len(self._families) > _MOST_FAMILIES:
             self._families.popitem(last=False)
+        return entry
 
     def retire(self, signature: Signature, problem: str) -> CacheEntry:
         self.table.store(signature, entry := CacheEntry(None, problem))

@@ -16,20 +16,22 @@ from opweave.capture.errors import UncapturableError
 from opweave.capture.record.hook_order import in_hook_order
 from opweave.capture.record.recording import Capture, Recording, rerecord
 from opweave.capture.tracing_time import tracing
+from opweave.core.import_time import import_time
 from opweave.ir.program import Ref
 from opweave.jit.account import Account, Role
 from opweave.jit.bridge import attach
 from opweave.jit.captured_graph import CapturedGraph
 from opweave.jit.passes import EagerRerun, Pass, RecordedPass, ScheduledPass, YardstickPass
-from opweave.jit.program_cache import OVERLAPPING_INPUTS, CacheEntry
-from opweave.rewrites.selfcheck.dry_run import DryRunError
+from opweave.jit.program_cache import CacheEntry
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.runner import CpuRunner
-from opweave.runtime.errors import InputsRefusedError, UnschedulableError
+from opweave.search.referee import CAPTURED, Referee
 from opweave.search.trial import EAGER, Trial
+from opweave.search.tuner import Tuner
 
 _TIME_EAGER_EVERY = 16  # Timing its backward pass costs time, which a region that eager has won cannot afford often.
 _RECORDINGS_WITHOUT_BACKWARD = 2  # After these, no backward pass is expected.
+_referees: "weakref.WeakKeyDictionary[Tuner, Referee]" = weakref.WeakKeyDictionary()
 
 
 class Region(CapturedGraph):
@@ -46,41 +48,51 @@ class Region(CapturedGraph):
         # Dynamo shares a graph between models of one class; one parameter of each tells whom it has served.
         self.served: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
+    @property
+    def settled(self) -> bool:
+        return self.referee.settled if self.referee else not super().is_searching
+
+    @property
+    def is_searching(self) -> bool:
+        return super().is_searching or not self.settled
+
+    @property
+    def referee(self) -> Referee | None:
+        """Of the latest program. Regions that share a search share their race too."""
+        if not isinstance(runner := self.runner, CpuRunner):
+            return None
+        if runner.tuner not in _referees:
+            settings = self.context.settings
+            _referees[runner.tuner] = Referee(not (settings.strict or settings.parallel), is_final=settings.parallel)
+        return _referees[runner.tuner]
+
+    @property
+    def remembered_s(self) -> None:
+        """What its search remembers is the region's own race, not that of a whole call."""
+
+    def remember(self, captured_s: float, eager_s: float) -> None:
+        pass
+
     def _run(self, args: Sequence[Any]) -> Sequence[Any]:
         if self.claims_tracing:
-            self.account.one_off_s += tracing.claim()
-        tensors = self.traced.tensors(args)
-        for tensor in tensors:
+            self.account.one_off_s += tracing.claim() + import_time.claim()
+        for tensor in self.traced.tensors(args):
             if type(tensor) is torch.nn.Parameter:
                 self.served[id(tensor)] = tensor
                 break
-        signature = self.traced.signature(args)
-        entry = self.cache.find(signature, args)
-        if entry is None:
-            if self.cache.should_record(signature):
-                return self._record(signature, args, tensors)
-            return self._run_rare_shape(args)
-        if entry.capture is None:
-            return self._run_eagerly(args, entry.problem)
-        try:
-            return self._run_scheduled(signature, entry, entry.capture, args, tensors)
-        except InputsRefusedError:
-            problem = OVERLAPPING_INPUTS
-        except UnschedulableError as error:
-            self.retire(signature, problem := str(error))
-        return self._run_eagerly(args, problem)
+        return super()._run(args)
 
-    def _run_eagerly(self, args: Sequence[Any], problem: str | None = None) -> Sequence[Any]:
+    def _run_eagerly(self, args: Sequence[Any]) -> Sequence[Any]:
         self.account.calls += 1
         self.account.scheduled_fraction = 0.0
-        return super()._run_eagerly(args, problem)
+        return super()._run_eagerly(args)
 
-    def _record(self, signature: Signature, args: Sequence[Any], tensors: list[torch.Tensor]) -> Sequence[Any]:
+    def _record(self, signature: Signature, args: Sequence[Any]) -> Sequence[Any]:
         if self.traced.made_leaf or self.traced.returns_aliases:
             self.retire(signature, self.traced.made_leaf or "it returns tensors that need gradients and share memory")
             return self.traced.run(args)
-        self.is_steady = False
         self.account.calls += 1
+        tensors = self.traced.tensors(args)
         rerun = EagerRerun(self.traced, args, tensors)
         recording = Recording(self.traced, args)
         recorded = RecordedPass(recording, partial(self._keep_with_backward, signature))
@@ -112,45 +124,47 @@ class Region(CapturedGraph):
         elif signature not in self.cache.table.entries:
             self.cache.keep(signature, recording.capture())
 
-    def _run_scheduled(
-        self,
-        signature: Signature,
-        entry: CacheEntry,
-        capture: Capture,
-        args: Sequence[Any],
-        tensors: list[torch.Tensor],
+    def _run_program(
+        self, signature: Signature, entry: CacheEntry, capture: Capture, args: Sequence[Any]
     ) -> Sequence[Any]:
-        try:
-            ready = entry.ready_runner(None)
-            runner = ready or entry.checked_runner(None, tensors, partial(self._prepare, capture))
-        except DryRunError:  # Eager raises the real error, and the next call tries again.
-            return self._run_eagerly(args)
-        self.runner, trial = runner, runner.begin_call()
-        self.is_steady = trial is runner.winner and (ready is not None or entry.is_derived)
-        if runner.winner is EAGER and self._can_skip_timing(runner):
-            runner.finished(EAGER, self._eager_s)
+        tensors = self.traced.tensors(args)
+        runner, was_ready = entry.cpu_runner(tensors, partial(self._prepare, capture))
+        self.runner = runner
+        referee = self.referee
+        assert referee is not None
+        self.eager_won = referee.winner is EAGER
+        self.is_steady = was_ready and referee.settled and referee.arm is referee.winner
+        if self.eager_won and referee.arm is EAGER and self._can_skip_timing(referee):
+            referee.observe(EAGER, self._eager_s, [runner])
             return self._run_eagerly(args)
         rerun = EagerRerun(self.traced, args, tensors, runner.may_draw) if any(capture.differentiable) else None
+        trial = EAGER if referee.arm is EAGER else runner.trial
+        on_timed = partial(self._timed, runner, referee, trial)
         forward: Pass
         if trial is EAGER:
-            forward = YardstickPass(self.traced, args, capture, partial(self._timed, runner, trial))
+            forward = YardstickPass(self.traced, args, capture, on_timed)
         else:
-            forward = ScheduledPass(capture, runner, trial, tensors, partial(self._timed, runner, trial))
-        self.scheduled_ops = 0 if runner.winner is EAGER else runner.size
+            forward = ScheduledPass(capture, runner, trial, tensors, on_timed)
+        self.scheduled_ops = 0 if self.eager_won else runner.size
         self.account.scheduled_fraction = float(self.scheduled_ops > 0)
         return self._attach(signature, forward, rerun, in_hook_order(tensors, capture.hook_order))
 
-    def _can_skip_timing(self, runner: CpuRunner) -> bool:
+    def _can_skip_timing(self, referee: Referee) -> bool:
         is_due = not self._eager_s or self.cache.table.calls % _TIME_EAGER_EVERY == 0
-        return not (is_due or runner.tuner.is_racing)
+        return not (is_due or referee.is_racing)
 
-    def _timed(self, runner: CpuRunner, trial: Trial, seconds: float) -> None:
-        if trial is EAGER:
-            self._eager_s, role = seconds, Role.EAGER
+    def _timed(self, runner: CpuRunner, referee: Referee, trial: Trial, seconds: float) -> None:
+        arm, tuned_s = EAGER if trial is EAGER else CAPTURED, runner.as_tuned_s(seconds)
+        role = Role.of(arm, referee, is_steady=not runner.is_searching)
+        if arm is EAGER:
+            self._eager_s = tuned_s
         else:
-            role = Role.STEADY if trial is runner.winner else Role.SETUP
-        runner.finished(trial, seconds)
-        self.account.add(role, seconds, runner)
+            runner.finished(trial, seconds)
+        if torch.are_deterministic_algorithms_enabled():
+            referee.settle_without_race([runner])
+        else:
+            referee.observe(arm, tuned_s, [runner])
+        self.account.add(role, seconds, referee)
 
     def _prepare(self, capture: Capture, operands: Sequence[torch.Tensor] | None) -> CpuRunner:
         counts = len(self.traced.tensor_positions), sum(type(output) is Ref for output in capture.outputs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from statistics import median
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,12 +13,12 @@ from torch.nn.parameter import is_lazy
 
 from opweave.capture.errors import OPTIMIZER
 from opweave.formats.records import FileMemory
-from opweave.jit.account import Account
+from opweave.jit.account import Account, Estimate
 from opweave.jit.ledger import Ledger
 from opweave.jit.shapes import ShapeTable
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
-from opweave.search.trial import EAGER, Standing
+from opweave.search.trial import Standing
 
 if TYPE_CHECKING:
     from opweave.jit.captured_graph import CapturedGraph
@@ -36,6 +37,7 @@ class Summary(NamedTuple):
     tables: Sequence[ShapeTable[Any]] = ()
     reasons: Sequence[str] = ()  # Why parts ran eagerly.
     costs_s: Mapping[str, float] = MappingProxyType({})  # By reason, where the time spent eagerly is known.
+    eager_won: bool = False  # In the race of one of the graphs.
 
     @classmethod
     def of_graphs(
@@ -46,9 +48,10 @@ class Summary(NamedTuple):
         for graph in graphs:
             for reason, seconds in graph.fallbacks.items():
                 costs_s[reason] = costs_s.get(reason, 0.0) + seconds
-        runners = [graph.runner for graph in active if graph.runner]
+        runners: list[Any] = [graph.runner for graph in active if graph.runner and not graph.context.gpu]
         reasons = [reason for graph in active for reason in graph.fallbacks]
-        return cls(runners, standing, [graph.cache.table for graph in graphs], reasons, costs_s)
+        tables = [form.cache.table for graph in graphs for form in graph.forms]
+        return cls(runners, standing, tables, reasons, costs_s, any(graph.eager_won for graph in active))
 
 
 def step_report(summary: Summary, ledger: Ledger, schedule: str, settled: bool, findings: Findings) -> Report:
@@ -69,7 +72,7 @@ def regions_report(all_regions: Sequence["Region"]) -> Report:
     # Graphs for earlier shapes or modes linger; the latest pass is all that ran since its last region's previous turn.
     since = max(all_regions, key=lambda region: region.called_at).called_before if all_regions else 0.0
     regions = [region for region in all_regions if region.called_at > since]
-    standings = [region.runner.standing() for region in regions if region.runner and region.runner.winner]
+    standings = [region.referee.standing() for region in regions if region.referee and region.settled]
     summary = Summary.of_graphs(regions, regions, _total_of(standings))
     busiest = max(regions, key=lambda region: region.cache.table.calls, default=None)
     scheduled_ops = sum(region.scheduled_ops for region in regions)
@@ -103,10 +106,12 @@ def memory_of(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer
 
 
 def _with_accounts(report: Report, accounts: Collection[Account]) -> Report:
-    amounts = [account.saved_s() for account in accounts]
+    amounts = [account.saved() for account in accounts]
+    saved = None if None in amounts else reduce(Estimate.plus, filter(None, amounts), Estimate())
     return replace(
         report,
-        saved_s=None if None in amounts else math.fsum(filter(None, amounts)),
+        saved_s=saved and saved.seconds,
+        saved_s_interval=saved and (saved.low_s, saved.high_s),
         graphs=tuple(account.row() for account in sorted(accounts, key=lambda account: -account.calls)),
     )
 
@@ -114,9 +119,9 @@ def _with_accounts(report: Report, accounts: Collection[Account]) -> Report:
 def _report_of(
     summary: Summary, schedule: str, settled: bool, calls: int, scheduled_fraction: float, findings: Findings
 ) -> Report:
-    runners, standing, tables, _, costs_s = summary
+    runners, standing, tables, _, costs_s, eager_won = summary
     reasons = list(summary.reasons)
-    if standing.eager_won if standing else any(runner.winner is EAGER for runner in runners):
+    if standing.eager_won if standing else eager_won:
         reasons.append(_EAGER_WON)
     if any(table.skipped for table in tables):
         reasons.append(_RARE_SHAPES)
@@ -144,5 +149,5 @@ def _total_of(standings: Sequence[Standing | None]) -> Standing | None:
     known = [standing for standing in standings if standing]
     if not known or len(known) < len(standings):
         return None
-    eager_s, step_s, eager_won = zip(*known, strict=True)
+    eager_s, step_s, eager_won, _ = zip(*known, strict=True)
     return Standing(sum(eager_s), sum(step_s), any(eager_won))

@@ -1,5 +1,6 @@
 """An optimizer's settings and state as inputs of a recorded program, for as long as they still fit it."""
 
+import enum
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -8,34 +9,55 @@ import torch
 
 from opweave.capture.dynamo import effects
 from opweave.capture.optimizer_reader import OptimizerReader
+from opweave.capture.optimizers import OptimizerView, Update
 from opweave.capture.record.recording import Stepped
+from opweave.runtime.updates import kernel_update_of
+
+
+class Misfit(enum.Enum):
+    NOT_NATIVE = enum.auto()  # The optimizer's own `step()` has to run.
+    NO_STATE = enum.auto()  # It has yet to make its state.
+    UNUSABLE_STATE = enum.auto()
+    OTHER_UPDATES = enum.auto()  # Another program would fit.
 
 
 class StateInputs:
-    def __init__(self, stepped: Stepped) -> None:
-        self._kinds = stepped.kinds
+    def __init__(self, stepped: Stepped, on_cpu: bool) -> None:
+        self._kinds, self._on_cpu = stepped.kinds, on_cpu
+        self.has_updates = bool(stepped.kinds)
         # The reader holds the optimizer, so the optimizer must own it: a compiled function may outlive both.
         optimizer = effects.optimizers[stepped.optimizer]
         readers = vars(optimizer).setdefault("_opweave_readers", weakref.WeakKeyDictionary())
         readers[self] = OptimizerReader([optimizer])
-        self._reader = weakref.proxy(readers[self])
-        self._stamp: Any = None
-        self._places: list[int] = []  # Among the state's values. Holding the tensors would keep a replaced state alive.
+        self.reader = weakref.proxy(readers[self])
+        self.stamp: Any = None
+        self._state: list[weakref.ref[torch.Tensor]] = []  # Weak, so that a replaced state is freed.
 
-    def current(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-        """None if the program's updates are no longer the optimizer's. Dynamo guards which parameters it has."""
-        view = self._reader.view()
+    def current(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, list[Any]] | Misfit:
+        """The settings and the state. Dynamo guards which parameters the optimizer has."""
+        view = self.reader.view()
         if not view.are_all_native:
-            return None
-        if not self._kinds:
-            return []
-        values, state_stamp = view.state_values()
-        if (stamp := (view.serial_number, state_stamp)) != self._stamp:
-            places = {id(value): place for place, value in enumerate(values)}
-            self._stamp, self._places = None, []
+            return Misfit.NOT_NATIVE
+        if (stamp := (view.serial_number, view.state_stamp())) != self.stamp:
+            self.stamp, self._state = None, []
             for position, kind in self._kinds:
-                if (update := view.update_of(tensors[position])) is None or update.kind != kind:
-                    return None
-                self._places += [places[id(tensor)] for tensor in update.state if tensor is not None]
-            self._stamp = stamp
-        return [view.settings, *map(values.__getitem__, self._places)]
+                parameter = tensors[position]
+                if (update := view.update_of(parameter)) is None:
+                    return Misfit.NO_STATE
+                if not self._is_usable(view, parameter, update):
+                    return Misfit.UNUSABLE_STATE
+                if update.kind != kind:
+                    return Misfit.OTHER_UPDATES
+                self._state += [weakref.ref(tensor) for tensor in update.state if tensor is not None]
+            self.stamp = stamp
+        return view.settings, self.state
+
+    def _is_usable(self, view: OptimizerView, parameter: torch.Tensor, update: Update) -> bool:
+        if self._on_cpu:
+            return kernel_update_of(view, parameter, None) is not None
+        return all(tensor is None or tensor.stride() == parameter.stride() for tensor in update.state[1:])
+
+    @property
+    def state(self) -> list[Any]:
+        """As `current` last found it."""
+        return [reference() for reference in self._state]

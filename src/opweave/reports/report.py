@@ -4,7 +4,7 @@ import io
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from msgspec import structs
@@ -18,6 +18,7 @@ from opweave.formats.chrome_trace import encode_trace
 from opweave.formats.graph_file import encode_profile
 from opweave.formats.records import FileMemory, Profile
 from opweave.machine.cores import processor
+from opweave.reports.audits import Audits
 from opweave.reports.causes import cause_rows
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, thread_figure, timeline_figure
 from opweave.reports.page import framed, save_page
@@ -59,6 +60,7 @@ class Report:
     ran_eagerly: tuple[str, ...]
     eager_costs_s: Mapping[str, float] = field(default_factory=dict)  # By reason, where they are known.
     saved_s: float | None = None
+    saved_s_interval: tuple[float, float] | None = None
     graphs: tuple[GraphRow, ...] = ()
     covers: str = "the step"
     batch_size: int | None = None
@@ -75,12 +77,14 @@ class Report:
     peak_resident_bytes: int | None = None  # Of this rank's process, as is the next of its tensors.
     simulated_peak_bytes: int | None = None
     findings: Findings = field(default_factory=Findings)
+    audits: Audits = field(default_factory=Audits)
 
     def to_dict(self) -> dict[str, Any]:
         """Times are in seconds and sizes in bytes. What has not been measured is None."""
         gain_s = self.eager_s - self.step_s if self.eager_s and self.step_s else 0.0
         return {
             "saved_s": self.saved_s,
+            "saved_s_interval": self.saved_s_interval and list(self.saved_s_interval),
             "graphs": [row._asdict() for row in self.graphs],
             "speedup": self.eager_s / self.step_s if self.eager_s and self.step_s else None,
             "eager_s": self.eager_s,
@@ -103,6 +107,7 @@ class Report:
             "simulated_peak_bytes": self.simulated_peak_bytes,
             "gpu": self.gpu,
             "self_check": self.findings.to_dict(),
+            "audit": asdict(self.audits),
             **self._details(),
         }
 
@@ -205,12 +210,16 @@ class Report:
         return f"{facts['strategy']} ({facts['schedule']}), rank {facts['rank']} of {facts['ranks']}: {pace}. {memory}."
 
     def _balance(self) -> str:
-        if self.saved_s is None:
+        if self.saved_s is None or self.saved_s_interval is None:
             return ""
+        low_s, high_s = self.saved_s_interval
+        scope = f"so far against eager, in {self.calls:,} calls with all set-up"
+        if low_s <= 0 <= high_s:
+            return f"There is no measurable difference {scope}."
         verb = "Saved" if self.saved_s > 0 else "Lost"
-        return (
-            f"{verb} {format_seconds(abs(self.saved_s))} so far against eager, in {self.calls:,} calls with all set-up."
-        )
+        least, most = map(format_seconds, sorted((abs(low_s), abs(high_s))))
+        interval = "" if least == most else f" ({least} to {most})"
+        return f"{verb} {format_seconds(abs(self.saved_s))}{interval} {scope}."
 
     def _pace(self, facts: dict[str, Any]) -> str:
         if self.settled and not self.scheduled_fraction:
@@ -246,7 +255,7 @@ class Report:
                 ("core use", f"{facts['core_use']:.0%}"),
                 ("peak memory", f"{format_bytes(facts['peak_bytes'])} of tensors"),
             ]
-        rows += self.findings.rows()
+        rows += self.audits.rows() + self.findings.rows()
         rows += _gpu_rows(self.gpu) if self.gpu and self.gpu["plan"] != "eager" else []
         rows += _parallel_rows(self.parallel) if self.parallel else []
         return rows

@@ -1,9 +1,10 @@
 """What the programs of one step share: settings, searches, the self-check, and the record of what ran eagerly."""
 
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -14,10 +15,16 @@ from opweave.core.units import format_bytes
 from opweave.machine.cores import choose_topology
 from opweave.rewrites.selfcheck.checker import SelfCheck
 from opweave.runtime.cpu.build import build_name
+from opweave.runtime.cuda.device import Gpu
+from opweave.runtime.interrupts import InterruptShield
 from opweave.search.request import Request
 from opweave.search.tuner import Tuner
 
-_NEARBY_FACTOR = 4.0  # Shapes whose work differs by less than this share one search.
+if TYPE_CHECKING:  # They import only if torch's private parts are in place.
+    from opweave.capture.record.recording import Capture
+    from opweave.runtime.cpu.runner import CpuRunner
+
+NEARBY_FACTOR = 4.0  # Shapes whose work differs by less than this share one search.
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Settings:
     memory_limit_bytes: int | None = None
     strict: bool = False
     parallel: bool = False  # Then eager cannot win, and verdicts are final: calls also wait for other ranks.
+    for_train_step: bool = False  # Then the first call is traced too, and a whole graph's results are detached.
 
     @property
     def may_resize(self) -> bool:
@@ -34,12 +42,26 @@ class Settings:
         return self.memory_limit_bytes is None and not self.parallel
 
 
+class Interleaver(Protocol):
+    """A parallel strategy, which has work to do between the parts of a step and may still owe the weights an update."""
+
+    def catch_up(self) -> None:
+        """Make the weights final. It is called before anything else reads them."""
+
+    def run_in_pieces(
+        self, runner: "CpuRunner", capture: "Capture", inputs: Sequence[torch.Tensor]
+    ) -> Sequence[Any] | None:
+        """Run the program and accumulate its gradients. Returns the graph's outputs, or None to decline."""
+
+
 class StepContext:
     def __init__(self, settings: Settings, warned: set[str] | None = None) -> None:
         self.warned = set() if warned is None else warned
         self.settings = settings
         self.quiet = False  # One warning has already said that the step runs partly eagerly.
-        self.races_eager = True  # Unless each call is one graph, and the front end races whole calls.
+        self.gpu: Gpu | None = None  # Set once the work is known to be on one.
+        self.shield = InterruptShield()
+        self.interleaver: Interleaver | None = None  # Set during a call that it may cut into pieces.
         self.recomputes = False  # Then eager would pass the memory limit, so it is not raced.
         self.fallbacks: dict[str, None] = {}
         self.self_check = SelfCheck()
@@ -55,6 +77,10 @@ class StepContext:
                 threads = min(threads, allowed)  # OpenMP hangs in a forked child that uses its parent's team.
             self._topologies[key] = choose_topology(threads, allowed)
         return self._topologies[key]
+
+    def catch_up(self) -> None:
+        if self.interleaver:
+            self.interleaver.catch_up()
 
     def fall_back(self, reason: str, what: str = "this step") -> None:
         if self.settings.strict:
@@ -110,15 +136,13 @@ class StepContext:
         )
         family = self._tuners.setdefault((structure, request.topology), [])
         for tuner in family:
-            if 1 / _NEARBY_FACTOR < request.estimate_s / tuner.request.estimate_s < _NEARBY_FACTOR:
+            if 1 / NEARBY_FACTOR < request.estimate_s / tuner.request.estimate_s < NEARBY_FACTOR:
                 return tuner
         family.append(self._new_tuner(request, is_timed=True))
         return family[-1]
 
     def _new_tuner(self, request: Request, is_timed: bool) -> Tuner:
-        eager_may_win = not (self.settings.strict or self.settings.parallel)
-        is_final = self.settings.parallel
-        return Tuner(request, build_name(), eager_may_win=eager_may_win, is_timed=is_timed, is_final=is_final)
+        return Tuner(request, build_name(), is_timed=is_timed, is_final=self.settings.parallel)
 
     def close(self) -> None:
         self._tuners.clear()

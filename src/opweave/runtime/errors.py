@@ -8,9 +8,7 @@ import torch
 from opweave.core.errors import OpweaveError
 from opweave.rewrites.selfcheck.dry_run import DryRunError
 
-
-class LeavesInUseError(Exception):
-    """A leaf may have hooks or a gradient, so the executor cannot set its `.grad`. Nothing has run."""
+NO_GPU_MEMORY = "there was not enough GPU memory"
 
 
 class InputsRefusedError(Exception):

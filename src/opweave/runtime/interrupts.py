@@ -14,30 +14,43 @@ def ctrl_c_raises() -> bool:
 
 
 class InterruptShield:
-    """From `hold()` until the end of the `with` block, the signal is noted; then its handler runs."""
+    """From `hold()` until the end of the outermost `with` block, the signal is noted; then its handler runs."""
 
     def __init__(self) -> None:
         self.would_raise = False
         self._handler: Any = None
         self._held: list[FrameType | None] = []
+        self._depth = 0
 
     def __enter__(self) -> "InterruptShield":
+        self._depth += 1
         return self
 
     def hold(self) -> None:
-        if self._handler is not None or threading.current_thread() is not threading.main_thread():
+        if self._handler is not None:
             return
-        if callable(handler := signal.getsignal(signal.SIGINT)):
-            signal.signal(signal.SIGINT, lambda _, frame: self._held.append(frame))
+        self.would_raise = False
+        if (handler := signal.getsignal(signal.SIGINT)) is signal.default_int_handler or callable(handler):
+            try:
+                signal.signal(signal.SIGINT, self._note)
+            except ValueError:  # Only the main thread gets signals.
+                return
             self._handler, self.would_raise = handler, handler is signal.default_int_handler
+
+    def _note(self, _: int, frame: FrameType | None) -> None:
+        self._held.append(frame)
 
     def release(self, deliver: bool = True) -> None:
         if (handler := self._handler) is None:
             return
         self._handler = None
         signal.signal(signal.SIGINT, handler)
-        if self._held and deliver:
-            handler(signal.SIGINT, self._held.pop())
+        if held := self._held:
+            self._held = []
+            if deliver:
+                handler(signal.SIGINT, held[-1])
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self.release(deliver=error_type is not KeyboardInterrupt)
+        self._depth -= 1
+        if not self._depth:
+            self.release(deliver=error_type is not KeyboardInterrupt)

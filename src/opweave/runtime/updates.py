@@ -1,4 +1,4 @@
-"""Accumulates gradients, and makes the updates that the scheduled program did not."""
+"""Accumulates gradients, and makes the updates that no program holds."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,29 +35,26 @@ def deliver_gradients(targets: Sequence[torch.Tensor], gradients: Sequence[torch
         torch.autograd.backward(targets, gradients)
 
 
-def update_remaining(optimizers: Sequence[Optimizer], done: Sequence[torch.Tensor], native: bool) -> tuple[int, int]:
+def step_optimizers(optimizers: Sequence[Optimizer], with_kernel: bool) -> tuple[int, int]:
     """Returns how many parameters the executor's kernel updated, and how many the optimizers' own `step()`."""
-    view = OptimizerView(optimizers) if native else None
-    skip = set(map(id, done))
+    view = OptimizerView(optimizers) if with_kernel else None
     by_kernel = by_optimizer = 0
     for optimizer in optimizers:
-        hidden, left = [], 0
+        done, left = [], 0
         for parameter in parameters_of([optimizer]):
             if parameter.grad is None:
                 continue
-            if id(parameter) in skip:
-                hidden.append((parameter, parameter.grad))
-            elif view and (update := native_update(parameter, parameter.grad, view)):
+            if view and (update := native_update(parameter, parameter.grad, view)):
                 update()
-                hidden.append((parameter, parameter.grad))
-                by_kernel += 1
+                done.append((parameter, parameter.grad))
             else:
                 left += 1
+        by_kernel += len(done)
         by_optimizer += left
-        if hidden and not left:
+        if done and not left:
             mark_stepped(optimizer)
         else:
-            _step_without(optimizer, hidden)
+            _step_without(optimizer, done)
     return by_kernel, by_optimizer
 
 

@@ -1,66 +1,135 @@
-"""Races whole calls against plain eager. A graph's own race cannot see the Python around it, nor Dynamo's cost."""
+"""The race against plain eager: of a compiled function's whole calls, or of one region's passes.
+
+It waits until the graphs have found their plans, races them against eager, and then watches the winner.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
 
 from opweave.search.race import Pace, Race
 from opweave.search.trial import EAGER, Standing, Trial
 from opweave.search.watch import Watch
 
 CAPTURED = Trial(None)
-_FEWEST_CALLS_TO_SETTLE, _MOST_CALLS_TO_SETTLE = 2, 60  # Some graphs never do.
+_MOST_CALLS_TO_WAIT = 60  # Some graphs never finish their search.
 _MOST_SKIPS, _SKIPS_EARNED = 40, 0.5
+_MOST_SAVES = 4
+_PACE = Pace()
+
+
+class Contender(Protocol):
+    """A graph that runs in the calls."""
+
+    @property
+    def is_searching(self) -> bool: ...
+
+    @property
+    def has_program(self) -> bool: ...
+
+    @property
+    def remembered_s(self) -> tuple[float, float] | None:
+        """A call's time with this graph and in eager, from an earlier race."""
+
+    def remember(self, captured_s: float, eager_s: float) -> None: ...
+
+    def search_again(self) -> None: ...
+
+    def make_room(self, for_eager: bool) -> None: ...
 
 
 class Referee:
-    """Run `arm`, and `observe` it. It waits for the graphs' own searches first."""
+    """Run `arm`, and `observe` it."""
 
     def __init__(self, eager_may_win: bool = True, is_final: bool = False) -> None:
-        self.winner = CAPTURED
+        """If `is_final`, the race's winner is never questioned."""
+        self.arm = self.winner = CAPTURED
         self.settled = False
         self._yardsticks, self._is_final = () if eager_may_win else (EAGER,), is_final
         self._judge: Race[Trial] | Watch[Trial] | None = None
-        self._calls_waited = self._restarts = 0
+        self._previous_arm = CAPTURED
+        self._calls_waited = self._restarts = self._saves = 0
         self._skips_left = float(_MOST_SKIPS)
 
     @property
-    def arm(self) -> Trial:
-        return self._judge.arm if self._judge else CAPTURED
+    def is_racing(self) -> bool:
+        judge = self._judge
+        return judge.is_racing if isinstance(judge, Watch) else judge is not None and not judge.is_over
 
     @property
-    def is_waiting(self) -> bool:
-        return self._judge is None
+    def watch(self) -> Watch[Trial] | None:
+        """Set while the winner runs unchallenged."""
+        return self._judge if isinstance(self._judge, Watch) and not self._judge.is_racing else None
 
     def standing(self) -> Standing | None:
         seconds = self._judge.seconds() if self._judge and self.settled else {}
-        return Standing.of(seconds, self.winner) if seconds else None
+        if not (self._judge and seconds):
+            return None
+        samples = self._judge.long_ratios(EAGER) if isinstance(self._judge, Watch) else ()
+        return Standing(seconds[EAGER], seconds[self.winner], self.winner is EAGER, tuple(samples))
 
-    def wait(self, is_searching: bool, is_timed: bool) -> None:
-        """Count a call while `is_waiting`. Where no timing may decide, it settles without a race."""
+    def settle_without_race(self, graphs: Sequence[Contender]) -> None:
+        """Count a call for which eager must not be timed."""
         self._calls_waited += 1
-        if self._calls_waited < (_MOST_CALLS_TO_SETTLE if is_searching else _FEWEST_CALLS_TO_SETTLE):
-            return
-        if is_timed:
-            self._judge = Race([CAPTURED, EAGER], Pace(), self._yardsticks)
-        else:
-            self.settled = True
+        self.settled |= self._has_waited_for(graphs)
 
-    def may_skip(self) -> bool:
-        """Ask about a call that did one-off work. If such calls are the rule, they are its real speed."""
+    def observe(self, arm: Trial, seconds: float, graphs: Sequence[Contender], is_steady: bool = True) -> None:
+        """`graphs` are those of the latest captured call. A call is not steady if it did one-off work."""
+        if self._judge is None:
+            self._wait(graphs)
+        elif arm is self.arm and (is_steady or not self._may_skip()):
+            self._judge_call(self._judge, seconds, graphs)
+        self.arm = self._judge.arm if self._judge else CAPTURED
+        # Again after the new arm's first call, which has freed the other arm's gradients.
+        if self.arm is not arm or arm is not self._previous_arm:
+            for graph in graphs:
+                graph.make_room(for_eager=self.arm is EAGER)
+        self._previous_arm = arm
+
+    def _has_waited_for(self, graphs: Sequence[Contender]) -> bool:
+        return self._calls_waited >= _MOST_CALLS_TO_WAIT or not any(graph.is_searching for graph in graphs)
+
+    def _wait(self, graphs: Sequence[Contender]) -> None:
+        self._calls_waited += 1
+        if not self._has_waited_for(graphs):
+            return
+        remembered_s = graphs[0].remembered_s if len(graphs) == 1 and not (self._restarts or self._is_final) else None
+        if remembered_s is None:
+            self._judge = Race([CAPTURED, EAGER], _PACE, self._yardsticks)
+            self.settled |= not any(graph.has_program for graph in graphs)
+            return
+        captured_s, eager_s = remembered_s
+        self.winner, self.settled = EAGER if eager_s < captured_s and not self._yardsticks else CAPTURED, True
+        self._judge = Watch({CAPTURED: captured_s, EAGER: eager_s}, self.winner, self._yardsticks)
+
+    def _may_skip(self) -> bool:
+        """If calls with one-off work are the rule, they are the real speed."""
         if may := self._skips_left >= 1:
             self._skips_left -= 1
         return may
 
-    def observe(self, seconds: float) -> None:
-        """Afterwards it `is_waiting` again if the machine has changed so much that the searches are in doubt."""
-        judge = self._judge
+    def _judge_call(self, judge: Race[Trial] | Watch[Trial], seconds: float, graphs: Sequence[Contender]) -> None:
         self._skips_left = min(self._skips_left + _SKIPS_EARNED, _MOST_SKIPS)
+        if isinstance(judge, Race) and judge.is_over:
+            return
+        was_racing, was_settled = self.is_racing, self.settled
+        judge.observe(seconds)
         if isinstance(judge, Watch):
-            judge.observe(seconds)
             self.winner = judge.winner
-            if judge.is_outdated:
-                self._judge, self._calls_waited = None, 0
-                self._restarts += 1
-        elif judge and not judge.is_over:
-            judge.observe(seconds)
-            if judge.has_leader:
-                self.winner, self.settled = judge.leader, True
-            if judge.is_over and not self._is_final:
-                self._judge = Watch(judge.seconds(), judge.leader, self._yardsticks, restarts=self._restarts)
+        elif judge.has_leader:
+            self.winner, self.settled = judge.leader, True
+        if isinstance(judge, Race) and judge.is_over and not self._is_final:
+            self._judge = Watch(judge.seconds(), judge.leader, self._yardsticks, restarts=self._restarts)
+        has_news = self.settled != was_settled or (was_racing and not self.is_racing)
+        if has_news and len(graphs) == 1 and self._saves < _MOST_SAVES:
+            self._saves += 1
+            graphs[0].remember(judge.seconds()[CAPTURED], judge.seconds()[EAGER])
+        if isinstance(judge, Watch) and judge.is_outdated:
+            self._start_over(graphs)
+
+    def _start_over(self, graphs: Sequence[Contender]) -> None:
+        """The machine has changed so much that the searches are in doubt. Graphs that run notice that themselves."""
+        self._judge, self._calls_waited = None, 0
+        self._restarts += 1
+        if self.winner is EAGER:
+            for graph in graphs:
+                graph.search_again()

@@ -9,34 +9,27 @@ from dataclasses import replace
 from opweave.core.graph import Graph
 from opweave.search.race import Pace, Race
 from opweave.search.request import Request, Verdict
-from opweave.search.trial import EAGER, Steps, Trial
+from opweave.search.trial import Steps, Trial
 
-CLOSE_TO_EAGER = 1.25
-_QUICK_TO_TIME_S = 0.1  # The search timed eager only four times, which says little of so short a step.
 _Choice = tuple[str, int]  # Operators with one signature and thread count share a kernel.
 
 
-def refine(request: Request, verdict: Verdict, eager_may_win: bool) -> Steps[Verdict]:
+def refine(request: Request, verdict: Verdict) -> Steps[Verdict]:
     graph = request.graphs[verdict.trial.variant]
     decided: dict[_Choice, int] = {}
     finalists = []
     for trial in verdict.finalists:
         finalists.append((yield from _with_raced_kernels(graph, trial, decided)))
     arms = sorted(finalists, key=lambda trial: not _is_serial(trial))  # Ties go to it.
-    is_contender = eager_may_win and 0 < verdict.eager_s < CLOSE_TO_EAGER * verdict.step_s
-    if is_contender or 0 < verdict.eager_s < _QUICK_TO_TIME_S:
-        arms.append(EAGER)
-    race = Race(arms, Pace.for_calls_of(verdict.step_s), yardsticks=() if is_contender else (EAGER,))
+    race = Race(arms, Pace.for_calls_of(verdict.step_s))
     while not race.is_over:
         observation = yield race.arm
         race.observe(observation.step_s)
 
     seconds = race.seconds()
     best = min(finalists, key=lambda trial: (trial is not race.leader, seconds.get(trial)))
-    if EAGER in seconds:
-        verdict = replace(verdict, step_s=seconds[best], eager_s=seconds[EAGER])
     kept = (best, *(trial for trial in finalists if _is_serial(trial) and trial is not best))
-    return replace(verdict, finalists=kept, is_refined=True)
+    return replace(verdict, finalists=kept, step_s=seconds.get(best, verdict.step_s), is_refined=True)
 
 
 def _with_raced_kernels(graph: Graph, trial: Trial, decided: dict[_Choice, int]) -> Steps[Trial]:

@@ -23,7 +23,6 @@ class Request:
     topology: Topology
     schedule: str
     memory_limit_bytes: int | None
-    races_eager: bool = True  # Otherwise its caller races whole calls.
 
     @property
     def estimate_s(self) -> float:
@@ -46,12 +45,12 @@ class Request:
 
 @dataclass(frozen=True)
 class Verdict:
-    finalists: tuple[Trial, ...]  # Best first, even if eager was faster.
+    finalists: tuple[Trial, ...]  # Best first.
     costs: Costs
-    step_s: float = 0.0  # Of the best. The times are 0 when nothing was timed.
-    eager_s: float = 0.0  # Also 0 unless the request `races_eager`.
+    step_s: float = 0.0  # Of the best; simulated until it has run. The times are 0 when nothing was timed.
     profiled_s: float = 0.0  # What the best would take on the machine as it was while it was profiled.
     is_refined: bool = False  # Whether the close choices have been raced.
+    raced_s: tuple[float, float] | None = None  # A whole call with this graph, and in eager.
 
     @property
     def trial(self) -> Trial:

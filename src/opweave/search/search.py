@@ -1,15 +1,17 @@
-"""From the profile to a first winner, within 40 steps: plan, race the best plans, plan again, and race eager."""
+"""From the profile to a first winner, in under 30 steps: plan, race the best plans, and plan again."""
 
 from opweave.core.costs import Costs
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.planners.serial import plan_serial
 from opweave.search.profile import profile
-from opweave.search.race import Pace, Race, typical_s
+from opweave.search.race import Pace, Race
 from opweave.search.request import MOST_PLANS_RACED, Request, Verdict
 from opweave.search.samples import Samples
-from opweave.search.trial import EAGER, Steps, Trial
+from opweave.search.trial import Steps, Trial
 from opweave.simulator.simulate import simulate
+
+_SHORTEST_S = 1e-6  # A program may have no operators.
 
 
 def search(request: Request) -> Steps[Verdict]:
@@ -24,25 +26,8 @@ def search(request: Request) -> Steps[Verdict]:
     if request.schedule == "auto":  # It suffers least from load, and `auto` must never be behind it.
         plans.append(plan_serial(request.problem(samples.variant, costs)))
     finalists = tuple(map(samples.trial, _distinct(plans)))
-
-    step_s, eager_s = yield from (_race_eager if request.races_eager else _time_alone)(finalists[0])
     simulated_s = simulate(samples.graph, costs, plans[0], request.topology).makespan_s
-    return Verdict(finalists, costs, step_s, eager_s, profiled_s=max(step_s, simulated_s))
-
-
-def _race_eager(trial: Trial) -> Steps[tuple[float, float]]:
-    race = Race([trial, EAGER], Pace())
-    while not race.has_leader:
-        observation = yield race.arm
-        race.observe(observation.step_s)
-    return race.seconds()[trial], race.seconds()[EAGER]
-
-
-def _time_alone(trial: Trial) -> Steps[tuple[float, float]]:
-    calls_s = []
-    for _ in range(Pace().calls):
-        calls_s.append((yield trial).step_s)
-    return typical_s(calls_s), 0.0
+    return Verdict(finalists, costs, step_s=max(simulated_s, _SHORTEST_S), profiled_s=max(simulated_s, _SHORTEST_S))
 
 
 def decide_without_timing(request: Request) -> Verdict:

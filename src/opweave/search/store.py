@@ -15,7 +15,7 @@ from opweave.machine.cores import processor
 from opweave.search.request import Request, Verdict
 from opweave.search.trial import Trial
 
-_VERSION = 3
+_VERSION = 4
 
 
 class _Stored(msgspec.Struct, kw_only=True):
@@ -24,13 +24,14 @@ class _Stored(msgspec.Struct, kw_only=True):
     finalists: tuple[Trial, ...]
     curves: tuple[dict[int, float], ...]
     overheads: tuple[float, float, float]
-    times_s: tuple[float, float, float]
+    times_s: tuple[float, float]
     is_refined: bool
+    raced_s: tuple[float, float] | None
 
 
 def verdict_path(request: Request, build: str) -> Path:
     context = (_VERSION, build, processor(), request.topology, request.schedule, request.memory_limit_bytes)
-    digest = hashlib.sha256(repr((context, request.races_eager)).encode())
+    digest = hashlib.sha256(repr(context).encode())
     for graph in request.graphs:
         digest.update(repr([(op.signature, op.inputs, op.after, op.kernels) for op in graph.ops]).encode())
     return cache_folder("plans") / f"{digest.hexdigest()[:32]}.json"
@@ -42,8 +43,9 @@ def save_verdict(path: Path, verdict: Verdict) -> None:
         finalists=verdict.finalists,
         curves=tuple(map(dict, costs.curves)),
         overheads=(costs.interference, costs.handoff_s, costs.switch_s),
-        times_s=(verdict.step_s, verdict.eager_s, verdict.profiled_s),
+        times_s=(verdict.step_s, verdict.profiled_s),
         is_refined=verdict.is_refined,
+        raced_s=verdict.raced_s,
     )
     with contextlib.suppress(OpweaveError):  # A full disk must not stop training.
         write_atomically(path, msgspec.json.encode(stored))
@@ -58,10 +60,9 @@ def load_verdict(path: Path, request: Request) -> Verdict | None:
         is_sound = variant >= 0 and all(_is_sound(trial, costs, request) for trial in stored.finalists)
     except (OSError, ValueError, IndexError, msgspec.MsgspecError, OpweaveError):
         return None
-    step_s, eager_s, profiled_s = stored.times_s
-    if not is_sound or min(step_s, profiled_s) <= 0 or (eager_s > 0) != request.races_eager:
+    if not is_sound or min(*stored.times_s, *stored.raced_s or ()) <= 0:
         return None
-    return Verdict(stored.finalists, costs, *stored.times_s, stored.is_refined)
+    return Verdict(stored.finalists, costs, *stored.times_s, stored.is_refined, stored.raced_s)
 
 
 def _is_sound(trial: Trial, costs: Costs, request: Request) -> bool:

@@ -1,6 +1,6 @@
 """A search is a generator: it yields how to run the next real step, and is sent what was measured."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ class Trial:
 
 
 class Observation(NamedTuple):
-    step_s: float  # The whole call, as the user sees it.
+    step_s: float
     timeline: Callable[[], Timeline]  # Reading it takes time, and is only possible after a scheduled step.
 
 
@@ -27,10 +27,7 @@ class Standing(NamedTuple):
     eager_s: float
     step_s: float
     eager_won: bool
-
-    @classmethod
-    def of(cls, seconds: Mapping[Trial, float], winner: Trial) -> "Standing":
-        return cls(seconds[EAGER], seconds[winner], winner is EAGER)
+    speedups: tuple[float, ...] = ()  # From the latest probes in which eager ran long enough to be warm.
 
 
 EAGER = Trial(None)

@@ -11,7 +11,6 @@ from twins import Twins, classify, small_batch, small_network
 
 import opweave
 from opweave.runtime.cpu.runner import CpuRunner
-from opweave.search.trial import EAGER
 
 
 @pytest.mark.parametrize(
@@ -101,18 +100,13 @@ def test_eager_calls_under_one_autocast_see_the_new_weights(end):
         assert torch.equal(inside, model(x))
 
 
-def test_programs_that_eager_has_beaten_are_dropped_with_their_shape(monkeypatch):
-    def eager_wins(request):
-        while True:
-            yield EAGER
-
-    monkeypatch.setattr("opweave.search.tuner.search", eager_wins)
+def test_programs_are_dropped_with_their_shape(monkeypatch):
     monkeypatch.setattr("opweave.jit.shapes.MOST_SHAPES", 5)
     monkeypatch.setattr("opweave.jit.shapes._FREE_RECORDINGS", 1000)
     gc.collect()
     programs = lambda: sum(type(item) is CpuRunner for item in gc.get_objects())  # noqa: E731
     before, model = programs(), nn.Linear(2, 1)
-    step = opweave.TrainStep(model, torch.optim.SGD(model.parameters()), lambda m, x: m(x).mean())
+    step = opweave.TrainStep(model, torch.optim.SGD(model.parameters()), lambda m, x: m(x).mean(), memory_limit="1GiB")
     for size in range(2, 30):
         for _ in range(3):
             step(torch.ones(size, 2 * size + 1, 2))

@@ -82,9 +82,9 @@ def test_half_of_the_activations_are_enough_from_the_first_call(network):
     )
     assert twins.train(1, batch).scheduled_fraction > 0.5  # A real recording would have run eagerly.
     twins.train(45, batch)
-    runner = twins.step._local.route._latest
+    runner = twins.step._function.ladder.graphs[-1].runner
     assert twins.step.settled
-    assert runner.standing() is None  # Eager was never raced.
+    assert twins.report().to_dict()["speedup"] is None  # Eager was never raced.
     assert all(graph.ordinary_peak_bytes <= limit_bytes for graph in runner.request.graphs)
     assert ordinary_peak_bytes(runner.variants.programs[0]) == runner.request.graphs[0].ordinary_peak_bytes
 

@@ -1,10 +1,13 @@
 """Drives Dynamo, which turns Python into graphs and guards them against changes."""
 
 import inspect
+import operator
+import os
 import traceback
 import types
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -21,18 +24,26 @@ from opweave.capture.dynamo.break_reasons import may_be_users_error, summary, su
 from opweave.capture.dynamo.faithful.session import MOST_GRAPHS, FunctionBackend, install
 from opweave.capture.dynamo.graph_owner import GraphOwner
 from opweave.capture.dynamo.shortcut import Shortcut
-from opweave.capture.dynamo.undo import undoing
 from opweave.capture.errors import UncapturableError
 from opweave.capture.hooks import is_torchs_own
 from opweave.capture.loss import loss_of
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
-MayTrace = Callable[[Any, Any], bool]
 WATCHED = (
     "calls under anomaly detection, forward-mode AD, a dispatch or function mode, "
     "saved-tensor hooks (such as an outer checkpoint), or a replaced backward()"
 )
 _serial_numbers = count()
+_SETTINGS_OF_THE_THREAD: tuple[Callable[[], Any], ...] = (
+    partial(torch._C._autograd._top_saved_tensors_default_hooks, True),
+    torch._C._len_torch_dispatch_stack,
+    torch._C._len_torch_function_stack,
+    torch.is_anomaly_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+    torch._C._get_mkldnn_enabled,
+    os.getpid,
+)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -40,18 +51,14 @@ def _mark_loss(loss: torch.Tensor) -> torch.Tensor:
     return loss.view_as(loss)
 
 
-def _whole_step(loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+def _marked_loss(loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
     result = loss_fn(model, *args, **kwargs)
     loss = loss_of(result)
     return result, _mark_loss(loss) if isinstance(loss, torch.Tensor) else None
 
 
-def _step_in_pieces(loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    return loss_fn(model, *args, **kwargs), None
-
-
 def loss_position(module: GraphModule) -> int | None:
-    """Which of a whole step's outputs is the loss."""
+    """Which of a `CompiledLoss` graph's outputs is the loss."""
     outputs = module.graph.output_node().args[0]
     return next((i for i, node in enumerate(outputs) if getattr(node, "target", None) is _mark_loss), None)  # type: ignore[arg-type]
 
@@ -95,17 +102,15 @@ class Entrance:
 
 
 class CompiledLoss(Entrance):
-    def __init__(self, backend: Backend, whole: bool, may_trace: MayTrace | None = None) -> None:
-        """`may_trace` gets the arguments of a call that no graph fits. If it says no, the call runs plainly."""
+    """Of `loss_fn` alone, for a pipeline, which makes the passes itself. The graph's results are not read."""
+
+    def __init__(self, backend: Backend) -> None:
         self._owner = GraphOwner(backend)
-        super().__init__(_whole_step if whole else _step_in_pieces, self._owner.weak_backend(), whole)
-        self.may_trace = may_trace
+        super().__init__(_marked_loss, self._owner.weak_backend(), whole=True)
 
     def __call__(self, loss_fn: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         arguments = {"loss_fn": loss_fn, "model": model, "args": args, "kwargs": kwargs}
         captured = self._shortcut and self._shortcut.find(arguments)
-        if not captured and self.may_trace and not self.may_trace(args, kwargs):
-            return loss_fn(model, *args, **kwargs)
         return (captured or self.through_dynamo)(loss_fn, model, args, kwargs)[0]
 
 
@@ -116,11 +121,7 @@ class CompiledCall(Entrance):
         self, compile_graph: Callable[[GraphModule], Callable[..., Any]], whole: bool, earlier: Mapping[str, Any]
     ) -> None:
         """`earlier` is the `outline_of` a call that Dynamo has not seen."""
-
-        def compile_undoable(module: GraphModule) -> Callable[..., Any]:
-            return undoing(module)(compile_graph(module))
-
-        self._owner = GraphOwner(compile_undoable)
+        self._owner = GraphOwner(compile_graph)
         known = {f"L{name}": value for name, value in earlier.items()}
         self.backend = FunctionBackend(self._owner.weak_backend(), known)
         super().__init__(_call, self.backend, whole)
@@ -202,10 +203,17 @@ def is_being_watched() -> bool:
 
 
 def is_backward_watched() -> bool:
-    """A whole step never calls `backward()`, so neither a replacement nor a function mode would see it."""
+    """A program never calls `backward()`, so neither a replacement nor a function mode would see it."""
     modes = _get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
     is_replaced = not (is_torchs_own(torch.Tensor.backward) and is_torchs_own(torch.autograd.backward))
     return is_being_watched() or is_replaced or any(type(mode) is not DeviceContext for mode in modes)
+
+
+def surroundings() -> list[Any]:
+    """All that `is_backward_watched` and `kernel_settings` look at, in a form that is quick to make and to compare."""
+    method, function = torch.Tensor.backward, torch.autograd.backward
+    found = [*map(operator.call, _SETTINGS_OF_THE_THREAD), torch.autograd.forward_ad._current_level]
+    return [*found, method, function, *map(getattr, (method, function), ("__code__", "__code__"), (None, None))]
 
 
 def backward_is_partial() -> bool:

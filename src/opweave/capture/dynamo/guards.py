@@ -1,7 +1,6 @@
 """Closes the gaps in Dynamo's guards. Call these from a backend, which runs before the guards are built."""
 
 import inspect
-from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import NoReturn
 
@@ -10,7 +9,7 @@ from torch._dynamo.exc import SkipFrame
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import TensorVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._dynamo.variables.misc import RandomVariable
 from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule
@@ -78,23 +77,6 @@ def _methods_used(module: GraphModule) -> dict[type, set[str]]:
 def _code_of(member: object) -> CodeType | None:
     function = member.__func__ if type(member) in (classmethod, staticmethod) else member  # type: ignore[attr-defined]
     return function.__code__ if type(function) is FunctionType else None
-
-
-def effect_on_update(optimizers: Sequence[Optimizer]) -> str | None:
-    """Dynamo makes a function's changes to Python objects after its graph, and so after a whole step's update."""
-    output = InstructionTranslator.current_tx().output
-    effects = output.side_effects
-    for variable, attributes in effects.store_attr_mutations.items():
-        if variable.source is not None and isinstance(variable, TensorVariable) and "grad" in attributes:
-            return "loss_fn sets a tensor's .grad"
-    changed = {key for key, variable in effects.id_to_variable.items() if effects.is_modified(variable)}
-    changed |= {id(arg.example) for arg in output.graphargs if getattr(arg.fake_tensor, "_version", 0)}
-    for optimizer in optimizers:
-        groups, states = optimizer.param_groups, getattr(optimizer, "state", {})
-        settings = [value for group in groups for value in group.values()]
-        if not changed.isdisjoint(map(id, [optimizer, groups, *groups, *settings, states, *states.values()])):
-            return "loss_fn changes the optimizer"
-    return None
 
 
 def _freezes_python_generator() -> bool:

@@ -19,16 +19,15 @@ Run = Callable[..., Sequence[Any]]
 
 
 class HostCode:
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, numbers_are_inputs: bool = True) -> None:
         self._graph = graph = Graph()  # A copy: Dynamo still needs its own placeholders.
         graph.output(graph.graph_copy(module.graph, {}))
         self._outer = outer = Graph()
         run = outer.placeholder("run")
         self._copies = {node: outer.placeholder(f"input_{node.name}") for node in graph.find_nodes(op="placeholder")}
-        varying = _numbers_that_are_no_lengths(graph)
+        varying = _numbers_that_are_no_lengths(graph) if numbers_are_inputs else set()
         self._is_needed = bool(varying)
-        if not effects.touches_gradients(module):
-            self._move_requests_for_gradients()
+        self._move_requests_for_gradients()
         settings = self._moved_settings()
         use_tensors_for_numbers(graph, varying, self._new_input)
         for node in varying:
@@ -50,6 +49,8 @@ class HostCode:
                 self._outer.call_function(node.target, (self._copies[unused[id(_example(node.args[0]))]], True))
                 self._graph.erase_node(node)
                 self._is_needed = True
+            elif node.target in (effects.backward, effects.step):
+                return
             elif not _is_number(node):
                 for operand in node.all_input_nodes:
                     if _example(operand) is not _example(node):

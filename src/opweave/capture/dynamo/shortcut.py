@@ -25,7 +25,7 @@ class Shortcut:
         if stance.stance != "default" or stance.backend is not None or get_eval_frame_callback() is not None:
             return None
         entries = _debug_get_cache_entry_list(self._code)
-        if len(entries) > 1:
+        if entries[1:]:
             entries.sort(key=lambda entry: entry.code is not self._latest)
         for entry in entries:
             if (code := entry.code) is not None and entry.guard_manager.root.check(arguments):

@@ -1,4 +1,4 @@
-"""A whole step detaches the tensors that `loss_fn` stores. That is right only if its backward pass frees their graphs.
+"""A TrainStep detaches the tensors that `loss_fn` stores. That is right only if its backward pass frees their graphs.
 
 Otherwise a later loss can pass gradients through them, so the step must run eagerly.
 """
@@ -9,8 +9,8 @@ import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import VariableTracker
 
+from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.faithful.departure import example_of
-from opweave.capture.dynamo.substitutes import name_of
 from opweave.capture.record.lineage import autograd_nodes
 
 
@@ -21,7 +21,8 @@ def stores_live_history(module: torch.fx.GraphModule) -> bool:
         return True
     if not stored or module.graph.find_nodes(op="get_attr"):  # The histories of a subgraph's results are not real.
         return False
-    losses = [node.meta.get("example_value") for node in module.graph.nodes if name_of(node) == "_mark_loss"]
+    passes = module.graph.find_nodes(op="call_function", target=effects.backward)
+    losses = [loss.meta["example_value"] for node in passes for loss in node.args[0]]
     used_up = set(filter(_saves_tensors, autograd_nodes(losses)))
     return any(used_up.isdisjoint(autograd_nodes([tensor])) for tensor in stored)
 

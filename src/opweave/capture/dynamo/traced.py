@@ -1,5 +1,6 @@
 """A graph from Dynamo, which guards it: what may be recorded from it, and what a recording depends on."""
 
+import copy
 import linecache
 import os
 import traceback
@@ -9,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -51,7 +53,8 @@ class TracedGraph:
         placeholders = module.graph.find_nodes(op="placeholder")
         examples: list[Any] = [node.meta.get("example_value") for node in placeholders]
         self.tensor_positions = [i for i, example in enumerate(examples) if isinstance(example, torch.Tensor)]
-        self.names = [_input_name(placeholders[i]) for i in self.tensor_positions]
+        aliases = _other_sources()
+        self.names = [_input_name(placeholders[i], aliases) for i in self.tensor_positions]
         self._lengths = [i for i, example in enumerate(examples) if isinstance(example, torch.SymInt)]
         self._other_inputs = sorted(set(range(len(examples))) - {*self.tensor_positions, *self._lengths})
         self._varying_shapes = [i for i in self.tensor_positions if _has_symbolic_shape(examples[i])]
@@ -61,8 +64,10 @@ class TracedGraph:
             op="call_function", target=torch.autograd.grad
         )
         floats = [i for i in self.tensor_positions if examples[i].is_floating_point() or examples[i].is_complex()]
-        self._leaves = [i for i in floats if examples[i].is_leaf] if differentiates else []
-        self._is_static &= not self._leaves
+        self.leaves = [i for i in floats if examples[i].is_leaf] if differentiates else []
+        cleared = _cleared_first(module)
+        self._carriers = [i for i in self.leaves if placeholders[i] not in cleared] if self.touches_gradients else []
+        self._is_static &= not self.leaves
         self._takes_only_tensors = len(self.tensor_positions) == len(examples)
         self.mutated = _written_among([examples[i] for i in self.tensor_positions], module)
         self.written_through_data = inputs_written_through_data(module)
@@ -70,9 +75,7 @@ class TracedGraph:
         restore_eager_behaviour(module)
         for part in graphs_in(module):  # A lazy one would print an error of its first call, and drop the traceback.
             _LazyGraphModule.force_recompile(part)
-        self.places = {
-            node: place_of_node(node)._replace(node=number) for number, node in enumerate(module.graph.nodes)
-        }
+        self.places = _places_in(module)
         self.size = sum(node.op.startswith("call") for node in module.graph.nodes)
         self.reads_data = next((self._at(node, "it reads a tensor's value") for node in self._data_dependent()), None)
         self.symbols = _symbols_of(examples, self._lengths)
@@ -89,21 +92,43 @@ class TracedGraph:
         )
         self.problem = self.reads_data or next(self._problems(), None)
 
+    def with_forward_only(self, module: GraphModule) -> "TracedGraph":
+        """For the forward pass of a `BackwardCut`, which has the same inputs."""
+        part = copy.copy(self)
+        part.module, part.places, part._repeats, part._carriers = module, _places_in(module), {}, []
+        if not module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+            part.leaves = []
+        flagged = module.graph.find_nodes(op="call_function", target=effects.require_gradient)
+        if changed := next((node for node in flagged if self._is_input(node.args[0])), None):
+            part.problem = part.problem or self._at(changed, "it changes requires_grad of an input")
+        return part
+
     def signature(self, args: Sequence[Any]) -> Signature:
         if self._is_static:
-            return Signature((), (), _kernel_settings())
+            return Signature((), (), kernel_settings())
         return Signature(
             tuple([args[i] for i in self._lengths]),
             tuple([(args[i].shape, args[i].stride()) for i in self._varying_shapes]),
-            (*_kernel_settings(), *[repr(args[i]) for i in self._other_inputs], self._state_of_leaves(args)),
+            (*kernel_settings(), *[repr(args[i]) for i in self._other_inputs], self._state_of_leaves(args)),
         )
 
     def _state_of_leaves(self, args: Sequence[Any]) -> tuple[bool, ...] | None:
         """Which have no gradient yet. None if differentiating would run Python that the graph does not show."""
-        leaves = [args[i] for i in self._leaves]
-        if not are_plain_leaves(leaves):
+        if self.has_hooked_leaves(args):
             return None
-        return tuple([leaf.grad is None for leaf in leaves]) if self.touches_gradients else ()
+        return tuple([args[i].grad is None for i in self._carriers])
+
+    def has_hooked_leaves(self, args: Sequence[Any]) -> bool:
+        return not are_plain_leaves([args[i] for i in self.leaves])
+
+    def is_cleared_first(self, position: int) -> bool:
+        """Of a leaf among the inputs: whether the graph drops its gradient before it could use it."""
+        return self.touches_gradients and position not in self._carriers
+
+    @property
+    def length_positions(self) -> list[int] | None:
+        """Of the inputs that are no tensors; None unless all of those are sizes."""
+        return None if self._other_inputs else self._lengths
 
     def tensors(self, args: Sequence[Any]) -> list[torch.Tensor]:
         return list(args) if self._takes_only_tensors else [args[i] for i in self.tensor_positions]
@@ -255,20 +280,45 @@ class TracedGraph:
         return f"{problem}, at {place}" if place else problem
 
 
-def _kernel_settings() -> tuple[Hashable, ...]:
+def kernel_settings() -> tuple[Hashable, ...]:
     """These choose operators or kernels without Dynamo's guards knowing. A forked child has no loaded programs."""
     attention = torch._C._get_flash_sdp_enabled(), torch._C._get_math_sdp_enabled()
     return os.getpid(), torch._C._get_mkldnn_enabled(), *attention
 
 
-def _input_name(node: Node) -> str:
+def _places_in(module: GraphModule) -> dict[Node, Place]:
+    return {node: place_of_node(node)._replace(node=number) for number, node in enumerate(module.graph.nodes)}
+
+
+def _cleared_first(module: GraphModule) -> set[Node]:
+    cleared: set[Node] = set()
+    for node in module.graph.nodes:
+        if node.target is effects.zero_gradients and node.args[1]:
+            cleared.update(node.all_input_nodes)
+        elif node.target in effects.ON_GRADIENTS:
+            break
+    return cleared
+
+
+def _other_sources() -> dict[Any, str]:
+    """For a source of Dynamo's: another way to the same object, which does not lead through an optimizer."""
+    aliases: dict[Any, str] = {}
+    for guard in TracingContext.get().guards_context.dynamo_guards:
+        first = getattr(guard.create_fn, "keywords", {}).get("source_b")
+        if first is not None and "param_groups" not in guard.name:
+            aliases.setdefault(first, guard.name)
+    return aliases
+
+
+def _input_name(node: Node, aliases: Mapping[Any, str]) -> str:
     source = getattr(node.meta.get("grapharg"), "source", None)
     name = getattr(source, "name", "")
-    name = dotted_name(name() if callable(name) else name)
-    if "param_groups" in name:  # Dynamo has met it in its optimizer first.
-        layers = (place_of_node(user).layer for user in node.users)
-        return f"{next(filter(None, layers), '')}.parameter{name.rpartition('.')[2]}".lstrip(".")
-    return name
+    name = name() if callable(name) else name
+    if "param_groups" not in name:
+        return dotted_name(name)
+    if source in aliases:  # Dynamo has met it in its optimizer first.
+        return dotted_name(aliases[source])
+    return f"parameter{dotted_name(name).rpartition('.')[2]}"
 
 
 def _written_among(inputs: list[Any], module: GraphModule) -> list[int]:

@@ -25,7 +25,7 @@ _COPIES_FOR_AN_UPDATE = 3  # The parameter, and two moments.
 
 
 class UndoneError(Exception):
-    """An operator has rejected the batch, and what the graph had done is taken back. Eager is to repeat the call."""
+    """The graph has left no trace, as after a rejected batch that is taken back. The function is to run plainly."""
 
 
 class _Mark(NamedTuple):

@@ -5,55 +5,49 @@ which gradients and optimizer state it reads, and which gradients it leaves.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.effects import Tensors
 from opweave.capture.dynamo.traced import TracedGraph
-from opweave.capture.optimizers import OptimizerView, Update, UpdateKind, mark_stepped
+from opweave.capture.errors import OPTIMIZER, UncapturableError
 from opweave.capture.places import CLIPPING, naming_errors
 from opweave.capture.record.lineage import history_of, is_spent, runs_untraced_python
 from opweave.capture.record.recorder import Recorder
-from opweave.capture.record.recording import Capture, Effects, Stepped, own_gradient
+from opweave.capture.record.recording import STILL_DIFFERENTIABLE, Capture, Effects, own_gradient
 from opweave.capture.record.separate_gradients import separate_gradients
+from opweave.capture.record.updates import RecordedUpdates
 from opweave.capture.record.versions import bump_after_update
 from opweave.ir.program import Program, Ref
 from opweave.ir.prune import prune
 
-UpdateOf = Callable[[OptimizerView, torch.Tensor, torch.Tensor], Update | None]
-NO_STATE_YET = "its optimizer has no state that the update kernel can use"
-_STILL_DIFFERENTIABLE = "it returns or keeps a tensor that can still be differentiated, beside a backward pass"
-
-
-class _OptimizerInputs:
-    def __init__(self, optimizer: Optimizer, recorder: Recorder) -> None:
-        with recorder.paused():
-            self.view = OptimizerView([optimizer])
-        self.settings: torch.Tensor | None = None
-        self.kinds: dict[int, UpdateKind] = {}  # By the parameter's position, as is the next.
-        self.state: dict[int, list[torch.Tensor | None]] = {}
+_NO_KERNEL = f"{OPTIMIZER}the update kernel takes only dense float32 and float64 parameters, each listed once"
 
 
 class FunctionRecording:
     def __init__(
-        self, traced: TracedGraph, args: Sequence[Any], update_of: UpdateOf, recorder: Recorder | None = None
+        self, traced: TracedGraph, args: Sequence[Any], recorder: Recorder | None = None, detaches: bool = False
     ) -> None:
-        """Runs the graph. The real tensors get their gradients from `finish`."""
-        is_real_call = recorder is None
+        """Runs the graph. The real tensors get their gradients from `finish`.
+
+        With a `recorder` given, the run is dry: it leaves the inputs, their gradients and the optimizers alone.
+        If it `detaches`, the outputs keep no history, so they may be still differentiable.
+        """
+        self._is_real_call = is_real_call = recorder is None
         self._recorder = recorder = recorder or Recorder(traced.device)
-        self._update_of, self._real = update_of, traced.tensors(args)
-        self._leaves = [recorder.add_input(tensor) for tensor in self._real]
+        self._real, self._detaches = traced.tensors(args), detaches
+        given = self._real if is_real_call else recorder.scratch_for(self._real, traced.mutated)
+        self._leaves = [recorder.add_input(tensor) for tensor in given]
         recorder.name_parameters(traced.names, self._real)
         self._positions = {id(leaf): position for position, leaf in enumerate(self._leaves)}
         self._originals = dict(zip(self._positions, self._real, strict=True))  # By the id of an alias.
         self._gradients: dict[torch.Tensor, torch.Tensor | None] = {}  # Of the leaves that the graph has touched.
         self._carried: dict[int, torch.Tensor] = {}  # By position: the gradients from before the call that it read.
         self._computed: dict[int, list[Ref]] = defaultdict(list)  # By input buffer: what each backward pass gave it.
-        self._optimizers: dict[int, _OptimizerInputs] = {}
+        self._optimizers: dict[int, RecordedUpdates] = {}
         self._with_new_data: dict[int, None] = {}  # By position.
         substitutes: dict[Any, Any] = {
             effects.backward: self._backward,
@@ -121,12 +115,11 @@ class FunctionRecording:
 
     def capture(self) -> Capture:
         """Ask before `finish`."""
-        recorder, program = self._recorder, self._recorder.program.copy()
-        given = list(self._carried.values())
-        for inputs in self._optimizers.values():
-            given += filter(torch.is_tensor, (inputs.settings, *(t for state in inputs.state.values() for t in state)))
-        by_buffer = {ref.buffer: ref for ref in program.inputs}
-        program.inputs[len(self._leaves) :] = [by_buffer[recorder.output_ref(tensor).buffer] for tensor in given]
+        program = self._recorder.program.copy()
+        updates = self._optimizers.values()
+        program.inputs += [each.settings for each in updates if each.settings]
+        program.inputs += [ref for each in updates for ref in each.state]
+        program.unversioned |= {buffer for each in updates for buffer in each.unversioned}
         program.outputs = [ref for ref in self._output_refs if type(ref) is Ref]
         program.outputs += [ref for parts in self._gradient_refs.values() for ref in parts] + self._made_gradient_refs
         program.outputs += self._data_refs
@@ -135,7 +128,7 @@ class FunctionRecording:
         _mark_late_writes_as_updates(program)
         own = Effects(
             carried=tuple(self._carried),
-            stepped=tuple(Stepped(key, tuple(inputs.kinds.items())) for key, inputs in self._optimizers.items()),
+            stepped=tuple(each.described(key) for key, each in self._optimizers.items()),
             flags=self._flags(),
             with_history=tuple(position for position, gradient in self._left.items() if _has_history(gradient)),
             made_leaves=tuple((position, gradient is not None) for position, gradient in self._made_leaves.items()),
@@ -143,7 +136,8 @@ class FunctionRecording:
             repeats=self._repeats(),
         )
         gradients = tuple(self._gradient_refs.items())
-        return Capture(program, self._output_refs, tuple(map(_has_history, self.outputs)), (), gradients, (), own)
+        with_history = tuple(_has_history(output) and not self._detaches for output in self.outputs)
+        return Capture(program, self._output_refs, with_history, (), gradients, (), own)
 
     def _repeats(self) -> tuple[tuple[int, int], ...]:
         made = [*self._left.values(), *self._made_leaves.values()]
@@ -157,11 +151,11 @@ class FunctionRecording:
         return tuple((i, leaf.requires_grad) for i, (leaf, real) in pairs if leaf.requires_grad != real.requires_grad)
 
     def _refuse_live_results(self) -> None:
-        results: list[Any] = [*self.outputs, *self._left.values()]
+        results: list[Any] = [*(() if self._detaches else self.outputs), *self._left.values()]
         live = [result for result in results if _has_history(result) and not is_spent(result)]
         for result in live + list(filter(_has_history, self._made_leaves.values())):
             self._recorder.place = self._recorder.place_of(result.grad_fn)
-            self._recorder.refuse(_STILL_DIFFERENTIABLE)
+            self._recorder.refuse(STILL_DIFFERENTIABLE)
 
     def _gradient_of(self, leaf: torch.Tensor) -> torch.Tensor | None:
         if leaf not in self._gradients:
@@ -170,12 +164,17 @@ class FunctionRecording:
             if position is not None and gradient is not None:
                 if gradient.is_sparse or gradient.requires_grad:
                     self._recorder.refuse("it uses an earlier .grad that is sparse or has a history")
+                    gradient = self._own(gradient)
                 else:
-                    original, gradient = gradient, self._recorder.add_input(gradient)
+                    original = gradient
+                    gradient = self._recorder.add_input(self._own(original))
                     self._originals[id(gradient)] = original
                 self._carried[position] = gradient
             self._gradients[leaf] = gradient
         return self._gradients[leaf]
+
+    def _own(self, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient if self._is_real_call else self._recorder.scratch_for([gradient], [0])[0]
 
     def _assign_gradient(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
         leaf.detach().grad = gradient  # It raises if they do not fit.
@@ -188,8 +187,9 @@ class FunctionRecording:
             self._with_new_data[self._positions[id(tensor)]] = None
         elif id(tensor) in self._originals:
             self._recorder.refuse("it assigns to the .data of a gradient from an earlier call")
-            with self._recorder.paused():
-                self._originals[id(tensor)].data = data
+            if self._is_real_call:
+                with self._recorder.paused():
+                    self._originals[id(tensor)].data = data
 
     def _pass_on_new_data(self) -> None:
         with self._recorder.paused():
@@ -200,7 +200,8 @@ class FunctionRecording:
         for leaf in leaves:
             if set_to_none:
                 self._gradients[leaf] = None
-                if (position := self._positions.get(id(leaf))) is not None and position not in self._carried:
+                position = self._positions.get(id(leaf))
+                if self._is_real_call and position is not None and position not in self._carried:
                     self._real[position].grad = None  # Its memory is needed for the new one.
             elif (gradient := self._gradient_of(leaf)) is not None:
                 effects.clear_in_place(gradient)
@@ -247,51 +248,42 @@ class FunctionRecording:
             torch.nn.utils.clip_grad_value_(self._with_gradients(leaves), limit, foreach=False)
 
     def _step(self, key: int, parameters: Tensors, settings: Sequence[effects.Setting]) -> None:
-        recorder, optimizer = self._recorder, effects.optimizers[key]
+        recorder = self._recorder
         if settings:
-            recorder.refuse("it changes an optimizer's settings between two of its steps")
+            recorder.refuse(f"{OPTIMIZER}the function changes its settings between two of its steps")
         if key not in self._optimizers:
-            self._optimizers[key] = _OptimizerInputs(optimizer, recorder)
-        inputs = self._optimizers[key]
+            with recorder.paused():
+                self._optimizers[key] = RecordedUpdates(effects.optimizers[key])
         gradients = {self._positions[id(leaf)]: self._gradient_of(leaf) for leaf in parameters}
-        stepping = {position: gradient for position, gradient in gradients.items() if gradient is not None}
-        with recorder.paused():
-            updates = {i: self._update_of(inputs.view, self._real[i], gradient) for i, gradient in stepping.items()}
-        if settings or (updates and not inputs.view.are_all_native) or None in updates.values():
-            recorder.refuse(NO_STATE_YET)
-            for position, gradient in gradients.items():
-                self._real[position].grad = self._originals.get(id(gradient), gradient)
+        for position, gradient in gradients.items():
+            if gradient is not None:
+                self._record_update(self._optimizers[key], position, gradient)
+        if self._is_real_call:
             self._pass_on_new_data()
-            effects.step(key, parameters, settings)
-            return
-        with recorder.in_phase("update"), torch.no_grad():
-            for position, update in updates.items():
-                assert update is not None
-                self._update(inputs, position, stepping[position], update)
-        mark_stepped(optimizer)
+            with recorder.paused():
+                for position, gradient in gradients.items():
+                    self._real[position].grad = self._originals.get(id(gradient), gradient)
+                effects.step(key, parameters, settings)
 
-    def _update(self, inputs: _OptimizerInputs, position: int, gradient: torch.Tensor, update: Update) -> None:
-        recorder, parameter = self._recorder, self._leaves[position]
-        if inputs.settings is None:
-            inputs.settings = recorder.add_input(inputs.view.settings)
-        if position not in inputs.state:
-            inputs.kinds[position] = update.kind
-            inputs.state[position] = [None if item is None else recorder.add_input(item) for item in update.state]
-        name = recorder.program.parameter_names.get(recorder.program.inputs[position].buffer, "")
-        recorder.place = recorder.place._replace(layer=name.rpartition(".")[0])
-        settings = inputs.settings[update.kind.group]
-        torch.ops.opweave.update.default(parameter, gradient, *inputs.state[position], settings, update.kind.rule)
-        bump_after_update(parameter, inputs.state[position], update.kind.is_fused)
+    def _record_update(self, updates: RecordedUpdates, position: int, gradient: torch.Tensor) -> None:
+        recorder, leaf = self._recorder, self._leaves[position]
+        kind, own, ref = updates.view.kind_of(self._real[position]), recorder.ref(leaf), recorder.ref(gradient)
+        if kind and own and ref and own.is_dense and ref.dtype == own.dtype and ref.has_strides(own.strides):
+            updates.append(recorder.program, position, own, ref, kind, recorder.place)
+            bump_after_update(leaf, [None], kind.is_fused)
+        else:
+            recorder.refuse(_NO_KERNEL)
 
 
-def rerecord_function(traced: TracedGraph, args: Sequence[Any], recorder: Recorder, _: Capture) -> Capture:
-    def update_of(view: OptimizerView, parameter: torch.Tensor, _: torch.Tensor) -> Update:
-        if not view.are_all_native or (update := view.update_of(parameter)) is None:
-            raise LookupError(NO_STATE_YET)  # The optimizer itself must not step.
-        return update
-
-    recording = FunctionRecording(traced, args, update_of, recorder)
-    return recording.capture()
+def dry_capture(traced: TracedGraph, args: Sequence[Any], recorder: Recorder, detaches: bool) -> Capture:
+    """It changes nothing. Raises `UncapturableError`."""
+    recording = FunctionRecording(traced, args, recorder, detaches)
+    try:
+        if recording.problem:
+            raise UncapturableError(recording.problem)
+        return recording.capture()
+    finally:
+        vars(recording).clear()  # It is in a cycle, which would keep its gradients until the next collection.
 
 
 def _has_history(result: Any) -> bool:

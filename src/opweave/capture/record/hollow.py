@@ -13,11 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opweave.capture.draws import private_draws
-from opweave.capture.dynamo.traced import TracedGraph
-from opweave.capture.errors import UncapturableError
 from opweave.capture.record.recorder import Recorder
-from opweave.capture.record.recording import Capture, Recording
 from opweave.capture.schemas import schema_of
 from opweave.ir.program import Ref
 
@@ -110,26 +106,3 @@ def _zeros_for(op: Any, args: Sequence[Any], kwargs: Any) -> Any:
 
     meta_args, meta_kwargs = tree_map_only(torch.Tensor, as_meta, (args, kwargs))
     return tree_map_only(torch.Tensor, as_real, op(*meta_args, **meta_kwargs))
-
-
-def scratch_for(traced: TracedGraph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The inputs, with a copy of each that a run may change. Batch norm changes its statistics unannounced."""
-    scratch = list(inputs)
-    for number, tensor in enumerate(inputs):
-        may_be_statistics = tensor.dim() == 1 and tensor.is_floating_point() and type(tensor) is torch.Tensor
-        if (number in traced.mutated or may_be_statistics) and 0 not in tensor.stride():
-            copy = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
-            scratch[number] = copy.requires_grad_(tensor.requires_grad)
-    return scratch
-
-
-def hollow_capture(traced: TracedGraph, args: Sequence[Any], loss_position: int, trains: bool) -> Capture:
-    """It changes nothing. If it `trains`, the loss's backward pass is recorded too. Raises `UncapturableError`."""
-    with private_draws():
-        scratch = scratch_for(traced, traced.tensors(args))
-        recording = Recording(traced, traced.with_tensors(args, scratch), HollowRecorder())
-        if trains and (loss := recording.outputs[loss_position]).requires_grad:
-            recording.backward({loss_position: torch.ones_like(loss)})
-    if recording.problem:
-        raise UncapturableError(recording.problem)
-    return recording.capture()

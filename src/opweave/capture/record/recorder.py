@@ -6,7 +6,7 @@ cannot express it notes in `problem`, and the recording is then thrown away.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from opweave.capture.record.versions import VersionWatch, bumps_through_inner_operators
 from opweave.capture.schemas import Schema, schema_of
 from opweave.core.graph import Phase
-from opweave.ir.program import Instruction, Place, Program, Ref
+from opweave.ir.program import Instruction, Place, Program, Ref, flat_view, view_of
 from opweave.machine.heap import release_malloc_memory
 
 aten = torch.ops.aten
@@ -44,6 +44,27 @@ def is_ordinary(tensor: torch.Tensor, device: torch.device = CPU) -> bool:
         and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested)
         and not tensor._is_zerotensor()
     )
+
+
+def scratch_for(inputs: Sequence[torch.Tensor], written: Collection[int]) -> list[torch.Tensor]:
+    """Aliases with versions of their own, and a copy of each that a run may change.
+
+    Batch norm changes its statistics unannounced, so every plain vector is copied.
+    """
+    scratch: list[torch.Tensor] = []
+    for position, tensor in enumerate(inputs):
+        may_be_statistics = tensor.dim() <= 1 and type(tensor) is torch.Tensor
+        own = tensor.data
+        if tensor.is_sparse:
+            own = own.clone()
+        elif position in written or may_be_statistics:
+            whole = Ref.like(tensor, 0)
+            own = view_of(flat_view(own, whole).clone(), whole)
+        if type(tensor) is torch.nn.Parameter:
+            scratch.append(torch.nn.Parameter(own, tensor.requires_grad))
+        else:
+            scratch.append(own.requires_grad_(tensor.requires_grad))
+    return scratch
 
 
 class Recorder(TorchDispatchMode):
@@ -88,6 +109,11 @@ class Recorder(TorchDispatchMode):
         self.program.inputs.append(self._new_buffer(alias))
         self._versions.add(self.program.inputs[-1].buffer, alias, tensor if is_cut_off else None)
         return alias.requires_grad_(tensor.requires_grad)
+
+    def scratch_for(self, inputs: Sequence[torch.Tensor], written: Collection[int]) -> list[torch.Tensor]:
+        """What a dry run takes in their place."""
+        with self.paused():
+            return scratch_for(inputs, written)
 
     def name_parameters(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
         """Those are the inputs so far."""
@@ -260,8 +286,7 @@ class Recorder(TorchDispatchMode):
         if op is aten._sparse_coo_tensor_with_dims_and_tensors.default:
             return  # A sparse gradient only wraps two buffers; any operator on it is refused.
         writes = self._writes(op, schema, values, operands)
-        returned = result if schema.result_count > 1 else (result,) * schema.result_count
-        items = [item for entry in returned for item in (entry if isinstance(entry, list | tuple) else (entry,))]
+        items = tree_leaves(result) if schema.result_count else []
         tensors = [item if isinstance(item, torch.Tensor) else None for item in items]
         if self.device != CPU and tensors and all(tensor is None or tensor.is_cpu for tensor in tensors):
             raise _InexpressibleError("computes on the CPU, which a CUDA graph would not repeat")

@@ -3,33 +3,36 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
 from opweave.capture.dynamo.traced import TracedGraph
+from opweave.capture.errors import UncapturableError
 from opweave.capture.optimizers import UpdateKind
 from opweave.capture.places import naming_errors
 from opweave.capture.record.hook_order import hook_order_of
-from opweave.capture.record.lineage import Descent, ancestors_of, autograd_nodes, runs_untraced_python
-from opweave.capture.record.recorder import Recorder
+from opweave.capture.record.lineage import Descent, ancestors_of, autograd_nodes, is_spent, runs_untraced_python
+from opweave.capture.record.recorder import Recorder, scratch_for
 from opweave.capture.record.separate_gradients import separate_gradients
 from opweave.ir.program import Program, Ref, row_major
 from opweave.ir.prune import prune
 from opweave.ir.sizes import Lengths, Size, with_sizes
 
+STILL_DIFFERENTIABLE = "it returns or keeps a tensor that can still be differentiated, beside a backward pass"
+
 
 class Stepped(NamedTuple):
     optimizer: int  # Its key in `effects.optimizers`.
     kinds: tuple[tuple[int, UpdateKind], ...]  # By the parameter's position.
+    positions: tuple[tuple[int, int], ...]  # Of the parameters, by the buffer that each update writes.
 
 
 class Effects(NamedTuple):
     """What a compiled function's program needs and leaves, beside its graph's inputs and outputs. By input position."""
 
     carried: tuple[int, ...] = ()  # It reads their `.grad` from before the call. Those are its next inputs.
-    stepped: tuple[Stepped, ...] = ()  # Then come the settings and the state of each.
+    stepped: tuple[Stepped, ...] = ()  # Then come the settings of each that has updates, and last their state.
     flags: tuple[tuple[int, bool], ...] = ()  # It leaves `requires_grad` changed.
     with_history: tuple[int, ...] = ()  # Their gradients were made with `create_graph`.
     made_leaves: tuple[
@@ -72,18 +75,6 @@ class Capture:
     def has_sparse_gradients(self) -> bool:
         return any(len(parts) > 1 for _, parts in self.gradients)
 
-    @cached_property
-    def delivery(self) -> torch.Tensor:
-        """For the executor: the first output that is a gradient, then `gradient_positions`. All must be dense."""
-        first = sum(type(output) is Ref for output in self.outputs)
-        return torch.tensor([first, *self.gradient_positions], device="cpu")
-
-    @cached_property
-    def only_reads_its_seed(self) -> bool:
-        program = self.program
-        is_returned = any(output.buffer == program.inputs[-1].buffer for output in program.outputs)
-        return not is_returned and len(program.inputs) - 1 not in program.written_inputs()
-
     def unpack_outputs(self, tensors: Iterator[torch.Tensor]) -> list[Any]:
         return [
             next(tensors) if type(item) is Ref else item.value if type(item) is Size else item for item in self.outputs
@@ -93,14 +84,12 @@ class Capture:
         outputs, gradients = with_sizes((self.outputs, self.gradients), change)
         return replace(self, program=self.program.with_sizes(change, lengths), outputs=outputs, gradients=gradients)
 
-    def unpack_gradients(self, tensors: Iterator[torch.Tensor]) -> list[torch.Tensor]:
-        """In the order of `gradient_positions`."""
-        if not self.has_sparse_gradients:
-            return list(islice(tensors, len(self.gradients)))
+    def unpack_gradients(self, tensors: Iterator[torch.Tensor]) -> list[Any]:
+        """In the order of `gradient_positions`; None where a function leaves no gradient."""
         gradients = []
         for position, parts in self.gradients:
-            gradient = next(tensors)
-            if len(parts) > 1:
+            gradient = next(tensors) if parts else None
+            if gradient is not None and len(parts) > 1:
                 sizes = self.program.inputs[position].sizes
                 gradient = torch.sparse_coo_tensor(gradient, next(tensors), sizes, check_invariants=False)
             gradients.append(gradient)
@@ -154,6 +143,12 @@ class Recording:
         self._gradients = tuple((position, self._parts(gradient)) for position, gradient in gradients.items())
         return gradients
 
+    def refuse_live_outputs(self) -> None:
+        """After `backward`, for a caller that promises outputs whose graphs are used up. The last is the loss."""
+        for output in self.outputs[:-1]:
+            if isinstance(output, torch.Tensor) and output.grad_fn is not None and not is_spent(output):
+                self._recorder.refuse(STILL_DIFFERENTIABLE)
+
     def capture(self) -> Capture:
         program = self._recorder.program.copy()
         program.outputs = [ref for ref in self._output_refs if type(ref) is Ref]
@@ -203,4 +198,19 @@ def rerecord(traced: TracedGraph, args: Sequence[Any], recorder: Recorder, like:
     if like.seeded:
         outputs = {position: recording.outputs[position] for position in like.seeded}
         recording.backward({position: output.new_empty(output.shape) for position, output in outputs.items()})
+    return recording.capture()
+
+
+def dry_passes(
+    traced: TracedGraph, args: Sequence[Any], loss_position: int | None, recorder: Recorder, detaches: bool = True
+) -> Capture:
+    """The forward pass, and the backward pass from a loss. It changes nothing. Raises `UncapturableError`."""
+    scratch = scratch_for(traced.tensors(args), traced.mutated)
+    recording = Recording(traced, traced.with_tensors(args, scratch), recorder)
+    if loss_position is not None and (loss := recording.outputs[loss_position]).requires_grad:
+        recording.backward({loss_position: torch.ones_like(loss)})
+        if not detaches:
+            recording.refuse_live_outputs()
+    if recording.problem:
+        raise UncapturableError(recording.problem)
     return recording.capture()

@@ -7,7 +7,7 @@ recording.
 
 import logging
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -129,6 +129,9 @@ class _SymbolicRecorder(Recorder):
             fake = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device)
         self.program.inputs.append(self._new_buffer(fake))
         return fake.requires_grad_(tensor.requires_grad)
+
+    def scratch_for(self, inputs: Sequence[torch.Tensor], written: Collection[int]) -> list[torch.Tensor]:
+        return list(inputs)  # Only their layouts are read.
 
     def refuse(self, problem: str) -> None:
         raise _MismatchError(problem)

@@ -39,7 +39,7 @@ class BucketUpdates:
     def current(self, exchange: BucketPlan) -> tuple[OptimizerView, list[BucketUpdate]]:
         view = self._reader.view()
         strides = list(map(torch.Tensor.stride, self._parameters))
-        if (stamp := (view.serial_number, view.state_values()[1], exchange.buckets, strides)) != self._stamp:
+        if (stamp := (view.serial_number, view.state_stamp(), exchange.buckets, strides)) != self._stamp:
             members = ([self._parameters[number] for number in bucket] for bucket in exchange.buckets)
             self._stamp, self._updates = stamp, [BucketUpdate(parameters, view) for parameters in members]
         return view, self._updates

@@ -29,8 +29,10 @@ from opweave.distributed.data_parallel.sharding import OptimizerShare, ShardedUp
 from opweave.distributed.guards.stale_weights import PartialWeightsGuard, StaleWeightsGuard
 from opweave.distributed.holdings import Holdings
 from opweave.distributed.interpreter import Finish, Work
+from opweave.distributed.local import Applied, StepRequest
 from opweave.distributed.ranks import Ranks, Setup
 from opweave.distributed.strategies import DataParallel
+from opweave.jit.outcome import Outcome
 from opweave.planners.data_parallel import (
     BucketPlan,
     ExchangeProblem,
@@ -53,7 +55,6 @@ from opweave.runtime.cpu.pieces import ProfiledProgram
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.cpu.variants import MEMORY_FACTOR
 from opweave.runtime.errors import preparing
-from opweave.runtime.runner import Applied, StepOutcome, StepRequest
 from opweave.search.race import Pace, Race
 
 _MOST_CALLS_BEFORE_PLANNING = 100
@@ -153,7 +154,7 @@ class Replicas(Ranks):
 
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
-    ) -> tuple[Any, StepOutcome]:
+    ) -> tuple[Any, Outcome]:
         began, local = time.perf_counter(), self.setup.local
         is_another_model, has_other_layouts = self.model_watch.has_changed(), self._has_other_layouts()
         if is_another_model or has_other_layouts or self._what_trains() != self._trainable:
@@ -162,7 +163,7 @@ class Replicas(Ranks):
         if not self._in_pieces:
             self.catch_up()
         self._averaging = self._new_averaging() if updating else None
-        self._in_pieces, computing_from = False, time.perf_counter()
+        self._in_pieces = False
         hooks: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._averaging and self._accumulations is not None:
             send = self._send_up_to if self._accumulations == 1 else None
@@ -170,8 +171,7 @@ class Replicas(Ranks):
         with hooks as counts:
             result, outcome = local.compute(args, kwargs, request, self)
         if updating:
-            self._accumulations = None if outcome.includes_backward else max(counts or [0])
-        local.finished(args, kwargs, outcome, time.perf_counter() - computing_from)
+            self._accumulations = max(counts or [0]) if outcome.used_autograd else None
         roll.confirm()
         self._buffers.end_call()
         self._busy_s += time.perf_counter() - began

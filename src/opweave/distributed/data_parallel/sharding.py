@@ -19,7 +19,7 @@ from opweave.planners.parameter_server import spread_weights
 from opweave.runtime.comm.bucket import Bucket, Stretch, elements_of, gradient_strides
 from opweave.runtime.comm.collectives import Collectives
 from opweave.runtime.comm.peers import Peers
-from opweave.runtime.updates import native_update, parameters_of, update_remaining
+from opweave.runtime.updates import native_update, parameters_of, step_optimizers
 
 _GRADIENT = "\0gradient"  # It is gathered like a part of the state.
 
@@ -207,7 +207,7 @@ class ShardedUpdate(Averaging):
                 mark_stepped(optimizer)
         elif is_last:
             self._clip()
-            update_remaining(share.optimizers, (), self._has_kernel)
+            step_optimizers(share.optimizers, self._has_kernel)
 
     def _apply(self, tensor: torch.Tensor, gradient: torch.Tensor) -> None:
         if self._view and (update := native_update(tensor, gradient, self._view)):
@@ -215,7 +215,7 @@ class ShardedUpdate(Averaging):
             return
         tensor.grad = gradient
         if self._view:  # The kernel has refused this one after all, and its bucket is about to be gathered.
-            update_remaining(self._share.optimizers, (), native=False)
+            step_optimizers(self._share.optimizers, False)
             tensor.grad = None
 
     def _clip(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from opweave.capture.optimizer_reach import OptimizerReach
 from opweave.core.errors import OpweaveError
 from opweave.distributed.guards.stale_weights import StaleWeightsGuard
+from opweave.distributed.local import Applied, StepRequest
 from opweave.distributed.parameter_server.contents import Contents
 from opweave.distributed.parameter_server.layout import Layout
 from opweave.distributed.parameter_server.messages import Stop
@@ -15,10 +16,10 @@ from opweave.distributed.parameter_server.shard import Shard
 from opweave.distributed.parameter_server.turns import Turns, probe_rate
 from opweave.distributed.ranks import Ranks, Setup
 from opweave.distributed.strategies import ParameterServer
+from opweave.jit.outcome import Outcome
 from opweave.runtime.comm.channel import Channel, ChannelDownError
 from opweave.runtime.comm.faults import raised
 from opweave.runtime.comm.peers import Peers
-from opweave.runtime.runner import Applied, StepOutcome, StepRequest
 
 
 class Member(Ranks):
@@ -163,7 +164,7 @@ class Serving(Member):
 
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
-    ) -> tuple[Any, StepOutcome]:
+    ) -> tuple[Any, Outcome]:
         raise OpweaveError(
             f"Rank {self.peers.rank} is a server, and takes no batches: `if step.is_server: step.serve()`."
         )

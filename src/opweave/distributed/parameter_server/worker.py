@@ -17,6 +17,7 @@ from opweave.distributed.data_parallel.buffers import buffers_affecting_results
 from opweave.distributed.data_parallel.overlap import Overlap, OverlappedCall, inputs_among, weights_in
 from opweave.distributed.guards.watched_state import watchable_state_of
 from opweave.distributed.interpreter import Finish
+from opweave.distributed.local import Applied, StepRequest
 from opweave.distributed.parameter_server.collective_watch import CollectiveWatch
 from opweave.distributed.parameter_server.contents import Contents
 from opweave.distributed.parameter_server.member import Member
@@ -25,6 +26,7 @@ from opweave.distributed.parameter_server.server import CHANGED_ON_WORKER, LATE_
 from opweave.distributed.parameter_server.turns import PullTimer
 from opweave.distributed.ranks import Setup
 from opweave.distributed.strategies import ParameterServer
+from opweave.jit.outcome import Outcome
 from opweave.planners.parameter_server import pull_order
 from opweave.planners.replica_plan import LOSS
 from opweave.planners.worker_plan import PULL, PUSH, plan_worker, pulls
@@ -33,7 +35,6 @@ from opweave.runtime.comm.channel import Channel, ChannelDownError
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.errors import preparing
-from opweave.runtime.runner import Applied, StepOutcome, StepRequest
 
 # A write through `.data` inside a call shows only in a checksum, which costs too much to take in every call.
 _AUDITED_AT_FIRST, _AUDIT_EVERY = 4, 64
@@ -92,7 +93,7 @@ class Worker(Member):
 
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
-    ) -> tuple[Any, StepOutcome]:
+    ) -> tuple[Any, Outcome]:
         local = self.setup.local
         self.require_same_model()
         if not self._has_pulled:
@@ -106,8 +107,7 @@ class Worker(Member):
         with self._collectives.during_call():
             result, outcome = local.compute(args, kwargs, request, self)
         self.catch_up()
-        local.finished(args, kwargs, outcome, time.perf_counter() - max(began, self._pulled_at))
-        return result, outcome
+        return result, outcome._replace(raced_s=time.perf_counter() - max(began, self._pulled_at))
 
     def _pull(self) -> None:
         layout, changed = self.layout, not self._targets and self.has_changed_since_joining()

@@ -7,7 +7,7 @@ import torch
 
 from opweave.core.rank_plan import RankAction
 from opweave.distributed.interpreter import Interpreter, Work
-from opweave.distributed.local import PendingCall
+from opweave.distributed.pipeline.pending_call import PendingCall
 from opweave.distributed.pipeline.relay import RelayPlan
 from opweave.distributed.pipeline.shards import Shards
 from opweave.distributed.pipeline.stage_averaging import StageAveraging, StageBuckets

@@ -11,7 +11,7 @@ from opweave.core.cluster import Link
 from opweave.core.rank_check import check_rank_plan
 from opweave.core.rank_plan import Kind, RankAction
 from opweave.distributed.interpreter import Finish, Work
-from opweave.distributed.local import PendingCall
+from opweave.distributed.pipeline.pending_call import PendingCall
 from opweave.distributed.pipeline.staging import Staged, Turn
 from opweave.ir.pieces import Value
 from opweave.ir.program import flat_view, view_of

@@ -23,16 +23,19 @@ from opweave.core.graph import Phase
 from opweave.core.rank_plan import RankAction
 from opweave.distributed.guards.stale_weights import PartialWeightsGuard
 from opweave.distributed.holdings import Holdings
-from opweave.distributed.local import PendingCall
+from opweave.distributed.local import Applied, StepRequest
 from opweave.distributed.pipeline.first_ranks_results import adopt_first_ranks_results
 from opweave.distributed.pipeline.microbatches import BatchSplitter, joined, outline
+from opweave.distributed.pipeline.pending_call import PendingCall
 from opweave.distributed.pipeline.pipeline_replicas import PipelineReplicas
 from opweave.distributed.pipeline.relay import TURN, Relay
 from opweave.distributed.pipeline.shards import Shards
 from opweave.distributed.pipeline.splitter import Splitter
 from opweave.distributed.pipeline.staging import SplitProgram, Staged
+from opweave.distributed.pipeline.stand_ins import StandInTracer
 from opweave.distributed.ranks import Ranks, Setup
 from opweave.distributed.strategies import Microbatch, ModelParallel, Pipeline
+from opweave.jit.outcome import Outcome
 from opweave.machine.heap import release_malloc_memory
 from opweave.reports.report import Report
 from opweave.runtime.batches import tensors_in
@@ -42,7 +45,6 @@ from opweave.runtime.comm.roll_call import CAPTURING, EVALUATING, TRAINING, Roll
 from opweave.runtime.cpu.executor import release_recycled_memory
 from opweave.runtime.cuda.device import seeded
 from opweave.runtime.eager import EagerRunner
-from opweave.runtime.runner import Applied, Mode, StepOutcome, StepRequest
 from opweave.runtime.updates import parameters_of
 
 _CALLS_TO_SETTLE = 5  # Until then the batches are compared in full, and afterwards by a sample.
@@ -93,7 +95,11 @@ class SplitModel(Ranks):
         self._shards = shards = Shards(pipeline, _state_of(setup), setup.optimizers)
         self._others = PipelineReplicas(across, shards, pipeline.rank, self._has_executor) if across else None
         self._splitter = Splitter(self._strategy, setup.context, shards, pipeline, across, self.stays_apart)
-        self._tracer = setup.local.new_tracer(self._before_recording, self._prepare) if self._has_executor else None
+        self._tracer = (
+            StandInTracer(setup.model, setup.loss_fn, self._before_recording, self._prepare)
+            if self._has_executor
+            else None
+        )
         self.stale_weights = PartialWeightsGuard(
             setup.model, setup.optimizers, self.on_use_between_calls, shards.absent
         )
@@ -123,12 +129,12 @@ class SplitModel(Ranks):
 
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool
-    ) -> tuple[Any, StepOutcome]:
+    ) -> tuple[Any, Outcome]:
         self._seeds += 1
         self._has_trained_last = True
         result, size = self._call(args, kwargs, request.loss_scale, updating)
         self._is_accumulating = True
-        return result, StepOutcome(Mode.SCHEDULED, size) if size else StepOutcome(Mode.PLAIN, eager_ops=1)
+        return result, Outcome(scheduled_ops=size, eager_ops=0 if size else 1)
 
     def evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         spans = list(self.interpreter.spans)  # The report is about training.

@@ -11,9 +11,9 @@ from opweave.capture.record.recording import Capture
 from opweave.core.cluster import Link
 from opweave.core.errors import OpweaveError
 from opweave.core.units import format_bytes
-from opweave.distributed.local import PendingCall
 from opweave.distributed.pipeline.beside_weights import in_pieces, ranks_beside_weights, turns_in_waves
 from opweave.distributed.pipeline.dry_profile import DryProfiles
+from opweave.distributed.pipeline.pending_call import PendingCall
 from opweave.distributed.pipeline.placing import Placing
 from opweave.distributed.pipeline.relay import RelayPlan
 from opweave.distributed.pipeline.shards import Shards

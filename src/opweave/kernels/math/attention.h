@@ -13,8 +13,8 @@
 
 namespace opweave {
 
-// The backward pass takes exp(score - log_sum), where `log_sum` may come from PyTorch's forward kernel. Its scores round
-// otherwise than ours, and exp would magnify the difference between huge ones without bound.
+// The backward pass takes exp(score - log_sum), where `log_sum` may come from PyTorch's forward kernel. Its scores
+// round otherwise than ours, and exp would magnify the difference between huge ones without bound.
 constexpr float kLargestScoreTerm = 1024;
 
 inline Matrix rows_in(const Matrix& matrix, Range range) {
@@ -46,7 +46,8 @@ class Workspace {
 __attribute__((noinline)) inline float largest_magnitude(const Matrix& matrix) {
   auto larger = [](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
   Vec largest{};
-  for (int64_t at = 0; at < matrix.rows * matrix.row_stride; at += kLanes) largest = larger(largest, magnitude(load(matrix.data + at)));
+  for (int64_t at = 0; at < matrix.rows * matrix.row_stride; at += kLanes)
+    largest = larger(largest, magnitude(load(matrix.data + at)));
   return across_lanes(largest, larger)[0];
 }
 
@@ -58,8 +59,8 @@ struct KeysAndValues {
   float largest_key;
 };
 
-__attribute__((noinline)) inline void multiply_panels(const Matrix& left, std::span<const Panel> panels, const Matrix& result,
-                                                      bool accumulates) {
+__attribute__((noinline)) inline void multiply_panels(const Matrix& left, std::span<const Panel> panels,
+                                                      const Matrix& result, bool accumulates) {
   const Run run{0, 0, left.columns};
   multiply_range(left, result, {0, left.rows}, panels, {{&run, 1}, left.column_stride, nullptr, accumulates});
 }
@@ -80,9 +81,12 @@ inline void add_product(Workspace& memory, const Matrix& left, const Matrix& rig
 
 // The scaled and masked scores of some queries, for the keys that any of them can see.
 struct Scores {
-  Scores(const Attention& attention, Workspace& memory, const KeysAndValues& seen, int64_t sample, int64_t head, Range queries)
+  Scores(const Attention& attention, Workspace& memory, const KeysAndValues& seen, int64_t sample, int64_t head,
+         Range queries)
       : keys{0, attention.is_causal ? std::min(queries.end, seen.keys.rows) : seen.keys.rows} {
-    auto transposed = [&](const Heads& heads) { return memory.copy_of(rows_in(heads.at(sample, head), queries).transposed()); };
+    auto transposed = [&](const Heads& heads) {
+      return memory.copy_of(rows_in(heads.at(sample, head), queries).transposed());
+    };
     const Matrix mask = attention.mask.first.data ? transposed(attention.mask) : Matrix{};
     while (mask.data && keys.size() > 1 && is_hidden(mask, keys.end - 1)) --keys.end;
     while (mask.data && keys.size() > 1 && is_hidden(mask, keys.begin)) ++keys.begin;
@@ -114,7 +118,8 @@ struct Scores {
   bool are_moderate;
 };
 
-// Calls `body(memory, sample, head of the keys, keys and values)` for each head of the keys. Returns whether all did well.
+// Calls `body(memory, sample, head of the keys, keys and values)` for each head of the keys. Returns whether all did
+// well.
 template <typename Body>
 bool each_head(const Attention& attention, Body body) {
   const int64_t heads = attention.heads / attention.group, keys = attention.key.first.rows;
@@ -124,8 +129,10 @@ bool each_head(const Attention& attention, Body body) {
     for (int64_t task = begin; task < end; ++task) {
       Workspace memory(2 * keys * depth + kPanelColumns * (3 * keys + 6 * depth + 1));
       const int64_t sample = task / heads, head = task % heads;
-      const Matrix key = memory.copy_of(attention.key.at(sample, head)), value = memory.copy_of(attention.value.at(sample, head));
-      if (!is_finite(value) || !body(memory, sample, head, KeysAndValues{key, value, largest_magnitude(key)})) is_good = false;
+      const Matrix key = memory.copy_of(attention.key.at(sample, head)),
+                   value = memory.copy_of(attention.value.at(sample, head));
+      if (!is_finite(value) || !body(memory, sample, head, KeysAndValues{key, value, largest_magnitude(key)}))
+        is_good = false;
     }
   });
   return is_good;
@@ -179,13 +186,15 @@ bool attend(const Attention& attention, const Heads& output, const Heads& log_su
 }
 
 // Turns scores into the weights that the values got, and `slopes` from those weights' gradient into the scores'.
-inline void differentiate(const Scores& scores, float scale, const Matrix& log_sums, const Matrix& gradient, const Matrix& output,
-                          const Matrix slopes) {
+inline void differentiate(const Scores& scores, float scale, const Matrix& log_sums, const Matrix& gradient,
+                          const Matrix& output, const Matrix slopes) {
   const Matrix lines = scores.values;
   for (int64_t at = 0; at < lines.columns; at += kLanes) {
     Vec mean_slope{}, log_sum = splat(INFINITY);  // Which gives lanes without a query no weight.
-    for (int64_t row = 0; row < output.rows; ++row) mean_slope += load(gradient.row(row) + at) * load(output.row(row) + at);
-    for (int64_t lane = 0; lane < std::min<int64_t>(kLanes, lines.columns - at); ++lane) log_sum[lane] = *log_sums.row(at + lane);
+    for (int64_t row = 0; row < output.rows; ++row)
+      mean_slope += load(gradient.row(row) + at) * load(output.row(row) + at);
+    for (int64_t lane = 0; lane < std::min<int64_t>(kLanes, lines.columns - at); ++lane)
+      log_sum[lane] = *log_sums.row(at + lane);
     for (int64_t key = 0; key < lines.rows; ++key) {
       const Vec weight = exp_of_negative(load(lines.row(key) + at) - log_sum);
       store(lines.row(key) + at, weight);

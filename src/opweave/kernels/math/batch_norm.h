@@ -30,8 +30,9 @@ inline void find_moments_exactly(const Matrix& input, Range columns, float* mean
   }
 }
 
-// One pass. Each block of rows takes its moments about its first row, so that a large mean does not cancel the variance.
-// That row may be an outlier, and then the squares are far larger than the variance: such columns are done again.
+// One pass. Each block of rows takes its moments about its first row, so that a large mean does not cancel the
+// variance. That row may be an outlier, and then the squares are far larger than the variance: such columns are done
+// again.
 inline void find_statistics(const Matrix& input, const Normalisation& norm, double momentum, double eps) {
   const int64_t columns = input.columns, pitch = whole_vectors(columns);
   const auto totals = sum_columns<3>(
@@ -129,7 +130,8 @@ struct Passed {
     // As in PyTorch, a NaN counts as below the limit for leaky_relu and hardtanh, but not for relu.
     const Ints stops_nan = leaks | (splat(activation.high) == activation.high);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const Vec x = lanes.load(input.row(row) + at), after = lanes.load(gradient.row(row) + at), value = x * scale + shift;
+      const Vec x = lanes.load(input.row(row) + at), after = lanes.load(gradient.row(row) + at),
+                value = x * scale + shift;
       const Vec below = leaks ? after * activation.slope : Vec{};
       const Ints is_below = (value <= activation.low) | (stops_nan & (value != value));
       body(row, x, is_below ? below : value >= activation.high ? Vec{} : after);

@@ -28,7 +28,8 @@ void latest_first(const Matrix& matrix, Body body) {
   const int64_t rows_together = ceil_div(32 << 10, matrix.columns);
   in_parts(parts, [&](int64_t part) {
     const Range own = part_of({0, matrix.rows}, part, parts);
-    for (int64_t end = own.end; end > own.begin; end -= rows_together) body(Range{std::max(end - rows_together, own.begin), end});
+    for (int64_t end = own.end; end > own.begin; end -= rows_together)
+      body(Range{std::max(end - rows_together, own.begin), end});
   });
 }
 

@@ -22,13 +22,15 @@ void convolve(const Window& window, Towards towards, const Matrix& source, const
   const Lines right = lines_of(window, towards, source.columns, filters);
   in_shares(sorter.lines(), sorter.width(), target.columns, right.taps * right.depth, [&](Range lines, Range columns) {
     std::vector<Run> runs;
-    each_block(right, columns, lines.size() * sorter.width(), kMostLines, [&](Range depths, std::span<const Panel> panels) {
-      sorter.each_kind(lines, kPixelsSorted, [&](std::span<const Row> rows, const std::vector<Reach::Tap>& taps) {
-        runs.clear();
-        for (auto tap : taps) add_run(runs, {tap.distance + depths.begin, tap.number * depths.size(), depths.size()}, 1);
-        multiply_rows(rows, panels, {runs, 1, bias, depths.begin > 0});
-      });
-    });
+    each_block(
+        right, columns, lines.size() * sorter.width(), kMostLines, [&](Range depths, std::span<const Panel> panels) {
+          sorter.each_kind(lines, kPixelsSorted, [&](std::span<const Row> rows, const std::vector<Reach::Tap>& taps) {
+            runs.clear();
+            for (auto tap : taps)
+              add_run(runs, {tap.distance + depths.begin, tap.number * depths.size(), depths.size()}, 1);
+            multiply_rows(rows, panels, {runs, 1, bias, depths.begin > 0});
+          });
+        });
   });
 }
 
@@ -44,7 +46,8 @@ inline void store_filters(float* sums, int64_t taps, Range channels, Range colum
 // One block of the gradient, from some lines of the output: a row of sums per tap and input channel.
 inline void sum_filters(const Window& window, const Matrix& input, const Matrix& gradient, const Filters& result,
                         Range channels, Range columns, Range lines) {
-  const int64_t width = window.x.output, pitch = whole_vectors(columns.size()), step = window.x.stride * input.row_stride;
+  const int64_t width = window.x.output, pitch = whole_vectors(columns.size()),
+                step = window.x.stride * input.row_stride;
   const int64_t sum_count = window.taps() * channels.size() * pitch, lines_per_block = ceil_div(kPixelsPerBlock, width);
   float* sums = scratch<FilterSums>(sum_count);
   float* block = scratch<PackedBlock>(lines_per_block * width * pitch);
@@ -85,7 +88,8 @@ void filter_gradient(const Window& window, const Matrix& input, const Matrix& gr
   const int64_t size = window.taps() * input.columns * gradient.columns;
   std::vector<Range> channels(
       std::min(ceil_div(size, columns.size() * kBlockFloats * 2 / 3), ceil_div(input.columns, kRowsTogether)));
-  for (size_t i = 0; i < channels.size(); ++i) channels[i] = part_of({0, input.columns}, i, channels.size(), kRowsTogether);
+  for (size_t i = 0; i < channels.size(); ++i)
+    channels[i] = part_of({0, input.columns}, i, channels.size(), kRowsTogether);
   const int64_t blocks = channels.size() * columns.size(), lines = window.batch * window.y.output;
   const int threads = threads_for(size * gradient.rows);
   const int64_t line_parts = blocks >= 2 * threads ? 1 : std::min(threads / std::gcd<int64_t>(blocks, threads), lines);

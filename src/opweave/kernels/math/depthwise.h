@@ -17,7 +17,8 @@ void sum_windows(const Window& window, Towards towards, const Matrix& source, co
   const int64_t channels = source.columns, pitch = whole_vectors(channels);
   in_parallel(sorter.lines(), sorter.width() * channels * 2, [&](int64_t begin, int64_t end) {
     float* by_tap = scratch<ChannelFilters>(window.taps() * pitch);
-    move_transposed<true>({const_cast<float*>(filters), 1, window.taps(), 0, 1, window.taps()}, {by_tap, 0, channels}, pitch);
+    move_transposed<true>({const_cast<float*>(filters), 1, window.taps(), 0, 1, window.taps()}, {by_tap, 0, channels},
+                          pitch);
     sorter.each_kind({begin, end}, kBlockFloats / 2 / channels + 1, [&](std::span<const Row> rows, const auto& taps) {
       for (size_t first = 0; first < rows.size(); first += kPixelsAtOnce) {
         Row own[kPixelsAtOnce];  // The last may be repeated.
@@ -29,7 +30,8 @@ void sum_windows(const Window& window, Towards towards, const Matrix& source, co
           for (const Reach::Tap tap : taps) {
             const Vec factor = load(by_tap + tap.number * pitch + at);
 #pragma GCC unroll 4
-            for (size_t r = 0; r < kPixelsAtOnce; ++r) sums[r] += lanes.load(own[r].source + tap.distance + at) * factor;
+            for (size_t r = 0; r < kPixelsAtOnce; ++r)
+              sums[r] += lanes.load(own[r].source + tap.distance + at) * factor;
           }
 #pragma GCC unroll 4
           for (size_t r = 0; r < kPixelsAtOnce; ++r) lanes.store(own[r].target + at, finish(sums[r]));

@@ -19,7 +19,8 @@ inline bool is_within(const Indices& indices, int64_t count, int64_t limit) {
 bool add_over_edges(const Edges& edges, const Matrix& rows, const Matrix& start, const Matrix& sums) {
   if (!is_within(edges.targets, edges.count, sums.rows)) return false;
   if (edges.sources.data && !is_within(edges.sources, edges.count, rows.rows)) return false;
-  const int64_t parts = threads_for(edges.count * sums.columns * 4), groups = edges.weights.data ? edges.weights.columns : 1;
+  const int64_t parts = threads_for(edges.count * sums.columns * 4),
+                groups = edges.weights.data ? edges.weights.columns : 1;
   in_parts(parts, [=](int64_t part) {
     const Range own = part_of({0, sums.rows}, part, parts);
     const int64_t columns = sums.columns, width = columns / groups;

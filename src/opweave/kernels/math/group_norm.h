@@ -30,8 +30,9 @@ inline std::vector<double> precise_column_sums(const Matrix& matrix) {
 }
 
 // result = gradient * factors + (input - means) * slopes + shifts, by channel. There may be no gradient.
-__attribute__((noinline)) inline void combine(const Matrix& gradient, const float* factors, const Matrix& input, const float* means,
-                                              const float* slopes, const float* shifts, const Matrix& result) {
+__attribute__((noinline)) inline void combine(const Matrix& gradient, const float* factors, const Matrix& input,
+                                              const float* means, const float* slopes, const float* shifts,
+                                              const Matrix& result) {
   latest_first(input, [=](Range range) {
     const Matrix after = gradient, from = input, to = result;
     each_vector(range, from.columns, [&](Range rows, int64_t at, First lanes) {
@@ -46,8 +47,8 @@ __attribute__((noinline)) inline void combine(const Matrix& gradient, const floa
 }
 
 // For each channel: the sum of (left - left_means), and then that of (left - left_means) * (right - right_means).
-__attribute__((noinline)) inline std::vector<double> centred_sums(const Matrix& left, const float* left_means, const Matrix& right,
-                                                                  const float* right_means) {
+__attribute__((noinline)) inline std::vector<double> centred_sums(const Matrix& left, const float* left_means,
+                                                                  const Matrix& right, const float* right_means) {
   return sum_column_pairs(left, [=](Range range, float* sums, float* products) {
     const Matrix one = left, other = right;
     each_vector(range, one.columns, [&](Range rows, int64_t at, First lanes) {
@@ -69,7 +70,8 @@ void group_norm(const Matrix& input, int64_t groups, const Normalisation& norm, 
   std::vector<float> means(channels), slopes(channels), shifts(channels);
   const auto sums = by_group(precise_column_sums(input).data(), channels, groups);
   for (int64_t i = 0; i < channels; ++i) means[i] = sums[i] / count;
-  const auto squares = by_group(&centred_sums(input, means.data(), input, means.data())[whole_vectors(channels)], channels, groups);
+  const auto squares =
+      by_group(&centred_sums(input, means.data(), input, means.data())[whole_vectors(channels)], channels, groups);
   for (int64_t i = 0; i < channels; ++i) {
     const float variance = float(squares[i]) / count;  // It overflows where PyTorch's sum in float32 does.
     const float inverse_deviation = 1 / std::sqrt(variance + float(eps));

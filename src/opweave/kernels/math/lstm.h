@@ -22,7 +22,9 @@ void in_shares_of_samples(const Recurrence& layer, const Matrix& weights, Body b
   in_parts(parts, [&](int64_t part) { body(part_of({0, layer.batch}, part, parts), packed); });
 }
 
-inline Matrix dense_rows(float* data, int64_t columns, Range rows) { return {data + rows.begin * columns, rows.size(), columns, columns, 1}; }
+inline Matrix dense_rows(float* data, int64_t columns, Range rows) {
+  return {data + rows.begin * columns, rows.size(), columns, columns, 1};
+}
 
 void run_lstm(const Recurrence& layer, const float* bias, float* hidden, float* cell, float* outputs) {
   const int64_t width = layer.weights.columns;
@@ -57,7 +59,8 @@ void run_lstm(const Recurrence& layer, const float* bias, float* hidden, float* 
   });
 }
 
-void run_lstm_backward(const Recurrence& layer, const float* of_outputs, float* of_hidden, float* of_cell, float* of_gates) {
+void run_lstm_backward(const Recurrence& layer, const float* of_outputs, float* of_hidden, float* of_cell,
+                       float* of_gates) {
   const int64_t width = layer.weights.columns;
   in_shares_of_samples(layer, layer.weights, [&](Range samples, const float* packed) {
     for (int64_t count = 0; count < layer.steps; ++count) {

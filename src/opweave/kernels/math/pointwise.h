@@ -14,7 +14,20 @@
 
 namespace opweave {
 
-enum Operation { kCopy, kAdd, kSubtract, kMultiply, kDivide, kIfAtMost, kIfBelow, kExp, kTanh, kSigmoid, kGelu, kGeluSlope };
+enum Operation {
+  kCopy,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kIfAtMost,
+  kIfBelow,
+  kExp,
+  kTanh,
+  kSigmoid,
+  kGelu,
+  kGeluSlope
+};
 constexpr int64_t kStepWords = 6, kBlock = 256;
 
 struct Slot {
@@ -32,18 +45,30 @@ inline void run_step(const int64_t* words, const Slot* slots, float* target, int
     }
   };
   switch (words[0]) {
-    case kCopy: return apply([](Vec x, Vec, Vec, Vec) { return x; });
-    case kAdd: return apply([](Vec x, Vec y, Vec, Vec) { return x + y; });
-    case kSubtract: return apply([](Vec x, Vec y, Vec, Vec) { return x - y; });
-    case kMultiply: return apply([](Vec x, Vec y, Vec, Vec) { return x * y; });
-    case kDivide: return apply([](Vec x, Vec y, Vec, Vec) { return x / y; });
-    case kIfAtMost: return apply([](Vec x, Vec limit, Vec then, Vec otherwise) { return x <= limit ? then : otherwise; });
-    case kIfBelow: return apply([](Vec x, Vec limit, Vec then, Vec otherwise) { return x < limit ? then : otherwise; });
-    case kExp: return apply([](Vec x, Vec, Vec, Vec) { return exp(x); });
-    case kTanh: return apply([](Vec x, Vec, Vec, Vec) { return tanh(x); });
-    case kSigmoid: return apply([](Vec x, Vec, Vec, Vec) { return sigmoid(x); });
-    case kGelu: return apply([](Vec x, Vec, Vec, Vec) { return x * Normal(x).below; });
-    case kGeluSlope: return apply([](Vec x, Vec, Vec, Vec) { return Normal(x).below + x * Normal(x).density; });
+    case kCopy:
+      return apply([](Vec x, Vec, Vec, Vec) { return x; });
+    case kAdd:
+      return apply([](Vec x, Vec y, Vec, Vec) { return x + y; });
+    case kSubtract:
+      return apply([](Vec x, Vec y, Vec, Vec) { return x - y; });
+    case kMultiply:
+      return apply([](Vec x, Vec y, Vec, Vec) { return x * y; });
+    case kDivide:
+      return apply([](Vec x, Vec y, Vec, Vec) { return x / y; });
+    case kIfAtMost:
+      return apply([](Vec x, Vec limit, Vec then, Vec otherwise) { return x <= limit ? then : otherwise; });
+    case kIfBelow:
+      return apply([](Vec x, Vec limit, Vec then, Vec otherwise) { return x < limit ? then : otherwise; });
+    case kExp:
+      return apply([](Vec x, Vec, Vec, Vec) { return exp(x); });
+    case kTanh:
+      return apply([](Vec x, Vec, Vec, Vec) { return tanh(x); });
+    case kSigmoid:
+      return apply([](Vec x, Vec, Vec, Vec) { return sigmoid(x); });
+    case kGelu:
+      return apply([](Vec x, Vec, Vec, Vec) { return x * Normal(x).below; });
+    case kGeluSlope:
+      return apply([](Vec x, Vec, Vec, Vec) { return Normal(x).below + x * Normal(x).density; });
   }
 }
 
@@ -56,7 +81,9 @@ class Cursor {
   }
 
   // Null unless the block can be used where it lies.
-  float* in_place(int64_t first, int64_t count) const { return dense_ && count % kLanes == 0 ? view_.data + first : nullptr; }
+  float* in_place(int64_t first, int64_t count) const {
+    return dense_ && count % kLanes == 0 ? view_.data + first : nullptr;
+  }
 
   template <bool Reads>
   void move(int64_t first, int64_t count, float* block) const {
@@ -98,29 +125,32 @@ void evaluate(std::span<const int64_t> sizes, std::span<const View> sources, std
   const auto stored = code.subspan(1, targets.size()), steps = code.subspan(1 + targets.size());
   const int64_t* last_step = &steps[steps.size() - kStepWords];
   const size_t last_target = std::find(stored.begin(), stored.end(), last_step[1]) - stored.begin();
-  in_parallel(ceil_div(elements, kBlock), kBlock * (1 + steps.size() / kStepWords / 4), [&](int64_t begin, int64_t end) {
-    float* memory = scratch<Registers>(slot_count * kBlock);
-    std::vector<Slot> slots(slot_count);
-    for (size_t i = 0; i < slot_count; ++i) slots[i] = {memory + i * kBlock, kLanes};
-    for (size_t i = 0; i < constants.size(); ++i) {
-      store(slots[sources.size() + i].data, splat(constants[i]));
-      slots[sources.size() + i].step = 0;
-    }
-    for (int64_t first = begin * kBlock; first < std::min(end * kBlock, elements); first += kBlock) {
-      const int64_t count = std::min(kBlock, elements - first);
-      for (size_t i = 0; i < sources.size(); ++i) {
-        if ((slots[i].data = cursors[i].in_place(first, count))) continue;
-        cursors[i].move<true>(first, count, slots[i].data = memory + i * kBlock);
-      }
-      float* direct = last_target < targets.size() ? cursors[sources.size() + last_target].in_place(first, count) : nullptr;
-      for (const int64_t* step = steps.data(); step <= last_step; step += kStepWords) {
-        run_step(step, slots.data(), step == last_step && direct ? direct : slots[step[1]].data, count);
-      }
-      for (size_t i = 0; i < targets.size(); ++i) {
-        if (i != last_target || !direct) cursors[sources.size() + i].move<false>(first, count, slots[stored[i]].data);
-      }
-    }
-  });
+  in_parallel(
+      ceil_div(elements, kBlock), kBlock * (1 + steps.size() / kStepWords / 4), [&](int64_t begin, int64_t end) {
+        float* memory = scratch<Registers>(slot_count * kBlock);
+        std::vector<Slot> slots(slot_count);
+        for (size_t i = 0; i < slot_count; ++i) slots[i] = {memory + i * kBlock, kLanes};
+        for (size_t i = 0; i < constants.size(); ++i) {
+          store(slots[sources.size() + i].data, splat(constants[i]));
+          slots[sources.size() + i].step = 0;
+        }
+        for (int64_t first = begin * kBlock; first < std::min(end * kBlock, elements); first += kBlock) {
+          const int64_t count = std::min(kBlock, elements - first);
+          for (size_t i = 0; i < sources.size(); ++i) {
+            if ((slots[i].data = cursors[i].in_place(first, count))) continue;
+            cursors[i].move<true>(first, count, slots[i].data = memory + i * kBlock);
+          }
+          float* direct =
+              last_target < targets.size() ? cursors[sources.size() + last_target].in_place(first, count) : nullptr;
+          for (const int64_t* step = steps.data(); step <= last_step; step += kStepWords) {
+            run_step(step, slots.data(), step == last_step && direct ? direct : slots[step[1]].data, count);
+          }
+          for (size_t i = 0; i < targets.size(); ++i) {
+            if (i != last_target || !direct)
+              cursors[sources.size() + i].move<false>(first, count, slots[stored[i]].data);
+          }
+        }
+      });
 }
 
 }  // namespace opweave

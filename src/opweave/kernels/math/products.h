@@ -70,7 +70,8 @@ void each_block(const Lines& right, Range columns, int64_t rows, int64_t lines_w
       Lines lines = right;
       lines.data += depths.begin * right.depth_stride;
       lines.depth = depths.size();
-      const auto panels = panels_over(block, lines.taps * lines.depth, first, std::min(most_columns, columns.end - first));
+      const auto panels =
+          panels_over(block, lines.taps * lines.depth, first, std::min(most_columns, columns.end - first));
       pack(lines, panels);
       body(depths, panels);
     }
@@ -81,7 +82,8 @@ inline Lines lines_of(const Matrix& right) {
   return {right.data, 1, right.rows, 0, right.row_stride, right.column_stride};
 }
 
-inline void multiply_range(const Matrix& left, const Matrix& result, Range range, std::span<const Panel> panels, const Sum& sum) {
+inline void multiply_range(const Matrix& left, const Matrix& result, Range range, std::span<const Panel> panels,
+                           const Sum& sum) {
   for (int64_t first = range.begin; first < range.end; first += kRowsTogether) {
     const size_t count = std::min(kRowsTogether, range.end - first);
     Row rows[kRowsTogether];
@@ -92,10 +94,11 @@ inline void multiply_range(const Matrix& left, const Matrix& result, Range range
 
 void multiply(const Matrix& left, const Matrix& right, const float* bias, const Matrix& result) {
   in_shares(left.rows, 1, right.columns, right.rows, [&](Range rows, Range columns) {
-    each_block(lines_of(right), columns, rows.size(), left.column_stride == 1 ? kMostLines : kMostStridedLines, [&](Range depths, std::span<const Panel> panels) {
-      const Run run{depths.begin * left.column_stride, 0, depths.size()};
-      multiply_range(left, result, rows, panels, {{&run, 1}, left.column_stride, bias, depths.begin > 0});
-    });
+    each_block(lines_of(right), columns, rows.size(), left.column_stride == 1 ? kMostLines : kMostStridedLines,
+               [&](Range depths, std::span<const Panel> panels) {
+                 const Run run{depths.begin * left.column_stride, 0, depths.size()};
+                 multiply_range(left, result, rows, panels, {{&run, 1}, left.column_stride, bias, depths.begin > 0});
+               });
   });
 }
 

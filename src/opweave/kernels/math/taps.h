@@ -26,7 +26,8 @@ struct Reach {
       for (int64_t tap = 0; tap < axis.kernel; ++tap) {
         const int64_t shift = tap * axis.dilation - axis.padding;
         if (towards == Towards::kInput && (target - shift) % axis.stride != 0) continue;
-        const int64_t source = towards == Towards::kOutput ? target * axis.stride + shift : (target - shift) / axis.stride;
+        const int64_t source =
+            towards == Towards::kOutput ? target * axis.stride + shift : (target - shift) / axis.stride;
         if (source < 0 || source >= sources) continue;
         if (taps.empty()) start.back() = source;
         taps.push_back({tap, source - start.back()});

@@ -14,7 +14,7 @@ namespace opweave {
 constexpr int kWidestPanel = kRegisters == 32 ? 4 : 2;  // In vectors.
 constexpr int64_t kPanelColumns = kWidestPanel * kLanes;
 constexpr int64_t kBlockFloats = kLanes == 16 ? 96 << 10 : 48 << 10;  // Under half of a level-2 cache.
-constexpr int64_t kRowsTogether = 24;                                  // A whole number of tiles of any height.
+constexpr int64_t kRowsTogether = 24;                                 // A whole number of tiles of any height.
 
 struct Row {
   const float* source;
@@ -108,7 +108,8 @@ __attribute__((noinline)) void multiply_tile(const Row* rows, int count, const P
     float* target = rows[r].target + first;
     if (const float* start = accumulate ? target : bias ? bias + first : nullptr) {
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) totals[r][v] += (v + 1 < Vectors ? First(kLanes) : last).load(start + v * kLanes);
+      for (int v = 0; v < Vectors; ++v)
+        totals[r][v] += (v + 1 < Vectors ? First(kLanes) : last).load(start + v * kLanes);
     }
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) (v + 1 < Vectors ? First(kLanes) : last).store(target + v * kLanes, totals[r][v]);

@@ -94,19 +94,22 @@ template <typename T>
 void adagrad(const Slices<T>& at, int64_t begin, int64_t end, const Settings& s, double step) {
   const T lr = s.lr / (1 + (step - 1) * s.first), eps = s.eps;
   T* sum = at.state[0];
-  each_element(at, begin, end, s.maximize, s.weight_decay, [=](int64_t i, T p, T g) {
-    return p - lr * g / (std::sqrt(sum[i] += g * g) + eps);
-  });
+  each_element(at, begin, end, s.maximize, s.weight_decay,
+               [=](int64_t i, T p, T g) { return p - lr * g / (std::sqrt(sum[i] += g * g) + eps); });
 }
 
 template <typename T>
 void update(Rule rule, const Slices<T>& at, int64_t count, const Settings& settings, double step) {
   in_parallel(count, 1, [&](int64_t begin, int64_t end) {
     switch (rule) {
-      case kSgd: return sgd(at, begin, end, settings);
-      case kAdam: return adam(at, begin, end, settings, step);
-      case kRmsprop: return rmsprop(at, begin, end, settings);
-      case kAdagrad: return adagrad(at, begin, end, settings, step);
+      case kSgd:
+        return sgd(at, begin, end, settings);
+      case kAdam:
+        return adam(at, begin, end, settings, step);
+      case kRmsprop:
+        return rmsprop(at, begin, end, settings);
+      case kAdagrad:
+        return adagrad(at, begin, end, settings, step);
     }
   });
 }

@@ -33,7 +33,8 @@ class AttentionCall {
                 std::optional<double> scale)
       : query_(query), key_(key), value_(value), mask_(by_score(mask)) {
     const float factor = scale.value_or(1 / std::sqrt(double(query.size(3))));
-    attention_ = {query.size(0), query.size(1), query.size(1) / key.size(1), query_, key_, value_, mask_, factor, is_causal};
+    attention_ = {query.size(0), query.size(1), query.size(1) / key.size(1), query_, key_, value_, mask_,
+                  factor,        is_causal};
   }
 
   std::optional<std::tuple<Tensor, Tensor>> forward() const {
@@ -48,7 +49,8 @@ class AttentionCall {
                                                              const Tensor& log_sums) const {
     const HeldHeads of_query(new_heads(query_.tensor.sizes())), of_key(new_heads(key_.tensor.sizes()));
     const HeldHeads of_value(new_heads(value_.tensor.sizes()));
-    if (!attend_backward(attention_, HeldHeads(gradient), HeldHeads(output), column_of(log_sums), of_query, of_key, of_value)) {
+    if (!attend_backward(attention_, HeldHeads(gradient), HeldHeads(output), column_of(log_sums), of_query, of_key,
+                         of_value)) {
       return {};
     }
     return {{of_query.tensor, of_key.tensor, of_value.tensor}};
@@ -68,15 +70,19 @@ class AttentionCall {
 inline std::tuple<Tensor, Tensor> attention(const Tensor& query, const Tensor& key, const Tensor& value, double dropout,
                                             bool is_causal, const MaybeTensor& mask, std::optional<double> scale) {
   if (auto results = AttentionCall(query, key, value, mask, is_causal, scale).forward()) return *results;
-  return at::_ops::_scaled_dot_product_flash_attention_for_cpu::call(query, key, value, dropout, is_causal, mask, scale);
+  return at::_ops::_scaled_dot_product_flash_attention_for_cpu::call(query, key, value, dropout, is_causal, mask,
+                                                                     scale);
 }
 
-inline std::tuple<Tensor, Tensor, Tensor> attention_backward(
-    const Tensor& gradient, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& output,
-    const Tensor& log_sums, double dropout, bool is_causal, const MaybeTensor& mask, std::optional<double> scale) {
-  if (auto results = AttentionCall(query, key, value, mask, is_causal, scale).backward(gradient, output, log_sums)) return *results;
-  return at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward::call(gradient, query, key, value, output, log_sums,
-                                                                              dropout, is_causal, mask, scale);
+inline std::tuple<Tensor, Tensor, Tensor> attention_backward(const Tensor& gradient, const Tensor& query,
+                                                             const Tensor& key, const Tensor& value,
+                                                             const Tensor& output, const Tensor& log_sums,
+                                                             double dropout, bool is_causal, const MaybeTensor& mask,
+                                                             std::optional<double> scale) {
+  if (auto results = AttentionCall(query, key, value, mask, is_causal, scale).backward(gradient, output, log_sums))
+    return *results;
+  return at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward::call(
+      gradient, query, key, value, output, log_sums, dropout, is_causal, mask, scale);
 }
 
 }  // namespace opweave

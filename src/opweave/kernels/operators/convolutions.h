@@ -18,7 +18,8 @@ inline Window window_between(Sizes input, Sizes output, Sizes kernel, Sizes stri
 // A transposed convolution is a plain one run backwards, so `narrow` is its input and `wide` its output.
 class Convolution {
  public:
-  Convolution(Sizes wide, Sizes narrow, const Tensor& weight, Sizes stride, Sizes padding, Sizes dilation, int64_t groups)
+  Convolution(Sizes wide, Sizes narrow, const Tensor& weight, Sizes stride, Sizes padding, Sizes dilation,
+              int64_t groups)
       : window_(window_between(wide, narrow, weight.sizes().slice(2), stride, padding, dilation)),
         weight_(weight.is_contiguous(at::MemoryFormat::ChannelsLast) ? weight : weight.contiguous()),
         groups_(groups),
@@ -71,12 +72,15 @@ class Convolution {
     return true;
   }
 
-  bool keeps_pixels() const { return window_.y.stride * window_.x.stride == 1 && window_.y.padding + window_.x.padding == 0; }
+  bool keeps_pixels() const {
+    return window_.y.stride * window_.x.stride == 1 && window_.y.padding + window_.x.padding == 0;
+  }
 
   Filters filters(const Tensor& weight, int64_t group) const {
     const int64_t taps = window_.taps(), inputs = weight.size(1);
     const bool taps_inside = weight.is_contiguous();
-    return {floats(weight) + group * weight.numel() / groups_, inputs * taps, taps_inside ? taps : 1, taps_inside ? 1 : inputs};
+    return {floats(weight) + group * weight.numel() / groups_, inputs * taps, taps_inside ? taps : 1,
+            taps_inside ? 1 : inputs};
   }
 
   Window window_;
@@ -85,12 +89,13 @@ class Convolution {
   bool by_channel_;
 };
 
-inline Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes stride, Sizes padding,
-                          Sizes dilation, bool transposed, Sizes output_padding, int64_t groups) {
+inline Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes stride,
+                          Sizes padding, Sizes dilation, bool transposed, Sizes output_padding, int64_t groups) {
   at::DimVector output{input.size(0), transposed ? weight.size(1) * groups : weight.size(0)};
   for (int axis : {0, 1}) {
     auto own = [&](Sizes values) { return axis ? values.back() : values.front(); };
-    const int64_t size = input.size(2 + axis), overhang = own(dilation) * (weight.size(2 + axis) - 1) - 2 * own(padding);
+    const int64_t size = input.size(2 + axis),
+                  overhang = own(dilation) * (weight.size(2 + axis) - 1) - 2 * own(padding);
     output.push_back(transposed ? (size - 1) * own(stride) + overhang + own(output_padding) + 1
                                 : (size - overhang - 1) / own(stride) + 1);
   }
@@ -99,9 +104,11 @@ inline Tensor convolution(const Tensor& input, const Tensor& weight, const Maybe
       .apply(transposed ? Towards::kInput : Towards::kOutput, Pixels(input), dense_or_none(bias), output);
 }
 
-inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(
-    const Tensor& gradient, const Tensor& input, const Tensor& weight, at::OptionalIntArrayRef, Sizes stride,
-    Sizes padding, Sizes dilation, bool transposed, Sizes output_padding, int64_t groups, std::array<bool, 3> wanted) {
+inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(const Tensor& gradient, const Tensor& input,
+                                                               const Tensor& weight, at::OptionalIntArrayRef,
+                                                               Sizes stride, Sizes padding, Sizes dilation,
+                                                               bool transposed, Sizes output_padding, int64_t groups,
+                                                               std::array<bool, 3> wanted) {
   const Convolution plain((transposed ? gradient : input).sizes(), (transposed ? input : gradient).sizes(), weight,
                           stride, padding, dilation, groups);
   const Pixels after(gradient);
@@ -113,9 +120,9 @@ inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(
     of_weight = plain.weight_gradient(wide, narrow);
     if (plain.may_have_skipped_a_nan(of_weight, narrow)) {
       of_weight = std::get<1>(at::_ops::convolution_backward::call(
-          gradient.contiguous(), input.contiguous(), weight.contiguous(), std::nullopt, c10::fromIntArrayRefSlow(stride),
-          c10::fromIntArrayRefSlow(padding), c10::fromIntArrayRefSlow(dilation), transposed,
-          c10::fromIntArrayRefSlow(output_padding), groups, {false, true, false}));
+          gradient.contiguous(), input.contiguous(), weight.contiguous(), std::nullopt,
+          c10::fromIntArrayRefSlow(stride), c10::fromIntArrayRefSlow(padding), c10::fromIntArrayRefSlow(dilation),
+          transposed, c10::fromIntArrayRefSlow(output_padding), groups, {false, true, false}));
     }
   }
   const Tensor of_bias = wanted[2] ? new_floats({after.columns}) : Tensor();
@@ -130,18 +137,20 @@ inline Tensor as_image(const Tensor& matrix, Sizes like) {
   return matrix.view({like[0], like[2], like[3], -1}).permute({0, 3, 1, 2});
 }
 
-inline Tensor blas_convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes, Sizes, Sizes, bool,
-                               Sizes, int64_t) {
+inline Tensor blas_convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes, Sizes, Sizes,
+                               bool, Sizes, int64_t) {
   const Tensor pixels = as_matrix(input), filters = as_matrix(weight).t();
   return as_image(bias && bias->defined() ? bias->addmm(pixels, filters) : pixels.mm(filters), input.sizes());
 }
 
-inline std::tuple<Tensor, Tensor, Tensor> blas_convolution_backward(
-    const Tensor& gradient, const Tensor& input, const Tensor& weight, at::OptionalIntArrayRef, Sizes, Sizes, Sizes, bool,
-    Sizes, int64_t, std::array<bool, 3> wanted) {
+inline std::tuple<Tensor, Tensor, Tensor> blas_convolution_backward(const Tensor& gradient, const Tensor& input,
+                                                                    const Tensor& weight, at::OptionalIntArrayRef,
+                                                                    Sizes, Sizes, Sizes, bool, Sizes, int64_t,
+                                                                    std::array<bool, 3> wanted) {
   const Tensor after = as_matrix(gradient);
   return {wanted[0] ? as_image(after.mm(as_matrix(weight)), input.sizes()) : Tensor(),
-          wanted[1] ? after.t().mm(as_matrix(input)).view(weight.sizes()) : Tensor(), wanted[2] ? after.sum(Sizes{0}) : Tensor()};
+          wanted[1] ? after.t().mm(as_matrix(input)).view(weight.sizes()) : Tensor(),
+          wanted[2] ? after.sum(Sizes{0}) : Tensor()};
 }
 
 // Pooling is offered only where every window has one divisor.
@@ -155,12 +164,13 @@ inline Tensor pool(Towards towards, const Tensor& source, Sizes input, Sizes ker
   return target.tensor;
 }
 
-inline Tensor avg_pool2d(const Tensor& input, Sizes kernel, Sizes stride, Sizes padding, bool, bool, std::optional<int64_t>) {
+inline Tensor avg_pool2d(const Tensor& input, Sizes kernel, Sizes stride, Sizes padding, bool, bool,
+                         std::optional<int64_t>) {
   return pool(Towards::kOutput, input, input.sizes(), kernel, stride, padding);
 }
 
-inline Tensor avg_pool2d_backward(const Tensor& gradient, const Tensor& input, Sizes kernel, Sizes stride, Sizes padding,
-                                  bool, bool, std::optional<int64_t>) {
+inline Tensor avg_pool2d_backward(const Tensor& gradient, const Tensor& input, Sizes kernel, Sizes stride,
+                                  Sizes padding, bool, bool, std::optional<int64_t>) {
   return pool(Towards::kInput, gradient, input.sizes(), kernel, stride, padding);
 }
 

@@ -12,7 +12,9 @@ inline Indices indices_of(const MaybeTensor& indices) {
   return indices ? Indices{indices->const_data_ptr<int64_t>(), indices->stride(0)} : Indices{};
 }
 
-inline Tensor with_adjacent_columns(const Tensor& matrix) { return matrix.stride(1) == 1 ? matrix : matrix.contiguous(); }
+inline Tensor with_adjacent_columns(const Tensor& matrix) {
+  return matrix.stride(1) == 1 ? matrix : matrix.contiguous();
+}
 
 inline Tensor gathered(const Tensor& rows, const Tensor& indices, int64_t indexing) {
   if (indexing == kByRow) return rows.index_select(0, indices);
@@ -26,11 +28,13 @@ inline Tensor scattered(const Tensor& sums, const Tensor& indices, const Tensor&
   return sums.index_put(c10::List<MaybeTensor>({indices}), messages, true);
 }
 
-inline Tensor sum_over_edges(const Tensor& rows, const MaybeTensor& sources, const MaybeTensor& weights, const Tensor& targets,
-                             const MaybeTensor& start, int64_t count, int64_t gathering, int64_t scattering) {
+inline Tensor sum_over_edges(const Tensor& rows, const MaybeTensor& sources, const MaybeTensor& weights,
+                             const Tensor& targets, const MaybeTensor& start, int64_t count, int64_t gathering,
+                             int64_t scattering) {
   const Tensor sums = new_floats({count, rows.size(1)}), from = with_adjacent_columns(rows);
   const Tensor first = start ? with_adjacent_columns(*start) : Tensor();
-  const Edges edges{targets.size(0), indices_of(sources), indices_of(targets), weights ? matrix_of(*weights) : Matrix{}};
+  const Edges edges{targets.size(0), indices_of(sources), indices_of(targets),
+                    weights ? matrix_of(*weights) : Matrix{}};
   if (add_over_edges(edges, matrix_of(from), start ? matrix_of(first) : Matrix{}, matrix_of(sums))) return sums;
   Tensor messages = sources ? gathered(rows, *sources, gathering) : rows;
   if (weights) messages = messages.reshape({edges.count, weights->size(1), -1}).mul(weights->unsqueeze(2)).flatten(1);

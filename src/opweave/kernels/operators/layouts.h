@@ -15,17 +15,20 @@ inline Tensor transposing_clone(const Tensor& source, std::optional<at::MemoryFo
     for (int64_t task = begin; task < end; ++task) {
       const Matrix from = matrix_of(source, task / bands).transposed(), to = matrix_of(copy, task / bands);
       const int64_t first = task % bands * kBand, count = std::min(kBand, columns - first);
-      copy_transposed({from.row(first), count, rows, from.row_stride, 1}, {to.data + first, rows, count, to.row_stride, 1});
+      copy_transposed({from.row(first), count, rows, from.row_stride, 1},
+                      {to.data + first, rows, count, to.row_stride, 1});
     }
   });
   return copy;
 }
 
 // Offered only for a dense tensor, where one dimension is left and has a stride of 1.
-inline Tensor column_sum(const Tensor& source, at::OptionalIntArrayRef dims, bool keeps_dims, std::optional<at::ScalarType>) {
+inline Tensor column_sum(const Tensor& source, at::OptionalIntArrayRef dims, bool keeps_dims,
+                         std::optional<at::ScalarType>) {
   at::DimVector sizes;
   for (int64_t dim = 0; dim < source.dim(); ++dim) {
-    const bool is_summed = std::any_of(dims->begin(), dims->end(), [&](int64_t own) { return own == dim || own == dim - source.dim(); });
+    const bool is_summed =
+        std::any_of(dims->begin(), dims->end(), [&](int64_t own) { return own == dim || own == dim - source.dim(); });
     if (!is_summed || keeps_dims) sizes.push_back(is_summed ? 1 : source.size(dim));
   }
   const Tensor sums = new_floats(sizes);

@@ -23,8 +23,9 @@ inline Tensor state_from(const MaybeTensor& given, int64_t batch, int64_t width)
 using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 // The outputs, the last hidden and cell states, and what the backward pass needs.
-inline Four lstm(const Tensor& any_input, const Tensor& input_weights, const Tensor& any_weights, const Tensor& input_bias,
-                 const Tensor& bias, const Tensor& first_hidden, const Tensor& first_cell, bool is_reversed) {
+inline Four lstm(const Tensor& any_input, const Tensor& input_weights, const Tensor& any_weights,
+                 const Tensor& input_bias, const Tensor& bias, const Tensor& first_hidden, const Tensor& first_cell,
+                 bool is_reversed) {
   const Tensor input = any_input.contiguous(), weights = packable(any_weights);
   const int64_t steps = input.size(0), batch = input.size(1), width = weights.size(1);
   const Tensor outputs = new_floats({steps, batch, width}), saved = new_floats({steps, batch, kSavedParts * width});
@@ -37,8 +38,9 @@ inline Four lstm(const Tensor& any_input, const Tensor& input_weights, const Ten
 }
 
 // The gradients of the four gates' sums at every step, of the hidden weights, and of the first hidden and cell states.
-inline Four lstm_backward(const MaybeTensor& of_outputs, const MaybeTensor& of_last_hidden, const MaybeTensor& of_last_cell,
-                          const Tensor& any_weights, const Tensor& any_saved, bool is_reversed) {
+inline Four lstm_backward(const MaybeTensor& of_outputs, const MaybeTensor& of_last_hidden,
+                          const MaybeTensor& of_last_cell, const Tensor& any_weights, const Tensor& any_saved,
+                          bool is_reversed) {
   const Tensor weights = packable(any_weights), saved = any_saved.contiguous();
   const int64_t steps = saved.size(0), batch = saved.size(1), width = weights.size(1);
   const Tensor of_gates = new_floats({steps, batch, 4 * width}), of_weights = new_floats({4 * width, width});

@@ -7,13 +7,16 @@
 namespace opweave {
 
 // The running statistics must be dense.
-inline std::tuple<Tensor, Tensor, Tensor, Tensor> fused_batch_norm(
-    const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& running_mean,
-    const MaybeTensor& running_variance, const MaybeTensor& residual, double momentum, double eps, double low, double high,
-    double slope) {
+inline std::tuple<Tensor, Tensor, Tensor, Tensor> fused_batch_norm(const Tensor& input, const MaybeTensor& weight,
+                                                                   const MaybeTensor& bias,
+                                                                   const MaybeTensor& running_mean,
+                                                                   const MaybeTensor& running_variance,
+                                                                   const MaybeTensor& residual, double momentum,
+                                                                   double eps, double low, double high, double slope) {
   const int64_t channels = input.size(1);
   const Tensor scales = dense_or_none(weight), shifts = dense_or_none(bias);
-  const Tensor mean = new_floats({channels}), inverse_deviation = new_floats({channels}), affine = new_floats({2, channels});
+  const Tensor mean = new_floats({channels}), inverse_deviation = new_floats({channels}),
+               affine = new_floats({2, channels});
   const Pixels output(new_image(input.sizes()));
   batch_norm(Pixels(input), Pixels(residual.value_or(Tensor())),
              {floats(scales), floats(shifts), floats(running_mean.value_or(Tensor())),
@@ -22,9 +25,10 @@ inline std::tuple<Tensor, Tensor, Tensor, Tensor> fused_batch_norm(
   return {output.tensor, mean, inverse_deviation, affine};
 }
 
-inline std::tuple<Tensor, Tensor, Tensor> fused_batch_norm_backward(
-    const Tensor& gradient, const Tensor& input, const Tensor& mean, const Tensor& inverse_deviation, const Tensor& affine,
-    double low, double high, double slope, bool wants_input) {
+inline std::tuple<Tensor, Tensor, Tensor> fused_batch_norm_backward(const Tensor& gradient, const Tensor& input,
+                                                                    const Tensor& mean, const Tensor& inverse_deviation,
+                                                                    const Tensor& affine, double low, double high,
+                                                                    double slope, bool wants_input) {
   const bool spent = is_spent(gradient);
   const Pixels after(gradient);
   const bool in_place = spent || !after.tensor.is_same(gradient);
@@ -44,30 +48,38 @@ void each_image(const Tensor& images, Body body) {
   });
 }
 
-inline std::tuple<Tensor, Tensor, Tensor> group_norm_of(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
-                                                        int64_t batch, int64_t, int64_t, int64_t groups, double eps) {
+inline std::tuple<Tensor, Tensor, Tensor> group_norm_of(const Tensor& input, const MaybeTensor& weight,
+                                                        const MaybeTensor& bias, int64_t batch, int64_t, int64_t,
+                                                        int64_t groups, double eps) {
   const Tensor scales = dense_or_none(weight), shifts = dense_or_none(bias);
   const Tensor mean = new_floats({batch, groups}), inverse_deviation = new_floats({batch, groups});
   const Pixels before(input), after(new_image(input.sizes()));
   each_image(input, [&](int64_t i) {
-    const Normalisation norm{floats(scales), floats(shifts), {}, {}, matrix_of(mean).row(i), matrix_of(inverse_deviation).row(i)};
+    const Normalisation norm{
+        floats(scales), floats(shifts), {}, {}, matrix_of(mean).row(i), matrix_of(inverse_deviation).row(i)};
     group_norm(before.image(i), groups, norm, eps, after.image(i));
   });
   return {after.tensor, mean, inverse_deviation};
 }
 
-inline std::tuple<Tensor, Tensor, Tensor> group_norm_gradient(
-    const Tensor& gradient, const Tensor& input, const Tensor& mean, const Tensor& inverse_deviation, const MaybeTensor& weight,
-    int64_t batch, int64_t channels, int64_t, int64_t groups, std::array<bool, 3> wanted) {
+inline std::tuple<Tensor, Tensor, Tensor> group_norm_gradient(const Tensor& gradient, const Tensor& input,
+                                                              const Tensor& mean, const Tensor& inverse_deviation,
+                                                              const MaybeTensor& weight, int64_t batch,
+                                                              int64_t channels, int64_t, int64_t groups,
+                                                              std::array<bool, 3> wanted) {
   const bool spent = is_spent(gradient);
   const Pixels after(gradient), before(input);
   const Pixels of_input(spent || !after.tensor.is_same(gradient) ? after.tensor : new_image(input.sizes()));
-  const Tensor scales = dense_or_none(weight), means = mean.contiguous(), inverse_deviations = inverse_deviation.contiguous();
-  const Tensor by_image = new_floats({2, batch, channels}), of_weight = new_floats({channels}), of_bias = new_floats({channels});
+  const Tensor scales = dense_or_none(weight), means = mean.contiguous(),
+               inverse_deviations = inverse_deviation.contiguous();
+  const Tensor by_image = new_floats({2, batch, channels}), of_weight = new_floats({channels}),
+               of_bias = new_floats({channels});
   const Matrix weight_terms = matrix_of(by_image, 0), bias_terms = matrix_of(by_image, 1);
   each_image(input, [&](int64_t i) {
-    const Normalisation norm{floats(scales), {}, {}, {}, floats(means) + i * groups, floats(inverse_deviations) + i * groups};
-    group_norm_backward(after.image(i), before.image(i), groups, norm, of_input.image(i), weight_terms.row(i), bias_terms.row(i));
+    const Normalisation norm{
+        floats(scales), {}, {}, {}, floats(means) + i * groups, floats(inverse_deviations) + i * groups};
+    group_norm_backward(after.image(i), before.image(i), groups, norm, of_input.image(i), weight_terms.row(i),
+                        bias_terms.row(i));
   });
   sum_rows(weight_terms, floats(of_weight));
   sum_rows(bias_terms, floats(of_bias));
@@ -92,7 +104,8 @@ Tensor softmax_of(const Tensor& input, int64_t, Unused) {
 template <Softmax Kind>
 Tensor softmax_gradient(const Tensor& gradient, const Tensor& output, int64_t, at::ScalarType) {
   const Tensor result = result_for(gradient);
-  softmax_backward(Kind, last_dimension(gradient.contiguous()), last_dimension(output.contiguous()), last_dimension(result));
+  softmax_backward(Kind, last_dimension(gradient.contiguous()), last_dimension(output.contiguous()),
+                   last_dimension(result));
   return result;
 }
 

@@ -20,14 +20,16 @@ inline void pointwise(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   c10::List<Tensor> results;
   auto unused = read.begin();
   for (int64_t left = arguments[2].toInt(); left > 0; --left) {
-    unused = std::find_if(unused, read.end(), [](auto& item) { return is_spent(item.toTensor()) && item.toTensor().is_contiguous(); });
+    unused = std::find_if(unused, read.end(),
+                          [](auto& item) { return is_spent(item.toTensor()) && item.toTensor().is_contiguous(); });
     const Tensor result = unused == read.end() ? new_floats(sizes) : (unused++)->toTensor();
     targets.push_back(view(result));
     results.push_back(result);
   }
   const auto code = arguments[3].toIntVector();
   const auto constants = arguments[4].toDoubleVector();
-  evaluate({sizes.data(), sizes.size()}, {sources.data(), sources.size()}, {targets.data(), targets.size()}, code, constants);
+  evaluate({sizes.data(), sizes.size()}, {sources.data(), sources.size()}, {targets.data(), targets.size()}, code,
+           constants);
   torch::jit::drop(*stack, 5);
   stack->emplace_back(std::move(results));
 }

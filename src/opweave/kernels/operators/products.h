@@ -21,9 +21,10 @@ inline Tensor biased_product(const Tensor& bias, const Tensor& left, const Tenso
   const Tensor right = packable(any_right), result = new_product(left, right.size(-1));
   auto one = [&](int64_t i) { multiply(matrix_of(left, i), matrix_of(right, i), floats(bias), matrix_of(result, i)); };
   const int64_t count = left.dim() == 3 ? left.size(0) : 1;
-  in_parallel(count, count < thread_count() ? 0 : result.numel() / count * left.size(-1) / 16, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) one(i);
-  });
+  in_parallel(count, count < thread_count() ? 0 : result.numel() / count * left.size(-1) / 16,
+              [&](int64_t begin, int64_t end) {
+                for (int64_t i = begin; i < end; ++i) one(i);
+              });
   return result;
 }
 
@@ -58,7 +59,8 @@ inline Tensor onednn_matmul(const Tensor& left, const Tensor& right) {
   return result;
 }
 
-inline Tensor onednn_addmm(const Tensor& bias, const Tensor& left, const Tensor& right, const at::Scalar&, const at::Scalar&) {
+inline Tensor onednn_addmm(const Tensor& bias, const Tensor& left, const Tensor& right, const at::Scalar&,
+                           const at::Scalar&) {
   return onednn_matmul(left, right).add_(bias);
 }
 

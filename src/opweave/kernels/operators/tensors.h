@@ -16,7 +16,9 @@ inline float* floats(const Tensor& tensor) {
   return tensor.defined() ? const_cast<float*>(tensor.const_data_ptr<float>()) : nullptr;
 }
 
-inline Tensor dense_or_none(const MaybeTensor& tensor) { return tensor && tensor->defined() ? tensor->contiguous() : Tensor(); }
+inline Tensor dense_or_none(const MaybeTensor& tensor) {
+  return tensor && tensor->defined() ? tensor->contiguous() : Tensor();
+}
 
 inline Tensor new_floats(Sizes sizes) { return at::detail::empty_cpu(sizes, at::kFloat); }
 
@@ -37,7 +39,9 @@ inline Matrix matrix_of(const Tensor& matrices, int64_t index = 0) {
           matrices.stride(-1)};
 }
 
-inline Tensor packable(const Tensor& right) { return right.stride(-1) == 1 || right.stride(-2) == 1 ? right : right.contiguous(); }
+inline Tensor packable(const Tensor& right) {
+  return right.stride(-1) == 1 || right.stride(-2) == 1 ? right : right.contiguous();
+}
 
 // A matrix with a row per pixel. It keeps its tensor alive.
 struct Pixels : Matrix {

@@ -1,6 +1,5 @@
 """Compares the executor's update kernel with the optimizer's own `step()`, on a copy of the start of a parameter."""
 
-import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +8,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
-from opweave.capture.optimizers import OptimizerView, State, Update, distrust_kernel_for, update_by_kernel
+from opweave.capture.optimizers import (
+    OptimizerView,
+    State,
+    Update,
+    distrust_kernel_for,
+    update_by_kernel,
+    update_by_optimizer,
+)
 from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.comparison import Outcome, compare
 from opweave.rewrites.selfcheck.dataflow import Disturb
@@ -52,7 +58,7 @@ class UpdateCheck:
             return [new_weights, *(own[key] for key in state)]
 
         def reference(disturb: Disturb = torch.clone) -> Sequence[torch.Tensor]:
-            return outcome(lambda *operands: _own_step(type(optimizer), *operands), disturb)
+            return outcome(lambda *operands: update_by_optimizer(type(optimizer), *operands), disturb)
 
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             found = compare(outcome(kernel), reference(), reference, {parameter.dtype})
@@ -91,13 +97,3 @@ def update_findings(optimizers: Sequence[Optimizer]) -> Findings:
 
 def _start_of(tensor: torch.Tensor, count: int) -> torch.Tensor:
     return tensor.detach().reshape(-1)[:count]
-
-
-def _own_step(
-    kind: type[Optimizer], parameter: torch.Tensor, gradient: torch.Tensor, state: State, group: dict[str, Any]
-) -> None:
-    """Without the wrappers that run hooks."""
-    optimizer = kind([parameter])  # type: ignore[call-arg]
-    optimizer.param_groups[0] |= {**group, "params": [parameter]}
-    optimizer.state[parameter], parameter.grad = state, gradient
-    inspect.unwrap(kind.step)(optimizer)

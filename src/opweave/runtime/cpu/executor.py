@@ -19,10 +19,10 @@ from opweave.ir.program import Instruction, Program
 from opweave.ir.sizes import evaluator_of
 from opweave.runtime.cpu.encode import ProgramEncoder, as_tensor
 from opweave.runtime.cpu.stages import encode_stages
-from opweave.runtime.errors import InputsRefusedError, LeavesInUseError
+from opweave.runtime.errors import InputsRefusedError
 
 native = torch.ops.opweave
-_DONE, _REFUSED, _INTERRUPTED, _LEAVES_IN_USE = range(4)
+_DONE, _REFUSED, _INTERRUPTED = range(3)
 
 
 _runs: list[bool] = []  # For each run in progress: whether it has custom operators.
@@ -85,17 +85,27 @@ class LoadedPlan:
         chosen = kernels[program.ops.start : program.ops.stop]
         self._handle = _Handle(native.load_plan(program.handle.number, as_tensor([len(chosen), *chosen, *words])))
 
-    def run(
-        self, inputs: Sequence[torch.Tensor], interruptible: bool, delivery: torch.Tensor | None = None
-    ) -> list[torch.Tensor]:
-        """With a capture's `delivery`, the gradients are set on their leaves and not returned."""
-        return self._call(native.run.default, inputs, interruptible, delivery)
+    def run(self, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
+        return self.run_piece(inputs, (), interruptible)
+
+    def bind(
+        self, state: Sequence[torch.Tensor], first_gradient: int, leaves: Sequence[tuple[int, bool, bool]]
+    ) -> None:
+        """For `run_bound`. `state` are the last inputs, and are held weakly.
+
+        Each leaf has its position, whether its `.grad` is dropped first, and whether it gets the next output as that.
+        """
+        native.bind(self._handle.number, state, first_gradient, [int(word) for leaf in leaves for word in leaf])
+
+    def run_bound(self, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
+        """Sets each `.grad`, and returns the other outputs. It refuses a leaf with hooks or an unexpected gradient."""
+        return self._call(native.run_bound.default, inputs, interruptible)
 
     def run_piece(
         self, inputs: Sequence[torch.Tensor], donated: Sequence[int], interruptible: bool = False
     ) -> list[torch.Tensor]:
         """The inputs at the `donated` positions are left empty."""
-        return self._call(native.run_piece.default, inputs, donated, interruptible)
+        return self._call(native.run.default, inputs, donated, interruptible)
 
     def _call(self, operator: Any, *arguments: Any) -> list[torch.Tensor]:
         has_custom_operators = self._program.has_custom_operators
@@ -109,8 +119,6 @@ class LoadedPlan:
             _runs.remove(has_custom_operators)
         if status == _REFUSED:
             raise InputsRefusedError
-        if status == _LEAVES_IN_USE:
-            raise LeavesInUseError
         if status == _INTERRUPTED:
             raise KeyboardInterrupt
         return outputs  # type: ignore[no-any-return]

@@ -20,14 +20,16 @@ from opweave.ir.program import Program
 from opweave.ir.sizes import Size, evaluator_of
 from opweave.machine.heap import release_malloc_memory
 from opweave.reports.run import Run
+from opweave.rewrites.variants import rewritten
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram, release_recycled_memory
 from opweave.runtime.cpu.pieces import ProfiledProgram
 from opweave.runtime.cpu.variants import TrustedVariants
+from opweave.runtime.debug import DebugFolder
 from opweave.runtime.errors import preparing
 from opweave.runtime.runner import Runner
 from opweave.search.request import Request
-from opweave.search.trial import EAGER, Observation, Standing, Trial
+from opweave.search.trial import Observation, Trial
 
 _MOST_LOADED_PLANS = 5
 _MOST_SAMPLES, _SAMPLE_EVERY = 32, 17  # A prime, so that it falls in step with no period of the loop.
@@ -51,6 +53,8 @@ class _LoadedTrial:
 
 
 class CpuRunner(Runner):
+    has_program = True
+
     @preparing()
     def __init__(
         self,
@@ -64,12 +68,16 @@ class CpuRunner(Runner):
         With `gate`, the counts of the graph's inputs and outputs, forward and backward are separate parts.
         """
         self.variants = TrustedVariants(program, context, operands, gate_backward=gate is not None)
+        self._debug = DebugFolder()
+        self._written_trial: Trial | None = None
+        if self._debug:
+            self._write_programs(program)
         graphs, settings = self.variants.graphs, context.settings
-        races_eager = context.races_eager and not context.recomputes
-        self.request = Request(graphs, context.topology, settings.schedule, settings.memory_limit_bytes, races_eager)
+        self.request = Request(graphs, context.topology, settings.schedule, settings.memory_limit_bytes)
         self.tuner = context.tuner_for(self.request)
         self.size = len(graphs[0].ops)
         self.may_draw = any(instruction.ordered for instruction in program.instructions)
+        self.latest_s = 0.0
         self._gate = gate
         self._process = os.getpid()  # A forked child has none of the loaded plans.
         self._is_tuned_shape = self.tuner.request is self.request  # Otherwise it shares a nearby shape's search.
@@ -78,7 +86,6 @@ class CpuRunner(Runner):
         self._work_ratio = 1.0 if self._is_tuned_shape else self.tuner.request.estimate_s / self.request.estimate_s
         peak_bytes = graphs[0].ordinary_peak_bytes
         self._pools_fit_together = peak_bytes <= min(_SMALL_POOL_BYTES, (settings.memory_limit_bytes or np.inf) / 2)
-        self._was_eager = self._is_tuned_shape  # Its recording was.
         self._parts: dict[int, Sequence[Program]] = {}
         self._large_activations: dict[int, list[int]] = {}  # By variant, as are its neighbours.
         self._loaded_programs: dict[int, list[LoadedProgram]] = {}
@@ -101,16 +108,19 @@ class CpuRunner(Runner):
         """Of the current call, if the program takes many."""
         return self._lengths.values if self._lengths else ()
 
-    def standing(self) -> Standing | None:
-        return self.tuner.standing()
+    @property
+    def is_searching(self) -> bool:
+        return self.tuner.is_searching
 
-    def begin_call(self) -> Trial:
-        """Room is made now, and not after the last call, since that call's gradients were still held then."""
-        trial = self.tuner.trial
-        if (is_eager := trial is EAGER) != self._was_eager:
-            self._was_eager = is_eager
-            self.make_room(for_eager=is_eager)
-        return trial
+    @property
+    def remembered_s(self) -> tuple[float, float] | None:
+        return self.tuner.verdict.raced_s if self.tuner.verdict else None
+
+    def remember(self, captured_s: float, eager_s: float) -> None:
+        self.tuner.remember(captured_s, eager_s)
+
+    def search_again(self) -> None:
+        self.tuner.search_again()
 
     def run(self, trial: Trial, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
         return self.load(trial)[0].run(inputs, interruptible)
@@ -152,10 +162,30 @@ class CpuRunner(Runner):
                 loaded.count_call(step_s)
             if trial is tuner.winner or self._reported is None or self._reported.trial is not tuner.winner:
                 self._reported = loaded
-        elif trial is not EAGER:  # A later plan has displaced it between a region's two passes.
+        else:  # A later plan has displaced it between a region's two passes.
             return
+        if trial is tuner.winner and trial is not self._written_trial and self._debug:
+            self._write_plan(trial)
+        self.latest_s = step_s
+        tuner.observe(trial, Observation(self.as_tuned_s(step_s), self._timeline_as_tuned))
+
+    def _write_programs(self, program: Program) -> None:
+        self._debug.write_program("captured", program)
+        applied = self.variants.rewrites[-1]
+        for number, name in enumerate(applied, 1):
+            self._debug.write_program(name, rewritten(program, applied[:number]).program)
+
+    def _write_plan(self, trial: Trial) -> None:
+        assert trial.plan is not None
+        choices = zip(self.variants.kernels[trial.variant], trial.kernels, strict=True)
+        kernels = [str(own[number]) for own, number in choices]
+        self._debug.write_plan(self.variants.programs[trial.variant], trial.plan, kernels)
+        self._written_trial = trial
+
+    def as_tuned_s(self, step_s: float) -> float:
+        """The current call's time, scaled to the shape that the search was started on."""
         growth = self._growth(*self._lengths.values) if self._lengths else 1.0
-        tuner.observe(trial, Observation(step_s * self._work_ratio / growth, self._timeline_as_tuned))
+        return step_s * self._work_ratio / growth
 
     def make_room(self, for_eager: bool) -> None:
         """Eager steps and the executor keep separate pools of memory."""

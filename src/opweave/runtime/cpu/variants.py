@@ -52,6 +52,10 @@ class TrustedVariants:
         fitting, least_bytes = Recomputation(program).within(self._limit_bytes)
         return (fitting, None) if fitting else (program, least_bytes)
 
+    @property
+    def are_checked_for_good(self) -> bool:
+        return self._is_checked or self._calls > _CALLS_BEFORE_LATE_CHECK
+
     def need_no_check(self) -> bool:
         """Ask once for each call. A check that was put off, or met only zeros or NaN, is made if the program recurs."""
         self._calls += 1

@@ -8,7 +8,7 @@ It relies on these properties of PyTorch:
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -27,9 +27,25 @@ class CaptureError(Exception):
     """The work can run on streams, but not in a CUDA graph."""
 
 
-def gpu_of(model: torch.nn.Module) -> "Gpu | None":
-    device = next((parameter.device for parameter in model.parameters() if parameter.is_cuda), None)
+def gpu_of(tensors: Iterable[torch.Tensor]) -> "Gpu | None":
+    device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
     return None if device is None else Gpu(device)
+
+
+def kernel_settings() -> Hashable:
+    """A CUDA graph keeps the kernels that these chose. The older flags for TF32 set the newer ones too."""
+    backends = torch.backends
+    precisions = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    return (
+        *precisions,
+        backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+        backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        backends.cuda.matmul.allow_fp16_accumulation,
+        backends.cudnn.benchmark,
+        backends.cudnn.enabled,
+        backends.cudnn.deterministic,
+        torch.are_deterministic_algorithms_enabled(),
+    )
 
 
 class Gpu:

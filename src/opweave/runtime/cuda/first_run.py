@@ -5,17 +5,16 @@ Only one copy of the weights and optimizer state is kept: the old values, and th
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from opweave.capture.dynamo.traced import TracedGraph
 from opweave.capture.record.recording import Capture
-from opweave.rewrites.epilogue import Epilogue
+from opweave.ir.program import Program
 from opweave.runtime.autocast import without_autocast
 from opweave.runtime.cuda.device import Gpu
 from opweave.runtime.cuda.graph import CudaGraphProgram, undone
@@ -28,25 +27,33 @@ _UPDATE_TOLERANCE = 1e-2  # Of how far a tensor moved.
 _PIECE_ELEMENTS = 2**22  # Tensors are compared in float64, a piece at a time.
 
 
+class Reference(NamedTuple):
+    """What a plan is compared with."""
+
+    capture: Capture
+    names: Sequence[str]  # Of the graph's inputs.
+    run_passes: Callable[[], tuple[Sequence[Any], Tensors]]  # Eagerly, with no update. Gives outputs and gradients.
+    optimizers: Sequence[Optimizer]
+
+
 @dataclass(frozen=True)
 class FirstRun:
     gpu: Gpu
-    traced: TracedGraph
-    args: Sequence[Any]
-    capture: Capture
-    epilogue: Epilogue
+    reference: Reference
+    program: Program  # With its updates lowered, as are the inputs.
     inputs: Sequence[torch.Tensor]
-    updates: Sequence[Sequence[int]]  # For each of the epilogue's batches, the inputs that it writes.
+    parameters: Sequence[Sequence[int]]  # For each batch of updates.
     steps: Sequence[torch.Tensor]
-    optimizers: Sequence[Optimizer]
 
     def difference(self, program: CudaGraphProgram) -> str | None:
         """What differs, if anything does."""
-        in_pass = self.capture.program.written_inputs()
-        in_updates = {at for written in self.updates for at in written}
+        capture, passes = self.reference.capture, len(self.program.instructions) - len(self.parameters)
+        in_pass = replace(self.program, instructions=self.program.instructions[:passes]).written_inputs()
+        in_updates = {at for written in self._written_by_updates for at in written}
         results, ours, random_state = self._run(program, sorted({*in_pass, *in_updates}))
-        outputs = self.capture.unpack_outputs(results)
-        gradients = dict(zip(self.capture.gradient_positions, self.capture.unpack_gradients(results), strict=True))
+        outputs = capture.unpack_outputs(results)
+        made = zip(capture.gradient_positions, capture.unpack_gradients(results), strict=True)
+        gradients = {at: gradient for at, gradient in made if gradient is not None}
         with undone(self.gpu, [*self._at(in_pass), *self.steps]) as before:
             if problem := self._differing_pass(outputs, gradients):
                 return problem
@@ -68,10 +75,16 @@ class FirstRun:
                 self.inputs[at].data.copy_(before.pop())
             return iter(results), ours, self.gpu.random_state()
 
+    @cached_property
+    def _written_by_updates(self) -> list[list[int]]:
+        positions = {ref.buffer: at for at, ref in enumerate(self.program.inputs)}
+        updates = self.program.instructions[len(self.program.instructions) - len(self.parameters) :]
+        return [[positions[buffer] for buffer in item.writes] for item in updates]
+
     def _differing_update(self, gradients: Tensors, ours: Tensors) -> str | None:
-        for batch, written in zip(self.epilogue.batches, self.updates, strict=True):
+        for parameters, written in zip(self.parameters, self._written_by_updates, strict=True):
             with undone(self.gpu, self._at(written)) as before:
-                self._step_optimizers({at: gradients[at] for at in batch.positions})
+                self._step_optimizers({at: gradients[at] for at in parameters})
                 if problem := self._differing_value(dict(zip(written, before, strict=True)), ours):
                     return problem
         return None
@@ -90,37 +103,32 @@ class FirstRun:
         return [self.inputs[at] for at in positions]
 
     def _differing_pass(self, outputs: list[Any], gradients: Tensors) -> str | None:
-        leaves, (loss,) = [self.inputs[at] for at in gradients], self.capture.seeded
-        expected = self.traced.run(self.args)
-        with without_autocast():
-            seed = self.inputs[len(self.capture.program.inputs) - 1]
-            found = dict(zip(gradients, torch.autograd.grad(expected[loss], leaves, seed), strict=True))
+        expected, found = self.reference.run_passes()
         torch.clear_autocast_cache()
-        if self.epilogue.max_norm is not None:
-            norm = torch.nn.utils.get_total_norm([found[at] for at in self.epilogue.clipped])
-            found |= {
-                at: found[at] * (self.epilogue.max_norm / (norm + 1e-6)).clamp(max=1.0) for at in self.epilogue.clipped
-            }
-        for number, (own, other) in enumerate(zip(outputs, expected, strict=True)):
+        for own, other in zip(outputs, expected, strict=True):
             if torch.is_tensor(own) and not _is_near(own, other, self._tolerance(own) * _norm(other)):
-                return "the loss" if number == loss else "an output"
-        typical = max(map(_norm, found.values()))
+                return "a result"
+        typical = max(map(_norm, found.values()), default=0.0)
         for at, own in gradients.items():
             if not _is_near(own, found[at], self._tolerance(own) * (_norm(found[at]) + _FLOOR * typical)):
                 return f"the gradient of {self._name(at)}"
         return None
 
     def _step_optimizers(self, gradients: Tensors) -> None:
-        for at, gradient in gradients.items():
-            self.inputs[at].grad = gradient
+        optimizers = self.reference.optimizers
+        earlier = [(parameter, parameter.grad) for parameter in parameters_of(optimizers)]
         try:
-            for optimizer in self.optimizers:
+            for parameter, _ in earlier:
+                parameter.grad = None
+            for at, gradient in gradients.items():
+                self.inputs[at].grad = gradient
+            for optimizer in optimizers:
                 if any(parameter.grad is not None for parameter in parameters_of([optimizer])):
                     with without_autocast():
                         optimizer.step()
         finally:
-            for at in gradients:
-                self.inputs[at].grad = None
+            for parameter, own in earlier:
+                parameter.grad = own
 
     def _tolerance(self, tensor: torch.Tensor) -> float:
         return self._loosest_tolerance if tensor.is_floating_point() else 0.0
@@ -128,15 +136,12 @@ class FirstRun:
     @cached_property
     def _loosest_tolerance(self) -> float:
         """Of any type that the program computes in. Autocast inside `loss_fn` shows nowhere else."""
-        dtypes = {ref.dtype for ref in self.capture.program.bases().values() if ref.dtype.is_floating_point}
-        return max(_TOLERANCES.get(dtype, _LOOSE) for dtype in dtypes)
+        dtypes = {ref.dtype for ref in self.reference.capture.program.bases().values() if ref.dtype.is_floating_point}
+        return max((_TOLERANCES.get(dtype, _LOOSE) for dtype in dtypes), default=0.0)
 
     def _name(self, position: int) -> str:
-        return (
-            (self.traced.names[position] or "an input")
-            if position < len(self.traced.names)
-            else "the optimizer's state"
-        )
+        names = self.reference.names
+        return (names[position] or "an input") if position < len(names) else "the optimizer's state"
 
 
 def _norm(tensor: torch.Tensor) -> float:

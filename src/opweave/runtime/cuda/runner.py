@@ -1,4 +1,4 @@
-"""Runs a program on a GPU's streams, and races its plans against each other and eager on real steps.
+"""Runs a program on a GPU's streams, and races its plans against each other on real steps.
 
 The race's verdict is final: timing a call means waiting for the GPU, and each plan's CUDA graph has memory of its own.
 """
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from opweave.capture import operators
 from opweave.capture.dependencies import graph_of
 from opweave.capture.errors import UncapturableError
 from opweave.capture.record.custom_operators import is_custom_operator
@@ -27,12 +26,13 @@ from opweave.planners.streams.regions import MEMORY_FACTOR, StreamProblem, plan_
 from opweave.reports.run import Run
 from opweave.runtime.autocast import without_autocast
 from opweave.runtime.context import StepContext
-from opweave.runtime.cuda.device import Gpu
-from opweave.runtime.cuda.first_run import FirstRun
+from opweave.runtime.cuda.first_run import FirstRun, Reference
 from opweave.runtime.cuda.graph import CudaGraphProgram, NoRoomError, undone
 from opweave.runtime.cuda.interpreter import Interpreter
 from opweave.runtime.cuda.measure import Measurements
-from opweave.runtime.errors import UnschedulableError, preparing
+from opweave.runtime.cuda.updates import DeviceUpdates, UpdateBatch
+from opweave.runtime.debug import DebugFolder
+from opweave.runtime.errors import NO_GPU_MEMORY, UnschedulableError, preparing
 from opweave.runtime.runner import Runner
 from opweave.search.race import Pace, Race
 from opweave.search.trial import EAGER, Standing, Trial
@@ -43,17 +43,28 @@ _HIDDEN_STATE = {"_cudnn_rnn": "cuDNN's RNN", "miopen_rnn": "MIOpen's RNN", "get
 
 
 class CudaRunner(Runner):
-    def __init__(self, gpu: Gpu, program: Program, inputs: Sequence[torch.Tensor], context: StepContext) -> None:
-        self._gpu, self._interpreter = gpu, Interpreter(program)
+    def __init__(
+        self,
+        updates: DeviceUpdates,
+        batches: Sequence[UpdateBatch],
+        given: Sequence[torch.Tensor],
+        context: StepContext,
+    ) -> None:
+        assert context.gpu is not None
+        program, inputs = updates.lowered(batches), updates.lowered_inputs(batches, given)
+        self._gpu, self._interpreter = context.gpu, Interpreter(program)
+        self._updates, self._batches = updates, batches
         self._refuse_hidden_state()
-        self.size, self.updates = len(program.instructions), _written_by_updates(program)
+        self.size = len(program.instructions)
         self._uncapturable: str | None = None
         self._seconds: Sequence[float] | None = None
         self._loaded: dict[Trial, CudaGraphProgram] = {}  # Only the latest, since each has memory of its own.
         self._without_graph: dict[Trial, str | None] = {}  # For each plan that has been compared with eager.
         trials = [Trial(plan) for plan in self._planned(program, inputs, context)]
-        arms = trials[-1:] if torch.are_deterministic_algorithms_enabled() else [*trials, EAGER]
-        self._race = Race(arms, _PACE, yardsticks=[EAGER] if context.settings.strict else [])
+        self._debug = DebugFolder()
+        self._debug.write_program("captured", updates.program)
+        self._debug.write_program("batched updates", program)
+        self._race = Race(trials[-1:] if torch.are_deterministic_algorithms_enabled() else trials, _PACE)
 
     def _refuse_hidden_state(self) -> None:
         for number, item in enumerate(self._interpreter.program.instructions):
@@ -67,7 +78,6 @@ class CudaRunner(Runner):
 
     @preparing()
     def _planned(self, program: Program, inputs: Sequence[torch.Tensor], context: StepContext) -> list[Plan]:
-        operators.declare()
         self._graph = graph = graph_of(program, [1] * self.size, gate_backward=False)
         schedule, limit_bytes = context.settings.schedule, context.settings.memory_limit_bytes
         context.check_memory_limit(graph.ordinary_peak_bytes)
@@ -97,8 +107,17 @@ class CudaRunner(Runner):
     def is_verified(self, trial: Trial) -> bool:
         return trial in self._without_graph
 
-    def verify(self, trial: Trial, first: FirstRun) -> None:
+    def verify(self, trial: Trial, given: Sequence[torch.Tensor], reference: Reference) -> None:
         """Raises `UncapturableError` if the plan's results are not eager's. The state is then as it was before."""
+        updates, batches = self._updates, self._batches
+        first = FirstRun(
+            gpu=self._gpu,
+            reference=reference,
+            program=self._interpreter.program,
+            inputs=updates.lowered_inputs(batches, given),
+            parameters=list(map(updates.parameters_in, batches)),
+            steps=updates.steps_among(given),
+        )
         try:
             difference = first.difference(self._load(trial))
         except (torch.OutOfMemoryError, NoRoomError) as error:
@@ -112,9 +131,11 @@ class CudaRunner(Runner):
     def run(self, trial: Trial, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
         program = self._load(trial)
         try:
-            results = program.run(inputs)
+            results = program.run(self._updates.lowered_inputs(self._batches, inputs))
         except NoRoomError as error:
             raise self._out_of_memory("for its CUDA graph", error) from None
+        if steps := self._updates.steps_among(inputs):
+            torch._foreach_add_(steps, 1)
         self._without_graph[trial] = program.without_graph
         return results
 
@@ -122,12 +143,13 @@ class CudaRunner(Runner):
         """The eager step that follows needs the graph's pool, and whatever the failed calls still hold."""
         self._loaded.clear()
         traceback.clear_frames(error.__traceback__)
-        return UnschedulableError(f"there was not enough GPU memory {purpose}. A smaller batch would leave room")
+        return UnschedulableError(f"{NO_GPU_MEMORY} {purpose}. A smaller batch would leave room")
 
     def _load(self, trial: Trial) -> CudaGraphProgram:
         if trial not in self._loaded:
             assert trial.plan is not None
-            commands = lower(self._graph, trial.plan)
+            commands, program = lower(self._graph, trial.plan), self._interpreter.program
+            self._debug.write_plan(program, trial.plan, [str(item.op) for item in program.instructions])
             self._loaded = {trial: CudaGraphProgram(self._gpu, self._interpreter, commands, self._uncapturable)}
         return self._loaded[trial]
 
@@ -137,23 +159,23 @@ class CudaRunner(Runner):
         began = time.perf_counter()
         self._gpu.synchronize()
         self._race.observe(step_s + time.perf_counter() - began)
-        if self._race.is_over and self.winner is EAGER:
-            self._loaded.clear()
 
-    def standing(self) -> Standing | None:
-        seconds = self._race.seconds()
-        return Standing.of(seconds, self.winner) if self.winner and seconds else None
+    def unload(self) -> None:
+        self._loaded.clear()
 
-    def facts(self) -> dict[str, Any]:
-        trial = self._race.leader
+    def facts(self, standing: Standing | None) -> dict[str, Any]:
+        trial = EAGER if standing and standing.eager_won else self._race.leader
         plan, without_graph = trial.plan, self._without_graph.get(trial)
+        raced_s = {_name_of(arm): seconds for arm, seconds in self._race.seconds().items()}
+        if standing:
+            raced_s = {_name_of(trial): standing.step_s, **raced_s, "eager": standing.eager_s}
         return {
             "plan": _name_of(trial),
             "ops_on_second_stream": plan.lanes.count((SIDE,)) if plan else 0,
             "cuda_graph": self.is_verified(trial) and not without_graph,
             "no_graph_because": without_graph,
             "peak_bytes": peak_bytes(self._graph, lower(self._graph, plan)) if plan else None,
-            "raced_s": {_name_of(arm): seconds for arm, seconds in self._race.seconds().items()},
+            "raced_s": raced_s,
         }
 
     def profile(self) -> Run | None:
@@ -169,12 +191,6 @@ class CudaRunner(Runner):
             return None
         timeline = run_on_streams(self._graph, self._seconds, np.full(self.size, 0.5), plan)
         return Picture(self._graph, timeline, ("main stream", "second stream"))
-
-
-def _written_by_updates(program: Program) -> list[list[int]]:
-    positions = {ref.buffer: at for at, ref in enumerate(program.inputs)}
-    updates = [item for item in program.instructions if item.phase == "update"]
-    return [[positions[buffer] for buffer in item.writes] for item in updates]
 
 
 def _name_of(trial: Trial) -> str:

@@ -5,7 +5,7 @@ from opweave.capture.dynamo.faithful.departure import Override
 
 
 def overrides(is_users: bool, is_whole: bool, is_function: bool) -> tuple[Override, ...]:
-    """`is_users` under the backend, and `is_function` under `opweave.compile`."""
+    """`is_users` under the backend, and `is_function` unless a pipeline traces its `loss_fn`."""
     is_our_whole_call = is_whole and not is_users
     is_whole_step = is_our_whole_call and not is_function
     return (

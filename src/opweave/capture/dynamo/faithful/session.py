@@ -124,7 +124,13 @@ class _FaithfulCallback(CatchErrorsWrapper):
         backend = _backend_of(self)
         if plainly := conversion.runs_plainly(frame, self.hooks):
             return plainly
-        if steps.is_optimizers_own(frame) or (isinstance(backend, FunctionBackend) and backend.has_had_enough):
+        is_in_pieces = isinstance(backend, FunctionBackend) and not self._is_whole
+        is_ours = is_in_pieces and frame.f_globals.get("__name__", "").startswith("opweave.")  # A TrainStep's code.
+        if (
+            steps.is_optimizers_own(frame)
+            or is_ours
+            or (isinstance(backend, FunctionBackend) and backend.has_had_enough)
+        ):
             return conversion.untraced(traces_callees=isinstance(backend, FunctionBackend))
         began, before_s = time.perf_counter(), tracing.unclaimed_s
         try:
@@ -136,10 +142,14 @@ class _FaithfulCallback(CatchErrorsWrapper):
             backend.frames += converted.guarded_code is not None
         return converted
 
+    @property
+    def _is_whole(self) -> bool:
+        return isinstance(self._torchdynamo_orig_backend, ConvertFrameAssert)
+
     @contextlib.contextmanager
     def _session(self, backend: Any) -> Iterator[None]:
         is_users = _home_of(backend) == "opweave.api.backend"
-        is_whole = isinstance(self._torchdynamo_orig_backend, ConvertFrameAssert)
+        is_whole = self._is_whole
         config = torch._dynamo.config
         settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
         overrides = _ALWAYS

@@ -39,8 +39,8 @@ class Draws {
     auto* mark = new Mark{state_of(upcoming_->start.value_or(global())), upcoming_};
     at::DataPtr data(mark->state.data_ptr(), mark, &drop_mark, c10::kCPU);
     c10::Storage storage(c10::Storage::use_byte_size_t(), mark->state.nbytes(), std::move(data));
-    auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                                           mark->state.dtype());
+    auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+        std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), mark->state.dtype());
     tensor.unsafeGetTensorImpl()->set_sizes_contiguous(mark->state.sizes());
     return tensor;
   }

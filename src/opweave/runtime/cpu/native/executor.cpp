@@ -7,10 +7,10 @@
 #include <csignal>
 
 #include "allocator.h"
+#include "binding.h"
 #include "draws.h"
 #include "kernels/operators.h"  // Built with the rest, since reading PyTorch's headers takes most of the time.
 #include "kernels/parallel.h"
-#include "leaves.h"
 #include "program.h"
 #include "scheduler.h"
 
@@ -26,6 +26,7 @@ struct BoundPlan {
   std::shared_ptr<const Program> program;
   std::vector<int> kernels;  // Per instruction.
   Scheduler scheduler;
+  Binding binding;
   Outcome outcome;            // Of the latest run.
   std::vector<double> times;  // Of the latest run that finished.
 };
@@ -159,7 +160,7 @@ void unload(int64_t handle) {
   registry()->plans.erase(handle);
 }
 
-enum Status : int64_t { kDone, kRefused, kInterrupted, kLeavesInUse };
+enum Status : int64_t { kDone, kRefused, kInterrupted };
 
 using Ran = std::tuple<int64_t, std::vector<at::Tensor>>;
 
@@ -172,14 +173,15 @@ void bump_versions(const BoundPlan& plan, const std::vector<at::Tensor>& inputs)
   }
 }
 
-Ran run_plan(int64_t handle, const std::vector<at::Tensor>& inputs, bool interruptible, const Delivery& delivery,
-             c10::IntArrayRef donated) {
-  if (!delivery.suits(inputs)) return {kLeavesInUse, {}};
+Ran run_plan(int64_t handle, std::vector<at::Tensor>& inputs, c10::IntArrayRef donated, bool interruptible,
+             bool is_bound) {
   Registry& known = *registry();
   std::lock_guard lock(known.mutex);
   auto found = known.plans.find(handle);
-  if (known.running || found == known.plans.end() || !found->second->program->accepts(inputs)) return {kRefused, {}};
+  if (known.running || found == known.plans.end()) return {kRefused, {}};
   BoundPlan& plan = *found->second;
+  if ((is_bound && !plan.binding.complete(inputs)) || !plan.program->accepts(inputs)) return {kRefused, {}};
+  if (is_bound) plan.binding.drop_gradients(inputs);
   Frame frame(*plan.program, inputs, donated);
   TorchHost host(plan, frame);
   {
@@ -198,16 +200,21 @@ Ran run_plan(int64_t handle, const std::vector<at::Tensor>& inputs, bool interru
   if (plan.outcome.interrupted) return {kInterrupted, {}};
   plan.scheduler.write_times(plan.times);
   auto outputs = frame.outputs();
-  delivery.make(inputs, outputs);
+  if (is_bound) plan.binding.deliver_gradients(inputs, outputs);
   return {kDone, std::move(outputs)};
 }
 
-Ran run(int64_t handle, std::vector<at::Tensor> inputs, bool interruptible, const std::optional<at::Tensor>& delivery) {
-  return run_plan(handle, inputs, interruptible, Delivery(delivery), {});
+Ran run(int64_t handle, std::vector<at::Tensor> inputs, std::vector<int64_t> donated, bool interruptible) {
+  return run_plan(handle, inputs, donated, interruptible, false);
 }
 
-Ran run_piece(int64_t handle, std::vector<at::Tensor> inputs, std::vector<int64_t> donated, bool interruptible) {
-  return run_plan(handle, inputs, interruptible, Delivery(std::nullopt), donated);
+void bind(int64_t handle, std::vector<at::Tensor> state, int64_t first_gradient, std::vector<int64_t> leaves) {
+  std::lock_guard lock(registry()->mutex);
+  registry()->plans.at(handle)->binding = Binding(state, first_gradient, leaves);
+}
+
+Ran run_bound(int64_t handle, std::vector<at::Tensor> inputs, bool interruptible) {
+  return run_plan(handle, inputs, {}, interruptible, true);
 }
 
 std::tuple<int64_t, bool> failure(int64_t handle) {
@@ -250,7 +257,8 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("resize", resize);
   library.def("unload", unload);
   library.def("run", run);
-  library.def("run_piece", run_piece);
+  library.def("bind", bind);
+  library.def("run_bound", run_bound);
   library.def("failure", failure);
   library.def("times", times);
   library.def("recycled_bytes", recycled_bytes);

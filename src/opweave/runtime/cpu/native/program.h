@@ -67,8 +67,8 @@ struct Instruction {
     std::vector<at::Tensor> constants;  // Per ref: what stands in where it names no buffer.
   };
 
-  std::vector<c10::OperatorHandle> kernels;  // Equivalent implementations.
-  torch::jit::Stack arguments;               // With gaps for the operands.
+  std::vector<c10::OperatorHandle> kernels;      // Equivalent implementations.
+  torch::jit::Stack arguments;                   // With gaps for the operands.
   std::vector<std::pair<size_t, size_t>> words;  // Per argument: where it begins and ends in the stream.
   std::vector<Operand> operands;
   std::vector<Ref> results;  // One per returned tensor.
@@ -179,17 +179,28 @@ class Program {
       return c10::IValue(std::move(list));
     };
     switch (tag) {
-      case kBool: return reader.next() != 0;
-      case kInt: return reader.next();
-      case kDouble: return read_double(reader);
-      case kString: return strings.at(reader.next());
-      case kInts: return list_of(c10::List<int64_t>(), [&] { return reader.next(); });
-      case kDoubles: return list_of(c10::List<double>(), [&] { return read_double(reader); });
-      case kBools: return list_of(c10::List<bool>(), [&] { return reader.next() != 0; });
-      case kScalars: return list_of(c10::List<c10::Scalar>(), [&] { return nested().toScalar(); });
-      case kCpu: return c10::Device(c10::kCPU);
-      case kNumber: return at::native::wrapped_scalar_tensor(nested().toScalar());  // It takes no part in promotion.
-      default: return {};
+      case kBool:
+        return reader.next() != 0;
+      case kInt:
+        return reader.next();
+      case kDouble:
+        return read_double(reader);
+      case kString:
+        return strings.at(reader.next());
+      case kInts:
+        return list_of(c10::List<int64_t>(), [&] { return reader.next(); });
+      case kDoubles:
+        return list_of(c10::List<double>(), [&] { return read_double(reader); });
+      case kBools:
+        return list_of(c10::List<bool>(), [&] { return reader.next() != 0; });
+      case kScalars:
+        return list_of(c10::List<c10::Scalar>(), [&] { return nested().toScalar(); });
+      case kCpu:
+        return c10::Device(c10::kCPU);
+      case kNumber:
+        return at::native::wrapped_scalar_tensor(nested().toScalar());  // It takes no part in promotion.
+      default:
+        return {};
     }
   }
 

@@ -1,0 +1,28 @@
+"""The models that predictions are checked on. These two really compute; those that only wait stand for more hosts."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from benchmarks.workloads.models import Workload, classify
+from benchmarks.workloads.waiting_models import BATCH, WAITING_MODELS
+
+BATCHES = {"dense": 512, "convolutional": 32} | dict.fromkeys(WAITING_MODELS, BATCH)
+
+
+def dense(batch: int = BATCHES["dense"], width: int = 384) -> Workload:
+    """Bytes and time are spread evenly."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(6)), nn.Linear(width, 10))
+    return Workload(model, classify, lambda: (torch.randn(batch, width), torch.randint(10, (batch,))))
+
+
+def convolutional(batch: int = BATCHES["convolutional"]) -> Workload:
+    """Most time is in the first layers, and most bytes in one tensor near the end."""
+    layers = [nn.Sequential(nn.Conv2d(48 if layer else 3, 48, 3, padding=1), nn.ReLU()) for layer in range(4)]
+    head = nn.AvgPool2d(4), nn.Flatten(), nn.Linear(48 * 36, 384), nn.ReLU(), nn.Linear(384, 10)
+    model = nn.Sequential(*layers, *head)
+    return Workload(model, classify, lambda: (torch.randn(batch, 3, 24, 24), torch.randint(10, (batch,))))
+
+
+CLUSTER_MODELS: dict[str, Callable[..., Workload]] = {"dense": dense, "convolutional": convolutional} | WAITING_MODELS

@@ -1,0 +1,227 @@
+"""The fallbacks of a compiled function: one graph while that works, then pieces, and last plain eager."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from opweave.capture import operators
+from opweave.capture.dynamo import effects
+from opweave.capture.dynamo.entrance import WATCHED, CompiledCall, graph_break_of, has_fixed_a_size, is_backward_watched
+from opweave.capture.dynamo.faithful.gradients import AFTER_A_BREAK, has_live_outputs
+from opweave.capture.dynamo.faithful.restarts import Break, trace_again_with
+from opweave.capture.dynamo.guards import guarded_graph, skip_function
+from opweave.capture.dynamo.host_code import HostCode
+from opweave.capture.dynamo.stored_history import stores_live_history
+from opweave.capture.dynamo.undo import UndoneError, has_handlers, undoing
+from opweave.capture.errors import MAY_RAISE_ON_AN_ITEM, OPTIMIZER, UncapturableError
+from opweave.capture.record.recorder import CPU
+from opweave.jit.audit.audit import Audit, DryCall
+from opweave.jit.captured_graph import CapturedGraph, called_since
+from opweave.jit.function_graph import FunctionGraph
+from opweave.jit.plain_calls import PlainCalls
+from opweave.jit.region import Region
+from opweave.jit.streak import Streak
+from opweave.jit.trace_budget import RARE_LENGTHS, TraceBudget
+from opweave.reports.audits import Audits
+from opweave.runtime.batches import batch_shapes
+from opweave.runtime.context import StepContext
+from opweave.runtime.cuda import device
+
+Function = Callable[..., Any]
+_TRACES_BEFORE_DOUBT, _CALLS_PER_TRACE = 6, 3
+# They cost little, or follow from another.
+_HARMLESS_BREAKS = (OPTIMIZER, MAY_RAISE_ON_AN_ITEM, AFTER_A_BREAK, Break.AT_GRADIENTS.value)
+_STORES_HISTORY = "loss_fn stores a tensor through which a later loss could pass gradients. Detach it if none does"
+_IN_PIECES = "between graph breaks or under a backward pass of the caller's, your Python would run twice"
+
+
+class Ladder:
+    def __init__(self, context: StepContext, plain: PlainCalls, audits: Audits, earlier: Mapping[str, Any]) -> None:
+        """`earlier` is the `outline_of` a call that has run plainly."""
+        self._context, self._plain, self._audits = context, plain, audits
+        self._what = "this step" if context.settings.for_train_step else "this function"
+        # None once it has given up.
+        self.compiled: CompiledCall | None = CompiledCall(self._add_graph, whole=True, earlier=earlier)
+        self.graphs: list[CapturedGraph] = []
+        self.has_handlers = False
+        self._budget = TraceBudget()
+        self._dry_calls: list[DryCall] = []
+        self._calls = self._traced_calls = 0
+        self._has_succeeded = False
+
+    @property
+    def is_whole(self) -> bool:
+        return self.compiled is not None and self.compiled.is_whole
+
+    def run(self, captured: Function | None, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`captured` is what `compiled.find` gave."""
+        self._calls += 1
+        if not (captured or self._may_trace(function, args, kwargs)):
+            return self._plain.run(function, args, kwargs)
+        failure = None  # Eager runs outside the handlers, so that its error does not name ours as its context.
+        try:
+            if captured:
+                with self._context.shield:
+                    result = captured(function, args, kwargs)
+            else:
+                result = self._run_through_dynamo(function, args, kwargs)
+        except UndoneError:
+            pass
+        except UncapturableError as error:
+            if not self.is_whole:
+                raise
+            failure = error
+        except BaseException:
+            if self._dry_calls:
+                self._dry_calls.pop().take_back()
+            raise
+        else:
+            self._has_succeeded = True
+            if not self._dry_calls:
+                return result
+            self._dry_calls[-1].take_back(result)
+            del result
+        if failure:
+            return self._run_after(failure, function, args, kwargs)
+        run_plainly = partial(self._plain.run, function, args, kwargs)
+        return self._dry_calls.pop().compare_with(run_plainly) if self._dry_calls else run_plainly()
+
+    def steps_aside(self) -> bool:
+        """Whether this call must run plainly, because someone else wants to see its operators."""
+        if CompiledCall.is_nested():
+            return True
+        if is_watched := is_backward_watched():
+            self._context.fallbacks[WATCHED] = None
+        return is_watched
+
+    def called_since(self, began: float) -> list[CapturedGraph]:
+        return called_since(self.graphs, began)
+
+    streak_after = staticmethod(Streak.after)
+
+    def close(self) -> None:
+        for graph in self.graphs:
+            graph.close()
+        if self.compiled:
+            self.compiled.close()
+        self.compiled = None
+        self._context.close()
+
+    def _may_trace(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """A TrainStep's graphs change less by accident, so only Dynamo's own limit stops it."""
+        compiled, is_step = self.compiled, self._context.settings.for_train_step
+        is_in_doubt = self._traced_calls >= max(_TRACES_BEFORE_DOUBT, self._calls / _CALLS_PER_TRACE) and not is_step
+        if compiled and is_in_doubt:
+            change = compiled.what_changed(function, args, kwargs)
+            shown = f" ({change})" if change else ""
+            reason = f"it keeps changing{shown}, and has been traced {self._traced_calls} times"
+            self._step_down(UncapturableError(reason, worth_pieces=False))
+        elif compiled and compiled.backend.has_had_enough:
+            self._step_down(UncapturableError("its graph breaks cut it into too many pieces", worth_pieces=False))
+        if self.is_whole and not self._budget.allows(batch_shapes(args, kwargs)):
+            self._context.warn(RARE_LENGTHS, f"most calls of {self._what}")
+            return False
+        return self.compiled is not None
+
+    def _run_through_dynamo(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        compiled = self.compiled
+        assert compiled is not None
+        frames, known = compiled.backend.frames, len(self.graphs)
+        self._context.catch_up()
+        result = compiled.through_dynamo(function, args, kwargs)
+        self._traced_calls += compiled.backend.frames > frames
+        for graph in self.graphs[known:]:
+            if graph.graph_break and not any(harmless in graph.graph_break for harmless in _HARMLESS_BREAKS):
+                self._warn(graph.graph_break, f"part of {self._what}")
+        return result
+
+    def _run_after(
+        self, failure: UncapturableError, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        # After good calls, a new graph break is often on the way to an error, as when a bad batch is logged.
+        is_new = self._has_succeeded and not self._context.settings.strict
+        if not (failure.maybe_users_error or is_new):
+            self._step_down(failure)
+            return self.run(None, function, args, kwargs)
+        # If the user's code is at fault, this raises, and the next call is traced afresh.
+        result = self._plain.run(function, args, kwargs)
+        self._step_down(failure)
+        return result
+
+    def _step_down(self, failure: UncapturableError) -> None:
+        reason, in_pieces = str(failure), failure.worth_pieces and self._context.gpu is None
+        if in_pieces and reason.startswith(_HARMLESS_BREAKS):
+            self._context.fallbacks[reason] = None
+        else:
+            self._warn(reason, f"part of {self._what}" if in_pieces else self._what)
+        self.close()
+        if in_pieces:
+            self.graphs, self._traced_calls = [], 0
+            self.compiled = CompiledCall(self._add_graph, whole=False, earlier={})
+
+    def _warn(self, reason: str, what: str) -> None:
+        self._context.fall_back(reason, what)
+        self._context.quiet = True
+
+    def _add_graph(self, module: GraphModule) -> Function:
+        context, is_whole = self._context, self.is_whole
+        calls = [node.target for node in module.graph.nodes if node.op.startswith("call")]
+        if all(target is effects.zero_gradients for target in calls):
+            return module.forward
+        self._refuse_live_results(module)
+        if is_whole and context.gpu is None and not (context.settings.for_train_step or _is_differentiable(module)):
+            context.gpu = device.gpu_of(_tensors_among(module.graph.find_nodes(op="placeholder")))
+        host_code = HostCode(module, numbers_are_inputs=context.gpu is None)
+        try:
+            traced = guarded_graph(host_code.module, context.gpu.device if context.gpu else CPU)
+            if traced.reads_data and is_whole:
+                raise UncapturableError(traced.reads_data)
+        except UncapturableError as error:
+            if is_whole:
+                raise
+            context.fallbacks[str(error)] = None
+            skip_function(str(error))
+        operators.declare()
+        self._budget.traces += is_whole and has_fixed_a_size()
+        graph: CapturedGraph
+        if traced.is_differentiable and not traced.touches_gradients:
+            graph = Region(traced, context, graph_break_of(module))
+        else:
+            graph = FunctionGraph(traced, context, graph_break_of(module), is_whole)
+        run = self._with_undo(module, host_code.around(graph.__call__))
+        self.graphs.append(graph)
+        if is_whole and isinstance(graph, FunctionGraph):
+            return Audit(graph, run, host_code, self._audits, self._dry_calls).__call__
+        self._audits.skip(_IN_PIECES)
+        return run
+
+    def _refuse_live_results(self, module: GraphModule) -> None:
+        """A program's results cannot be differentiated. A TrainStep detaches those that it returns."""
+        if self.is_whole and self._context.settings.for_train_step:
+            if stores_live_history(module):
+                raise UncapturableError(_STORES_HISTORY, worth_pieces=False)
+        elif effects.touches_gradients(module) and has_live_outputs(module):
+            trace_again_with(Break.AT_GRADIENTS)
+
+    def _with_undo(self, module: GraphModule, run: Function) -> Function:
+        """Among several ranks an error that nothing handles ends the run, so nothing needs taking back."""
+        is_handled = has_handlers(module)
+        self.has_handlers |= is_handled
+        if self._context.gpu and is_handled:
+            raise UncapturableError("an operator that may raise is inside try, whose handler a graph would skip")
+        if self._context.gpu or (self._context.settings.parallel and not is_handled):
+            return run
+        return undoing(module)(run)
+
+
+def _tensors_among(nodes: Sequence[Any]) -> list[torch.Tensor]:
+    return [example for node in nodes if isinstance(example := node.meta.get("example_value"), torch.Tensor)]
+
+
+def _is_differentiable(module: GraphModule) -> bool:
+    """Whether its backward pass is the caller's."""
+    outputs = _tensors_among(module.graph.output_node().all_input_nodes)
+    return any(output.requires_grad for output in outputs) and not effects.touches_gradients(module)

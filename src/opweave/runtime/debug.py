@@ -1,0 +1,50 @@
+"""`OPWEAVE_DEBUG=FOLDER`: writes each program as text, after capture and after each rewrite, and then its plan."""
+
+import os
+from itertools import count
+from pathlib import Path
+
+from opweave.capture.user_warnings import warn_user
+from opweave.core.errors import OpweaveError
+from opweave.core.files import write_atomically
+from opweave.core.plan import Plan
+from opweave.ir.printer import instruction_text, text_of
+from opweave.ir.program import Program
+
+_serial_numbers = count(1)
+
+
+class DebugFolder:
+    """Of one program. It writes nothing unless the variable is set."""
+
+    def __init__(self) -> None:
+        root = os.environ.get("OPWEAVE_DEBUG")
+        self._folder = Path(root).expanduser() / f"{os.getpid()}-{next(_serial_numbers)}" if root else None
+        self._stages = count()
+
+    def __bool__(self) -> bool:
+        return self._folder is not None
+
+    def write_program(self, stage: str, program: Program) -> None:
+        if self:
+            self._write(f"{next(self._stages)}-{stage.replace(' ', '-')}.txt", text_of(program.as_now()))
+
+    def write_plan(self, program: Program, plan: Plan, kernels: list[str]) -> None:
+        """Its operators in the order that they start, each with its cores and its kernel."""
+        if not self:
+            return
+        program = program.as_now()
+        bases, lines = program.bases(), [f"made by {plan.made_by}"]
+        for op in plan.order:
+            lane, code = ",".join(map(str, plan.lanes[op])), instruction_text(program.instructions[op], bases)
+            lines.append(f"  on {lane}: {code}  # {kernels[op]}")
+        self._write("plan.txt", "\n".join(lines) + "\n")
+
+    def _write(self, name: str, text: str) -> None:
+        assert self._folder is not None
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._folder / name, text.encode())
+        except (OSError, OpweaveError) as error:  # That must not stop training.
+            self._folder = None
+            warn_user(f"opweave cannot write to the folder in OPWEAVE_DEBUG: {error}")

@@ -1,5 +1,6 @@
 """A settled call of one program. The executor holds its state, checks its leaves and sets their gradients."""
 
+import time
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -11,8 +12,11 @@ from opweave.jit.program_cache import CacheEntry
 from opweave.jit.spent import as_spent
 from opweave.runtime.cpu.executor import custom_operator_may_be_waiting
 from opweave.runtime.cpu.runner import CpuRunner
-from opweave.runtime.errors import InputsRefusedError
+from opweave.runtime.errors import InputsRefusedError, UnschedulableError
 from opweave.runtime.interrupts import InterruptShield
+from opweave.search.trial import Trial
+
+_RUNS_IN_A_VISIT = 3  # While close choices are raced. The search ignores those that it has not asked for.
 
 
 class BoundCall:
@@ -21,14 +25,14 @@ class BoundCall:
     ) -> None:
         assert entry.capture is not None and entry.state_inputs is not None
         self.runner, self._capture, self._shield = runner, entry.capture, shield
-        self._plan = runner.load(runner.trial)[0]
         self._lengths, self._lengths_in = signature.lengths, _getter_of(traced.length_positions or ())
         self._tensors_in = _getter_of(traced.tensor_positions)
         self._optimizers: list[Any] = [(each.reader, *each.stamp, each.has_updates) for each in entry.state_inputs]
         self._returns_only_tensors = all(type(output) is Ref for output in self._capture.outputs)
-        state = [tensor for each in entry.state_inputs for tensor in each.state]
-        first_gradient = sum(type(output) is Ref for output in self._capture.outputs)
-        self._plan.bind(state, first_gradient, _leaves_of(traced, self._capture))
+        self._state_inputs, self._leaves = entry.state_inputs, _leaves_of(traced, self._capture)
+        self._runs_s: list[float] = []  # That the runner has not heard of.
+        self._runs_left = 0
+        self._trial: Trial | None = None  # The one whose plan is bound.
 
     @classmethod
     def of(
@@ -38,9 +42,39 @@ class BoundCall:
         assert entry.capture is not None
         has_other_effects = any(entry.capture.effects._replace(stepped=()))
         is_unusual = traced.length_positions is None or traced.has_repeats or traced.written_through_data
-        if has_other_effects or is_unusual or not runner.variants.are_checked_for_good:
+        if has_other_effects or is_unusual or runner.is_searching or not runner.variants.are_checked_for_good:
             return None
         return cls(traced, entry, runner, signature, shield)
+
+    def _bind(self, trial: Trial) -> None:
+        self._plan, self._trial = self.runner.load(trial)[0], trial
+        state = [tensor for each in self._state_inputs for tensor in each.state]
+        self._plan.bind(state, sum(type(output) is Ref for output in self._capture.outputs), self._leaves)
+
+    def report_runs(self) -> None:
+        runs_s, self._runs_s, self._runs_left = self._runs_s, [], 0
+        if self._trial is None:
+            return
+        if runs_s and (watch := self.runner.tuner.watch):
+            scale = self.runner.as_tuned_s(1.0)
+            watch.pass_over([run_s * scale for run_s in runs_s[:-1]])
+            runs_s = runs_s[-1:]
+        for run_s in runs_s:
+            self.runner.finished(self._trial, run_s)
+
+    def _begin_visit(self) -> bool:
+        """Follows the search to its next trial. False if it has begun again, which needs each run's timeline."""
+        self.report_runs()
+        runner, watch = self.runner, self.runner.tuner.watch
+        if runner.is_searching:
+            return False
+        if runner.trial is not self._trial:
+            try:
+                self._bind(runner.trial)
+            except UnschedulableError:  # The usual way meets it too, and falls back.
+                return False
+        self._runs_left = watch.calls_left_in_visit if watch else _RUNS_IN_A_VISIT
+        return True
 
     def run(self, args: Sequence[Any]) -> list[Any] | None:
         """None if something has changed. Then nothing has run."""
@@ -53,12 +87,17 @@ class BoundCall:
                 return None
             if has_updates:
                 inputs += (view.settings,)
+        if not (self._runs_left or self._begin_visit()):
+            return None
         self._shield.hold()
+        began = time.perf_counter()
         try:
             outputs: list[Any] = self._plan.run_bound(inputs, self._shield.would_raise)
         except InputsRefusedError:
             self._shield.release()
             return None
+        self._runs_s += (time.perf_counter() - began,)
+        self._runs_left -= 1
         if not self._returns_only_tensors:
             outputs = self._capture.unpack_outputs(iter(outputs))
         for position in self._capture.outputs_with_history:

@@ -57,8 +57,14 @@ class FunctionGraph(ProgramGraph):
     def __call__(self, *args: Any) -> Outputs:
         if self.bound and (outputs := self.bound.run(args)) is not None:
             return outputs
-        self.bound = self._bindable = None
+        self.unbind()
+        self._bindable = None
         return super().__call__(*args)
+
+    def unbind(self) -> None:
+        if bound := self.bound:
+            self.bound = None
+            bound.report_runs()
 
     def bind(self) -> BoundCall | None:
         """Lets calls like the latest one skip the search for their program."""

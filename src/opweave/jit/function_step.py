@@ -116,7 +116,8 @@ class FunctionStep:
 
     def _end_streak(self) -> None:
         if streak := self.streak:
-            self.streak = streak.graph.bound = None
+            self.streak = None
+            streak.graph.unbind()
             streak.book(self._ledger)
 
     def _run_alone(self, function: Function, args: Args, kwargs: Kwargs, began: float) -> tuple[Any, Outcome]:
@@ -223,7 +224,7 @@ class FunctionStep:
         if not is_yardstick:
             ledger.note_share(account, outcome.scheduled_ops, outcome.eager_ops)
         self.context.quiet |= bool(self.context.warned) and not self.context.settings.for_train_step
-        if role is Role.STEADY and contest and outcome.captured and self.ladder:
+        if outcome.is_steady and outcome.plain_s is None and contest and outcome.captured and self.ladder:
             self.streak = self.ladder.streak_after(outcome.captured, contest, account, contest.scale_for(shapes))
 
     def _observe(self, contest: Contest, outcome: Outcome, scale: float) -> None:

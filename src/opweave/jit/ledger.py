@@ -39,18 +39,16 @@ class Ledger:
     def add(self, began: float, ended: float, is_setup: bool) -> None:
         if self.calls:
             self.between_calls_s.append(began - self._ended)
-        self.calls += 1
-        self._ended = ended
-        if is_setup:
-            self.setup_s += ended - began
-            self.setup_calls += 1
-        else:
-            self.settled_calls_s.append(ended - began)
+        self.add_several([ended - began], ended, is_setup)
 
-    def add_settled(self, calls_s: Sequence[float], ended: float) -> None:
+    def add_several(self, calls_s: Sequence[float], ended: float, is_setup: bool) -> None:
         self.calls += len(calls_s)
         self._ended = ended
-        self.settled_calls_s.extend(calls_s)
+        if is_setup:
+            self.setup_s += sum(calls_s)
+            self.setup_calls += len(calls_s)
+        else:
+            self.settled_calls_s.extend(calls_s)
 
     def note_share(self, account: Account, scheduled_ops: int, eager_ops: int) -> None:
         self.scheduled_fraction = account.scheduled_fraction = scheduled_ops / max(scheduled_ops + eager_ops, 1)

@@ -67,6 +67,10 @@ class Race(Generic[Arm]):
     def has_leader(self) -> bool:
         return self.is_over or len(self._rounds) >= FEWEST_ROUNDS
 
+    @property
+    def calls_left_in_visit(self) -> int:
+        return self._pace.calls - len(self._calls_s.get(self.arm, ()))
+
     def observe(self, seconds: float) -> None:
         calls_s = self._calls_s.setdefault(self.arm, [])
         calls_s.append(seconds)

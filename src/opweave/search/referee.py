@@ -56,9 +56,10 @@ class Referee:
         return judge.is_racing if isinstance(judge, Watch) else judge is not None and not judge.is_over
 
     @property
-    def watch(self) -> Watch[Trial] | None:
-        """Set while the winner runs unchallenged."""
-        return self._judge if isinstance(self._judge, Watch) and not self._judge.is_racing else None
+    def calls_left_in_visit(self) -> int:
+        """Until then `arm` stays as it is. It is 0 while the graphs are searching, and after a final race."""
+        is_judging = isinstance(self._judge, Watch) or self.is_racing
+        return self._judge.calls_left_in_visit if self._judge and is_judging else 0
 
     def standing(self) -> Standing | None:
         seconds = self._judge.seconds() if self._judge and self.settled else {}
@@ -84,6 +85,14 @@ class Referee:
             for graph in graphs:
                 graph.make_room(for_eager=self.arm is EAGER)
         self._previous_arm = arm
+
+    def observe_visit(self, calls_s: Sequence[float], graphs: Sequence[Contender]) -> None:
+        """Takes at most `calls_left_in_visit` steady, captured calls."""
+        if isinstance(self._judge, Watch) and not self._judge.is_racing:
+            self._judge.pass_over(calls_s[:-1])
+            calls_s = calls_s[-1:]
+        for seconds in calls_s:
+            self.observe(CAPTURED, seconds, graphs)
 
     def _has_waited_for(self, graphs: Sequence[Contender]) -> bool:
         return self._calls_waited >= _MOST_CALLS_TO_WAIT or not any(graph.is_searching for graph in graphs)

@@ -42,14 +42,14 @@ class Watch(Generic[Arm]):
         """
         self.arm = self.winner = winner
         self.is_outdated = False
-        self.winner_s = self._usual_s = seconds[winner]
+        self._winner_s = self._usual_s = seconds[winner]
         self._ratios = {arm: deque([own_s / seconds[winner]], _RATIOS_KEPT) for arm, own_s in seconds.items()}
         self._best_s, self._prepared_s = dict(seconds), prepared_s or seconds
         self._yardsticks = yardsticks
         self._race: Race[Arm] | None = None
         self._probe: Race[Arm] | None = None
         self._window: list[float] = []
-        self.window_calls = _window_calls(self.winner_s)
+        self._window_calls = _window_calls(self._winner_s)
         self._patience = PATIENCE
         self._since_race_s: deque[float] = deque(maxlen=_MOST_PATIENCE)  # By window, as is the next.
         self._since_start_s: deque[float] = deque(maxlen=PATIENCE * 2**restarts)
@@ -62,22 +62,27 @@ class Watch(Generic[Arm]):
     def is_racing(self) -> bool:
         return self._race is not None
 
+    @property
+    def calls_left_in_visit(self) -> int:
+        """Until then `arm` stays as it is."""
+        return self._race.calls_left_in_visit if self._race else max(self._window_calls - len(self._window), 1)
+
     def seconds(self) -> dict[Arm, float]:
         """The winner's recent time for a call, and each rival's in the ratio that races and probes have shown."""
-        return {arm: self.winner_s * median(ratios) for arm, ratios in self._ratios.items()}
+        return {arm: self._winner_s * median(ratios) for arm, ratios in self._ratios.items()}
 
     def long_ratios(self, arm: Arm) -> list[float]:
         """How many times as long as the winner the arm took, in the probes that gave it time to warm up."""
         return list(self._ratios[arm])[-self._long_probes :] if self._long_probes else []
 
     def pass_over(self, calls_s: Sequence[float]) -> None:
-        """Takes calls of the winner that ran without `observe`. Nothing is decided before the next one that does."""
+        """A quicker `observe` for calls that end no visit, while no race is on."""
         self._window += calls_s
 
     def observe(self, seconds: float) -> None:
         if (race := self._race) is None:
             self._window.append(seconds)
-            if len(self._window) >= self.window_calls:
+            if len(self._window) >= self._window_calls:
                 self._end_window()
             return
         race.observe(seconds)
@@ -89,8 +94,8 @@ class Watch(Generic[Arm]):
 
     def _end_window(self) -> None:
         window, self._window = self._window, []
-        self.winner_s = median(window)
-        self.window_calls = _window_calls(self.winner_s)
+        self._winner_s = median(window)
+        self._window_calls = _window_calls(self._winner_s)
         self._calls_to_probe -= len(window)
         self._since_race_s.append(typical_s(window))
         self._since_start_s.append(typical_s(window))
@@ -104,12 +109,12 @@ class Watch(Generic[Arm]):
         elif self._calls_to_probe <= 0 and len(self._ratios) > 1:
             arms = list(dict.fromkeys([self.winner, *self._ratios]))
             self._race = self._probe = Race(
-                arms, (self._long_pace() or Pace.for_calls_of(self.winner_s))._replace(most_rounds=1)
+                arms, (self._long_pace() or Pace.for_calls_of(self._winner_s))._replace(most_rounds=1)
             )
 
     def _race_against(self, arms: Sequence[Arm]) -> None:
         if rivals := [arm for arm in arms if arm != self.winner and arm not in self._yardsticks]:
-            self._race = Race([self.winner, *rivals], Pace.for_calls_of(self.winner_s))
+            self._race = Race([self.winner, *rivals], Pace.for_calls_of(self._winner_s))
 
     def _end_probe(self, probe: Race[Arm]) -> None:
         seconds = probe.seconds()
@@ -127,7 +132,7 @@ class Watch(Generic[Arm]):
 
     def _end_race(self, race: Race[Arm]) -> None:
         raced_s = race.seconds()
-        scale = raced_s[self.winner] / self.winner_s
+        scale = raced_s[self.winner] / self._winner_s
         seconds = {arm: own_s * scale for arm, own_s in self.seconds().items()} | raced_s
         if race.leader == self.winner:  # A false alarm: be slower to raise the next.
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
@@ -135,8 +140,8 @@ class Watch(Generic[Arm]):
             self._patience, self._usual_s = PATIENCE, seconds[race.leader]
             self._since_start_s.clear()
         self.arm = self.winner = race.leader
-        self.winner_s = seconds[race.leader]
-        self._ratios = {arm: deque([own_s / self.winner_s], _RATIOS_KEPT) for arm, own_s in seconds.items()}
+        self._winner_s = seconds[race.leader]
+        self._ratios = {arm: deque([own_s / self._winner_s], _RATIOS_KEPT) for arm, own_s in seconds.items()}
         self._since_race_s.clear()
         self._long_probes = 0
 
@@ -148,7 +153,7 @@ class Watch(Generic[Arm]):
         """None unless the winner's lead is clear, and long visits are cheap."""
         if (excess := self._excess()) < DRIFT - 1:
             return None
-        calls = min(int(_EARLY_PROBE_S / (excess * self.winner_s)), _LONG_VISITS[-1])
+        calls = min(int(_EARLY_PROBE_S / (excess * self._winner_s)), _LONG_VISITS[-1])
         return Pace(calls // 2, calls - calls // 2) if calls in _LONG_VISITS else None
 
     def _calls_between_probes(self, lost_s: float) -> float:
@@ -156,7 +161,9 @@ class Watch(Generic[Arm]):
         pace = self._long_pace()
         if pace and self._probes < len(_EARLY_PROBES_AFTER):
             return _EARLY_PROBES_AFTER[self._probes]
-        lost_calls = max(self._excess() * (pace or Pace.for_calls_of(self.winner_s)).calls, lost_s / self.winner_s) + 1
+        lost_calls = (
+            max(self._excess() * (pace or Pace.for_calls_of(self._winner_s)).calls, lost_s / self._winner_s) + 1
+        )
         return max(lost_calls / _PROBING_SHARE, _FEWEST_CALLS_BETWEEN_PROBES)
 
 

@@ -77,7 +77,6 @@ class CpuRunner(Runner):
         self.tuner = context.tuner_for(self.request)
         self.size = len(graphs[0].ops)
         self.may_draw = any(instruction.ordered for instruction in program.instructions)
-        self.latest_s = 0.0
         self._gate = gate
         self._process = os.getpid()  # A forked child has none of the loaded plans.
         self._is_tuned_shape = self.tuner.request is self.request  # Otherwise it shares a nearby shape's search.
@@ -166,7 +165,6 @@ class CpuRunner(Runner):
             return
         if trial is tuner.winner and trial is not self._written_trial and self._debug:
             self._write_plan(trial)
-        self.latest_s = step_s
         tuner.observe(trial, Observation(self.as_tuned_s(step_s), self._timeline_as_tuned))
 
     def _write_programs(self, program: Program) -> None:

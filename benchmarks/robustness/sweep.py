@@ -41,8 +41,9 @@ def compare(name: str, steps: int) -> tuple[str, str]:
         assert not (differing := differing_gradients(model, reference)), f"the gradients of {differing} differ"
     facts = step.report().to_dict()
     assert not facts["self_check"]["mismatches"], f"the self-check rejected {facts['self_check']['mismatches']}"
+    assert not facts["audit"]["mismatches"], f"the audit found that {facts['audit']['mismatches']}"
     if facts["scheduled_fraction"] == 1:
-        return "scheduled", ""
+        return "scheduled", "audited" if facts["audit"]["passed"] else "not audited"
     return f"{facts['scheduled_fraction']:.0%} scheduled", next(iter(facts["ran_eagerly"]), "")
 
 

@@ -83,8 +83,8 @@ def _may_not_fit(operand: Any, dtype: torch.dtype) -> bool:
 
 def _are_worth_undoing(changes: Changes, graph: torch.fx.Graph) -> bool:
     """A log's entry is not worth copying many weights and their state, from an earlier update, on every call."""
-    updated = {parameter for step in _calls_of(effects.step, graph) for parameter in step.args[1]}  # type: ignore[union-attr]
-    updated_bytes = sum(size_bytes(parameter.meta["example_value"]) for parameter in updated)
+    updated = {parameter for step in _calls_of(effects.step, graph) for parameter in step.all_input_nodes}
+    updated_bytes = sum(map(size_bytes, filter(torch.is_tensor, (node.meta["example_value"] for node in updated))))
     return changes.in_all > (changes.to_lists if updated_bytes > _FEW_WEIGHTS_BYTES else 0)
 
 

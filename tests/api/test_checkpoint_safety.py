@@ -244,7 +244,7 @@ def test_a_checkpoint_has_checksums_even_if_torchs_are_turned_off(tmp_path):
 
 
 def test_a_checkpoint_of_version_1_is_checked_for_damage_too(tmp_path):
-    shutil.copytree(ROOT / "tests" / "step" / "checkpoint-v1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests" / "api" / "checkpoint-v1", tmp_path, dirs_exist_ok=True)
     file = next(tmp_path.rglob("*.distcp"))
     file.write_bytes(file.read_bytes().replace(torch.tensor([-0.5, -1.0]).numpy().tobytes(), bytes(8)))
     model = nn.Linear(2, 1, bias=False)

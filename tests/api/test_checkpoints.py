@@ -102,7 +102,7 @@ def test_a_checkpoint_of_version_1_resumes():
     """It was saved after one step of SGD from zero, on x = (1, 2), with the generator seeded by 7."""
     model = nn.Linear(2, 1, bias=False)
     step = opweave.TrainStep(model, torch.optim.SGD(model.parameters(), 9.0), lambda model, x: model(x).sum())
-    step.load_checkpoint(ROOT / "tests" / "step" / "checkpoint-v1")
+    step.load_checkpoint(ROOT / "tests" / "api" / "checkpoint-v1")
     assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(7).get_state())
     step(torch.tensor([1.0, 2.0]))
     assert model.weight.tolist() == [[-0.5 * 2.5, -0.5 * 2 * 2.5]]  # A rate of 0.5, and a momentum of 0.5.

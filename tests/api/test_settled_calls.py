@@ -8,7 +8,7 @@ import pytest
 import torch
 from three_ways import assert_same_run, stepper
 from torch import nn
-from twins import classify, small_batch, small_network
+from twins import Twins, classify, small_batch, small_network
 
 from opweave.search.race import Pace
 
@@ -85,6 +85,15 @@ def test_a_change_in_the_middle_is_noticed(route, change):
 
     facts = assert_same_run(program, route)
     assert facts["scheduled_fraction"] > 0.5 or (route, change) == ("compile", "a step hook")
+
+
+def test_a_step_that_accumulates_and_sets_a_gradient_keeps_its_rhythm():
+    def loss_fn(model, x, y):
+        model[0].bias.grad = None
+        return classify(model, x, y)
+
+    twins = Twins(small_network(), loss_fn, accumulate=2).train(2 * CALLS_TO_SETTLE)
+    assert twins.scheduled_fraction == 1
 
 
 @front_ends

@@ -86,7 +86,8 @@ class LocalStep:
             context.interleaver = None
         ladder = self._function.ladder
         self.has_executor = ladder is not None and ladder.compiled is not None and context.gpu is None
-        return result, outcome or Outcome()
+        # Without `captured` it begins no streak, whose calls would skip what TrainStep does after the passes.
+        return result, outcome._replace(captured=None) if outcome else Outcome()
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], began: float) -> tuple[Any, Outcome | None]:
         code = self._code

@@ -129,7 +129,7 @@ class FunctionStep:
         flags = _flags_among(args, kwargs)
         clues = (captured and id(captured.__code__), torch.is_grad_enabled(), flags)
         contest = self._contests.find(clues, shapes) if captured or not ladder.is_whole else None
-        if contest and contest.referee.arm is EAGER and self._may_time():
+        if contest and contest.referee.begin_call(contest.graphs) is EAGER and self._may_time():
             result = self.plain.run(function, args, kwargs)
             plain_s = self.plain.latest_s
             return result, Outcome(contest.kind, contest=contest, arm=EAGER, raced_s=plain_s or 0.0, plain_s=plain_s)

@@ -138,7 +138,7 @@ class Region(CapturedGraph):
             referee.observe(EAGER, self._eager_s, [runner])
             return self._run_eagerly(args)
         rerun = EagerRerun(self.traced, args, tensors, runner.may_draw) if any(capture.differentiable) else None
-        trial = EAGER if referee.arm is EAGER else runner.trial
+        trial = EAGER if referee.begin_call([runner]) is EAGER else runner.trial
         on_timed = partial(self._timed, runner, referee, trial)
         forward: Pass
         if trial is EAGER:

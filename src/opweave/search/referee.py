@@ -38,7 +38,7 @@ class Contender(Protocol):
 
 
 class Referee:
-    """Run `arm`, and `observe` it."""
+    """Run the arm that `begin_call` gives, and `observe` it."""
 
     def __init__(self, eager_may_win: bool = True, is_final: bool = False) -> None:
         """If `is_final`, the race's winner is never questioned."""
@@ -46,7 +46,7 @@ class Referee:
         self.settled = False
         self._yardsticks, self._is_final = () if eager_may_win else (EAGER,), is_final
         self._judge: Race[Trial] | Watch[Trial] | None = None
-        self._previous_arm = CAPTURED
+        self._latest_arms = CAPTURED, CAPTURED
         self._calls_waited = self._restarts = self._saves = 0
         self._skips_left = float(_MOST_SKIPS)
 
@@ -68,6 +68,14 @@ class Referee:
         samples = self._judge.long_ratios(EAGER) if isinstance(self._judge, Watch) else ()
         return Standing(seconds[EAGER], seconds[self.winner], self.winner is EAGER, tuple(samples))
 
+    def begin_call(self, graphs: Sequence[Contender]) -> Trial:
+        """`arm`, with room made for it. That is done again in its second call, when the other's gradients are gone."""
+        if self._latest_arms != (self.arm, self.arm):
+            for graph in graphs:
+                graph.make_room(for_eager=self.arm is EAGER)
+            self._latest_arms = self._latest_arms[1], self.arm
+        return self.arm
+
     def settle_without_race(self, graphs: Sequence[Contender]) -> None:
         """Count a call for which eager must not be timed."""
         self._calls_waited += 1
@@ -80,11 +88,6 @@ class Referee:
         elif arm is self.arm and (is_steady or not self._may_skip()):
             self._judge_call(self._judge, seconds, graphs)
         self.arm = self._judge.arm if self._judge else CAPTURED
-        # Again after the new arm's first call, which has freed the other arm's gradients.
-        if self.arm is not arm or arm is not self._previous_arm:
-            for graph in graphs:
-                graph.make_room(for_eager=self.arm is EAGER)
-        self._previous_arm = arm
 
     def observe_visit(self, calls_s: Sequence[float], graphs: Sequence[Contender]) -> None:
         """Takes at most `calls_left_in_visit` steady, captured calls."""

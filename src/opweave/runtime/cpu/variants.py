@@ -94,6 +94,7 @@ class TrustedVariants:
     def _rewritten(self, operands: Sequence[torch.Tensor] | None) -> Variant:
         if operands is None or torch.are_deterministic_algorithms_enabled():  # That mode runs eager's own kernels.
             return self._check.variant_of(self._program, self._allowed)
+        release_malloc_memory()  # An eager call has just filled the heap.
         with in_recycled_memory():
             variant, self._is_checked = self._check.verify(self._program, self._allowed, operands)
         release_malloc_memory()

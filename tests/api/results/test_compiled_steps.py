@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 from steps import CompiledTwins, Scripted
+from three_ways import assert_same_run
 from torch import nn
 from torch.nn import functional as F
 from twins import Twins, classify, small_batch
 
+import opweave
 from opweave import OpweaveError, OpweaveWarning
 
 pytestmark = pytest.mark.usefixtures("in_float64")
@@ -358,3 +360,29 @@ def test_evaluation_in_float32_is_rewritten_and_still_right(small_trainer):
     found = CompiledTwins(trainer, tolerance={"rtol": 1e-4, "atol": 1e-5}).train(8).facts["self_check"]
     assert found["mismatches"] == []
     assert "fused element-wise" in [entry["name"] for entry in found["close"]]
+
+
+@pytest.mark.parametrize("obstacle", ["hooks", "sparse gradients"])
+def test_python_may_come_between_the_backward_pass_and_the_update(obstacle):
+    def program(route):
+        model = nn.Sequential(nn.Embedding(7, 4, sparse=obstacle != "hooks"), nn.Linear(4, 4), nn.Tanh())
+        optimizer, norms = torch.optim.SGD(model.parameters(), 0.1), []
+        if obstacle == "hooks":
+            model[1].weight.register_hook(lambda gradient: gradient + torch.randn_like(gradient))
+            model[1].bias.register_post_accumulate_grad_hook(lambda bias: norms.append(bias.grad.norm()))
+
+        def step(tokens):
+            loss = model(tokens).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            norm = nn.utils.clip_grad_norm_(model[1].parameters(), 0.1)
+            optimizer.step()
+            return loss, loss.item(), norm
+
+        step = step if route == "eager" else opweave.compile(step, strict=True)
+        for _ in range(6):
+            loss, *others = step(torch.randint(7, (5,)))
+            yield loss.detach(), loss.requires_grad, others, model.state_dict(), list(norms)
+        return step
+
+    assert assert_same_run(program, "compile")["scheduled_fraction"] > 0.8

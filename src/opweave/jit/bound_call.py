@@ -16,7 +16,8 @@ from opweave.runtime.errors import InputsRefusedError, UnschedulableError
 from opweave.runtime.interrupts import InterruptShield
 from opweave.search.trial import Trial
 
-_RUNS_IN_A_VISIT = 3  # While close choices are raced. The search ignores those that it has not asked for.
+# While close choices are raced, short runs are reported in threes. The search ignores those that it has not asked for.
+_SHORT_RUN_S, _SHORT_RUNS_IN_A_VISIT = 1e-3, 3
 
 
 class BoundCall:
@@ -64,6 +65,7 @@ class BoundCall:
 
     def _begin_visit(self) -> bool:
         """Follows the search to its next trial. False if it has begun again, which needs each run's timeline."""
+        are_short = max(self._runs_s, default=_SHORT_RUN_S) < _SHORT_RUN_S
         self.report_runs()
         runner, watch = self.runner, self.runner.tuner.watch
         if runner.is_searching:
@@ -73,7 +75,10 @@ class BoundCall:
                 self._bind(runner.trial)
             except UnschedulableError:  # The usual way meets it too, and falls back.
                 return False
-        self._runs_left = watch.calls_left_in_visit if watch else _RUNS_IN_A_VISIT
+        if watch:
+            self._runs_left = watch.calls_left_in_visit
+        else:
+            self._runs_left = _SHORT_RUNS_IN_A_VISIT if are_short else 1
         return True
 
     def run(self, args: Sequence[Any]) -> list[Any] | None:

@@ -29,6 +29,7 @@ from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.build import executor_problem
 from opweave.runtime.cpu.executor import is_in_lane
 from opweave.runtime.cpu.release import release_leftovers
+from opweave.runtime.interrupts import InterruptShield
 from opweave.search.referee import CAPTURED, Referee
 from opweave.search.trial import EAGER
 
@@ -250,9 +251,12 @@ class FunctionStep:
             self._plain_calls_left = _UNWATCHED_CALLS if outcome.raced_s < _TOO_SHORT_TO_WATCH_S else 0
 
     def _recover_in_child(self) -> None:
+        if streak := self.streak:  # Its plan is loaded only in the parent.
+            self.streak = streak.graph.bound = None
+            self._ledger.calls += len(streak.calls_s)
         if was_abandoned(self.lock):
-            self._is_running, self.streak = False, None
-            self.context.shield = type(self.context.shield)()
+            self._is_running = False
+            self.context.shield = InterruptShield()
             self.context.close()
 
     def report(self) -> Report:

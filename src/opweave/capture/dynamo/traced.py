@@ -86,10 +86,8 @@ class TracedGraph:
         self.update_count = len(self._stepped)
         self._repeats = _repeats_among(values, len(examples))
         self._changes_modes = any(name_of(node) in SET_MODES for node in self._nodes())
-        made_leaf = next(self._returned_leaves(), None)
-        self.made_leaf = made_leaf and self._at(
-            made_leaf, "it returns a tensor on which it has called requires_grad_()"
-        )
+        made_leaf = "it returns a tensor on which it has called requires_grad_()"
+        self.made_leaf = next((self._at(node, made_leaf) for node in self._returned_leaves()), None)
         self.problem = self.reads_data or next(self._problems(), None)
 
     def with_forward_only(self, module: GraphModule) -> "TracedGraph":

@@ -15,5 +15,5 @@ def test_the_wheel_is_pure_python_and_carries_the_executors_and_the_pages_source
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
     package = Path(opweave.__file__).parent
-    wanted = [*native_sources(), *(package / "reports/web").iterdir()]
+    wanted = [*native_sources(), *filter(Path.is_file, (package / "reports/web").rglob("*"))]
     assert {str(path.relative_to(package.parent)) for path in wanted} <= names

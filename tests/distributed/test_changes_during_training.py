@@ -145,6 +145,30 @@ def test_layers_that_are_added_or_replaced_start_from_rank_0s():
     succeed(2, changing_layers)
 
 
+def freezing_during_accumulation(rank):
+    dist.init_process_group("gloo")
+    for strategy in (DataParallel(), SHARDED, DEFERRED, Pipeline(1, replicas=2)):
+        torch.manual_seed(0)
+        reference = copy.deepcopy(model := layers().double())
+        optimizer, generator = adam(reference), torch.Generator().manual_seed(rank)
+        with opweave.TrainStep(model, adam(model), mean_square, parallel=strategy, accumulate=3, timeout_s=60) as step:
+            for call in range(12):
+                for each in (model, reference):
+                    each[2].bias.requires_grad_(call not in (5, 6, 8, 9, 10, 11))
+                step(x := torch.randn(4, 4, dtype=torch.float64, generator=generator))
+                (mean_square(reference, x) / 6).backward()
+                if call % 3 == 2:
+                    for gradient in [item.grad for item in reference.parameters() if item.grad is not None]:
+                        dist.all_reduce(gradient)
+                    optimizer.step()
+                    optimizer.zero_grad()
+        torch.testing.assert_close(model.state_dict(), reference.state_dict(), **FLOAT64)
+
+
+def test_a_weight_that_is_frozen_during_an_accumulation_is_still_averaged():
+    succeed(2, freezing_during_accumulation)
+
+
 def normalised():
     return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
 

@@ -23,6 +23,7 @@ from opweave.distributed.holdings import Holdings
 from opweave.distributed.interpreter import Interpreter
 from opweave.distributed.local import Applied, LocalWork, StepRequest
 from opweave.distributed.meta_weights import MetaWeights
+from opweave.distributed.trained_weights import TrainedWeights
 from opweave.jit.outcome import Outcome
 from opweave.machine.heap import peak_resident_bytes
 from opweave.planners.replica_plan import BACKWARD, UPDATE
@@ -60,7 +61,7 @@ class Ranks(ABC):
     def __init__(self, setup: Setup, shared_tensors: Sequence[torch.Tensor], peers: Peers) -> None:
         """`shared_tensors` start from rank 0's values."""
         self.setup, self.peers, self.calls = setup, peers, 0
-        self.interpreter = Interpreter()
+        self.interpreter, self.trained = Interpreter(), TrainedWeights()
         try:
             require_agreement(self.peers, setup.model, setup.optimizers, setup.options)
             _refuse_sparse_layers(setup.model)

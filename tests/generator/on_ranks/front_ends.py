@@ -1,5 +1,6 @@
 """What a program on two ranks finds as `front`: opweave, or DistributedDataParallel."""
 
+import operator
 from contextlib import nullcontext
 from datetime import timedelta
 
@@ -46,6 +47,8 @@ class DdpStep(PlainStep):
         trained = [(parameter.requires_grad, parameter.stride()) for parameter in parameters]
         if (tensors, trained) == (self._tensors, self._trained):
             return
+        if tensors == self._tensors and self.pending and all(map(operator.le, trained, self._trained)):
+            return  # DDP goes on averaging a weight that was frozen during this accumulation.
         if earlier := self._ddp:
             earlier._remove_autograd_hooks()
         is_new = tensors != self._tensors

@@ -31,6 +31,7 @@ def following_autograd(
         parameters[number].register_post_accumulate_grad_hook(partial(accumulated, position, number))
         for position, bucket in enumerate(exchange.buckets)
         for number in bucket
+        if parameters[number].requires_grad
     ]
     try:
         yield counts

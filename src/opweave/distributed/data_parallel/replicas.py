@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -106,7 +106,7 @@ class Replicas(Ranks):
 
     def _start_over(self) -> None:
         self._trainable = self._what_trains()
-        self._parameters = [parameter for parameter in self._all_parameters if parameter.requires_grad]
+        self._parameters = list(compress(self._all_parameters, self._trainable))
         self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
         self._weights = [Weight(item.nbytes, (item.dtype, item.device.type)) for item in self._parameters]
         self._exchange = first_exchange(self._weights)
@@ -123,7 +123,7 @@ class Replicas(Ranks):
         self._started_at, self._calls_settled = self.calls, 0
 
     def _what_trains(self) -> list[bool]:
-        return [parameter.requires_grad for parameter in self._all_parameters]
+        return self.trained.among(self._all_parameters)
 
     def _has_other_layouts(self) -> bool:
         return self._share is not None and self._share.has_other_layouts()
@@ -172,6 +172,8 @@ class Replicas(Ranks):
             result, outcome = local.compute(args, kwargs, request, self)
         if updating:
             self._accumulations = max(counts or [0]) if outcome.used_autograd else None
+        else:
+            self.trained.note_call(self._all_parameters)
         roll.confirm()
         self._buffers.end_call()
         self._busy_s += time.perf_counter() - began
@@ -306,6 +308,7 @@ class Replicas(Ranks):
         self.catch_up()
         self._send_buffers_ahead()
         self._send_up_to(len(averaging.exchange.buckets))
+        self.trained.note_update()
         self._averaging, self._follows_update, has_kernel = None, True, self.setup.local.has_executor
         if isinstance(averaging, ShardedUpdate) and self._roll and self._roll.ranks_with(_NEEDS_WHOLE_OPTIMIZER):
             return self._stop_sharding(averaging)
@@ -392,6 +395,7 @@ class Replicas(Ranks):
 
     def resume(self, progress: Mapping[str, Any]) -> None:
         self._follows_update = True
+        self.trained.note_update()
         self._buffers.drop_what_was_sent_ahead()
 
     def on_use_between_calls(self) -> None:

@@ -1,6 +1,7 @@
 """Keeps several pipelines alike: in where their tensors are, in their gradients, and in their buffers."""
 
 from collections.abc import Sequence
+from itertools import compress
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,15 +12,16 @@ from opweave.distributed.pipeline.pending_call import PendingCall
 from opweave.distributed.pipeline.relay import RelayPlan
 from opweave.distributed.pipeline.shards import Shards
 from opweave.distributed.pipeline.stage_averaging import StageAveraging, StageBuckets
+from opweave.distributed.trained_weights import TrainedWeights
 from opweave.runtime.comm.broadcast import broadcast
 from opweave.runtime.comm.collectives import Collectives
 from opweave.runtime.comm.peers import Peers
 
 
 class PipelineReplicas:
-    def __init__(self, peers: Peers, shards: Shards, place: int, has_executor: bool) -> None:
+    def __init__(self, peers: Peers, shards: Shards, place: int, trained: TrainedWeights, has_executor: bool) -> None:
         """`peers` are the ranks at this one's `place` in each pipeline."""
-        self._peers, self._shards, self._place = peers, shards, place
+        self._peers, self._shards, self._place, self._trained = peers, shards, place, trained
         self._collectives = Collectives(peers, has_executor)
         self._stamp: object = None
         self._buckets = StageBuckets((), (), place)
@@ -44,8 +46,8 @@ class PipelineReplicas:
 
     def _buckets_for(self, parameters: Sequence[torch.Tensor]) -> StageBuckets:
         shards, alone, shared = self._shards, [], []
-        for parameter in parameters:
-            if parameter.requires_grad and id(parameter) in shards.numbers:
+        for parameter in compress(parameters, self._trained.among(parameters)):
+            if id(parameter) in shards.numbers:
                 holders = shards.holders_of(shards.numbers[id(parameter)])
                 if list(holders) == [self._place]:
                     alone.append(parameter)

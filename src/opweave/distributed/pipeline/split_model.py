@@ -93,7 +93,7 @@ class SplitModel(Ranks):
     def _start_over(self) -> None:
         setup, pipeline, across = self.setup, self._pipeline, self._across
         self._shards = shards = Shards(pipeline, _state_of(setup), setup.optimizers)
-        self._others = PipelineReplicas(across, shards, pipeline.rank, self._has_executor) if across else None
+        self._others = across and PipelineReplicas(across, shards, pipeline.rank, self.trained, self._has_executor)
         self._splitter = Splitter(self._strategy, setup.context, shards, pipeline, across, self.stays_apart)
         self._tracer = (
             StandInTracer(setup.model, setup.loss_fn, self._before_recording, self._prepare)
@@ -134,6 +134,8 @@ class SplitModel(Ranks):
         self._has_trained_last = True
         result, size = self._call(args, kwargs, request.loss_scale, updating)
         self._is_accumulating = True
+        if not updating:
+            self.trained.note_call(parameters_of(self.setup.optimizers))
         return result, Outcome(scheduled_ops=size, eager_ops=0 if size else 1)
 
     def evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -298,6 +300,7 @@ class SplitModel(Ranks):
         self._shards.sum_gradients({numbers[id(parameter)] for parameter in parameters if id(parameter) in numbers})
         if self._others:
             self._others.finish_update(parameters, self.interpreter)
+        self.trained.note_update()
         if not self._has_updated:  # The first is the optimizer's own step(), which needs room for temporaries.
             self._give_memory_back()
         self._has_updated, self._is_accumulating, self._has_whole_gradients = True, False, False
@@ -328,6 +331,7 @@ class SplitModel(Ranks):
 
     def resume(self, progress: Mapping[str, Any]) -> None:
         self._shards.forget_gradients()
+        self.trained.note_update()
         self._is_accumulating = self._has_whole_gradients = False
         self._seeds = progress.get("seeds", self._seeds)
         self._splitter.arranger.resume(progress.get("arrangement", {}))

@@ -33,7 +33,7 @@ class IdlePages {
       untrimmed_bytes_ = 0;
       malloc_trim(0);
     }
-    apply_rule(bytes);
+    apply_rule(bytes, 0, /*has_slack=*/is_running_);  // A dry run is not repeated, so it gains nothing by slack.
     start_watching();
   }
 
@@ -82,16 +82,15 @@ class IdlePages {
   }
 
   // Memory that is only `promised` may never be touched, so it does not count in later decisions.
-  void apply_rule(size_t certain_bytes, size_t promised_bytes = 0) {
+  void apply_rule(size_t certain_bytes, size_t promised_bytes = 0, bool has_slack = true) {
     const size_t resident = resident_bytes() + certain_bytes;
     if (resident + promised_bytes <= most_in_use_bytes_) return;
     const size_t in_use = resident - std::min(resident, arena_.idle_bytes());
     most_in_use_bytes_ = std::max(most_in_use_bytes_, in_use);
-    const size_t allowed = with_slack(std::max(most_in_use_bytes_, in_use + promised_bytes));
+    size_t allowed = std::max(most_in_use_bytes_, in_use + promised_bytes);
+    if (has_slack) allowed += allowed / kSlackDivisor;
     if (resident + promised_bytes > allowed) arena_.release_idle(resident + promised_bytes - allowed);
   }
-
-  static size_t with_slack(size_t bytes) { return bytes + bytes / kSlackDivisor; }
 
   void start_watching() {
     if (is_watching_) return;

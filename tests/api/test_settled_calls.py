@@ -109,3 +109,13 @@ def test_deterministic_mode_gives_eagers_bits(route):
     finally:
         torch.use_deterministic_algorithms(False)
     assert losses[route] == losses["eager"] and step.report().to_dict()["scheduled_fraction"] > 0.5
+
+
+def test_a_step_is_whole_again_after_a_spell_in_deterministic_mode():
+    twins = Twins(small_network(), classify).train(CALLS_TO_SETTLE)
+    torch.use_deterministic_algorithms(True)
+    try:
+        twins.train(3)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert twins.train(3).scheduled_fraction == 1

@@ -1,10 +1,10 @@
 """A TrainStep's work on its own rank: it sets its training code up for each call, and runs it compiled."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -18,12 +18,14 @@ from opweave.capture.places import name_place, place_of_error
 from opweave.capture.private_api import is_compiled_in_place, moved_api
 from opweave.core.errors import OpweaveError
 from opweave.distributed.local import StepRequest
-from opweave.jit.function_step import FunctionStep
+from opweave.jit.function_step import Function, FunctionStep, Ran
 from opweave.jit.outcome import Outcome
 from opweave.runtime.autocast import without_autocast
 from opweave.runtime.context import Interleaver
 from opweave.runtime.cuda import device
 from opweave.runtime.updates import parameters_of
+
+Result = TypeVar("Result")
 
 
 class LocalStep:
@@ -63,10 +65,18 @@ class LocalStep:
             self._fitting_view = view.serial_number
         return True
 
-    def step(self, args: Sequence[Any], kwargs: Mapping[str, Any], began: float) -> tuple[Any, Outcome | None]:
-        """The whole step. Its result is that of `TrainingCode`."""
+    def step_in_streak(self, args: Sequence[Any], kwargs: Mapping[str, Any], began: float) -> Ran | None:
+        """The whole step, if it is like the latest one. Its result is that of `TrainingCode`."""
+        return self._run(self._function.run_in_streak, args, kwargs, began)
+
+    def step(self, args: Sequence[Any], kwargs: Mapping[str, Any], began: float) -> Ran:
         self._code.optimizers = self._optimizers
-        return self._run(args, kwargs, began)
+        return self._run(self._step_watched_or_not, args, kwargs, began)
+
+    def _step_watched_or_not(self, code: Function, args: Sequence[Any], kwargs: Mapping[str, Any], began: float) -> Ran:
+        if self._function.takes_unwatched_call():
+            return self._function.plain.run(code, args, kwargs), None
+        return self._function.run(code, args, kwargs, began)
 
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, interleaver: Interleaver | None
@@ -81,7 +91,7 @@ class LocalStep:
                 code.loss_scale = torch.tensor(request.loss_scale, dtype=torch.float64, device=place)
         context.interleaver = interleaver
         try:
-            (result, _), outcome = self._run(args, kwargs, time.perf_counter())
+            (result, _), outcome = self._run(self._function.run, args, kwargs, time.perf_counter())
         finally:
             context.interleaver = None
         ladder = self._function.ladder
@@ -89,16 +99,16 @@ class LocalStep:
         # Without `captured` it begins no streak, whose calls would skip what TrainStep does after the passes.
         return result, outcome._replace(captured=None) if outcome else Outcome()
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], began: float) -> tuple[Any, Outcome | None]:
+    def _run(self, run: Callable[..., Result], args: Sequence[Any], kwargs: Mapping[str, Any], began: float) -> Result:
         code = self._code
         try:
             if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
                 code.autocasts = ()
-                return self._function.run(code, args, kwargs, began)
+                return run(code, args, kwargs, began)
             kinds, caches = filter(torch.is_autocast_enabled, ("cpu", "cuda")), torch.is_autocast_cache_enabled()
             code.autocasts = tuple((kind, torch.get_autocast_dtype(kind), caches) for kind in kinds)
             with without_autocast():
-                return self._function.run(code, args, kwargs, began)
+                return run(code, args, kwargs, began)
         except Exception as error:
             if not isinstance(error, OpweaveError):
                 name_place(error, place_of_error(error, code.trained_model))

@@ -155,8 +155,11 @@ class TrainStep:
                 raise OpweaveError(_CLOSED)
             began, function, updater = time.perf_counter(), self._function, self._updater
             updater.updated = False
-            if function.streak or (self._may_be_one_graph and self._local.can_hold_the_update()):
-                (result, updater.grad_norm), outcome = self._local.step(args, kwargs, began)
+            whole = function.streak and self._local.step_in_streak(args, kwargs, began)
+            if not whole and self._may_be_one_graph and self._local.can_hold_the_update():
+                whole = self._local.step(args, kwargs, began)
+            if whole:
+                (result, updater.grad_norm), outcome = whole
                 updater.updated = True
                 torch.clear_autocast_cache()  # Around a whole loop, autocast would keep casts of the old weights.
             elif torch.are_deterministic_algorithms_enabled():
@@ -167,6 +170,8 @@ class TrainStep:
             if outcome:
                 kind = "training" if self._model.training else "training in eval mode"
                 function.book(outcome._replace(kind=kind), args, kwargs, began, self.settled)
+                if whole:
+                    function.step_aside_if_beaten(outcome)
             return detached(result)
 
     def _train_in_parts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Outcome]:

@@ -102,7 +102,7 @@ class CapturedGraph(ABC):
                 self.fallbacks.setdefault(WATCHED, 0.0)
                 outputs = self._run_eagerly(args)
             else:
-                outputs = self._run(args)
+                outputs = self.run(args)
             self.returned_at = time.perf_counter()
             return self.traced.with_identities(outputs, args)
 
@@ -110,11 +110,17 @@ class CapturedGraph(ABC):
         self.called_before, self.called_at = self.called_at, time.perf_counter()
         self.scheduled_ops, self.is_steady = 0, True
 
-    def _run(self, args: Sequence[Any]) -> Outputs:
+    def begin_audit(self, args: Sequence[Any]) -> None:
+        """For a call in which the user's own code runs in its place."""
+        self.begin_call()
+        self.is_steady, self.returned_at = False, self.called_at
+
+    def run(self, args: Sequence[Any]) -> Outputs:
+        """Finds the program for these inputs, or records one, and runs it."""
         signature = self.traced.signature(args)
         entry = self.cache.find(signature, args)
         if entry is None:
-            if not (self.cache.should_record(signature) or self.context.recomputes):
+            if not self._should_record(signature):
                 return self._run_rare_shape(args)
             self.is_steady = False
             if (entry := self._entry_beyond_memory_limit(signature, args)) is None:
@@ -133,6 +139,9 @@ class CapturedGraph(ABC):
         self.scheduled_ops = 0
         return self._run_without_program(args, problem) if problem else self._run_eagerly(args)
 
+    def _should_record(self, signature: Signature) -> bool:
+        return self.cache.table.should_record(signature) or self.context.recomputes
+
     def _entry_beyond_memory_limit(self, signature: Signature, args: Sequence[Any]) -> CacheEntry | None:
         """One that was recorded without running the call, if a real recording would pass the limit."""
         return None
@@ -148,6 +157,11 @@ class CapturedGraph(ABC):
     def retire(self, signature: Signature, problem: str) -> None:
         self.cache.retire(signature, problem)
         self.runner = None
+        self._fall_back(problem)
+
+    def give_up(self, problem: str) -> None:
+        self.close()
+        self._has_given_up = True
         self._fall_back(problem)
 
     def close(self) -> None:

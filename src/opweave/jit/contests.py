@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from opweave.jit.ledger import Shapes
+from opweave.runtime.batches import Shapes
 from opweave.runtime.context import NEARBY_FACTOR
 from opweave.search.referee import Referee
 

@@ -71,22 +71,17 @@ class FunctionGraph(ProgramGraph):
         self.bound = self._bindable and BoundCall.of(self.traced, *self._bindable, self.context.shield)
         return self.bound
 
-    def give_up(self, problem: str) -> None:
-        self.close()
-        self._has_given_up = True
-        self._fall_back(problem)
-
     def close(self) -> None:
         self.bound = self._bindable = None
         for form in self.forms[1:]:
             form.close()
         super().close()
 
-    def _run(self, args: Sequence[Any]) -> Outputs:
+    def run(self, args: Sequence[Any]) -> Outputs:
         if self.form_for(args) is not self:
             return self._run_gradient_graph(args)
         self.context.catch_up()
-        return super()._run(args)
+        return super().run(args)
 
     def _run_gradient_graph(self, args: Sequence[Any]) -> Outputs:
         assert self.gradient_graph is not None
@@ -171,7 +166,7 @@ class FunctionGraph(ProgramGraph):
             return self._run_eagerly(args)  # Its hooks must see what the function has done to Python's objects.
         if misfit is Misfit.OTHER_UPDATES:
             self.cache.forget(signature)
-            return self._run(args)
+            return self.run(args)
         self._calls_without_state += 1
         if misfit is Misfit.UNUSABLE_STATE or self._calls_without_state > _MOST_CALLS_WITHOUT_STATE:
             return self._run_without_program(args, _NO_STATE)

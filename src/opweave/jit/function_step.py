@@ -1,10 +1,9 @@
-"""The state of one compiled function: each kind of call races plain eager, and goes into the ledger."""
+"""The state of one compiled function: it decides how each call runs, and races each kind against plain eager."""
 
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +11,10 @@ import torch
 
 from opweave.capture.private_api import moved_api
 from opweave.capture.tracing_time import tracing
-from opweave.core.import_time import import_time
-from opweave.jit.account import Account, Role
+from opweave.jit.account import Role
 from opweave.jit.contests import Contest, Contests
 from opweave.jit.ledger import Ledger
-from opweave.jit.outcome import Outcome
+from opweave.jit.outcome import Outcome, flags_among, kind_of
 from opweave.jit.plain_calls import PlainCalls
 from opweave.jit.reporting import Summary, step_report
 from opweave.machine.forks import forks_wait, recover_after_forks, was_abandoned
@@ -41,6 +39,7 @@ if TYPE_CHECKING:  # They import only if torch's private parts are in place.
 Function = Callable[..., Any]
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
+Ran = tuple[Any, Outcome | None]  # With the call's result.
 _TOO_SHORT_TO_WATCH_S, _UNWATCHED_CALLS = 1e-3, 31
 
 
@@ -48,7 +47,7 @@ class FunctionStep:
     """It holds neither the function nor its owner, which come with each call."""
 
     def __init__(self, settings: Settings, accumulate: int = 1) -> None:
-        self.context, self._ledger, self.audits = StepContext(settings), Ledger(accumulate), Audits()
+        self.context, self._ledger = StepContext(settings), Ledger(accumulate, not settings.parallel)
         self.plain = PlainCalls(self.context)
         self.lock = threading.RLock()  # Threads take turns.
         self.ladder: Ladder | None = None
@@ -57,10 +56,9 @@ class FunctionStep:
         self._contests = Contests()
         self._latest: Contest | None = None
         self._active: Sequence[CapturedGraph] = ()  # Those of the latest captured call.
-        self._account: Account | None = None  # Of the latest call.
         self._first_call: dict[str, Any] | None = None  # Its outline.
         self._is_running = self._has_given_up = False
-        self._plain_calls_left = 0.0
+        self._unwatched_calls_left = 0.0
         recover_after_forks(self)
 
     @property
@@ -70,43 +68,55 @@ class FunctionStep:
         return self._has_given_up or (self._latest is not None and self._latest.referee.settled)
 
     def __call__(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        if self._plain_calls_left:
-            self._plain_calls_left -= 1
-            self._ledger.calls += 1
-            if self._account:
-                self._account.calls += 1
-            return function(*args, **kwargs)
-        if is_in_lane():
+        if self.takes_unwatched_call() or is_in_lane():
             return function(*args, **kwargs)
         with self.lock:
             began = time.perf_counter()
-            result, outcome = self.run(function, args, kwargs, began)
+            ran = self.streak and self.run_in_streak(function, args, kwargs, began)
+            result, outcome = ran or self.run(function, args, kwargs, began)
             if outcome:
                 self.book(outcome, args, kwargs, began, self.settled)
-                self._step_aside_if_beaten(outcome)
+                self.step_aside_if_beaten(outcome)
             return result
 
-    def run(self, function: Function, args: Args, kwargs: Kwargs, began: float) -> tuple[Any, Outcome | None]:
+    def takes_unwatched_call(self) -> bool:
+        """Whether the caller is to run the function itself. Such a call is only counted."""
+        if not self._unwatched_calls_left:
+            return False
+        self._unwatched_calls_left -= 1
+        self._ledger.count_unwatched_call()
+        return True
+
+    def run_in_streak(self, function: Function, args: Args, kwargs: Kwargs, began: float) -> Ran | None:
+        """As `run`, for a call like those before it. None if it is not, and then nothing has run."""
+        streak, ladder = self.streak, self.ladder
+        if self._is_running or not (streak and ladder and ladder.compiled):
+            return None
+        captured = ladder.compiled.find(function, args, kwargs)
+        if captured is not streak.captured or streak.surroundings() != streak.first_surroundings:
+            self._end_streak()
+            return None
+        self._is_running, self.plain.latest_s = True, None
+        try:
+            result = ladder.run(captured, function, args, kwargs)
+        finally:
+            self._is_running = False
+        if streak.graph.bound is None:
+            self._end_streak()
+            return result, self._outcome_of(ladder, self._latest, None, began, flags_among(args, kwargs))
+        streak.calls_left -= 1
+        streak.ended = time.perf_counter()
+        streak.calls_s += (streak.ended - began,)
+        if not (streak.calls_left or streak.book(self._ledger)):
+            self._end_streak()
+        return result, None
+
+    def run(self, function: Function, args: Args, kwargs: Kwargs, began: float) -> Ran:
         """Hold the lock, and `book` the outcome if there is one."""
         if self._is_running:  # It calls itself.
             return function(*args, **kwargs), None
         self._is_running = True
         try:
-            streak, ladder = self.streak, self.ladder
-            if streak and ladder and ladder.compiled:
-                captured = ladder.compiled.find(function, args, kwargs)
-                if captured is streak.captured and streak.surroundings() == streak.first_surroundings:
-                    self.plain.latest_s = None
-                    result = ladder.run(captured, function, args, kwargs)
-                    if streak.graph.bound is None:
-                        self._end_streak()
-                        return result, self._outcome_of(ladder, self._latest, None, began, _flags_among(args, kwargs))
-                    streak.calls_left -= 1
-                    streak.ended = time.perf_counter()
-                    streak.calls_s += (streak.ended - began,)
-                    if not (streak.calls_left or streak.book(self._ledger)):
-                        self._end_streak()
-                    return result, None
             self._end_streak()
             if not torch.are_deterministic_algorithms_enabled():
                 return self._run_alone(function, args, kwargs, began)
@@ -127,7 +137,7 @@ class FunctionStep:
             result = self.plain.run(function, args, kwargs)
             return result, Outcome(plain_s=self.plain.latest_s)
         captured, shapes = ladder.compiled.find(function, args, kwargs), batch_shapes(args, kwargs)
-        flags = _flags_among(args, kwargs)
+        flags = flags_among(args, kwargs)
         clues = (captured and id(captured.__code__), torch.is_grad_enabled(), flags)
         contest = self._contests.find(clues, shapes) if captured or not ladder.is_whole else None
         if contest and contest.referee.begin_call(contest.graphs) is EAGER and self._may_time():
@@ -162,7 +172,7 @@ class FunctionStep:
                 return None
             from opweave.jit.ladder import Ladder
 
-            self.ladder = Ladder(self.context, self.plain, self.audits, self._first_call or {})
+            self.ladder = Ladder(self.context, self.plain, self._first_call or {})
         return self.ladder
 
     def _may_time(self) -> bool:
@@ -182,7 +192,7 @@ class FunctionStep:
         if graphs:
             self._active = graphs
             self._latest = contest
-        kind = _kind_of(graphs, flags)
+        kind = kind_of(graphs, flags)
         if contest:
             contest.kind, contest.graphs = kind, graphs
         return Outcome(
@@ -199,33 +209,16 @@ class FunctionStep:
         )
 
     def book(self, outcome: Outcome, args: Args, kwargs: Kwargs, began: float, was_settled: bool) -> None:
-        ledger, contest, shapes = self._ledger, outcome.contest, batch_shapes(args, kwargs)
+        contest, shapes, context = outcome.contest, batch_shapes(args, kwargs), self.context
         role = Role.STEADY if outcome.is_steady else Role.SETUP
         if contest and outcome.arm:
             self._latest, role = contest, Role.of(outcome.arm, contest.referee, outcome.is_steady)
             self._observe(contest, outcome, contest.scale_for(shapes))
-        ended = time.perf_counter()
-        seconds, one_off_s = ended - began, tracing.claim()
-        ledger.add(began, ended, is_setup=not (was_settled and outcome.is_steady))
-        ledger.batch_size = ledger.batch_size or batch_size(args, kwargs)
-        if not outcome.kind and self._account is None:  # Its kind is not known yet.
-            return
-        account = ledger.account_for(outcome.kind, shapes) if outcome.kind else self._account
-        assert account is not None
-        if self._account is None:
-            account.calls += ledger.calls - 1
-        self._account = account
-        is_yardstick = contest is not None and outcome.arm is not contest.referee.winner
-        if outcome.plain_s is not None and not (outcome.arm is EAGER and role is Role.SETUP):
-            role, own_s = Role.EAGER, outcome.plain_s
-        else:
-            own_s = max(seconds - one_off_s, 0.0)
-        account.one_off_s += seconds - own_s + import_time.claim()
-        account.add(role, own_s, contest.referee if contest and not self.context.settings.parallel else None)
-        if not is_yardstick:
-            ledger.note_share(account, outcome.scheduled_ops, outcome.eager_ops)
-        self.context.quiet |= bool(self.context.warned) and not self.context.settings.for_train_step
-        if outcome.is_steady and outcome.plain_s is None and contest and outcome.captured and self.ladder:
+        self._ledger.batch_size = self._ledger.batch_size or batch_size(args, kwargs)
+        account = self._ledger.book(outcome, role, shapes, began, is_setup=not (was_settled and outcome.is_steady))
+        context.quiet |= bool(context.warned) and not context.settings.for_train_step
+        may_begin_streak = outcome.is_steady and outcome.plain_s is None
+        if may_begin_streak and account and contest and outcome.captured and self.ladder:
             self.streak = self.ladder.streak_after(outcome.captured, contest, account, contest.scale_for(shapes))
 
     def _observe(self, contest: Contest, outcome: Outcome, scale: float) -> None:
@@ -242,13 +235,13 @@ class FunctionStep:
             for graph in contest.graphs:
                 graph.unload()
 
-    def _step_aside_if_beaten(self, outcome: Outcome) -> None:
+    def step_aside_if_beaten(self, outcome: Outcome) -> None:
         """Looking at a short call that eager has won would cost a noticeable share of it."""
         referee = outcome.contest and outcome.contest.referee
         if self._has_given_up:
-            self._plain_calls_left = math.inf
+            self._unwatched_calls_left = math.inf
         elif referee and outcome.arm is referee.arm is referee.winner is EAGER and len(self._ledger.accounts) == 1:
-            self._plain_calls_left = _UNWATCHED_CALLS if outcome.raced_s < _TOO_SHORT_TO_WATCH_S else 0
+            self._unwatched_calls_left = _UNWATCHED_CALLS if outcome.raced_s < _TOO_SHORT_TO_WATCH_S else 0
 
     def _recover_in_child(self) -> None:
         if streak := self.streak:  # Its plan is loaded only in the parent.
@@ -273,7 +266,7 @@ class FunctionStep:
         findings = Findings.joined([context.self_check.findings, update_findings(stepped)])
         summary = summary._replace(reasons=[*context.fallbacks, *summary.reasons, *reasons])
         report = step_report(summary, self._ledger, context.settings.schedule, self.settled, findings)
-        report = replace(report, audits=deepcopy(self.audits))
+        report = replace(report, audits=Audits.joined([context.audits]))
         return self._active[0].described(report, standing) if context.gpu and self._active else report
 
     def close(self) -> None:
@@ -284,25 +277,7 @@ class FunctionStep:
 
     def release(self) -> None:
         """Dynamo's caches would keep the programs alive."""
-        self._plain_calls_left, self.streak = math.inf, None
+        self._unwatched_calls_left, self.streak = math.inf, None
         if ladder := self.ladder:
             ladder.close()
             release_leftovers()
-
-
-def _flags_among(args: Args, kwargs: Kwargs) -> tuple[str, ...]:
-    flags = [str(value) for value in args if type(value) is bool]
-    return (*flags, *[f"{name}={value}" for name, value in kwargs.items() if type(value) is bool])
-
-
-def _kind_of(graphs: "Sequence[CapturedGraph]", flags: tuple[str, ...]) -> str:
-    updates = sum(graph.traced.update_count for graph in graphs)
-    if updates > 1:
-        kind = f"training with {updates} updates"
-    elif any(graph.traced.touches_gradients for graph in graphs):
-        kind = "training"
-    elif any(graph.traced.is_differentiable for graph in graphs):
-        kind = "with gradients"
-    else:
-        kind = "evaluation" if graphs else "plain Python"
-    return f"{kind} ({', '.join(flags)})" if flags else kind

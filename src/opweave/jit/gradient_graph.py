@@ -75,7 +75,7 @@ class GradientGraph(ProgramGraph):
         self._steps.by_kernel = self._steps.by_optimizer = 0
         for position in self.cut.cleared:
             args[position].grad = None
-        outputs = self._run(args)
+        outputs = self.run(args)
         self.returned_at = time.perf_counter()
         return outputs
 

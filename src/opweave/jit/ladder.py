@@ -18,14 +18,13 @@ from opweave.capture.dynamo.stored_history import stores_live_history
 from opweave.capture.dynamo.undo import UndoneError, has_handlers, undoing
 from opweave.capture.errors import MAY_RAISE_ON_AN_ITEM, OPTIMIZER, UncapturableError
 from opweave.capture.record.recorder import CPU
-from opweave.jit.audit.audit import Audit, DryCall
+from opweave.jit.audit.audit import PlainTurn, audited
 from opweave.jit.captured_graph import CapturedGraph, called_since
 from opweave.jit.function_graph import FunctionGraph
 from opweave.jit.plain_calls import PlainCalls
 from opweave.jit.region import Region
 from opweave.jit.streak import Streak
 from opweave.jit.trace_budget import RARE_LENGTHS, TraceBudget
-from opweave.reports.audits import Audits
 from opweave.runtime.batches import batch_shapes
 from opweave.runtime.context import StepContext
 from opweave.runtime.cuda import device
@@ -35,20 +34,18 @@ _TRACES_BEFORE_DOUBT, _CALLS_PER_TRACE = 6, 3
 # They cost little, or follow from another.
 _HARMLESS_BREAKS = (OPTIMIZER, MAY_RAISE_ON_AN_ITEM, AFTER_A_BREAK, Break.AT_GRADIENTS.value)
 _STORES_HISTORY = "loss_fn stores a tensor through which a later loss could pass gradients. Detach it if none does"
-_IN_PIECES = "between graph breaks or under a backward pass of the caller's, your Python would run twice"
 
 
 class Ladder:
-    def __init__(self, context: StepContext, plain: PlainCalls, audits: Audits, earlier: Mapping[str, Any]) -> None:
+    def __init__(self, context: StepContext, plain: PlainCalls, earlier: Mapping[str, Any]) -> None:
         """`earlier` is the `outline_of` a call that has run plainly."""
-        self._context, self._plain, self._audits = context, plain, audits
+        self._context, self._plain = context, plain
         self._what = "this step" if context.settings.for_train_step else "this function"
         # None once it has given up.
         self.compiled: CompiledCall | None = CompiledCall(self._add_graph, whole=True, earlier=earlier)
         self.graphs: list[CapturedGraph] = []
         self.has_handlers = False
         self._budget = TraceBudget()
-        self._dry_calls: list[DryCall] = []
         self._calls = self._traced_calls = 0
         self._has_succeeded = False
 
@@ -74,20 +71,14 @@ class Ladder:
             if not self.is_whole:
                 raise
             failure = error
-        except BaseException:
-            if self._dry_calls:
-                self._dry_calls.pop().take_back()
-            raise
         else:
             self._has_succeeded = True
-            if not self._dry_calls:
-                return result
-            self._dry_calls[-1].take_back(result)
-            del result
+            if type(result) is PlainTurn:
+                return result.around(partial(self._plain.run, function, args, kwargs))
+            return result
         if failure:
             return self._run_after(failure, function, args, kwargs)
-        run_plainly = partial(self._plain.run, function, args, kwargs)
-        return self._dry_calls.pop().compare_with(run_plainly) if self._dry_calls else run_plainly()
+        return self._plain.run(function, args, kwargs)
 
     def steps_aside(self) -> bool:
         """Whether this call must run plainly, because someone else wants to see its operators."""
@@ -129,10 +120,10 @@ class Ladder:
     def _run_through_dynamo(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         compiled = self.compiled
         assert compiled is not None
-        frames, known = compiled.backend.frames, len(self.graphs)
+        traces, known = compiled.backend.most_traces, len(self.graphs)
         self._context.catch_up()
         result = compiled.through_dynamo(function, args, kwargs)
-        self._traced_calls += compiled.backend.frames > frames
+        self._traced_calls += compiled.backend.most_traces > traces
         for graph in self.graphs[known:]:
             if graph.graph_break and not any(harmless in graph.graph_break for harmless in _HARMLESS_BREAKS):
                 self._warn(graph.graph_break, f"part of {self._what}")
@@ -193,10 +184,7 @@ class Ladder:
             graph = FunctionGraph(traced, context, graph_break_of(module), is_whole)
         run = self._with_undo(module, host_code.around(graph.__call__))
         self.graphs.append(graph)
-        if is_whole and isinstance(graph, FunctionGraph):
-            return Audit(graph, run, host_code, self._audits, self._dry_calls).__call__
-        self._audits.skip(_IN_PIECES)
-        return run
+        return audited(graph, host_code, run, is_whole)
 
     def _refuse_live_results(self, module: GraphModule) -> None:
         """A program's results cannot be differentiated. A TrainStep detaches those that it returns."""

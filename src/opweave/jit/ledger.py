@@ -1,17 +1,22 @@
 """The running account of a step's or a function's calls."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 
-from opweave.jit.account import Account
+from opweave.capture.tracing_time import tracing
+from opweave.core.import_time import import_time
+from opweave.jit.account import Account, Role
+from opweave.jit.outcome import Outcome
+from opweave.runtime.batches import Shapes
+from opweave.search.trial import EAGER
 
-Shapes = Sequence[Sequence[int]]  # Of the tensors among a call's arguments.
 _MOST_SHAPES, _CALLS_TO_KEEP_A_ROW = 4, 3
 
 
 class Ledger:
-    def __init__(self, accumulate: int = 1) -> None:
-        self.accumulate = accumulate
+    def __init__(self, accumulate: int, claims_savings: bool) -> None:
+        self.accumulate, self._claims_savings = accumulate, claims_savings
         self.batch_size: int | None = None
         self.calls = self.setup_calls = 0
         self.setup_s = 0.0
@@ -20,8 +25,38 @@ class Ledger:
         self.accounts: dict[tuple[str, Shapes | None], Account] = {}  # None stands for all other shapes.
         self.scheduled_fraction = 0.0  # Of the latest call that was not made only for comparison.
         self._ended = 0.0
+        self._latest: Account | None = None
 
-    def account_for(self, kind: str, shapes: Shapes) -> Account:
+    def book(self, outcome: Outcome, role: Role, shapes: Shapes, began: float, is_setup: bool) -> Account | None:
+        """A call that has just ended. It gets no account while its kind is unknown."""
+        ended, contest = time.perf_counter(), outcome.contest
+        seconds, tracing_s = ended - began, tracing.claim()
+        if self.calls:
+            self.between_calls_s.append(began - self._ended)
+        self.add_calls([seconds], ended, is_setup)
+        account = self._account_for(outcome.kind, shapes) if outcome.kind else self._latest
+        if account is None:
+            return None
+        if self._latest is None:
+            account.calls += self.calls - 1
+        self._latest = account
+        if outcome.plain_s is not None and not (outcome.arm is EAGER and role is Role.SETUP):
+            role, own_s = Role.EAGER, outcome.plain_s
+        else:
+            own_s = max(seconds - tracing_s, 0.0)
+        account.one_off_s += seconds - own_s + import_time.claim()
+        account.add(role, own_s, contest.referee if contest and self._claims_savings else None)
+        if contest is None or outcome.arm is contest.referee.winner:
+            share = outcome.scheduled_ops / max(outcome.scheduled_ops + outcome.eager_ops, 1)
+            self.scheduled_fraction = account.scheduled_fraction = share
+        return account
+
+    def count_unwatched_call(self) -> None:
+        self.calls += 1
+        if self._latest:
+            self._latest.calls += 1
+
+    def _account_for(self, kind: str, shapes: Shapes) -> Account:
         """`kind` says what the call does, such as training."""
         accounts = self.accounts
         if account := accounts.get((kind, shapes)) or accounts.get((kind, None)):
@@ -36,12 +71,7 @@ class Ledger:
                 account.absorb(accounts.pop(key))
         return account
 
-    def add(self, began: float, ended: float, is_setup: bool) -> None:
-        if self.calls:
-            self.between_calls_s.append(began - self._ended)
-        self.add_several([ended - began], ended, is_setup)
-
-    def add_several(self, calls_s: Sequence[float], ended: float, is_setup: bool) -> None:
+    def add_calls(self, calls_s: Sequence[float], ended: float, is_setup: bool) -> None:
         self.calls += len(calls_s)
         self._ended = ended
         if is_setup:
@@ -49,6 +79,3 @@ class Ledger:
             self.setup_calls += len(calls_s)
         else:
             self.settled_calls_s.extend(calls_s)
-
-    def note_share(self, account: Account, scheduled_ops: int, eager_ops: int) -> None:
-        self.scheduled_fraction = account.scheduled_fraction = scheduled_ops / max(scheduled_ops + eager_ops, 1)

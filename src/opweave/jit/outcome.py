@@ -1,10 +1,13 @@
 """How one call has run, for whoever books it."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opweave.jit.contests import Contest
 from opweave.search.trial import Trial
+
+if TYPE_CHECKING:
+    from opweave.jit.captured_graph import CapturedGraph
 
 
 class Outcome(NamedTuple):
@@ -27,3 +30,21 @@ class Outcome(NamedTuple):
             raced_s=self.raced_s + raced_s,
             plain_s=self.plain_s and self.plain_s + seconds,
         )
+
+
+def flags_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+    flags = [str(value) for value in args if type(value) is bool]
+    return (*flags, *[f"{name}={value}" for name, value in kwargs.items() if type(value) is bool])
+
+
+def kind_of(graphs: "Sequence[CapturedGraph]", flags: tuple[str, ...]) -> str:
+    updates = sum(graph.traced.update_count for graph in graphs)
+    if updates > 1:
+        kind = f"training with {updates} updates"
+    elif any(graph.traced.touches_gradients for graph in graphs):
+        kind = "training"
+    elif any(graph.traced.is_differentiable for graph in graphs):
+        kind = "with gradients"
+    else:
+        kind = "evaluation" if graphs else "plain Python"
+    return f"{kind} ({', '.join(flags)})" if flags else kind

@@ -105,9 +105,6 @@ class ProgramCache:
         family = self._families.get(signature.settings)
         return family.general[-1].capture if family and family.general else None
 
-    def should_record(self, signature: Signature) -> bool:
-        return self.table.should_record(signature)
-
     def keep(self, signature: Signature, capture: Capture) -> CacheEntry:
         self.table.store(signature, entry := CacheEntry(capture))
         if self._traced.symbols is None:

@@ -52,13 +52,12 @@ class ProgramGraph(CapturedGraph):
         """The outputs, and the gradients by position. It makes no update, and leaves each `.grad` as it was."""
 
     def dry_entry(self, args: Sequence[Any]) -> CacheEntry:
-        """Found, or recorded without a trace in the user's tensors. It raises what the operators raise."""
+        """Found, or recorded without a trace in the user's tensors. Use it with private draws."""
         signature = self.traced.signature(args)
         if entry := self.cache.find(signature, args):
             return entry
         try:
-            with private_draws(torch.get_rng_state()):
-                return self.cache.keep(signature, self._dry_capture(args, Recorder()))
+            return self.cache.keep(signature, self._dry_capture(args, Recorder(self.traced.device)))
         except UncapturableError as error:
             return self.cache.retire(signature, str(error))
 

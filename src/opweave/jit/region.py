@@ -19,6 +19,7 @@ from opweave.capture.tracing_time import tracing
 from opweave.core.import_time import import_time
 from opweave.ir.program import Ref
 from opweave.jit.account import Account, Role
+from opweave.jit.audit.audit import audited
 from opweave.jit.bridge import attach
 from opweave.jit.captured_graph import CapturedGraph
 from opweave.jit.passes import EagerRerun, Pass, RecordedPass, ScheduledPass, YardstickPass
@@ -73,14 +74,23 @@ class Region(CapturedGraph):
     def remember(self, captured_s: float, eager_s: float) -> None:
         pass
 
-    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
+    def begin_audit(self, args: Sequence[Any]) -> None:
+        super().begin_audit(args)
+        self._note_call(args)
+        self.account.calls += 1
+        self.cache.table.calls += 1
+
+    def run(self, args: Sequence[Any]) -> Sequence[Any]:
+        self._note_call(args)
+        return super().run(args)
+
+    def _note_call(self, args: Sequence[Any]) -> None:
         if self.claims_tracing:
             self.account.one_off_s += tracing.claim() + import_time.claim()
         for tensor in self.traced.tensors(args):
             if type(tensor) is torch.nn.Parameter:
                 self.served[id(tensor)] = tensor
                 break
-        return super()._run(args)
 
     def _run_eagerly(self, args: Sequence[Any]) -> Sequence[Any]:
         self.account.calls += 1
@@ -200,4 +210,4 @@ def region_of(module: torch.fx.GraphModule, context: StepContext) -> tuple[Regio
         context.fall_back(str(error), "part of the model")
         skip_function(str(error))
     region = Region(traced, context, graph_break_of(module))
-    return region, host_code.around(region.__call__)
+    return region, audited(region, host_code, host_code.around(region.__call__))

@@ -16,6 +16,7 @@ from opweave.formats.records import FileMemory
 from opweave.jit.account import Account, Estimate
 from opweave.jit.ledger import Ledger
 from opweave.jit.shapes import ShapeTable
+from opweave.reports.audits import Audits
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.search.trial import Standing
@@ -86,7 +87,8 @@ def regions_report(all_regions: Sequence["Region"]) -> Report:
     )
     one_off_s = sum(region.setup_s for region in regions) if report.eager_s else None
     report = _with_accounts(report, [region.account for region in all_regions])
-    return replace(report, one_off_s=one_off_s, covers="the captured regions")
+    audits = Audits.joined(region.context.audits for region in all_regions)
+    return replace(report, one_off_s=one_off_s, audits=audits, covers="the captured regions")
 
 
 def memory_of(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> FileMemory:

@@ -41,7 +41,7 @@ class Streak:
         referee, table = self._referee, self.graph.cache.table
         if calls_s:
             self._account.add(Role.of(CAPTURED, referee, is_steady=True), sum(calls_s), referee, len(calls_s))
-            ledger.add_several(calls_s, self.ended, is_setup=not referee.settled)
+            ledger.add_calls(calls_s, self.ended, is_setup=not referee.settled)
             table.calls += len(calls_s)
             table.hits += len(calls_s)
             referee.observe_visit([seconds * self._scale for seconds in calls_s], [self.graph])

@@ -1,9 +1,11 @@
 """The tensors among a call's arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+
+Shapes = Sequence[Sequence[int]]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -13,6 +13,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.topology import Topology
 from opweave.core.units import format_bytes
 from opweave.machine.cores import choose_topology
+from opweave.reports.audits import Audits
 from opweave.rewrites.selfcheck.checker import SelfCheck
 from opweave.runtime.cpu.build import build_name
 from opweave.runtime.cuda.device import Gpu
@@ -64,7 +65,7 @@ class StepContext:
         self.interleaver: Interleaver | None = None  # Set during a call that it may cut into pieces.
         self.recomputes = False  # Then eager would pass the memory limit, so it is not raced.
         self.fallbacks: dict[str, None] = {}
-        self.self_check = SelfCheck()
+        self.self_check, self.audits = SelfCheck(), Audits()
         self._tuners: dict[Hashable, list[Tuner]] = {}
         self._topologies: dict[tuple[int, int], Topology] = {}  # By process and torch's thread count.
 

@@ -1,7 +1,10 @@
 """The audit catches a capture that departs from the user's function, and leaves no trace of its own."""
 
 import contextlib
+import gc
 import threading
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -157,3 +160,80 @@ def test_the_report_says_when_eager_cannot_run():
     facts = step.report().to_dict()
     assert facts["scheduled_fraction"] == 1, "the limit holds from the first call"
     assert facts["audit"]["skipped"] == ["eager would pass memory_limit"] and "not audited" in repr(step.report())
+
+
+class Counting(nn.Module):
+    """It can be given a graph break, with a tensor on Python's stack."""
+
+    def __init__(self, breaks):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)
+        self.breaks, self.calls, self.fault = breaks, torch.zeros(()), None
+
+    def forward(self, x, *, scale=2.0):
+        self.calls = self.calls + 1
+        hidden = self.norm(self.first(x + torch.randn_like(x)))
+        if torch.compiler.is_compiling():
+            self.calls = self.calls + (self.fault == "calls")
+            hidden = hidden * (1.5 if self.fault == "a tensor" else 1)
+            if self.fault == "running_mean":
+                self.norm.running_mean.add_(1)
+        return self.last(self.between(hidden.tanh() * scale) if self.breaks else hidden)
+
+    @torch.compiler.disable
+    def between(self, hidden):
+        self.calls = self.calls + 10
+        return hidden
+
+
+def module_program(breaks, fault):
+    def program(way):
+        model = Counting(breaks).double()
+        model.fault, optimizer = fault, torch.optim.SGD(model.parameters(), 0.1)
+        compile = {"eager": lambda _: model, "compile": opweave.compile}.get(way)
+        called = compile(model) if compile else torch.compile(model, backend="opweave")
+        for _ in range(8):
+            optimizer.zero_grad()
+            (loss := classify(called, *small_batch())).backward()
+            optimizer.step()
+            yield loss, model, model.calls
+        return SimpleNamespace(report=lambda: opweave.report(called))
+
+    return program
+
+
+@pytest.mark.parametrize("route", ["compile", "backend"])
+@pytest.mark.parametrize("breaks", [False, True], ids=["whole", "in pieces"])
+@pytest.mark.parametrize("fault", [None, "calls", "running_mean", "a tensor"])
+def test_a_module_is_audited_whole_or_in_pieces(route, breaks, fault):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", opweave.OpweaveWarning)
+        facts = assert_same_run(module_program(breaks, fault), route)
+    audit = facts["audit"]
+    if fault:
+        words = "the result" if fault == "a tensor" and not breaks else fault
+        assert len(audit["mismatches"]) == 1 and words in audit["mismatches"][0]
+        assert facts["scheduled_fraction"] == 0 and any("audit" in reason for reason in facts["ran_eagerly"])
+    else:
+        assert audit == {"passed": 1 + breaks, "mismatches": [], "skipped": []} and facts["scheduled_fraction"] > 0.5
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize("between", ["a hook", "sparse gradients"])
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_step_with_python_before_its_update_is_audited(between, is_faulty):
+    def loss_fn(model, tokens):
+        return model(tokens).square().mean() * (2 if is_faulty and torch.compiler.is_compiling() else 1)
+
+    def program(way):
+        model, hooked = nn.Sequential(nn.Embedding(9, 4, sparse=between != "a hook"), nn.Linear(4, 2)), []
+        if between == "a hook":
+            model[1].weight.register_hook(lambda gradient: hooked.append(1) or gradient / 2)
+        step = stepper(way, model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)
+        for _ in range(5):
+            yield step(torch.randint(9, (5,))), model, len(hooked)
+        return step
+
+    with pytest.warns(opweave.OpweaveWarning, match="audit") if is_faulty else contextlib.nullcontext():
+        audit = assert_same_run(program, "step")["audit"]
+    assert (audit["passed"], len(audit["mismatches"]), audit["skipped"]) == (not is_faulty, is_faulty, [])

@@ -356,7 +356,7 @@ def test_bfloat16_autocast_with_a_float32_region(route):
 
     sgd = lambda model: torch.optim.SGD(model.parameters(), 0.1)  # noqa: E731
     twins = Twins(Lambda(forward, **layers()).float(), loss_fn, sgd, route, tolerance={"rtol": 1e-2, "atol": 1e-3})
-    for enabled in (True, True, True, False, False, True):
+    for enabled in (True, True, True, False, False, False, True):
         with torch.autocast("cpu", enabled=enabled):
             logits = twins(torch.randn(5, 6), torch.randint(3, (5,)))[1]
         assert logits.dtype == (torch.bfloat16 if enabled else torch.float32)

@@ -6,7 +6,7 @@ clear the gradients  |  forward and backward pass  |  the rest, such as clipping
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.substitutes import name_of
@@ -16,10 +16,21 @@ class BackwardCut(NamedTuple):
     cleared: list[int]  # By position among the graph's inputs.
     forward: GraphModule  # It takes the graph's inputs. It returns what `rest` needs, and last the loss.
     rest: GraphModule  # It takes the graph's inputs, and then the outputs of `forward`.
+    calls_in_rest: set[Any]  # Their targets, before any substitution.
 
     @property
-    def has_rest(self) -> bool:
-        return any(node.op.startswith("call") for node in self.rest.graph.nodes)
+    def used_by_rest(self) -> set[int]:
+        """By position among its inputs."""
+        inputs = self.rest.graph.find_nodes(op="placeholder")
+        return {position for position, node in enumerate(inputs) if any(user.op != "output" for user in node.users)}
+
+    def outputs_without_rest(self, values: Sequence[Any]) -> list[Any] | None:
+        """The graph's outputs, from the inputs of `rest`. None if `rest` computes any of them."""
+        given = dict(zip(self.rest.graph.find_nodes(op="placeholder"), values, strict=True))
+        output = self.rest.graph.output_node()
+        if not all(node in given for node in output.all_input_nodes):
+            return None
+        return list(map_arg(output.args[0], given.__getitem__))  # type: ignore[arg-type]
 
 
 def cut_round_backward(module: GraphModule, substitutes: Mapping[Any, Callable[..., Any]]) -> BackwardCut | None:
@@ -45,6 +56,7 @@ def cut_round_backward(module: GraphModule, substitutes: Mapping[Any, Callable[.
         cleared=[positions[node] for node in cleared],
         forward=_module_of(module, inputs, forward, live, {}),
         rest=_module_of(module, [*inputs, *live], after[:-1], after[-1].args[0], substitutes),
+        calls_in_rest={node.target for node in after if node.op.startswith("call")},
     )
 
 

@@ -17,13 +17,11 @@ def ambient_modes() -> tuple[Any, ...]:
 
 
 @contextmanager
-def modes_restored_on_error() -> Iterator[None]:
+def modes_restored(only_on_error: bool = False) -> Iterator[None]:
     has_gradients, *autocasts = ambient_modes()
     nesting, attention = _autocast_nesting(), _cur_sdpa_kernel_backends()
-    try:
-        yield
-    except BaseException as error:
-        _leave_inference_modes(error)
+
+    def restore() -> None:
         torch.set_grad_enabled(has_gradients)
         for kind, (is_enabled, dtype) in zip(("cpu", "cuda"), autocasts, strict=True):
             torch.set_autocast_enabled(kind, is_enabled)
@@ -32,7 +30,15 @@ def modes_restored_on_error() -> Iterator[None]:
             if torch.autocast_decrement_nesting() == 0:
                 torch.clear_autocast_cache()
         _sdpa_kernel(attention)
+
+    try:
+        yield
+    except BaseException as error:
+        _leave_inference_modes(error)
+        restore()
         raise
+    if not only_on_error:
+        restore()
 
 
 def _autocast_nesting() -> int:

@@ -25,6 +25,12 @@ def touched_objects() -> list[Touched]:
         ):
             continue
         is_changed = type(variable) is LogVariable or effects.is_modified(variable)
-        name = dotted_name(getattr(variable.source, "name", "")) or type(value).__name__
-        found[id(value)] = Touched(value, name, is_changed)
+        found[id(value)] = Touched(value, _name_of(variable.source) or type(value).__name__, is_changed)
     return list(found.values())
+
+
+def _name_of(source: Any) -> str:
+    try:
+        return dotted_name(getattr(source, "name", ""))
+    except NotImplementedError:  # As for a closure's cell.
+        return ""

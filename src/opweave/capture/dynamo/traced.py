@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.data_writes import inputs_written_through_data
-from opweave.capture.dynamo.modes import SET_MODES, ambient_modes, modes_restored_on_error
+from opweave.capture.dynamo.modes import SET_MODES, ambient_modes, modes_restored
 from opweave.capture.dynamo.obstacles import obstacle_in
 from opweave.capture.dynamo.substitutes import graphs_in, name_of, restore_eager_behaviour
 from opweave.capture.hooks import are_plain_leaves
@@ -72,6 +72,8 @@ class TracedGraph:
         self.mutated = _written_among([examples[i] for i in self.tensor_positions], module)
         self.written_through_data = inputs_written_through_data(module)
         self.has_custom_operators = any(is_custom_operator(node.target) for node in self._nodes())
+        made = (node.meta.get("example_value") for node in self._nodes())
+        self.dtypes = {example.dtype for example in made if isinstance(example, torch.Tensor)}
         restore_eager_behaviour(module)
         for part in graphs_in(module):  # A lazy one would print an error of its first call, and drop the traceback.
             _LazyGraphModule.force_recompile(part)
@@ -167,7 +169,7 @@ class TracedGraph:
 
     def _keeping_modes(self) -> AbstractContextManager[None]:
         """In a graph, `with torch.no_grad()` is two calls, and an error between them skips the second."""
-        return modes_restored_on_error() if self._changes_modes else nullcontext()
+        return modes_restored(only_on_error=True) if self._changes_modes else nullcontext()
 
     def _name_place(self, error: Exception) -> None:
         """The traceback leads to a line of the graph's generated code, which starts with the node's name."""

@@ -96,7 +96,7 @@ class SplitModel(Ranks):
         self._others = across and PipelineReplicas(across, shards, pipeline.rank, self.trained, self._has_executor)
         self._splitter = Splitter(self._strategy, setup.context, shards, pipeline, across, self.stays_apart)
         self._tracer = (
-            StandInTracer(setup.model, setup.loss_fn, self._before_recording, self._prepare)
+            StandInTracer(setup.model, setup.loss_fn, setup.context, self._before_recording, self._prepare)
             if self._has_executor
             else None
         )

@@ -5,7 +5,6 @@ in when the ranks have done the work. A new shape is recorded and profiled by dr
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,21 +12,24 @@ import torch
 from opweave.capture.draws import private_draws
 from opweave.capture.dynamo.entrance import WATCHED, CompiledLoss, is_backward_watched, loss_position
 from opweave.capture.dynamo.guards import guarded_graph
-from opweave.capture.dynamo.traced import TracedGraph
+from opweave.capture.dynamo.traced import Signature, TracedGraph
 from opweave.capture.errors import UncapturableError
 from opweave.capture.loss import loss_of
 from opweave.capture.record.hollow import HollowRecorder
 from opweave.capture.record.recorder import scratch_for
-from opweave.capture.record.recording import Capture, dry_passes
+from opweave.capture.record.recording import Capture, dry_passes, rerecord
 from opweave.core.errors import OpweaveError
 from opweave.distributed.pipeline.pending_call import PendingCall
 from opweave.ir.program import Ref
-from opweave.jit.program_cache import ProgramCache
+from opweave.jit.captured_graph import CapturedGraph, Outputs
+from opweave.jit.program_cache import CacheEntry
+from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.executor import in_recycled_memory
 from opweave.runtime.results import check_loss
 
 # Called once for each shape, with its inputs; and with inputs for dry runs, if it has just been recorded.
 Prepare = Callable[[Capture, list[torch.Tensor], list[torch.Tensor] | None], Any]
+_NOT_AUDITED = "no rank of a pipeline is meant to hold the whole step, so eager cannot run"
 
 
 class StandInTracer:
@@ -35,33 +37,34 @@ class StandInTracer:
         self,
         model: torch.nn.Module,
         loss_fn: Callable[..., Any],
+        context: StepContext,
         before_recording: Callable[[], None],
         prepare: Prepare,
     ) -> None:
-        self._model, self._loss_fn = model, loss_fn
-        self._before_recording, self._prepare = before_recording, prepare
+        self._model, self._loss_fn, self._context = model, loss_fn, context
+        self.before_recording, self.prepare = before_recording, prepare
         self._compiled = CompiledLoss(self._add_graph)
-        self._caches: list[ProgramCache] = []
+        self._graphs: list[_StandInGraph] = []
         self._trains = False  # Of the current call, as is the next.
-        self._pending: list[PendingCall] = []
+        self.pending: list[PendingCall] = []
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any], trains: bool) -> PendingCall:
         if is_backward_watched():
             raise UncapturableError(WATCHED)
-        self._trains, self._pending = trains, []
+        self._trains, self.pending = trains, []
         result = self._compiled(self._loss_fn, self._model, args, kwargs)
-        if not self._pending:
+        if not self.pending:
             check_loss(loss_of(result))
             raise OpweaveError("loss_fn computes nothing.")
-        pending = self._pending.pop()
+        pending = self.pending.pop()
         pending.result = result
         return pending
 
     def close(self) -> None:
-        for cache in self._caches:
-            cache.clear()
+        for graph in self._graphs:
+            graph.close()
         self._compiled.close()
-        del self._model, self._loss_fn, self._before_recording, self._prepare  # Dynamo never lets go of a backend.
+        del self._model, self._loss_fn, self.before_recording, self.prepare  # Dynamo never lets go of a backend.
 
     def _add_graph(self, module: torch.fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
         traced = guarded_graph(module)
@@ -71,35 +74,46 @@ class StandInTracer:
             return module.forward
         if traced.problem:
             raise UncapturableError(traced.problem)
-        caches = {trains: ProgramCache(traced) for trains in (True, False)}
-        self._caches += caches.values()
-        return partial(self._stand_in, traced, position, caches)
+        self._context.audits.skip(_NOT_AUDITED)
+        training, evaluation = (_StandInGraph(self, traced, self._context, loss) for loss in (position, None))
+        self._graphs += [training, evaluation]
+        return lambda *args: (training if self._trains else evaluation).run(args)
+
+
+class _StandInGraph(CapturedGraph):
+    def __init__(self, tracer: StandInTracer, traced: TracedGraph, context: StepContext, loss: int | None) -> None:
+        """`loss` is its position among the outputs. An evaluation has none."""
+        super().__init__(traced, context, None, rerecord)
+        self._tracer, self._loss_position = tracer, loss
+
+    def _should_record(self, signature: Signature) -> bool:
+        return True
+
+    def _record(self, signature: Signature, args: Sequence[Any]) -> Outputs:
+        self._tracer.before_recording()
+        with in_recycled_memory(), private_draws():
+            capture = dry_passes(self.traced, args, self._loss_position, HollowRecorder())
+        scratch = scratch_for(self.traced.tensors(args), self.traced.mutated)
+        return self._stand_in(self.cache.keep(signature, capture), capture, args, scratch)
+
+    def _run_program(self, signature: Signature, entry: CacheEntry, capture: Capture, args: Sequence[Any]) -> Outputs:
+        return self._stand_in(entry, capture, args, None)
+
+    def _run_without_program(self, args: Sequence[Any], problem: str) -> Outputs:
+        raise UncapturableError(problem)
 
     def _stand_in(
-        self, traced: TracedGraph, loss_position: int, caches: Mapping[bool, ProgramCache], *args: Any
-    ) -> list[Any]:
-        trains, cache = self._trains, caches[self._trains]
-        signature, inputs = traced.signature(args), traced.tensors(args)
-        entry, scratch = cache.find(signature, args), None
-        if entry is None:
-            self._before_recording()
-            with in_recycled_memory(), private_draws():
-                entry = cache.keep(
-                    signature, dry_passes(traced, args, loss_position if trains else None, HollowRecorder())
-                )
-            scratch = scratch_for(inputs, traced.mutated)
-        if (capture := entry.capture) is None:
-            raise UncapturableError(entry.problem)
-        if trains:
-            check_loss(_outline_of_loss(capture, loss_position))
+        self, entry: CacheEntry, capture: Capture, args: Sequence[Any], scratch: list[torch.Tensor] | None
+    ) -> Outputs:
+        inputs = self.traced.tensors(args)
+        if (position := self._loss_position) is not None:
+            check_loss(_empty(capture.outputs[position]).requires_grad_(capture.differentiable[position]))
         if entry.across_ranks is None:
-            entry.across_ranks = self._prepare(capture, inputs, scratch)
-        refs = [output for output in capture.outputs if type(output) is Ref]
-        empties = [torch.empty(ref.sizes, dtype=ref.dtype, device="cpu") for ref in refs]
-        self._pending.append(PendingCall(entry.across_ranks, inputs, list(zip(refs, empties, strict=True))))
-        return capture.unpack_outputs(iter(empties))
+            entry.across_ranks = self._tracer.prepare(capture, inputs, scratch)
+        outputs = [(output, _empty(output)) for output in capture.outputs if type(output) is Ref]
+        self._tracer.pending.append(PendingCall(entry.across_ranks, inputs, outputs))
+        return capture.unpack_outputs(tensor for _, tensor in outputs)
 
 
-def _outline_of_loss(capture: Capture, position: int) -> torch.Tensor:
-    ref = capture.outputs[position]
-    return torch.empty(ref.sizes, dtype=ref.dtype, device="cpu", requires_grad=capture.differentiable[position])
+def _empty(ref: Ref) -> torch.Tensor:
+    return torch.empty(ref.sizes, dtype=ref.dtype, device="cpu")

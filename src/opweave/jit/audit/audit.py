@@ -1,198 +1,124 @@
-"""Stands between Dynamo and the graph of a whole function, until that graph has agreed with the function itself.
+"""Takes the calls of a traced frame until its graph has agreed with the user's own code.
 
 The first call is made twice. Dynamo's bytecode runs on the results of a dry run, and its changes to Python's objects
-are noted and taken back. Then the user's function runs for real, and the two are compared.
+are noted and taken back. Then the user's code runs for real. The two are compared when it returns, or at its graph
+break if it has one.
 """
 
 import threading
-import traceback
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from opweave.capture.draws import mark_draws, private_draws
+from opweave.capture.dynamo.detour import FrameCall, add_detour, detour_of_frame
 from opweave.capture.dynamo.host_code import HostCode
-from opweave.capture.dynamo.modes import modes_restored_on_error
 from opweave.capture.dynamo.touched_objects import Touched, touched_objects
-from opweave.capture.dynamo.undo import UndoneError
-from opweave.jit.audit.python_effects import PythonEffects, can_be_taken_back
-from opweave.jit.audit.rehearsal import Rehearsal
-from opweave.jit.audit.sketches import ANYTHING, difference_between, outline_of
-from opweave.jit.captured_graph import Outputs
-from opweave.jit.function_graph import FunctionGraph
-from opweave.jit.gradient_graph import GradientGraph
-from opweave.jit.program_graph import ProgramGraph
+from opweave.jit.audit.dry_call import DryCall, PostponedError, UnauditableError
+from opweave.jit.captured_graph import CapturedGraph, Outputs
 from opweave.reports.audits import Audits
-from opweave.runtime.cpu.executor import in_recycled_memory, release_recycled_memory
 
+Run = Callable[..., Outputs]
 _MOST_TRIES = 3
-ON_A_GPU = "on a GPU, each plan is compared with the traced graph instead"
 _CUSTOM_OPERATOR = "a custom operator would run twice"
-_BEYOND_THE_LIMIT = "eager would pass memory_limit"
-_UPDATE_IN_PYTHON = "hooks or sparse gradients come between the backward pass and the update, and would run twice"
 _OTHER_DRAWS = "another thread kept drawing random numbers"
 
 
-class _SkipError(Exception):
-    """The graph cannot be audited."""
+class PlainTurn(NamedTuple):
+    """What a whole function's call returns in place of a result. Its caller is to run the function through `around`."""
+
+    around: Callable[[Callable[[], Any]], Any]
 
 
-class DryCall:
-    """What the captured function has done in a dry call, until the user's function has run."""
-
-    def __init__(self, audit: "Audit", names: Sequence[str]) -> None:
-        self._audit, self._names = audit, names
-        self.rehearsal: Rehearsal | None = None
-        self.error = ""  # What the dry run raised, if it did.
-        self.random_state: torch.Tensor | None = None
-        self.python: PythonEffects | None = None
-        self.outdated: set[int] = set()  # The inputs' storages.
-        self._result: Any = ANYTHING
-
-    def take_back(self, result: Any = ANYTHING) -> None:
-        if self.python:
-            self.python.take_back(self.outdated)
-        if result is not ANYTHING:
-            self._result = outline_of(result, self.outdated)
-
-    def compare_with(self, run_function: Callable[[], Any]) -> Any:
-        """Runs the user's function, and returns its result."""
-        release_recycled_memory()
-        try:
-            result = run_function()
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            if self.rehearsal:
-                self._audit.reject(f"only your function raised {type(error).__name__}", may_raise=False)
-            raise
-        if self.rehearsal is None:
-            self._audit.reject(f"only the graph raised {self.error}")
-        elif self._has_other_draws():
-            self._audit.try_again()
-        elif difference := self._difference(self.rehearsal, result):
-            self._audit.reject(f"they differed in {difference}")
-        else:
-            self._audit.accept()
-        return result
-
-    def _has_other_draws(self) -> bool:
-        return threading.active_count() > 1 and not self._has_same_random_state()
-
-    def _has_same_random_state(self) -> bool:
-        return self.random_state is not None and torch.equal(self.random_state, torch.get_rng_state())
-
-    def _difference(self, rehearsal: Rehearsal, result: Any) -> str | None:
-        if not self._has_same_random_state():
-            return "the random numbers that they drew"
-        with torch.autocast("cpu", enabled=False):
-            return (
-                difference_between(self._result, outline_of(result), rehearsal.tolerance, "the result")
-                or (self.python and self.python.difference(rehearsal.tolerance))
-                or rehearsal.difference(self._names)
-            )
+def audited(graph: CapturedGraph, host_code: HostCode, run: Run, is_whole: bool = False) -> Run:
+    """Call this from a backend. `run` runs the graph for real, and the result takes its place."""
+    detour = detour_of_frame()
+    audit = (detour and detour.handler()) or _Audit(graph.context.audits, is_whole)
+    assert isinstance(audit, _Audit)
+    audit.graphs.append(graph)
+    if graph.traced.has_custom_operators:
+        audit.skip(_CUSTOM_OPERATOR)
+    return partial(audit.run_graph, graph, host_code, run)
 
 
-class Audit:
-    def __init__(
-        self,
-        graph: FunctionGraph,
-        run: Callable[..., Outputs],
-        host_code: HostCode,
-        log: Audits,
-        dry_calls: list[DryCall],
-    ) -> None:
-        """Make it from a backend. After a dry call, its caller finds that in `dry_calls` and must finish it."""
-        self._graph, self._run, self._host_code, self._log, self._dry_calls = graph, run, host_code, log, dry_calls
+class _Audit:
+    def __init__(self, log: Audits, is_whole: bool) -> None:
+        self.graphs: list[CapturedGraph] = []
+        self._log, self._is_whole, self._detour = log, is_whole, add_detour(self)
         self._touched: list[Touched] | None = touched_objects()  # They are known only for the first call.
-        self._is_trusted = False
+        self._dry_calls: dict[int, DryCall] = {}  # By thread.
         self._mismatch: str | None = None
         self._tries = 0
 
-    def __call__(self, *inputs: Any) -> Outputs:
-        if self._is_trusted:
-            return self._run(*inputs)
+    def run_graph(self, graph: CapturedGraph, host_code: HostCode, run: Run, *inputs: Any) -> Outputs:
+        if self._dry_calls and (dry := self._dry_calls.get(threading.get_ident())):
+            return dry.rehearse(graph, host_code, inputs)
+        return run(*inputs)
+
+    def __call__(self, call: FrameCall) -> Any:
         if self._mismatch:
-            self._graph.begin_call()
-            self._graph.give_up(self._mismatch)
-            raise UndoneError
-        flags = [(item, item.requires_grad) for item in inputs if isinstance(item, torch.Tensor)]
+            self._give_up(self._mismatch)
+            return self._run_own_code(call, None)
+        dry, self._touched = DryCall(self._touched, len(self.graphs)), None
+        self._dry_calls[threading.get_ident()] = dry
+        skips = False
         try:
-            outputs = self._host_code.around(self._rehearse)(*inputs)
-            self._dry_calls[-1].python = PythonEffects(self._touched or ())
-            return outputs
-        except _SkipError as skip:
-            if reason := str(skip):
-                self._skip(reason)
+            dry.run(call)
+        except PostponedError:
+            dry.is_comparable = False
+        except UnauditableError as error:
+            self.skip(str(error))
+            skips = True
         finally:
-            self._touched = None
-            for tensor, flag in flags:
-                if tensor.requires_grad != flag:
-                    tensor.requires_grad_(flag)
-        return self._run(*inputs)
+            del self._dry_calls[threading.get_ident()]
+        return call.run_captured() if skips else self._run_own_code(call, dry if dry.is_comparable else None)
 
-    def accept(self) -> None:
-        self._is_trusted = True
-        self._log.passed += 1
+    def _run_own_code(self, call: FrameCall, dry: DryCall | None) -> Any:
+        if self._is_whole:
+            return PlainTurn(partial(self._compare_at_end, dry) if dry else lambda run: run())
+        if dry is None:
+            return call.run_original()
+        if self._detour.graph_break is None:
+            return self._compare_at_end(dry, call.run_original)
+        with dry.noting_new_tensors():
+            run = partial(call.run_original, lambda: self._judge(dry, dry.difference_at_break()))
+            return self._compare_at_end(dry, run)
 
-    def reject(self, difference: str, may_raise: bool = True) -> None:
-        self._mismatch = f"the audit compared its graph with your own function, and {difference}"
-        self._log.mismatches.append(difference)
-        if may_raise:
-            self._graph.give_up(self._mismatch)
-
-    def try_again(self) -> None:
-        self._tries += 1
-        if self._tries == _MOST_TRIES:
-            self._skip(_OTHER_DRAWS)
-
-    def _skip(self, reason: str) -> None:
-        self._is_trusted = True
-        self._log.skip(reason)
-
-    def _rehearse(self, *args: Any) -> Outputs:
-        graph, form = self._graph, self._form_to_audit(args)
-        graph.context.catch_up()
-        call, tensors = DryCall(self, graph.traced.names), graph.traced.tensors(args)
+    def _compare_at_end(self, dry: DryCall, run: Callable[[], Any]) -> Any:
         try:
-            with modes_restored_on_error(), in_recycled_memory():
-                self._dry_run(form, args, call)
-        except _SkipError:
-            raise
+            result = run()
         except Exception as error:
-            call.error = traceback.format_exception_only(error)[0].splitlines()[0][:160]
-            traceback.clear_frames(error.__traceback__)
-        form.begin_call()
-        form.is_steady = False
-        self._dry_calls.append(call)
-        if call.rehearsal is None or self._touched is None or not can_be_taken_back(self._touched):
-            raise UndoneError  # Only tensors can be compared.
-        outputs, call.rehearsal.outputs = call.rehearsal.outputs, []
-        if isinstance(form, GradientGraph):
-            outputs = form.cut.rest.forward(*args, *outputs)
-        call.outdated = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-        return graph.traced.with_identities(outputs, args)
+            if not (dry.is_judged or dry.error or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+                self._reject(f"only your function raised {type(error).__name__}")
+            raise
+        if not dry.is_judged:
+            self._judge(dry, dry.difference_at_end(result))
+        return result
 
-    def _form_to_audit(self, args: Sequence[Any]) -> ProgramGraph:
-        graph = self._graph
-        if graph.context.gpu:
-            raise _SkipError(ON_A_GPU)
-        if graph.traced.has_custom_operators:
-            raise _SkipError(_CUSTOM_OPERATOR)
-        form = graph.form_for(args)
-        if isinstance(form, GradientGraph) and form.cut.has_rest:
-            raise _SkipError(_UPDATE_IN_PYTHON)
-        if form.exceeds_memory_limit(args):
-            raise _SkipError(_BEYOND_THE_LIMIT)
-        return form
+    def _judge(self, dry: DryCall, difference: str | None) -> None:
+        dry.is_judged = True
+        if difference is None:
+            self._detour.is_open = False
+            self._log.passed += len(self.graphs)
+        elif dry.error or not dry.may_have_met_other_draws():
+            self._give_up(self._reject(difference))
+        else:
+            self._tries += 1
+            if self._tries == _MOST_TRIES:
+                self.skip(_OTHER_DRAWS)
 
-    def _dry_run(self, form: ProgramGraph, args: Sequence[Any], call: DryCall) -> None:
-        if (capture := form.dry_entry(args).capture) is None:
-            other = self._graph.gradient_graph
-            has_another_program = other and other is not form and other.dry_entry(args).capture
-            raise _SkipError(_UPDATE_IN_PYTHON if has_another_program else "")  # Without a program, eager runs.
-        with private_draws(torch.get_rng_state()):
-            compares_gradients = not self._graph.traced.has_hooked_leaves(args)
-            call.rehearsal = Rehearsal(capture, form.traced.tensors(args), compares_gradients)
-            call.random_state = mark_draws().clone()
+    def _reject(self, difference: str) -> str:
+        self._log.mismatches.append(difference)
+        self._mismatch = f"the audit compared its graph with your own function, and {difference}"
+        return self._mismatch
+
+    def _give_up(self, reason: str) -> None:
+        for graph in self.graphs:
+            graph.begin_call()
+            graph.give_up(reason)
+
+    def skip(self, reason: str) -> None:
+        self._detour.is_open, self._touched = False, None
+        if reason:
+            self._log.skip(reason)

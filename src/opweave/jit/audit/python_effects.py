@@ -102,12 +102,12 @@ class PythonEffects:
             names = after.changes_since(before) if after else ()
             self._captured.append({name: outline_of(after.part(name), outdated) for name in names if after})
 
-    def difference(self, tolerance: float) -> str | None:
-        """After the user's own function has run."""
+    def difference(self, tolerance: float, is_complete: bool) -> str | None:
+        """After the user's own code has run. Unless the dry call `is_complete`, that may have changed more."""
         for item, before, captured in zip(self._touched, self._before, self._captured, strict=True):
             after = _Snapshot(item.value)
             by_eager = [name for name in after.changes_since(before) if not _is_bookkeeping(item.value, name)]
-            for name in dict.fromkeys([*captured, *by_eager]):
+            for name in dict.fromkeys([*captured, *by_eager] if is_complete else captured):
                 own = captured[name] if name in captured else outline_of(before.part(name))
                 shown = item.name if name in (_ITEMS, _CONTENTS) else f"{item.name}.{name}"
                 if found := difference_between(own, outline_of(after.part(name)), tolerance, shown):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opweave.capture.record.recorder import is_ordinary
+
 _SAMPLE, _LAST_ITEMS, _DEEPEST = 512, 8, 4
 _PIECE_ELEMENTS = 1 << 16
 ANYTHING = object()  # It matches every value.
@@ -24,7 +26,9 @@ class Sketch(NamedTuple):
         values = tensor.detach()
         values = (values.coalesce().values() if values.is_sparse else values).reshape(-1)
         wide = torch.complex128 if values.is_complex() else torch.float64
-        sample = values[:: max(len(values) // _SAMPLE, 1) | 1].to(wide, copy=True)  # An odd step meets every column.
+        sample = values[:: max(len(values) // _SAMPLE, 1) | 1].to(
+            "cpu", wide, copy=True
+        )  # An odd step meets every column.
         norms = [_finite_norm(piece.to(wide)) for piece in values.split(_PIECE_ELEMENTS)]
         return cls(tensor.dtype, tuple(tensor.shape), sample, math.hypot(*norms))
 
@@ -43,8 +47,8 @@ def _finite_norm(values: torch.Tensor) -> float:
 
 
 def is_sketchable(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
-    return is_plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and (tensor.is_cpu or tensor.is_cuda)
+    return is_plain and is_ordinary(tensor, tensor.device)
 
 
 class Outline(NamedTuple):

@@ -109,6 +109,8 @@ def _instead_of(
         return untraced()
     if is_break:
         return None
+    if isinstance(error, BackendCompilerFailed) and not history.failures[code]:
+        warn_user(f"opweave runs {code.co_name}() eagerly: capture failed on torch {torch.__version__} ({cause!r}).")
     history.failures[code] += 1
     if history.failures[code] <= (_MOST_FAILURES_BESIDE_GRAPHS if has_graphs else _MOST_FAILURES):
         return untraced()

@@ -7,9 +7,11 @@ under Dynamo's own lock.
 import contextlib
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, wraps
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert, 
 from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
 from torch.distributions import Distribution
 
+from opweave.capture.dynamo import detour
 from opweave.capture.dynamo.faithful import (
     callees,
     calls,
@@ -59,7 +62,7 @@ _MOST_FRAMES = 64
 _ON_NUMBERS = (*entry.OVERRIDES, *arithmetic.OVERRIDES)
 _ON_CALLS = (*calls.OVERRIDES, *callees.OVERRIDES, *collectives.OVERRIDES)
 _ON_OBJECTS = (*objects.OVERRIDES, *dictionaries.OVERRIDES, *protocols.OVERRIDES)
-_ALWAYS = (*_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS)
+_ALWAYS = (*_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS, *detour.OVERRIDES)
 _FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
 
@@ -70,12 +73,16 @@ class FunctionBackend:
 
     compile_graph: Callable[..., Any]
     earlier: Mapping[str, Any]  # For `foresight.knowing`.
-    frames: int = 0  # That Dynamo has traced for it.
+    traces: Counter[CodeType] = field(default_factory=Counter)  # That Dynamo has made for it, by frame.
 
     @property
     def has_had_enough(self) -> bool:
         """Each graph break makes new frames to trace, and so many pieces are too small to gain anything."""
-        return self.frames >= _MOST_FRAMES
+        return self.traces.total() >= _MOST_FRAMES
+
+    @property
+    def most_traces(self) -> int:
+        return max(self.traces.values(), default=0)
 
     def __call__(self, module: torch.fx.GraphModule, _: list[Any]) -> Any:
         return self.compile_graph(module)
@@ -139,7 +146,7 @@ class _FaithfulCallback(CatchErrorsWrapper):
         finally:
             tracing.unclaimed_s = before_s + time.perf_counter() - began
         if isinstance(backend, FunctionBackend):
-            backend.frames += converted.guarded_code is not None
+            backend.traces[frame.f_code] += converted.guarded_code is not None
         return converted
 
     @property

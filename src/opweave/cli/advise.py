@@ -17,14 +17,7 @@ from opweave.cli.options import (
     check_outputs,
     show,
 )
-from opweave.cli.scaling import (
-    BatchSize,
-    CalibrationPath,
-    Loading,
-    checked_step,
-    parse_workers,
-    read_site,
-)
+from opweave.cli.scaling import BatchSize, CalibrationPath, Loading, checked_step, parse_workers, read_site
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
 
@@ -57,7 +50,6 @@ def advise(
     check_bytes_per_parameter(bytes_per_parameter)
     check_outputs(html, trace, output, inputs=(file, costs, cluster, calibration))
 
-    import msgspec
     from rich.console import Group
 
     from opweave.formats.chrome_trace import encode_trace
@@ -75,23 +67,15 @@ def advise(
             "Nothing is ranked, since the trace has no gradient sizes: record a backward pass, with record_shapes=True."
         ]
     elif cluster:
-        ranking = _ranked(
-            file,
-            cluster,
-            calibration,
-            checked_step(file, workload, batch_size, loading, bytes_per_parameter),
-            counts,
-            global_batch,
-        )
+        step = checked_step(file, workload, batch_size, loading, bytes_per_parameter)
+        ranking = _ranked(file, cluster, calibration, step, counts, global_batch)
     if trace and not ranking:
         raise OpweaveError("--trace saves the winner of a ranking, and there is none.")
     if trace and ranking and (draw := ranking.winner.point.draw):
         write_atomically(trace, encode_trace([draw()], [ranking.finding, *ranking.facts["notes"]]))
     facts = ranking.facts if ranking else {"format": "opweave-advice", "version": 1, "options": [], "notes": notes}
     facts["one_gpu"] = one_gpu and one_gpu.facts
-    if output:
-        write_atomically(output, msgspec.json.encode(facts))
-    show(Group(*([ranking] if ranking else notes), *([one_gpu] if one_gpu else [])), facts, as_json, html)
+    show(Group(*([ranking] if ranking else notes), *([one_gpu] if one_gpu else [])), facts, as_json, html, output)
 
 
 def _ranked(

@@ -8,6 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from opweave.core.errors import OpweaveError
+from opweave.core.files import write_atomically
+from opweave.core.units import parse_seconds
+from opweave.formats.limits import MAX_QUANTITY
 
 GraphPath = Annotated[Path, typer.Argument(metavar="FILE", help="A graph, profile, layer table, trace or model.")]
 CostsPath = Annotated[Path | None, typer.Option("--costs", help="A trace whose measured times replace the graph's.")]
@@ -49,13 +52,23 @@ def check_choice(flag: str, value: str, choices: Sequence[str]) -> None:
         raise OpweaveError(f"{flag} must be one of {', '.join(choices)}; not {value!r}.")
 
 
-def show(report: Any, facts: dict[str, Any], as_json: bool, html: Path | None) -> None:
+def parse_time_s(flag: str, text: str) -> float:
+    if (seconds := parse_seconds(text, flag)) > MAX_QUANTITY:
+        raise OpweaveError(f"{flag} is too large: {text!r}.")
+    return seconds
+
+
+def show(report: Any, facts: dict[str, Any], as_json: bool, html: Path | None, output: Path | None = None) -> None:
+    """`output` gets the facts as JSON."""
     import json
 
+    import msgspec
     from rich.console import Console
 
     from opweave.reports.page import save_page
 
+    if output:
+        write_atomically(output, msgspec.json.encode(facts))
     if html:
         save_page(html, report)
     if as_json:

@@ -18,12 +18,12 @@ from opweave.cli.options import (
     check_bytes_per_parameter,
     check_choice,
     check_outputs,
+    parse_time_s,
     show,
 )
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
-from opweave.core.units import parse_bytes, parse_bytes_per_s, parse_seconds
-from opweave.formats.limits import MAX_QUANTITY
+from opweave.core.units import parse_bytes, parse_bytes_per_s
 from opweave.planners.names import PIPELINE_SCHEDULES
 
 
@@ -57,14 +57,11 @@ def pipeline(
     for flag, count in (("--devices", devices), ("--microbatches", microbatches)):
         if count is not None and count < 1:
             raise OpweaveError(f"{flag} must be at least 1, not {count}.")
-    if (latency_s := parse_seconds("0" if latency is None else latency, "--latency")) > MAX_QUANTITY:
-        raise OpweaveError(f"--latency is too large: {latency!r}.")
+    latency_s = 0.0 if latency is None else parse_time_s("--latency", latency)
     bytes_per_s = math.inf if bandwidth is None else parse_bytes_per_s(bandwidth, "--bandwidth")
     limit_bytes = math.inf if activation_memory is None else parse_bytes(activation_memory, "--activation-memory", 0)
     check_bytes_per_parameter(bytes_per_parameter)
     check_outputs(html, trace, output, export, inputs=(file, costs, score, cluster))
-
-    import msgspec
 
     from opweave.formats.chrome_trace import encode_trace
     from opweave.formats.cluster_file import read_cluster
@@ -120,11 +117,8 @@ def pipeline(
     if export:
         write_atomically(export, encode_pipeline_csv(evaluation.schedule))
     if trace:
-        caption = [report.finding, *report.facts["notes"]]
-        write_atomically(trace, encode_trace([report.picture], caption))
-    if output:
-        write_atomically(output, msgspec.json.encode(report.facts))
-    show(report, report.facts, as_json, html)
+        write_atomically(trace, encode_trace([report.picture], [report.finding, *report.facts["notes"]]))
+    show(report, report.facts, as_json, html, output)
 
 
 def _check_agrees(path: Path, flag: str, given: int | None, found: int, what: str) -> None:

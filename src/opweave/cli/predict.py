@@ -19,14 +19,7 @@ from opweave.cli.options import (
     check_outputs,
     show,
 )
-from opweave.cli.scaling import (
-    BatchSize,
-    CalibrationPath,
-    Loading,
-    checked_step,
-    parse_workers,
-    read_site,
-)
+from opweave.cli.scaling import BatchSize, CalibrationPath, Loading, checked_step, parse_workers, read_site
 from opweave.core.files import write_atomically
 from opweave.core.units import parse_bytes
 from opweave.planners.names import PIPELINE_SCHEDULES, PULL_ORDERS, STRATEGIES
@@ -76,8 +69,6 @@ def predict(
     check_bytes_per_parameter(bytes_per_parameter)
     check_outputs(html, trace, output, inputs=(file, costs, cluster, calibration))
 
-    import msgspec
-
     from opweave.formats.chrome_trace import encode_trace
     from opweave.formats.opening import blamed_on
     from opweave.formats.read import read_graph
@@ -123,6 +114,4 @@ def predict(
         report = ScalingReport(predict_curve(step, site, job, counts), notes)
     if trace and (draw := report.curve.points[-1].draw):
         write_atomically(trace, encode_trace([draw()], [report.finding, *report.facts["notes"]]))
-    if output:
-        write_atomically(output, msgspec.json.encode(report.facts))
-    show(report, report.facts, as_json, html)
+    show(report, report.facts, as_json, html, output)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opweave.cli.options import check_count
+from opweave.cli.options import check_count, parse_time_s
 from opweave.core.errors import OpweaveError
-from opweave.core.units import format_bytes_per_s, format_seconds, parse_bytes_per_s, parse_seconds
-from opweave.formats.limits import MAX_DEVICES, MAX_QUANTITY
+from opweave.core.units import format_bytes_per_s, format_seconds, parse_bytes_per_s
+from opweave.formats.limits import MAX_DEVICES
 
 if TYPE_CHECKING:
     from opweave.formats.assemble import Workload
@@ -37,12 +37,6 @@ def parse_workers(text: str) -> list[int]:
     return sorted(counts)
 
 
-def _time_s(text: str, flag: str) -> float:
-    if (seconds := parse_seconds(text, flag)) > MAX_QUANTITY:
-        raise OpweaveError(f"{flag} is too large: {text!r}.")
-    return seconds
-
-
 def checked_step(
     file: Path, workload: "Workload", batch_size: int | None, loading: str | None, bytes_per_parameter: float | None
 ) -> "WorkerStep":
@@ -50,7 +44,7 @@ def checked_step(
     from opweave.predict.step import step_of
 
     check_count("--batch-size", batch_size, 2**40)
-    loading_s = None if loading is None else _time_s(loading, "--loading")
+    loading_s = None if loading is None else parse_time_s("--loading", loading)
     with blamed_on(file):
         if batch_size and (recorded := workload.file.profile.batch_size) and recorded != batch_size:
             workload.file.source.notes.append(
@@ -76,7 +70,7 @@ def read_site(
     if bandwidth is not None:
         network = replace(network, bytes_per_s=parse_bytes_per_s(bandwidth, "--bandwidth"))
     if latency is not None:
-        network = replace(network, latency_s=_time_s(latency, "--latency"))
+        network = replace(network, latency_s=parse_time_s("--latency", latency))
     notes = [
         f"Each host's link is {format_bytes_per_s(network.bytes_per_s)}, "
         f"with a latency of {format_seconds(network.latency_s)}."

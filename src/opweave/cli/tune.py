@@ -14,7 +14,6 @@ import typer
 
 from opweave.cli.options import Html, Json, Output, check_outputs, show
 from opweave.core.errors import OpweaveError
-from opweave.core.files import write_atomically
 from opweave.core.text import printable
 from opweave.core.units import parse_seconds
 
@@ -46,8 +45,6 @@ def tune(
         raise OpweaveError(f"--step-pattern is not a regular expression: {error}.") from None
     check_outputs(html, output, inputs=[Path(word) for word in command if "\0" not in word])
 
-    import msgspec
-
     from opweave.machine.cores import allowance
     from opweave.reports.tuning import TuningReport
     from opweave.tune.processes import guarded
@@ -71,9 +68,7 @@ def tune(
         except KeyboardInterrupt:
             _tell("Interrupted before the first trial had a result.")
             raise typer.Exit(130) from None
-    if output:
-        write_atomically(output, msgspec.json.encode(report.facts))
-    show(report, report.facts, as_json, html)
+    show(report, report.facts, as_json, html, output)
     if not as_json and report.lines_to_paste:
         print(f"\n{report.lines_to_paste}")
     if runner.interrupts:

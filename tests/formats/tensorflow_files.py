@@ -8,11 +8,8 @@ from google.protobuf import text_format
 from tensorboard.compat.proto import event_pb2, graph_pb2
 from tensorboard.summary.writer.record_writer import masked_crc32c
 
-from opweave.formats.tensorflow import (
-    is_tensorflow_timeline,
-    read_tensorflow_proto,
-    read_tensorflow_timeline,
-)
+from opweave.formats.tensorflow.protos import read_tensorflow_proto
+from opweave.formats.tensorflow.timeline import is_tensorflow_timeline, read_tensorflow_timeline
 
 
 def node(name, op, *inputs, device="", field="node", **attrs):

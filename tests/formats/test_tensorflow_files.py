@@ -33,10 +33,8 @@ from tensorflow_files import (
 from opweave.core.errors import OpweaveError
 from opweave.core.estimates import ESTIMATE_NOTE, estimate_s
 from opweave.formats.records import FileInput
-from opweave.formats.tensorflow import (
-    is_tensorflow_proto,
-    is_tensorflow_timeline,
-)
+from opweave.formats.tensorflow.detect import is_tensorflow_proto
+from opweave.formats.tensorflow.timeline import is_tensorflow_timeline
 from opweave.formats.with_costs import with_costs
 
 ENCODINGS = [
@@ -304,7 +302,8 @@ def test_shape_rules_agree_with_the_shapes_that_tensorflow_recorded(data, name):
 def test_reading_imports_no_framework_and_names_a_missing_extra():
     script = f"""
 import sys
-from opweave.formats.tensorflow import is_tensorflow_proto, read_tensorflow_proto
+from opweave.formats.tensorflow.detect import is_tensorflow_proto
+from opweave.formats.tensorflow.protos import read_tensorflow_proto
 content = {binary(node("a", "NoOp"))!r}
 assert is_tensorflow_proto(content) and "google.protobuf" not in sys.modules
 sys.modules["tensorboard"] = None

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opweave.core.errors import OpweaveError
-from opweave.formats.torch_trace import read_torch_trace
 from opweave.formats.torch_trace.events import read_events
+from opweave.formats.torch_trace.reader import read_torch_trace
 
 US = 1e-6
 MAIN, AUTOGRAD = 1, 2

@@ -9,7 +9,7 @@ from opweave.core.errors import OpweaveError
 _PREFIXES = {"": 1} | {
     prefix + infix: base**power for power, prefix in enumerate("kmgt", 1) for infix, base in (("", 1000), ("i", 1024))
 }
-_BYTES_PER_UNIT = {"": 1} | {f"{prefix}b": scale for prefix, scale in _PREFIXES.items()}
+BYTES_PER_UNIT = {f"{prefix}b": scale for prefix, scale in _PREFIXES.items()}
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
 _SECONDS_PER_UNIT |= {"m": 60, "min": 60, "h": 3600}
 _QUANTITY = re.compile(r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s]*)\s*")
@@ -19,7 +19,7 @@ _RATE = re.compile(r"((?i:[kmgt]i?)?)((?i:bits?|bytes?)|b|B)(?i:/s|ps|/sec)")
 def parse_bytes(size: float | str, what: str, least: int = 1) -> int:
     """A size from a number of bytes or from text such as "8GiB"."""
     number, unit = _split(size)
-    value = number * _BYTES_PER_UNIT.get(unit.lower(), math.nan)
+    value = number * BYTES_PER_UNIT.get(unit.lower() or "b", math.nan)
     if not least <= value < math.inf:
         wanted = "a positive number" if least else "a number"
         raise OpweaveError(f'{what} must be {wanted} of bytes or a size such as "8GiB", not {size!r}.')

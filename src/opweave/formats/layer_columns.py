@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opweave.core.errors import OpweaveError
+from opweave.core.units import BYTES_PER_UNIT
 from opweave.formats.spreadsheet import Header, SheetRow, heading_words, quoted
 from opweave.formats.spreadsheet_numbers import Measure, NumberColumn
 
@@ -17,16 +18,7 @@ _TIME = Measure(
     },
     example_unit="ms",
 )
-_SIZE = Measure(
-    {"b": 1, "bytes": 1}
-    | {
-        prefix + suffix: base**power
-        for power, prefix in enumerate("kmgt", 1)
-        for suffix, base in (("b", 1000), ("ib", 1024))
-    },
-    example_unit="bytes or MiB",
-    is_whole=True,
-)
+_SIZE = Measure(BYTES_PER_UNIT | {"bytes": 1}, example_unit="bytes or MiB", is_whole=True)
 TIME_COLUMNS = ("forward_ms", "backward_ms", "input_grad_ms", "weight_grad_ms")
 _SIZE_COLUMNS = ("parameter_bytes", "output_bytes", "saved_bytes", "saved_for_weight_bytes")
 _MEASURES = dict.fromkeys(TIME_COLUMNS, _TIME) | dict.fromkeys(_SIZE_COLUMNS, _SIZE)

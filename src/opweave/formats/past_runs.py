@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opweave.core.errors import OpweaveError
+from opweave.core.units import BYTES_PER_UNIT
 from opweave.formats.limits import MAX_CLUSTER_BYTES, MAX_DEVICES
 from opweave.formats.opening import blamed_on, read_bytes
 from opweave.formats.spreadsheet import Header, SheetRow, find_header, heading_words, quoted, read_rows
@@ -15,15 +16,12 @@ from opweave.formats.text import decode_text
 
 _STRATEGIES = {"asyncps": "async-ps", "syncps": "sync-ps", "allreduce": "all-reduce"}
 _COUNT = Measure({"": 1}, "no unit at all", is_whole=True)
-_SIZES = {
-    letter + end: base**power for power, letter in enumerate("kmgt", 1) for end, base in (("b", 1000), ("ib", 1024))
-}
 _NUMBERS = {  # What a column holds, its least value and its greatest; times are in seconds.
     "workers": (_COUNT, 1, MAX_DEVICES),
     "steps_per_s": (Measure({"": 1, "hz": 1}, "Hz"), 1e-6, 1e9),
     "servers": (_COUNT, 0, 256),
     "accumulate": (_COUNT, 1, 2**20),
-    "parameter_bytes": (Measure({"": 1, "b": 1, "bytes": 1} | _SIZES, "MiB", is_whole=True), 1, 1e15),
+    "parameter_bytes": (Measure({"": 1, "bytes": 1} | BYTES_PER_UNIT, "MiB", is_whole=True), 1, 1e15),
     "tensors": (_COUNT, 1, 100_000),
     "compute_ms": (Measure({"": 1e-3, "ms": 1e-3, "s": 1, "us": 1e-6}, "ms"), 1e-9, 1e6),
 }

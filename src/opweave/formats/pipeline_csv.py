@@ -13,7 +13,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
 from opweave.core.schedule import Action, Schedule
 from opweave.formats.opening import blamed_on, read_bytes
-from opweave.formats.spreadsheet import quoted
+from opweave.formats.spreadsheet import line_list, quoted
 from opweave.formats.text import decode_text
 
 _MAX_BYTES = 32 * 2**20
@@ -84,8 +84,7 @@ def parse_pipeline_csv(data: bytes) -> ScheduleFile:
     notes = ["In this schedule a B that has a W is read as the input gradient alone."] * bool(split)
     notes += ["The schedule's overlapped actions are timed one after the other."] * bool(_OVERLAP.search(text))
     if skipped:
-        more = f" and {len(skipped) - 1} more" * (len(skipped) > 1)
-        notes.append(f"The schedule's titles and comments are ignored (line {skipped[0]}{more}).")
+        notes.append(f"The schedule's titles and comments are ignored ({line_list(skipped)}).")
     actions = tuple(tuple(each._replace(kind="I") if each in split else each for each in row) for row in rows)
     return ScheduleFile(tuple(ranks[stage] for stage in range(stages)), actions, microbatches, notes)
 

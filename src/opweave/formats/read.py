@@ -15,14 +15,11 @@ from opweave.formats.layer_table import is_layer_table, read_layer_table
 from opweave.formats.onnx.model import is_onnx, read_onnx
 from opweave.formats.opening import blamed_on, read_bytes
 from opweave.formats.records import GraphFile
-from opweave.formats.tensorflow import (
-    is_tensorflow_proto,
-    is_tensorflow_timeline,
-    read_tensorflow_proto,
-    read_tensorflow_timeline,
-)
+from opweave.formats.tensorflow.detect import is_tensorflow_proto
+from opweave.formats.tensorflow.protos import read_tensorflow_proto
+from opweave.formats.tensorflow.timeline import is_tensorflow_timeline, read_tensorflow_timeline
 from opweave.formats.text import decode_text
-from opweave.formats.torch_trace import read_torch_trace
+from opweave.formats.torch_trace.reader import read_torch_trace
 from opweave.formats.with_costs import with_costs
 
 _JSON_START = re.compile(rb'\s*(\{\s*["}\']|\{\s*$|\[\s*[\[\]{])')

@@ -109,9 +109,9 @@ def read_rows(text: str, header: Header, notes: list[str]) -> list[SheetRow]:
                 short.append(line)
             rows.append(SheetRow(line, tuple((cells + [""] * width)[:width])))
     if skipped:
-        notes.append(f"Comments are ignored ({_lines(skipped)}).")
+        notes.append(f"Comments are ignored ({line_list(skipped)}).")
     if short:
-        notes.append(f"Rows shorter than the header are read as ending in empty cells ({_lines(short)}).")
+        notes.append(f"Rows shorter than the header are read as ending in empty cells ({line_list(short)}).")
     return rows
 
 
@@ -144,5 +144,5 @@ def _is_prose(cell: str) -> bool:
     return len(cell.split()) > 2 or ": " in cell
 
 
-def _lines(numbers: list[int]) -> str:
+def line_list(numbers: list[int]) -> str:
     return f"line {numbers[0]}" + (f" and {len(numbers) - 1} more" if len(numbers) > 1 else "")

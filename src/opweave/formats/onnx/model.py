@@ -1,10 +1,11 @@
-"""Recognising and opening an ONNX model. `onnx_graph` holds the reading itself, and needs the extra."""
+"""Recognising and opening an ONNX model. `graph` holds the reading itself, and needs the extra."""
 
 import msgspec
 
 from opweave.core.errors import OpweaveError
 from opweave.formats.onnx.isolation import run_isolated
 from opweave.formats.records import GraphFile
+from opweave.formats.varint import read_varint
 
 _VARINT, _SIZED = 0, 2
 _GRAPH_FIELD = 7
@@ -21,13 +22,13 @@ def is_onnx(data: bytes) -> bool:
     for _ in range(1000):
         if position >= len(data):
             return data[1] > 1  # A SavedModel starts as IR version 1 does, but never has the graph's field.
-        tag, position = _varint(data, position)
+        tag, position = read_varint(data, position)
         field, wire_type = tag >> 3, tag & 7
         if _WIRE_TYPES.get(field) != wire_type:
             return False
         if field == _GRAPH_FIELD:
             return True
-        value, position = _varint(data, position)
+        value, position = read_varint(data, position)
         position += value if wire_type == _SIZED else 0
     return False
 
@@ -62,13 +63,3 @@ def read_onnx(data: bytes) -> GraphFile:
     if isinstance(result, str):
         raise OpweaveError(result)
     return result
-
-
-def _varint(data: bytes, position: int) -> tuple[int, int]:
-    """The value, as far as the data goes, and the position after it."""
-    value = 0
-    for index, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, position + index + 1
-    return value, len(data)

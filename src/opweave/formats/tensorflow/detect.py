@@ -5,8 +5,9 @@ something that only one format has there. Fields may be cut short, so a truncate
 """
 
 import re
-from itertools import islice
 from typing import Literal
+
+from opweave.formats.varint import read_varint
 
 Kind = Literal["GraphDef", "MetaGraph", "SavedModel", "RunMetadata", "event file"]
 
@@ -75,20 +76,11 @@ def _child(message: memoryview, number: int) -> memoryview:
     """The first length-delimited field of that number, if it is among the first few."""
     at = 0
     for _ in range(8):
-        tag, at = _varint(message, at)
+        tag, at = read_varint(message, at)
         if tag < 8 or tag & 7 not in (0, 2):
             break
-        value, at = _varint(message, at)
+        value, at = read_varint(message, at)
         if tag == number << 3 | 2:
             return message[at : at + value]
         at += value if tag & 7 == 2 else 0
     return _ABSENT
-
-
-def _varint(message: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(islice(message[at:], 10)):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, at + index + 1
-    return 0, len(message)

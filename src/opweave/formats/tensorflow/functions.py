@@ -46,7 +46,7 @@ def inline_functions(graph: Any, left_alone: frozenset[str]) -> Inlined:
         for function in graph.library.function
         if not any(node.op in _CHECKPOINT_OPS for node in function.node_def)
     }
-    result = Inlined([node_from(definition) for definition in graph.node])
+    result = Inlined([node_from(node.name, node.op, node.attr, node.device, node.input) for node in graph.node])
     calls = [node for node in result.nodes if node.name not in left_alone and _callees(node.op, node.attrs, library)]
     called = [name for call in calls for name in _callees(call.op, call.attrs, library)]
     if len(result.nodes) + _inlined_size(called, library) > MAX_OPS:

@@ -1,7 +1,7 @@
 """A graph's nodes with their edges spelt out, and put in order."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,14 +73,11 @@ def parse_output(text: str) -> Output:
     return (match[1], int(match[2])) if match else (text, 0)
 
 
-def node_from(definition: Any) -> TfNode:
-    node = TfNode(definition.name, definition.op, definition.attr, definition.device)
-    for text in definition.input:
-        if text.startswith("^"):
-            node.after.append(text[1:])
-        else:
-            node.inputs.append(parse_output(text))
-    return node
+def node_from(name: str, op: str, attrs: Any, device: str, edges: Sequence[str]) -> TfNode:
+    """`edges` are as TensorFlow writes a node's inputs: `name`, `name:port`, or `^name` for a control edge."""
+    inputs = [parse_output(text) for text in edges if not text.startswith("^")]
+    after = [text[1:] for text in edges if text.startswith("^")]
+    return TfNode(name, op, attrs, device, inputs=inputs, after=after)
 
 
 def in_order(nodes: Iterable[TfNode], cut_cycles: bool = False) -> tuple[dict[str, TfNode], bool]:

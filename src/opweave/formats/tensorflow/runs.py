@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from opweave.core.errors import OpweaveError
 from opweave.formats.limits import MAX_OPS
 from opweave.formats.records import FileInput, FileOp, GraphFile, Profile, Source
-from opweave.formats.tensorflow.nodes import SWITCHES, Output, TfNode, in_order, parse_output
+from opweave.formats.tensorflow.nodes import SWITCHES, Output, TfNode, in_order, node_from
 from opweave.formats.tensorflow.roles import find_phases, layer_of
 from opweave.formats.tensorflow.weights import Weights
 
@@ -56,7 +56,8 @@ def read_steps(steps: list[TfStep], kind: str) -> GraphFile:
             raise OpweaveError(f"the TensorFlow {kind} records no operators: trace with trace_level=FULL_TRACE")
         for run in on_host + kernels:
             if run.name not in nodes:
-                nodes[run.name] = _node_of(run)
+                device = run.track.partition("/stream:")[0]
+                nodes[run.name] = node_from(run.name, run.op or "unknown", {}, device, run.inputs)
         durations_us.append(Counter({**_totals_us(on_host), **_totals_us(kernels)}))
         timed = on_host + kernels + copies
         spans_us.append(max(run.start_us + run.duration_us for run in timed) - min(run.start_us for run in timed))
@@ -131,13 +132,6 @@ def _totals_us(executions: list[Execution]) -> dict[str, float]:
     for run in executions:
         totals[run.name] = totals.get(run.name, 0) + run.duration_us
     return totals
-
-
-def _node_of(run: Execution) -> TfNode:
-    node = TfNode(run.name, run.op or "unknown", {}, run.track.partition("/stream:")[0])
-    node.inputs = [parse_output(text) for text in run.inputs if not text.startswith("^")]
-    node.after = [text[1:] for text in run.inputs if text.startswith("^")]
-    return node
 
 
 def _connected(nodes: dict[str, TfNode]) -> dict[str, TfNode]:

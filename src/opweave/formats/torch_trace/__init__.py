@@ -4,7 +4,3 @@ In processing order: `events` decodes, `streams` joins device work to its launch
 `host` flattens each thread, `waits` finds what the threads waited for, `step_graph` makes operators and edges,
 `gradients` adds sizes, `overhang` folds work that ran into the next step, and `reader` writes the records.
 """
-
-from opweave.formats.torch_trace.reader import read_torch_trace
-
-__all__ = ["read_torch_trace"]

@@ -71,11 +71,11 @@ class AdviceReport:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        options, origin = [self._option(option) for option in self._options], origin_of(self._step.workload.file.source)
+        options = [self._option(option) for option in self._options]
         priced = [number for number, option in enumerate(options) if option["cost_per_million_steps"] is not None]
         for rank, number in enumerate(sorted(priced, key=lambda number: options[number]["cost_per_million_steps"]), 1):
             options[number]["cost_rank"] = rank
-        notes = [*origin["notes"], *self._step.notes, *self._notes, *caveats_of(self.winner)]
+        notes = [*self._step.notes, *self._notes, *caveats_of(self.winner)]
         if any(option["schedule"] == "1f1b" for option in options):
             notes.append(
                 "Pipeline schedules and deferred updates were planned for the fastest and the largest count of "
@@ -94,8 +94,7 @@ class AdviceReport:
             "dropped": [
                 {"strategy": key[0], "workers": counts, "reason": key[1]} for key, counts in self._dropped.items()
             ],
-            **origin,
-            "notes": notes,
+            **origin_of(self._step.workload.file.source, notes),
         }
 
     def _option(self, option: Option) -> dict[str, Any]:
@@ -165,15 +164,13 @@ class AdviceReport:
         rows += [("batch", f"{batch:,} in each call")] if batch else []
         rows += [("changes", change) for change in best["changes"]]
         same = next((option for option in options if not option["changes"]), best)
-        rows += [("unchanged", f"The fastest with the same mathematics is {self._described(same)}.")] * (
-            same is not best
-        )
+        if same is not best:
+            rows.append(("unchanged", f"The fastest with the same mathematics is {self._described(same)}."))
         cheapest = sorted((option for option in options if option["cost_rank"]), key=lambda option: option["cost_rank"])
-        rows += (
-            [("cheapest", f"{self._described(cheapest[0])}, at {format_number(cheapest[0][cost])} a million")]
-            if cheapest
-            else []
-        )
+        if cheapest:
+            rows.append(
+                ("cheapest", f"{self._described(cheapest[0])}, at {format_number(cheapest[0][cost])} a million")
+            )
         firsts = {_variant(option): option for option in reversed(options)}.values()
         shown = [
             option for place, option in enumerate(options) if place < _SHOWN // 2 or option in (*firsts, *cheapest[:1])
@@ -189,7 +186,7 @@ class AdviceReport:
             )
             for option in shown
         ]
-        notes = [
+        dropped = [
             ("dropped", f"{item['strategy']} on {', '.join(map(str, item['workers']))}: {item['reason']}")
             for item in self.facts["dropped"][:_SHOWN]
         ]
@@ -201,6 +198,6 @@ class AdviceReport:
             "",
             _ranks_table(best["ranks"]),
             "",
-            summary(notes + [("note", note) for note in self.facts["notes"]]),
+            summary(dropped, self.facts["notes"]),
             Figures(self._figures),
         )

@@ -27,10 +27,8 @@ class CalibrationReport:
     def __rich__(self) -> RenderableType:
         found = self.calibration
         link = f"{format_bytes_per_s(found.bandwidth_bytes_per_s)}, with a latency of {format_seconds(found.latency_s)}"
-        per_megabyte, per_message = (
-            format_seconds(found.receive_s_per_byte * 1e6),
-            format_seconds(found.receive_s_per_message),
-        )
+        per_megabyte = format_seconds(found.receive_s_per_byte * 1e6)
+        per_message = format_seconds(found.receive_s_per_message)
         rates = {title: getattr(found, field) for field, title in _RATES.items()}
         rows = [(title, format_bytes_per_s(rate)) for title, rate in rates.items() if rate]
         rows.append(("receiving", f"{per_megabyte} a megabyte, and {per_message} a message"))
@@ -40,9 +38,7 @@ class CalibrationReport:
             rows.append(("sharing a host", f"each further rank slows computing by {found.crowding:.0%}"))
         if found.straggling:
             rows.append(("stragglers", f"workers' times vary by {found.straggling:.1%}"))
-        return Group(
-            plain(f"The link carries {link}.", "bold"), summary(rows + [("note", note) for note in found.notes])
-        )
+        return Group(plain(f"The link carries {link}.", "bold"), summary(rows, found.notes))
 
 
 class FitReport(CalibrationReport):

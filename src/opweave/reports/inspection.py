@@ -107,7 +107,6 @@ class Inspection:
         if facts["counts"]:
             counts = (f"{name.replace('_', ' ')} {count:,}" for name, count in facts["counts"].items())
             rows.append(("in the file", ", ".join(counts)))
-        rows += [("note", note) for note in facts["notes"]]
         costliest = [
             (op["name"], op["type"], format_seconds(op["seconds"]), f"{op['seconds'] / (work_s or 1):.1%}")
             for op in facts["costliest"]
@@ -117,7 +116,7 @@ class Inspection:
         room = f" Running operators side by side can gain at most {work_s / path_s:.2f}x." if has_room else ""
         return Group(
             plain(f"{facts['source'][:1].upper()}{facts['source'][1:]}.{room}", "bold"),
-            summary(rows),
+            summary(rows, facts["notes"]),
             Figures(self._figures),
             "",
             table(("costliest operator", "type", "time", "share"), costliest),

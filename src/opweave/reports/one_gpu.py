@@ -35,7 +35,4 @@ class OneGpuReport:
             ("CUDA graph", f"{format_seconds(facts['cuda_graph_s'])} (estimate)"),
             ("two streams", f"{format_seconds(facts['two_streams_s'])} (estimate)"),
         ]
-        return Group(
-            plain(f"Estimate for one GPU: {gains}.", "bold"),
-            summary(rows + [("note", note) for note in facts["notes"]]),
-        )
+        return Group(plain(f"Estimate for one GPU: {gains}.", "bold"), summary(rows, facts["notes"]))

@@ -1,15 +1,14 @@
 """How far to trust a result that comes from a file. Every output carries this."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from opweave.core.estimates import ESTIMATE_NOTE
 from opweave.formats.records import Source
 
 
-def notes_of(source: Source) -> list[str]:
-    unsaid = source.times == "estimated" and ESTIMATE_NOTE not in source.notes
-    return [ESTIMATE_NOTE] * unsaid + source.notes
-
-
-def origin_of(source: Source) -> dict[str, Any]:
-    return {"source": source.kind, "estimated": source.times == "estimated", "notes": notes_of(source)}
+def origin_of(source: Source, further_notes: Iterable[str] = ()) -> dict[str, Any]:
+    is_estimated, notes = source.times == "estimated", [*source.notes, *further_notes]
+    if is_estimated and ESTIMATE_NOTE not in source.notes:
+        notes.insert(0, ESTIMATE_NOTE)
+    return {"source": source.kind, "estimated": is_estimated, "notes": notes}

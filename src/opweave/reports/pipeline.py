@@ -20,7 +20,7 @@ from opweave.planners.pipeline.problem import PipelineProblem
 from opweave.planners.pipeline.stages import Stages
 from opweave.predict.layers import layers_by_device
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, timeline_figure
-from opweave.reports.origin import notes_of, origin_of
+from opweave.reports.origin import origin_of
 from opweave.reports.tables import first_and_last, plain, summary, table
 from opweave.reports.timeline import draw_timeline
 
@@ -74,8 +74,7 @@ class PipelineReport:
             "span_s": evaluation.span_s,
             "bubble": evaluation.bubble,
             "simulated": True,
-            **origin_of(self.source),
-            "notes": [*notes_of(self.source), *self.notes],
+            **origin_of(self.source, self.notes),
             "stages": [[layer.name for layer in layers[low:high]] for low, high in bounds],
             "stage_devices": schedule.allocation.devices,
             "busy_s": evaluation.busy_s,
@@ -98,7 +97,6 @@ class PipelineReport:
             ("longest span", format_seconds(facts["span_s"])),
             ("saved bytes", f"at most {format_bytes(max(facts['peak_saved_bytes']))} on a device{limit}"),
             ("memory", f"at most {format_bytes(max(facts['peak_bytes']))} on a device{verdict}"),
-            *(("note", note) for note in facts["notes"]),
         ]
 
     def _devices(self) -> RenderableType:
@@ -139,7 +137,7 @@ class PipelineReport:
         yield memory_figure("Saved bytes", [Band("simulated", self.picture)], by_device=True)
 
     def __rich__(self) -> RenderableType:
-        parts: list[RenderableType] = [plain(self.finding, "bold"), summary(self._rows())]
+        parts: list[RenderableType] = [plain(self.finding, "bold"), summary(self._rows(), self.facts["notes"])]
         parts += ["", self._devices(), "", Figures(self._figures, [draw_timeline(self._by_phase().picture)])]
         if len(self.evaluation.graph.ops) <= _MOST_ACTIONS_LISTED:
             parts += ["", summary(zip(self.device_names, map(" ".join, self.facts["actions"]), strict=True))]

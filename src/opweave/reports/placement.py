@@ -16,7 +16,7 @@ from opweave.planners.placement.bound import Bound
 from opweave.planners.placement.instance import Instance
 from opweave.planners.placement.placer import OWN_ORDER, Placement
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, timeline_figure
-from opweave.reports.origin import notes_of, origin_of
+from opweave.reports.origin import origin_of
 from opweave.reports.tables import plain, summary, table
 from opweave.reports.timeline import draw_timeline
 from opweave.simulator.simulate import peak_bytes_by_device
@@ -46,13 +46,12 @@ class PlacementReport:
     @property
     def finding(self) -> str:
         makespan_s, bound_s = self.placement.makespan_s, self.bound.seconds
-        gap = "which is optimal"
-        if makespan_s > bound_s * (1 + 1e-9):
-            gap = (
-                f"at most {max(makespan_s / bound_s - 1, 0.001):.1%} above the optimum"
-                if bound_s
-                else "above a bound of 0"
-            )
+        if makespan_s <= bound_s * (1 + 1e-9):
+            gap = "which is optimal"
+        elif bound_s:
+            gap = f"at most {max(makespan_s / bound_s - 1, 0.001):.1%} above the optimum"
+        else:
+            gap = "above a bound of 0"
         times = " from estimated times" * (self.source.times == "estimated")
         return f"A step takes {format_seconds(makespan_s)} (simulated{times}), {gap}."
 
@@ -75,8 +74,7 @@ class PlacementReport:
             "partitioner": placement.partitioner,
             "scheduler": placement.scheduler,
             "simulated": True,
-            **origin_of(self.source),
-            "notes": [*notes_of(self.source), *self.notes, *self._unnamed_kinds()],
+            **origin_of(self.source, [*self.notes, *self._unnamed_kinds()]),
             "transfers": len(transfers.producer),
             "transferred_bytes": int(transfers.size_bytes.sum()),
             "devices": {
@@ -152,11 +150,11 @@ class PlacementReport:
         ]
         if heft_s := facts["heft_s"]:
             rows.append(("HEFT", f"{format_seconds(heft_s)}; this takes {placement.makespan_s / heft_s:.2f} of that"))
-        rows += [
+        return [
+            *rows,
             ("set by", self._deciding_chain()),
             ("transfers", f"{facts['transfers']:,}, {format_bytes(facts['transferred_bytes'])} in all"),
         ]
-        return rows + [("note", note) for note in facts["notes"]]
 
     def _devices(self) -> RenderableType:
         facts, rows = self.facts["devices"], []
@@ -191,7 +189,7 @@ class PlacementReport:
         figures = Figures(self._figures, [draw_timeline(self.picture)])
         parts: list[RenderableType] = [
             plain(self.finding, "bold"),
-            summary(self._rows()),
+            summary(self._rows(), self.facts["notes"]),
             "",
             self._devices(),
             "",

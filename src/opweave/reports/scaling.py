@@ -26,10 +26,9 @@ class ScalingReport:
     @cached_property
     def facts(self) -> dict[str, Any]:
         curve, job = self.curve, self.curve.job
-        origin = origin_of(curve.step.workload.file.source)
-        unknown = ["The batch size is unknown, so there are no samples_per_s; --batch-size gives it."] * (
-            not self._batch
-        )
+        notes = list(curve.notes)
+        if not self._batch:
+            notes.append("The batch size is unknown, so there are no samples_per_s; --batch-size gives it.")
         return {
             "format": "opweave-prediction",
             "version": 1,
@@ -43,8 +42,7 @@ class ScalingReport:
             "alone_steps_per_s": curve.alone_steps_per_s,
             "stops_paying_at": curve.stops_paying_at,
             "points": [self._point(point) for point in curve.points],
-            **origin,
-            "notes": [*origin["notes"], *curve.notes, *unknown, *self._notes],
+            **origin_of(curve.step.workload.file.source, notes + self._notes),
         }
 
     def _point(self, point: Point) -> dict[str, Any]:
@@ -129,7 +127,7 @@ class ScalingReport:
             plain(self.finding, "bold"),
             table(("workers", self._unit, "interval", "efficiency", "memory", "bottleneck"), rows),
             "",
-            summary(("note", note) for note in notes),
+            summary([], notes),
             "",
             Figures(self._figures, [self._chart(shown)]),
         )

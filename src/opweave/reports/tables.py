@@ -31,10 +31,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     return result
 
 
-def summary(rows: Iterable[tuple[str, str]]) -> Table:
+def summary(rows: Iterable[tuple[str, str]], notes: Iterable[str] = ()) -> Table:
     result = Table(box=None, show_header=False, pad_edge=False)
     result.add_column(style="bold")
     result.add_column(overflow="fold")
-    for row in rows:
+    for row in [*rows, *(("note", note) for note in notes)]:
         result.add_row(*map(plain, row))
     return result

@@ -14,10 +14,10 @@ _MARKS = {
     "idle": (".", "bright_black"),
 }
 _TITLES = {"forward": "forward", "input_grad": "input gradient", "weight_grad": "weight gradient", "update": "update"}
-_MOST_ROWS = 16
+_MOST_ROWS, _WIDTH = 16, 77
 
 
-def draw_timeline(picture: Picture, width: int = 77) -> Text:
+def draw_timeline(picture: Picture) -> Text:
     """Each character shows the phase that took most of its slice."""
     graph, timeline, names = picture
     used = sorted({core for lane in set(timeline.lanes) for core in lane if core < len(names)})
@@ -25,7 +25,7 @@ def draw_timeline(picture: Picture, width: int = 77) -> Text:
     if len(names) > _MOST_ROWS:
         shown = sorted({*used[:: -(-len(used) // _MOST_ROWS)], used[-1]})
     margin = min(max([8, *(len(names[row]) for row in shown)]), 20)
-    columns = width - margin - 1
+    columns = _WIDTH - margin - 1
     slice_s = timeline.makespan_s / columns or 1.0
     cells = {core: [dict.fromkeys(_MARKS, 0.0) for _ in range(columns)] for core in shown}
     for op, start_s, end_s, lane in zip(graph.ops, timeline.start_s, timeline.end_s, timeline.lanes, strict=True):

@@ -119,14 +119,13 @@ class TuningReport:
             ),
             ("cores", f"{facts['cores']}{ranks}{loaders}"),
         ]
-        lines += [
-            ("winner", " ".join(f"{name}={shlex.quote(value)}" for name, value in facts["best"]["env"].items()))
-        ] * bool(facts["best"]["env"])
+        if variables := facts["best"]["env"]:
+            lines.append(("winner", " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())))
         if gain := facts["backend_speedup"]:
             lines.append(("backend", f"{_BACKEND_LINE} gave {gain:.2f}x on top of that, in one trial"))
         return Group(
             plain(self.finding, "bold"),
             table(("setting", "step", f"{CONFIDENCE:.0%} interval", "speed", "trials"), rows),
             "",
-            summary(lines + [("note", note) for note in facts["notes"]]),
+            summary(lines, facts["notes"]),
         )

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from opweave.core.cluster import Link
+from opweave.core.cluster import Cluster, Link
 from opweave.core.schedule import Allocation
 from opweave.formats.read import read_graph
 from opweave.predict.pipeline import PipelineModel
@@ -42,7 +42,7 @@ class Plan:
     crossing_bytes: int  # Between stages, for one micro-batch.
 
     def predicted_s(self, link: Link, action_s: float = 0.0) -> float:
-        stages, site = len(self.first_layers), replace(Site.uniform(link), action_s=action_s)
+        stages, site = len(self.first_layers), Site(Cluster.uniform(1, link), action_s=action_s)
         job = Job("pipeline", microbatches=self.microbatches, schedule="1f1b", replicas=self.replicas)
         allocation = Allocation(self.first_layers, tuple(range(stages)))
         point = PipelineModel(self.step, site, job).predict(stages * self.replicas, allocation)

@@ -118,12 +118,10 @@ def test_short_of_memory_the_first_weight_gradients_run_at_once():
     assert not any(on_main[0]) and on_main[1] == sorted(on_main[1], reverse=True) and 0 < sum(on_main[1]) < 12
 
 
-@pytest.mark.parametrize(
-    ("shares", "launch_s", "expected_s"), [((0.5, 0.5), 0, 1), ((1, 1), 0, 2), ((0.25, 1), 0, 1.25), ((0.5, 0.5), 3, 7)]
-)
-def test_kernels_share_the_gpu_and_wait_for_the_host(shares, launch_s, expected_s):
+@pytest.mark.parametrize(("shares", "expected_s"), [((0.5, 0.5), 1), ((1, 1), 2), ((0.25, 1), 1.25)])
+def test_kernels_share_the_gpu(shares, expected_s):
     graph, plan = Graph((Op("a"), Op("b"))), Plan((0, 1), ((MAIN,), (SIDE,)), "both")
-    assert run_on_streams(graph, [1, 1], np.array(shares), plan, launch_s).makespan_s == pytest.approx(expected_s)
+    assert run_on_streams(graph, [1, 1], np.array(shares), plan).makespan_s == pytest.approx(expected_s)
     assert run_on_streams(graph, [1, 1], np.array(shares), plan_one_stream(graph)).makespan_s == pytest.approx(
         2 + GAP_S
     )

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from opweave.core.cluster import Link
+from opweave.core.cluster import Cluster, Link
 from opweave.formats.read import read_graph
 from opweave.predict.pipeline import PipelineModel
 from opweave.predict.point import Job
@@ -115,7 +115,8 @@ def test_a_pipeline_meets_the_closed_form(predict, tmp_path, schedule, microbatc
 
 def test_replicas_of_a_pipeline_add_the_first_stages_all_reduce(tmp_path):
     step = step_of(read_graph(write_table(tmp_path, ["10,20,100000000"] * 2, ",parameter_bytes")))
-    model = PipelineModel(step, Site.uniform(Link(1e9)), Job("pipeline", microbatches=8, schedule="1f1b", replicas=4))
+    site = Site(Cluster.uniform(1, Link(1e9)))
+    model = PipelineModel(step, site, Job("pipeline", microbatches=8, schedule="1f1b", replicas=4))
     assert model.predict(8).steps_per_s == pytest.approx(4 * 8 / (9 * 0.03 + 2 * 3 / 4 * 0.1))
 
 

@@ -1,4 +1,4 @@
-"""Peak memory, for every planner and the simulator. The checker works it out by itself, to stay independent."""
+"""Peak memory, for every planner. The checker works it out by itself, to stay independent."""
 
 from collections.abc import Iterable
 from itertools import accumulate

@@ -9,6 +9,11 @@ class Action(NamedTuple):
     stage: int
     microbatch: int
 
+    @property
+    def name(self) -> str:
+        """As in PyTorch's CSV, such as 1F0."""
+        return f"{self.stage}{self.kind}{self.microbatch}"
+
 
 @dataclass(frozen=True)
 class Allocation:

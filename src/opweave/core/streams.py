@@ -3,9 +3,8 @@
 from typing import Literal, NamedTuple
 
 MAIN, SIDE = 0, 1  # In a plan, stream s is the lane (s,).
-START = (
-    -1
-)  # The event that main records before anything else. Any other event has the number of the operator before it.
+# The event that main records before anything else. Any other event has the number of the operator before it.
+START = -1
 
 
 class Command(NamedTuple):

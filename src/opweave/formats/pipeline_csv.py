@@ -35,12 +35,8 @@ class ScheduleFile:
     notes: list[str]
 
 
-def cell_of(action: Action) -> str:
-    return f"{action.stage}{action.kind}{action.microbatch}"
-
-
 def encode_pipeline_csv(schedule: Schedule) -> bytes:
-    return "".join(",".join(map(cell_of, own)) + "\n" for own in schedule.actions).encode()
+    return "".join(",".join(action.name for action in own) + "\n" for own in schedule.actions).encode()
 
 
 def read_pipeline_csv(path: FilePath) -> ScheduleFile:
@@ -66,7 +62,7 @@ def parse_pipeline_csv(data: bytes) -> ScheduleFile:
         rows.append([])
         for action, place in _actions(cells, line):
             if action in places:
-                raise OpweaveError(f"{place}: {cell_of(action)} is repeated from {places[action]}. Remove one.")
+                raise OpweaveError(f"{place}: {action.name} is repeated from {places[action]}. Remove one.")
             if (rank := ranks.setdefault(action.stage, len(rows) - 1)) != len(rows) - 1:
                 raise OpweaveError(
                     f"{place}: stage {action.stage} is on two ranks, {rank} and {len(rows) - 1}. "
@@ -118,7 +114,7 @@ def _check_complete(places: dict[Action, str], stages: int, microbatches: int) -
             forward, inputs, weights, both = (Action(kind, stage, microbatch) for kind in ("F", "I", "W", "B"))
             if inputs in places and both in places:
                 raise OpweaveError(
-                    f"{places[both]}: {cell_of(both)} repeats the work of {cell_of(inputs)} at {places[inputs]}. "
+                    f"{places[both]}: {both.name} repeats the work of {inputs.name} at {places[inputs]}. "
                     "Keep B, or I and W."
                 )
             needed = [forward] if both in places else [forward, inputs, weights]
@@ -127,7 +123,7 @@ def _check_complete(places: dict[Action, str], stages: int, microbatches: int) -
             for action in needed:
                 if action not in places:
                     raise OpweaveError(
-                        f"{cell_of(action)} is missing: stage {stage} has no {_WORDS[action.kind]} for micro-batch "
+                        f"{action.name} is missing: stage {stage} has no {_WORDS[action.kind]} for micro-batch "
                         f"{microbatch}. Each of the {stages:,} stages needs F, and then B or I and W, "
                         f"for each of the {microbatches:,} micro-batches."
                     )

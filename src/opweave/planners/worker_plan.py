@@ -29,10 +29,8 @@ def plan_worker(
     graph: Graph, seconds: Sequence[float], weights: Sequence[Weight], order: Sequence[int], pieces: int = MOST_PIECES
 ) -> RankPlan:
     """The worker's list begins with `pulls`. A push has its weights for its subject."""
-    forward, buckets = (
-        forward_pieces(graph, seconds, weights, order, pieces),
-        gradient_buckets(graph, seconds, weights, pieces),
-    )
+    forward = forward_pieces(graph, seconds, weights, order, pieces)
+    buckets = gradient_buckets(graph, seconds, weights, pieces)
     backward = backward_groups(graph, weights, BucketPlan(buckets, tuple(range(len(buckets)))))
     receives = pulls(order, [weight.size_bytes for weight in weights])
     own, arrived = list(receives), 0

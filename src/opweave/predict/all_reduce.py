@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from opweave.core.arrays import Floats, Ints
+from opweave.core.arrays import Floats
 from opweave.core.cluster import Cluster
 from opweave.core.picture import Picture
 from opweave.planners.data_parallel import BucketPlan, ExchangeProblem, backward_groups, ranked_exchanges, rows_of_steps
@@ -102,8 +102,7 @@ class _Ring:
             pairs += zip(own[:-1].tolist(), own[1:].tolist(), strict=True)
         earlier, later = ((side + offsets * ~on_link[side]).ravel() for side in np.array(pairs).T)
         self._extra_s[1:, on_link] = 0.0
-        edges: list[tuple[Ints, Ints, Floats | float]] = [(earlier, later, 0.0)]
-        self._tasks, self.size = Tasks.of(self._extra_s.ravel(), edges), self._extra_s.size
+        self._tasks, self.size = Tasks.of(self._extra_s.ravel(), [(earlier, later, 0.0)]), self._extra_s.size
 
     def _run(self, generator: np.random.Generator) -> TaskTimes:
         workers, step = len(self._slowdown), self._step

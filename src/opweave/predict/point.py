@@ -28,9 +28,7 @@ class Job:
     defer_updates: bool = False
     microbatches: int = 1
     schedule: str = "auto"
-    sharing: str | None = (
-        None  # Of a server's link: "turns", as ParameterServer does, or "equal". None goes by the file.
-    )
+    sharing: str | None = None  # Of a server's link: "turns", as in ParameterServer, or "equal". None goes by the file.
     shard_optimizer: bool = False
     replicas: int = 1  # Of a pipeline.
 

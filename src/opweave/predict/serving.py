@@ -75,10 +75,8 @@ class _Crowd:
         on_network = cluster.hosts[:workers, None] != cluster.hosts[workers:]
         self._shared_s = (self._link_s * on_network).mean(axis=0) * cluster.contention  # Of a server's link, each way.
         alone_s = self._own_s + 2 * self._link_s.sum(axis=1)
-        self._cycle_s, self._overload = (
-            np.maximum(alone_s, workers * self._busiest_s),
-            (self._busiest_s / alone_s).sum(),
-        )
+        self._cycle_s = np.maximum(alone_s, workers * self._busiest_s)
+        self._overload = (self._busiest_s / alone_s).sum()
         self._steps = np.ceil(_STEPS * np.minimum(self._cycle_s.max() / self._cycle_s, 8) - 1e-9).astype(np.int64)
         self._steps = self._steps if self._asynchronous else np.ones(workers, np.int64)
         self._worker_of = np.repeat(np.arange(workers), self._steps)  # By visit.

@@ -23,10 +23,6 @@ class Site:
     action_s: float = 0.0  # The host's time for each action of a pipeline, beyond what the profile has.
     is_one_host: bool = False  # Whether further workers and servers join the first host instead.
 
-    @classmethod
-    def uniform(cls, network: Link) -> "Site":
-        return cls(Cluster.uniform(1, network))
-
     @property
     def costs(self) -> Calibration:
         return self.calibration or _NO_COSTS

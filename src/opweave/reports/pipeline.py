@@ -13,7 +13,6 @@ from opweave.core.graph import Graph
 from opweave.core.picture import Picture
 from opweave.core.timeline import Timeline
 from opweave.core.units import format_bytes, format_seconds
-from opweave.formats.pipeline_csv import cell_of
 from opweave.formats.records import Source
 from opweave.planners.pipeline.evaluation import Evaluation
 from opweave.planners.pipeline.problem import PipelineProblem
@@ -81,7 +80,7 @@ class PipelineReport:
             "peak_saved_bytes": saved_bytes,
             "peak_bytes": peak_bytes,
             "fits": all(need <= device.memory_bytes for need, device in zip(peak_bytes, self.devices, strict=False)),
-            "actions": [list(map(cell_of, own)) for own in schedule.actions],
+            "actions": [[action.name for action in own] for own in schedule.actions],
         }
 
     def _rows(self) -> list[tuple[str, str]]:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from opweave.core.cluster import Cluster
 from opweave.core.costs import Costs
 from opweave.core.graph import Buffer, Graph
-from opweave.core.memory import peak_live_bytes
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
@@ -46,22 +45,17 @@ def buffers_by_device(graph: Graph, timeline: Timeline, devices: int) -> list[tu
 
 
 def live_bytes(buffers: Sequence[Buffer], timeline: Timeline, held_bytes: int) -> list[tuple[float, int]]:
-    """(time, bytes in use) from the start, and after each change."""
-    live = [(0.0, held_bytes)]
-    for at_s, change in _changes(buffers, timeline):
-        live.append((at_s, live[-1][1] + change))
-    return live
-
-
-def _peak_bytes(buffers: Sequence[Buffer], timeline: Timeline, held_bytes: int) -> int:
-    return peak_live_bytes((change for _, change in _changes(buffers, timeline)), held_bytes)
-
-
-def _changes(buffers: Sequence[Buffer], timeline: Timeline) -> list[tuple[float, int]]:
-    """(time, bytes allocated or freed) in order of time. At one instant, frees come first."""
+    """(time, bytes in use) from the start, and after each change. At one instant, frees come first."""
     changes = []
     for buffer in buffers:
         changes.append((timeline.start_s[buffer.producer], buffer.size_bytes))
         if not buffer.kept:
             changes.append((max(timeline.end_s[op] for op in (buffer.producer, *buffer.users)), -buffer.size_bytes))
-    return sorted(changes)
+    live = [(0.0, held_bytes)]
+    for at_s, change in sorted(changes):
+        live.append((at_s, live[-1][1] + change))
+    return live
+
+
+def _peak_bytes(buffers: Sequence[Buffer], timeline: Timeline, held_bytes: int) -> int:
+    return max(size_bytes for _, size_bytes in live_bytes(buffers, timeline, held_bytes))

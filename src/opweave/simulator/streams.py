@@ -1,7 +1,7 @@
 """A plan on the streams of one GPU.
 
-The host launches kernels one after another. A kernel that needs a share of the GPU runs at full speed while that much
-is free, and else the running kernels divide it, max-min fairly. Stream priorities are not modelled.
+A kernel that needs a share of the GPU runs at full speed while that much is free, and else the running kernels divide
+it, max-min fairly. As in a CUDA graph, none waits for the host to launch it. Stream priorities are not modelled.
 """
 
 from collections.abc import Sequence
@@ -19,11 +19,8 @@ GAP_S = 1.5e-6  # Nominal: between two kernels of a stream, even in a CUDA graph
 _LEVELS = 20
 
 
-def run_on_streams(
-    graph: Graph, seconds: Sequence[float], shares: Floats, plan: Plan, launch_s: float = 0.0
-) -> Timeline:
-    """`launch_s` is the host's time for each kernel: none in a CUDA graph."""
-    count, streams, order = len(seconds), plan.devices, plan.sequence
+def run_on_streams(graph: Graph, seconds: Sequence[float], shares: Floats, plan: Plan) -> Timeline:
+    streams, order = plan.devices, plan.sequence
     levels = np.clip(np.ceil(shares * _LEVELS), 1, _LEVELS).astype(np.int64)
     work = np.array(seconds, float) * levels / _LEVELS
     # Each stream and level has a port that caps its rate. The last port is the GPU.
@@ -34,16 +31,11 @@ def run_on_streams(
     by_stream = order[np.argsort(streams[order], kind="stable")]
     same = streams[by_stream[:-1]] == streams[by_stream[1:]]
     earlier, later = np.array(plan.holds, np.int64).reshape(-1, 2).T
-    tasks = Tasks.of(
-        np.concatenate([work, np.full(count, launch_s)]),
-        [
-            (graph.edges.source, graph.edges.target, 0.0),
-            (earlier, later, 0.0),
-            (by_stream[:-1][same], by_stream[1:][same], GAP_S),
-            (count + order[:-1], count + order[1:], 0.0),
-            (count + order, order, 0.0),
-        ],
-        np.concatenate([np.where(work > 0, streams * _LEVELS + levels - 1, NONE), np.full(count, NONE)]),
-    )
+    edges = [
+        (graph.edges.source, graph.edges.target, 0.0),
+        (earlier, later, 0.0),
+        (by_stream[:-1][same], by_stream[1:][same], GAP_S),
+    ]
+    tasks = Tasks.of(work, edges, np.where(work > 0, streams * _LEVELS + levels - 1, NONE))
     start_s, end_s, _ = run_tasks(tasks, routes, may_compile=False)
-    return Timeline(start_s[:count].tolist(), end_s[:count].tolist(), plan.lanes)
+    return Timeline(start_s.tolist(), end_s.tolist(), plan.lanes)

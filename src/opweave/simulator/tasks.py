@@ -1,5 +1,6 @@
 """What the event loop runs. Every kind of plan is lowered to these."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class Tasks(NamedTuple):
     def of(
         cls,
         amount: Floats,
-        edges: list[tuple[Ints, Ints, Floats | float]],
+        edges: Sequence[tuple[Ints, Ints, Floats | float]],
         route: Ints | None = None,
         queue: Ints | None = None,
     ) -> "Tasks":

@@ -44,7 +44,7 @@ def lower(stages: Stages, schedule: Schedule) -> Lowered:
         actions.append(action)
         ops.append(
             Op(
-                f"{stage}{kind}{microbatch}",
+                action.name,
                 kind,
                 _PHASES[kind],
                 inputs,
@@ -83,9 +83,7 @@ def _in_running_order(stages: Stages, schedule: Schedule) -> Iterator[tuple[Acti
             kind, stage, microbatch = action = own[turn[device]]
             inputs: tuple[int, ...]
             if not (0 <= stage < count and 0 <= microbatch < microbatches and devices[stage] == device):
-                raise InvalidPlanError(
-                    f"The {schedule.made_by} schedule has a stray {_name(action)} on device {device}."
-                )
+                raise InvalidPlanError(f"The {schedule.made_by} schedule has a stray {action.name} on device {device}.")
             if kind == "F":
                 inputs = (forwards[stage - 1][microbatch],) if stage else ()
             elif kind == "W":
@@ -97,7 +95,7 @@ def _in_running_order(stages: Stages, schedule: Schedule) -> Iterator[tuple[Acti
             if -1 in inputs:
                 break
             if numbers[kind][stage][microbatch] >= 0:
-                raise InvalidPlanError(f"The {schedule.made_by} schedule repeats the work of {_name(action)}.")
+                raise InvalidPlanError(f"The {schedule.made_by} schedule repeats the work of {action.name}.")
             numbers[kind][stage][microbatch] = number
             if kind == "B":
                 numbers["W"][stage][microbatch] = number
@@ -108,7 +106,7 @@ def _in_running_order(stages: Stages, schedule: Schedule) -> Iterator[tuple[Acti
     stuck = [(device, own[turn[device]]) for device, own in enumerate(schedule.actions) if turn[device] < len(own)]
     if stuck:
         waits = [
-            f"device {device} waits at {_name(action)} for {_awaited(action, forwards)}"
+            f"device {device} waits at {action.name} for {_awaited(action, forwards)}"
             for device, action in stuck[:_DEVICES_NAMED]
         ]
         more = f"; {len(stuck) - _DEVICES_NAMED} more wait" * (len(stuck) > _DEVICES_NAMED)
@@ -124,7 +122,3 @@ def _awaited(action: Action, forwards: list[list[int]]) -> str:
     if forwards[stage][microbatch] < 0:
         return f"{stage}F{microbatch}"
     return f"stage {stage + (kind != 'W')}'s input gradient of micro-batch {microbatch}"
-
-
-def _name(action: Action) -> str:
-    return f"{action.stage}{action.kind}{action.microbatch}"

@@ -9,8 +9,6 @@ from opweave.planners.pipeline.auto import NAMED, auto
 from opweave.planners.pipeline.evaluation import Evaluation, evaluate
 from opweave.planners.pipeline.problem import PipelineProblem
 
-__all__ = ["Evaluation", "check_layers", "check_size", "evaluate", "plan_and_evaluate", "plan_pipeline"]
-
 MOST_DEVICES, MOST_FORWARDS = 512, 2**17
 
 

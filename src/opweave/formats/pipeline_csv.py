@@ -13,7 +13,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
 from opweave.core.schedule import Action, Schedule
 from opweave.formats.opening import blamed_on, read_bytes
-from opweave.formats.spreadsheet import quoted
+from opweave.formats.spreadsheet import line_list, quoted
 from opweave.formats.text import decode_text
 
 _MAX_BYTES = 32 * 2**20
@@ -35,12 +35,8 @@ class ScheduleFile:
     notes: list[str]
 
 
-def cell_of(action: Action) -> str:
-    return f"{action.stage}{action.kind}{action.microbatch}"
-
-
 def encode_pipeline_csv(schedule: Schedule) -> bytes:
-    return "".join(",".join(map(cell_of, own)) + "\n" for own in schedule.actions).encode()
+    return "".join(",".join(action.name for action in own) + "\n" for own in schedule.actions).encode()
 
 
 def read_pipeline_csv(path: FilePath) -> ScheduleFile:
@@ -66,7 +62,7 @@ def parse_pipeline_csv(data: bytes) -> ScheduleFile:
         rows.append([])
         for action, place in _actions(cells, line):
             if action in places:
-                raise OpweaveError(f"{place}: {cell_of(action)} is repeated from {places[action]}. Remove one.")
+                raise OpweaveError(f"{place}: {action.name} is repeated from {places[action]}. Remove one.")
             if (rank := ranks.setdefault(action.stage, len(rows) - 1)) != len(rows) - 1:
                 raise OpweaveError(
                     f"{place}: stage {action.stage} is on two ranks, {rank} and {len(rows) - 1}. "
@@ -84,8 +80,7 @@ def parse_pipeline_csv(data: bytes) -> ScheduleFile:
     notes = ["In this schedule a B that has a W is read as the input gradient alone."] * bool(split)
     notes += ["The schedule's overlapped actions are timed one after the other."] * bool(_OVERLAP.search(text))
     if skipped:
-        more = f" and {len(skipped) - 1} more" * (len(skipped) > 1)
-        notes.append(f"The schedule's titles and comments are ignored (line {skipped[0]}{more}).")
+        notes.append(f"The schedule's titles and comments are ignored ({line_list(skipped)}).")
     actions = tuple(tuple(each._replace(kind="I") if each in split else each for each in row) for row in rows)
     return ScheduleFile(tuple(ranks[stage] for stage in range(stages)), actions, microbatches, notes)
 
@@ -119,7 +114,7 @@ def _check_complete(places: dict[Action, str], stages: int, microbatches: int) -
             forward, inputs, weights, both = (Action(kind, stage, microbatch) for kind in ("F", "I", "W", "B"))
             if inputs in places and both in places:
                 raise OpweaveError(
-                    f"{places[both]}: {cell_of(both)} repeats the work of {cell_of(inputs)} at {places[inputs]}. "
+                    f"{places[both]}: {both.name} repeats the work of {inputs.name} at {places[inputs]}. "
                     "Keep B, or I and W."
                 )
             needed = [forward] if both in places else [forward, inputs, weights]
@@ -128,7 +123,7 @@ def _check_complete(places: dict[Action, str], stages: int, microbatches: int) -
             for action in needed:
                 if action not in places:
                     raise OpweaveError(
-                        f"{cell_of(action)} is missing: stage {stage} has no {_WORDS[action.kind]} for micro-batch "
+                        f"{action.name} is missing: stage {stage} has no {_WORDS[action.kind]} for micro-batch "
                         f"{microbatch}. Each of the {stages:,} stages needs F, and then B or I and W, "
                         f"for each of the {microbatches:,} micro-batches."
                     )

@@ -9,6 +9,7 @@ from opweave.capture.loss import loss_of
 from opweave.capture.places import name_place, place_of_error
 from opweave.capture.private_api import is_compiled_in_place
 from opweave.core.errors import OpweaveError
+from opweave.runtime.autocast import without_autocast
 from opweave.runtime.results import check_loss, scaled
 
 
@@ -20,9 +21,12 @@ class EagerRunner:
         """Both passes. Returns the result of `loss_fn`."""
         try:
             result = self.forward(args, kwargs)
-            self.backward(result, loss_scale)
+            check_loss(loss := loss_of(result))
+            with without_autocast():
+                loss.backward(scaled(torch.ones_like(loss), loss_scale))
         except Exception as error:
-            self.explain(error)
+            if not isinstance(error, OpweaveError):
+                name_place(error, place_of_error(error, self.model))
             raise
         return result
 
@@ -35,17 +39,3 @@ class EagerRunner:
             with torch.compiler.set_stance("force_eager"):
                 return self.loss_fn(self.model, *args, **kwargs)
         return self.loss_fn(self.model, *args, **kwargs)
-
-    def backward(self, result: Any, loss_scale: float) -> None:
-        check_loss(loss := loss_of(result))
-        seed = scaled(torch.ones_like(loss), loss_scale)
-        if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
-            loss.backward(seed)
-            return
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            loss.backward(seed)
-
-    def explain(self, error: Exception) -> None:
-        """Add the module and the user's line."""
-        if not isinstance(error, OpweaveError):
-            name_place(error, place_of_error(error, self.model))

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from opweave.runtime.comm.board import Boards
 
 _UNUSED_TAG = 2**31 - 1
 _ANSWER_S, _VERDICT_S = 3.0, 10.0  # How long to wait for the other ranks' word, and for any verdict.
+Result = TypeVar("Result")
 
 
 class Faults:
@@ -36,18 +38,18 @@ class Faults:
         """This rank is the cause."""
         is_named = _attempt(lambda: self._settle_on(verdict)) == verdict
         self._hang_up()
-        _attempt(lambda: self._linger(is_named))
+        self._linger(is_named)
 
     def all_leave_after(self, calls: int) -> bool:
-        def wait_for_all() -> str:
-            deadline, key = time.monotonic() + _ANSWER_S, f"leaving/{calls}"
-            leaving = self._store.add(key, 1)
-            while leaving < self._size and time.monotonic() < deadline:
-                time.sleep(0.05)
-                leaving = self._store.add(key, 0)
-            return str(leaving)
+        return _attempt(lambda: self._count_up_to(self._size, f"leaving/{calls}", own=1)) == self._size
 
-        return _attempt(wait_for_all, 2 * _ANSWER_S) == str(self._size)
+    def _count_up_to(self, wanted: int, key: str, own: int) -> int:
+        """Adds to a count in the store, and waits a while for the other ranks to do so. Returns how far it got."""
+        deadline, count = time.monotonic() + _ANSWER_S, self._store.add(key, own)
+        while count < wanted and time.monotonic() < deadline:
+            time.sleep(0.05)
+            count = self._store.add(key, 0)
+        return count
 
     def diagnose(self, error: Exception) -> str:
         """Communication failed with `error`; say which rank is the cause."""
@@ -55,7 +57,7 @@ class Faults:
         answered = _attempt(self._answer, _ANSWER_S)
         self._hang_up()
         if answered and (verdict := _attempt(lambda: self._inquire(timed_out), _VERDICT_S + _ANSWER_S)):
-            _attempt(lambda: self._linger(is_named=False))
+            self._linger(is_named=False)
             return verdict
         if ended := [rank for rank in self._others if self._has_ended(rank)]:
             return _died(ended)
@@ -85,16 +87,12 @@ class Faults:
     def _settle_on(self, verdict: str) -> str:
         return self._store.compare_set("verdict", "", verdict).decode()
 
-    def _linger(self, is_named: bool) -> str:
+    def _linger(self, is_named: bool) -> None:
         """The store may end with this process, and torchrun ends all ranks with the first.
 
         So each waits until all have the verdict but the rank that it names, which may be dead and is never counted.
         """
-        deadline, told = time.monotonic() + _ANSWER_S, self._store.add("told", 0 if is_named else 1)
-        while told < self._size - 1 and time.monotonic() < deadline:
-            time.sleep(0.05)
-            told = self._store.add("told", 0)
-        return "told"
+        _attempt(lambda: self._count_up_to(self._size - 1, "told", own=0 if is_named else 1))
 
     def _has_ended(self, rank: int) -> bool:
         try:
@@ -129,9 +127,9 @@ def raised(rank: int, error: BaseException) -> str:
     return verdict.encode(errors="replace").decode().rstrip(".: ")
 
 
-def _attempt(work: Callable[[], str], limit_s: float = 2 * _ANSWER_S) -> str | None:
+def _attempt(work: Callable[[], Result], limit_s: float = 2 * _ANSWER_S) -> Result | None:
     """None if the store is gone, or does not answer: its own time-out is far too long."""
-    results: list[str] = []
+    results: list[Result] = []
 
     def run() -> None:
         with contextlib.suppress(RuntimeError):

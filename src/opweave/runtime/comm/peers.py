@@ -141,15 +141,15 @@ class Peers:
             dist.all_gather_object(values, value, self.control)
         return values
 
-    def shared(self, value: Shared, source: int = 0) -> Shared:
-        """The source's value, which it may take long to work out."""
+    def shared(self, value: Shared) -> Shared:
+        """Rank 0's value, which it may take long to work out."""
         box, ready = [value], torch.zeros(1, device="cpu")
         with self.communicating():
-            if self.rank == source:
+            if self.rank == 0:
                 self.wait(*[self.start_send(ready, rank, _READY_TAG) for rank in self.others])
             else:
-                self.start_receive(ready, source, _READY_TAG).wait(self._patience)
-            dist.broadcast_object_list(box, self.members[source], self.control)
+                self.start_receive(ready, 0, _READY_TAG).wait(self._patience)
+            dist.broadcast_object_list(box, self.members[0], self.control)
         return box[0]
 
 

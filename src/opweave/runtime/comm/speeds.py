@@ -1,10 +1,10 @@
 """Measures how fast each rank computes. All repeat the same work at once, as they would compute in training."""
 
-import time
 from collections.abc import Callable, Sequence
 from statistics import median
 
 from opweave.runtime.comm.peers import Peers
+from opweave.runtime.comm.traffic import mean_time_s
 
 _WINDOW_S, _MOST_WINDOWS = 0.4, 10
 _LEAST_WORK_S = 5e-3  # Below this, messages decide a step's time.
@@ -16,9 +16,10 @@ def measure_speeds(peers: Peers, work: Callable[[], object], profiled_s: float) 
     if profiled_s < _LEAST_WORK_S or not peers.others:
         return ()
     peers.summed([0.0])  # They begin together.
-    windows_s = [peers.gathered(_mean_s(work))]
+    # By the clock: a rank that shares its core has quick operators, and waits between them.
+    windows_s = [peers.gathered(mean_time_s(work, _WINDOW_S))]
     while (speeds := speeds_from(windows_s, profiled_s)) and len(windows_s) < _MOST_WINDOWS:
-        windows_s.append(peers.gathered(_mean_s(work)))
+        windows_s.append(peers.gathered(mean_time_s(work, _WINDOW_S)))
     return speeds
 
 
@@ -29,12 +30,3 @@ def speeds_from(windows_s: Sequence[Sequence[float]], profiled_s: float) -> tupl
     if max(typical_s) <= _UNEQUAL * fastest_s:
         return ()
     return tuple(profiled_s / (own_s if own_s > _UNEQUAL * fastest_s else fastest_s) for own_s in typical_s)
-
-
-def _mean_s(work: Callable[[], object]) -> float:
-    """By the clock: a rank that shares its core has quick operators, and waits between them."""
-    began, runs = time.perf_counter(), 0
-    while (elapsed_s := time.perf_counter() - began) < _WINDOW_S:
-        work()
-        runs += 1
-    return elapsed_s / runs

@@ -5,7 +5,7 @@ explicit, and a rewrite can change a buffer's layout without knowing what the ke
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -136,8 +136,8 @@ class Program:
         self.buffer_count += 1
         return Ref(self.buffer_count - 1, dtype, 0, sizes, row_major(sizes) if strides is None else strides)
 
-    def new_input(self, dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Ref:
-        self.inputs.append(self.new_buffer(dtype, sizes, strides))
+    def new_input(self, dtype: torch.dtype, sizes: tuple[int, ...]) -> Ref:
+        self.inputs.append(self.new_buffer(dtype, sizes))
         return self.inputs[-1]
 
     def written_inputs(self) -> list[int]:
@@ -157,6 +157,18 @@ def row_major(sizes: Sequence[int]) -> tuple[int, ...]:
         strides.append(stride)
         stride *= max(size, 1)
     return tuple(reversed(strides))
+
+
+def any_overlaps(spans: Iterable[tuple[int, int, bool]]) -> bool:
+    """Each span of memory has its address, its bytes, and whether it must be apart from all others. They may nest."""
+    end_of_any = end_of_apart = 0
+    for start, size_bytes, must_be_apart in sorted(spans):
+        if start < (end_of_any if must_be_apart else end_of_apart):
+            return True
+        end_of_any = max(end_of_any, start + size_bytes)
+        if must_be_apart:
+            end_of_apart = start + size_bytes
+    return False
 
 
 def flat_view(tensor: torch.Tensor, base: Ref) -> torch.Tensor:

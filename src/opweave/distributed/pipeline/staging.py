@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from opweave.capture.dynamo.entrance import UncapturableError
+from opweave.capture.errors import UncapturableError
 from opweave.core.cluster import Link
 from opweave.core.graph import Phase
 from opweave.core.picture import Picture
 from opweave.ir.pieces import Value, cut
-from opweave.ir.program import Program, Ref
+from opweave.ir.program import Program, Ref, any_overlaps
 from opweave.rewrites.uses import Uses
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.comm.roll_call import fingerprint
@@ -158,17 +158,13 @@ def require_reorderable(program: Program, state: Mapping[int, torch.Tensor], sev
 
 def require_own_memory(inputs: Sequence[torch.Tensor]) -> None:
     """Freeing a weight and gathering it again would part it from whatever shares its memory."""
-    spans = sorted(
+    spans = (
         (tensor.data_ptr(), Ref.like(tensor, 0).extent_bytes, isinstance(tensor, torch.nn.Parameter))
         for tensor in inputs
         if tensor.numel()
     )
-    any_end = weight_end = 0
-    for start, size_bytes, is_weight in spans:
-        if start < (any_end if is_weight else weight_end):
-            raise UncapturableError("a parameter shares its memory with another tensor")
-        any_end = max(any_end, start + size_bytes)
-        weight_end = max(weight_end, start + size_bytes) if is_weight else weight_end
+    if any_overlaps(spans):
+        raise UncapturableError("a parameter shares its memory with another tensor")
 
 
 def _ignores_statistics(kind: str, args: Sequence[object]) -> bool:

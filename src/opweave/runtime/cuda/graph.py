@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from opweave.core.streams import Command
-from opweave.ir.program import flat_view, view_of
+from opweave.ir.program import any_overlaps, flat_view, view_of
 from opweave.runtime.autocast import without_autocast
 from opweave.runtime.cuda.device import CaptureError, Gpu
 from opweave.runtime.cuda.interpreter import Interpreter
@@ -85,15 +85,13 @@ class CudaGraphProgram:
         return copies
 
     def _refuse_overlap(self, inputs: Sequence[torch.Tensor]) -> None:
-        """The plan takes its inputs to be apart, if one of them is written. Views may nest."""
-        spans = sorted((inputs[at].data_ptr(), ref.extent_bytes, at) for at, ref in enumerate(self._refs) if ref.numel)
-        written, end_of_any, end_of_written = set(self._written), 0, 0
-        for start, size_bytes, at in spans:
-            if start < (end_of_any if at in written else end_of_written):
-                raise InputsRefusedError
-            end_of_any = max(end_of_any, start + size_bytes)
-            if at in written:
-                end_of_written = start + size_bytes
+        """The plan takes its inputs to be apart, if one of them is written."""
+        written = set(self._written)
+        spans = (
+            (inputs[at].data_ptr(), ref.extent_bytes, at in written) for at, ref in enumerate(self._refs) if ref.numel
+        )
+        if any_overlaps(spans):
+            raise InputsRefusedError
 
     def _capture(self, inputs: Sequence[torch.Tensor]) -> None:
         self._refuse_overlap(inputs)

@@ -6,7 +6,6 @@ rank writes and reads what it holds. Whatever else a state_dict has is its rest,
 
 import copy
 import pickle
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,6 +21,7 @@ from opweave.distributed.checkpoint.portions import Portion
 from opweave.distributed.checkpoint.reading import OURS, Branch, StoredCheckpoint, require_shape
 from opweave.distributed.holdings import Holdings
 from opweave.runtime.comm.bucket import elements_of
+from opweave.runtime.comm.roll_call import checksum_of, fingerprint
 from opweave.runtime.updates import parameters_of
 
 _HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable")
@@ -66,10 +66,8 @@ class OptimizerStates:
 
     def checksum_of_rests(self) -> int:
         """Rank 0 writes them, which is right only if all ranks agree in them."""
-        checksum = 0
-        for leaf in tree_leaves([unpacked.rest for unpacked in self._all]):
-            checksum = zlib.crc32(_content_of(leaf), checksum)
-        return checksum
+        leaves = tree_leaves([unpacked.rest for unpacked in self._all])
+        return fingerprint([checksum_of(leaf) if torch.is_tensor(leaf) else pickle.dumps(leaf) for leaf in leaves])
 
     def own_part(self, holdings: Holdings) -> tuple[dict[str, Any], dict[str, Any]]:
         """What this rank writes: as plain PyTorch would, and beside that."""
@@ -190,12 +188,6 @@ def _is_stock(optimizer: Optimizer) -> bool:
         or optimizer._optimizer_load_state_dict_post_hooks
         or vars(optimizer).keys() & {"state_dict", "load_state_dict"}
     )
-
-
-def _content_of(leaf: object) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().data
-    return pickle.dumps(leaf)
 
 
 def _copied(rest: StateDict, optimizer: Optimizer) -> StateDict:

@@ -1,11 +1,11 @@
 """Checksums of a worker's weights and optimizer state. They show changes that leave no other trace."""
 
-import zlib
 from typing import Any
 
 import torch
 
 from opweave.distributed.parameter_server.layout import Layout
+from opweave.runtime.comm.roll_call import checksum_of
 
 
 class Contents:
@@ -36,6 +36,5 @@ class Contents:
 
 def _checksum(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        flat = value.detach().to_dense().reshape(-1).contiguous()
-        return zlib.crc32(flat.view(torch.uint8).numpy().data)
+        return checksum_of(value)
     return repr(value) if isinstance(value, int | float | str) else id(value)

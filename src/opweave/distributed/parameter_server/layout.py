@@ -20,11 +20,6 @@ _NUMBERS_AND_TEXT = (bool, int, float, str, type(None))
 _MEMBERS = ("params", "param_names")  # A group's other keys are its settings.
 
 
-def flat(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor's elements as they lie in memory."""
-    return tensor.detach().as_strided((tensor.numel(),), (1,))
-
-
 class Layout:
     def __init__(
         self, model: torch.nn.Module, optimizers: Sequence[optim.Optimizer], servers: int, is_spread: bool
@@ -128,5 +123,6 @@ def _joined(parameter: torch.Tensor, states: list[dict[str, Any]]) -> dict[str, 
     for key, value in whole.items():
         if isinstance(value, torch.Tensor) and value.dim():
             whole[key] = torch.empty_like(parameter, dtype=value.dtype)
-            torch.cat([state[key] for state in states], out=flat(whole[key]))
+            flat = elements_of(whole[key], Stretch(parameter, 0, parameter.numel()))
+            torch.cat([state[key] for state in states], out=flat)
     return whole

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import zlib
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from opweave.capture.loss import loss_of
 from opweave.core.errors import OpweaveError
 from opweave.distributed.strategies import Microbatch, Pipeline
 from opweave.runtime.batches import tensors_in
+from opweave.runtime.comm.roll_call import checksum_of
 from opweave.runtime.results import detached
 
 _SAMPLED_ELEMENTS = 1024
@@ -158,8 +158,7 @@ def outline(value: Any, in_full: bool) -> Any:
         flat = value.detach().reshape(-1)
         if not in_full and len(flat) > _SAMPLED_ELEMENTS:
             flat = flat[:: len(flat) // _SAMPLED_ELEMENTS | 1]  # An odd stride meets more than one column.
-        flat = flat.cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
-        return value.shape, value.dtype, zlib.crc32(flat.view(torch.uint8).numpy().data)
+        return value.shape, value.dtype, checksum_of(flat)
     if isinstance(value, Mapping | tuple | list):
         return [outline(item, in_full) for item in (value.values() if isinstance(value, Mapping) else value)]
     return value if isinstance(value, int | float | str) else None

@@ -30,6 +30,12 @@ def fingerprint(*parts: object) -> int:
     return zlib.crc32(repr(parts).encode(errors="replace"))
 
 
+def checksum_of(tensor: torch.Tensor) -> int:
+    """Of its values, in any layout and on any device."""
+    values = tensor.detach().to_dense().cpu().resolve_conj().contiguous()
+    return zlib.crc32(values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy().data)
+
+
 class RollCall:
     def __init__(
         self, peers: Peers, doing: int, calls: int, content: tuple[int, str], pairwise: bool, flags: int = 0

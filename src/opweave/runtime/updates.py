@@ -1,6 +1,6 @@
 """Accumulates gradients, and makes the updates that no program holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -66,6 +66,22 @@ def _step_without(optimizer: Optimizer, hidden: list[tuple[torch.Tensor, torch.T
     finally:
         for parameter, gradient in hidden:
             parameter.grad = gradient
+
+
+def step_only(optimizers: Sequence[Optimizer], gradients: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """By their own `step()`, and for just these parameters, each with its gradient. Every `.grad` stays as it was."""
+    earlier = [(parameter, parameter.grad) for parameter in parameters_of(optimizers)]
+    try:
+        for parameter, _ in earlier:
+            parameter.grad = None
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for optimizer in optimizers:
+            if any(parameter.grad is not None for parameter in parameters_of([optimizer])):
+                optimizer.step()
+    finally:
+        for parameter, own in earlier:
+            parameter.grad = own
 
 
 def kernel_update_of(view: OptimizerView, parameter: torch.Tensor, gradient: torch.Tensor | None) -> Update | None:

@@ -19,7 +19,7 @@ from opweave.planners.parameter_server import spread_weights
 from opweave.runtime.comm.bucket import Bucket, Stretch, elements_of, gradient_strides
 from opweave.runtime.comm.collectives import Collectives
 from opweave.runtime.comm.peers import Peers
-from opweave.runtime.updates import native_update, parameters_of, step_optimizers
+from opweave.runtime.updates import native_update, parameters_of, step_only, step_optimizers
 
 _GRADIENT = "\0gradient"  # It is gathered like a part of the state.
 
@@ -210,13 +210,12 @@ class ShardedUpdate(Averaging):
             step_optimizers(share.optimizers, self._has_kernel)
 
     def _apply(self, tensor: torch.Tensor, gradient: torch.Tensor) -> None:
-        if self._view and (update := native_update(tensor, gradient, self._view)):
+        if self._view is None:
+            tensor.grad = gradient
+        elif update := native_update(tensor, gradient, self._view):
             update()
-            return
-        tensor.grad = gradient
-        if self._view:  # The kernel has refused this one after all, and its bucket is about to be gathered.
-            step_optimizers(self._share.optimizers, False)
-            tensor.grad = None
+        else:  # The kernel has refused this one after all, and its bucket is about to be gathered.
+            step_only(self._share.optimizers, [(tensor, gradient)])
 
     def _clip(self) -> None:
         if self._max_norm is None:

@@ -11,7 +11,7 @@ import torch
 from opweave.capture.optimizers import OptimizerView
 from opweave.distributed.parameter_server.layout import Layout
 from opweave.distributed.parameter_server.messages import Push, Settings
-from opweave.runtime.updates import native_update, parameters_of
+from opweave.runtime.updates import native_update, step_only
 
 _CLIP_EPSILON = 1e-6  # As in torch's clip_grad_norm_.
 
@@ -151,10 +151,5 @@ class Round:
         if not self._left_to_step:
             return
         self._shard.use(self.pushes[min(self.pushes)].settings)
-        for tensor, mean in self._left_to_step:
-            tensor.grad = mean.clone()  # An optimizer may keep it, and the worker's next pull overwrites `mean`.
-        for optimizer in self._shard.layout.optimizers:
-            if any(tensor.grad is not None for tensor in parameters_of([optimizer])):
-                optimizer.step()
-        for tensor, _ in self._left_to_step:
-            tensor.grad = None
+        # An optimizer may keep a gradient, and the worker's next pull overwrites `mean`.
+        step_only(self._shard.layout.optimizers, [(tensor, mean.clone()) for tensor, mean in self._left_to_step])

@@ -18,7 +18,7 @@ from opweave.ir.program import Program
 from opweave.runtime.autocast import without_autocast
 from opweave.runtime.cuda.device import Gpu
 from opweave.runtime.cuda.graph import CudaGraphProgram, undone
-from opweave.runtime.updates import parameters_of
+from opweave.runtime.updates import step_only
 
 Tensors = dict[int, torch.Tensor]  # By position among the inputs.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 5e-3}  # Of a tensor's norm; in fewer bits, the next.
@@ -84,7 +84,8 @@ class FirstRun:
     def _differing_update(self, gradients: Tensors, ours: Tensors) -> str | None:
         for parameters, written in zip(self.parameters, self._written_by_updates, strict=True):
             with undone(self.gpu, self._at(written)) as before:
-                self._step_optimizers({at: gradients[at] for at in parameters})
+                with without_autocast():
+                    step_only(self.reference.optimizers, [(self.inputs[at], gradients[at]) for at in parameters])
                 if problem := self._differing_value(dict(zip(written, before, strict=True)), ours):
                     return problem
         return None
@@ -113,22 +114,6 @@ class FirstRun:
             if not _is_near(own, found[at], self._tolerance(own) * (_norm(found[at]) + _FLOOR * typical)):
                 return f"the gradient of {self._name(at)}"
         return None
-
-    def _step_optimizers(self, gradients: Tensors) -> None:
-        optimizers = self.reference.optimizers
-        earlier = [(parameter, parameter.grad) for parameter in parameters_of(optimizers)]
-        try:
-            for parameter, _ in earlier:
-                parameter.grad = None
-            for at, gradient in gradients.items():
-                self.inputs[at].grad = gradient
-            for optimizer in optimizers:
-                if any(parameter.grad is not None for parameter in parameters_of([optimizer])):
-                    with without_autocast():
-                        optimizer.step()
-        finally:
-            for parameter, own in earlier:
-                parameter.grad = own
 
     def _tolerance(self, tensor: torch.Tensor) -> float:
         return self._loosest_tolerance if tensor.is_floating_point() else 0.0

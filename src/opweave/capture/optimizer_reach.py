@@ -6,7 +6,6 @@ gradients range from tiny to infinite, since clipping by a global norm, or skipp
 
 import copy
 import re
-import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -17,9 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from opweave.capture.hooks import is_torchs_own
-from opweave.capture.optimizers import treats_elements_apart
+from opweave.capture.optimizers import step_hook_tables, treats_elements_apart
 
-_OPTIMIZER_MODULE = sys.modules[Optimizer.__module__]
 _MOST_PER_DIMENSION, _LEAST_RATE = 4, 0.01
 _GRADIENT_SCALES = (1.0, 1e-5, 1e3, 0.1, 30.0)
 _DRAWS = re.compile(r"^rand|^normal|bernoulli|uniform_|dropout|multinomial|poisson|exponential_")
@@ -27,12 +25,7 @@ _DRAWS = re.compile(r"^rand|^normal|bernoulli|uniform_|dropout|multinomial|poiss
 
 def code_around_step(optimizer: Optimizer) -> list[Any]:
     """Its step hooks, and a `step` that was put on the instance. They may look at anything, and cannot be tried."""
-    found = [
-        *getattr(optimizer, "_optimizer_step_pre_hooks", {}).values(),
-        *getattr(optimizer, "_optimizer_step_post_hooks", {}).values(),
-        *_OPTIMIZER_MODULE._global_optimizer_pre_hooks.values(),
-        *_OPTIMIZER_MODULE._global_optimizer_post_hooks.values(),
-    ]
+    found = [hook for table in step_hook_tables(optimizer) for hook in table.values()]
     step = vars(optimizer).get("step")
     while getattr(step, "__globals__", None) is vars(torch.optim.lr_scheduler):  # It only notes the call.
         step = step.__wrapped__  # type: ignore[union-attr]

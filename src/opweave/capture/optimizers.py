@@ -104,7 +104,7 @@ def why_not_native(optimizer: Optimizer) -> str | None:
         return "in deterministic mode its own step() runs"
     if optimizer in _distrusted:
         return f"the kernel for {name} failed the self-check"
-    if _has_step_hooks(optimizer):
+    if any(step_hook_tables(optimizer)):
         return f"{name} has step hooks, which must see the gradients and the old weights"
     if any(group.get("differentiable") or group.get("capturable") for group in optimizer.param_groups):
         return f"{name} is differentiable or capturable"
@@ -132,10 +132,9 @@ def dictionaries_behind(optimizer: Optimizer) -> list[dict[Any, Any]]:
     """Those that `arrangement_of` and `settings_rows` look into."""
     if type(optimizer) not in _RULES:
         return []
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    global_hooks = _OPTIMIZER_MODULE._global_optimizer_pre_hooks, _OPTIMIZER_MODULE._global_optimizer_post_hooks
+    hooks = step_hook_tables(optimizer)
     modules = _OPTIMIZER_MODULE, _RULES[type(optimizer)].module
-    return [vars(optimizer), *optimizer.param_groups, *hooks, *global_hooks, *map(vars, modules), _distrusted.data]  # type: ignore[attr-defined]
+    return [vars(optimizer), *optimizer.param_groups, *hooks, *map(vars, modules), _distrusted.data]  # type: ignore[attr-defined]
 
 
 def arrangement_of(optimizer: Optimizer) -> list[Any]:
@@ -143,7 +142,7 @@ def arrangement_of(optimizer: Optimizer) -> list[Any]:
     rule = _RULES.get(type(optimizer))
     found: list[Any] = [rule]
     if rule:
-        found += (functions_behind_step(optimizer), _has_step_hooks(optimizer), optimizer in _distrusted)
+        found += (functions_behind_step(optimizer), any(step_hook_tables(optimizer)), optimizer in _distrusted)
         found.append(torch.are_deterministic_algorithms_enabled())
     for group in optimizer.param_groups:
         found += (id(group), list(map(id, group["params"])))
@@ -161,13 +160,14 @@ def functions_behind_step(optimizer: Optimizer) -> list[Any]:
     return [own.get("step", kind.step), kind.step, own.get("_init_group", kind._init_group), *rule.functions()]
 
 
-def _has_step_hooks(optimizer: Optimizer) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
-        or _OPTIMIZER_MODULE._global_optimizer_post_hooks
-    )
+def step_hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:
+    """Its own and the global ones. An optimizer that wraps another may have none of its own."""
+    return [
+        getattr(optimizer, "_optimizer_step_pre_hooks", {}),
+        getattr(optimizer, "_optimizer_step_post_hooks", {}),
+        _OPTIMIZER_MODULE._global_optimizer_pre_hooks,
+        _OPTIMIZER_MODULE._global_optimizer_post_hooks,
+    ]
 
 
 def _settings_of(group: Group, rule: _Rule) -> list[float]:
@@ -219,7 +219,7 @@ class OptimizerView:
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.serial_number = next(_serial_numbers)  # To know it again without keeping it alive.
-        self.members: set[int] = set()  # The id of every parameter.
+        members: set[int] = set()  # The id of every parameter.
         self._native: list[Optimizer] = []
         self._updatable: dict[int, _Member] = {}
         self._row_sources: list[tuple[int, int]] = []  # The optimizer and the group.
@@ -230,9 +230,9 @@ class OptimizerView:
                 self._native.append(optimizer)
             for number, group in enumerate(optimizer.param_groups):
                 keys = list(map(id, group["params"]))
-                expected = len(self.members) + len(keys)
-                self.members.update(keys)
-                if rule and len(self.members) == expected:  # A parameter listed twice is updated twice.
+                expected = len(members) + len(keys)
+                members.update(keys)
+                if rule and len(members) == expected:  # A parameter listed twice is updated twice.
                     member = _Member(optimizer, group, rule, len(self._row_sources), rule.state_keys(group))
                     self._updatable.update(dict.fromkeys(keys, member))
                     self._row_sources.append((position, number))

@@ -8,20 +8,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
-from opweave.capture.optimizers import (
-    OptimizerView,
-    State,
-    Update,
-    distrust_kernel_for,
-    update_by_kernel,
-    update_by_optimizer,
-)
+from opweave.capture.optimizers import OptimizerView, Update, distrust_kernel_for, update_by_kernel, update_by_optimizer
 from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.comparison import Outcome, compare
 from opweave.rewrites.selfcheck.dataflow import Disturb
 
 NAME = "update kernel"
-Kernel = Callable[[torch.Tensor, torch.Tensor, State, dict[str, Any]], None]  # Parameter, gradient, state and group.
 _MOST_ELEMENTS, _WIDEST_VECTORS = 1 << 15, 64
 _LEARNING_RATE = 0.1  # A small one, as in a warm-up, would hide the step in the weight's rounding.
 
@@ -32,12 +24,7 @@ class UpdateCheck:
         self.tested: set[Hashable] = set()
 
     def test(
-        self,
-        optimizer: Optimizer,
-        group: Mapping[str, Any],
-        parameter: torch.Tensor,
-        gradient: torch.Tensor | None,
-        kernel: Kernel,
+        self, optimizer: Optimizer, group: Mapping[str, Any], parameter: torch.Tensor, gradient: torch.Tensor | None
     ) -> None:
         """Before the backward pass there is no gradient, so one is drawn."""
         # The kernel works element by element, so a size matters only for what is left after whole vectors.
@@ -48,20 +35,18 @@ class UpdateCheck:
             gradient = torch.empty_like(weights).normal_(generator=torch.Generator().manual_seed(0))
         settings = {**group, "lr": _LEARNING_RATE, "foreach": False, "fused": False}
 
-        def outcome(update: Kernel, disturb: Disturb = torch.clone) -> Sequence[torch.Tensor]:
+        def outcome(update: Callable[..., None], disturb: Disturb = torch.clone) -> Sequence[torch.Tensor]:
             own = {
                 key: value.clone() if key == "step" else disturb(_start_of(value, count))
                 for key, value in state.items()
             }
             new_weights = disturb(weights)
-            update(new_weights, disturb(_start_of(gradient, count)), own, settings)
+            update(type(optimizer), new_weights, disturb(_start_of(gradient, count)), own, settings)
             return [new_weights, *(own[key] for key in state)]
 
-        def reference(disturb: Disturb = torch.clone) -> Sequence[torch.Tensor]:
-            return outcome(lambda *operands: update_by_optimizer(type(optimizer), *operands), disturb)
-
+        reference = partial(outcome, update_by_optimizer)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            found = compare(outcome(kernel), reference(), reference, {parameter.dtype})
+            found = compare(outcome(update_by_kernel), reference(), reference, {parameter.dtype})
         where = f"{type(optimizer).__name__} on a parameter of shape {tuple(parameter.shape)}"
         if found.outcome is Outcome.WRONG:
             self.findings.reject(NAME, where, found.difference)
@@ -80,7 +65,7 @@ def checked_update_of(view: OptimizerView, parameter: torch.Tensor, gradient: to
     check = _checks.get(optimizer) or _checks.setdefault(optimizer, UpdateCheck())
     case = (update.kind, parameter.dtype, parameter.numel())
     if case not in check.tested and not check.findings.rejected:
-        check.test(optimizer, group, parameter, gradient, partial(update_by_kernel, type(optimizer)))
+        check.test(optimizer, group, parameter, gradient)
         check.tested.add(case)
     if check.findings.rejected:
         distrust_kernel_for(optimizer)

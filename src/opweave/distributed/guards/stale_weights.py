@@ -1,6 +1,5 @@
 """Between calls, a model's weights may be behind or elsewhere. This notices any use of it that could show that."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -16,14 +15,20 @@ _OF_OPTIMIZERS = ("state_dict", "load_state_dict", "__reduce_ex__")  # The last 
 _OF_MODULES = (*_OF_OPTIMIZERS, "_call_impl", "forward", "_apply")
 
 
-class UseGuard(ABC):
+class UseGuard:
     """It shadows methods on the instances. Hooks could not remove themselves, and Dynamo would trace them."""
 
     _parameter_class: type[Parameter]
     _state_class: type[WatchableState]
 
-    def __init__(self, model: torch.nn.Module | None, optimizers: Sequence[Any], on_use: Callable[[], None]) -> None:
-        self._on_use, self._optimizers = on_use, optimizers
+    def __init__(
+        self,
+        model: torch.nn.Module | None,
+        optimizers: Sequence[Any],
+        on_use: Callable[[], None],
+        parameters_to_watch: Callable[[], Iterable[torch.Tensor]] = tuple,
+    ) -> None:
+        self._on_use, self._optimizers, self._parameters_to_watch = on_use, optimizers, parameters_to_watch
         modules = [
             module
             for module in (() if model is None else model.modules())
@@ -35,9 +40,6 @@ class UseGuard(ABC):
         self._hidden: list[tuple[dict[str, Any], str, Any]] | None = None  # What the instances had under those names.
         self._parameters: list[torch.Tensor] = []  # These and the states have another class while it is armed.
         self._states: list[WatchableState] = []
-
-    @abstractmethod
-    def _parameters_to_watch(self) -> Iterable[torch.Tensor]: ...
 
     def arm(self) -> None:
         if self._hidden is not None:
@@ -71,8 +73,8 @@ class UseGuard(ABC):
             del state.on_use
         self._hidden = None
 
-    @abstractmethod
-    def _notice_use(self) -> None: ...
+    def _notice_use(self) -> None:
+        self._on_use()
 
     def _use(self, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if self._hidden is not None:
@@ -88,12 +90,9 @@ class StaleWeightsGuard(UseGuard):
     def __init__(
         self, model: torch.nn.Module, optimizers: Sequence[Any], on_use: Callable[[], None], with_gradients: bool = True
     ) -> None:
-        super().__init__(model, optimizers, on_use)
+        stale = list({id(item): item for item in (*model.parameters(), *parameters_of(optimizers))}.values())
+        super().__init__(model, optimizers, on_use, lambda: stale)
         self._parameter_class = stale_parameter_class(self._notice_use, with_gradients)
-        self._stale = list({id(item): item for item in (*model.parameters(), *parameters_of(optimizers))}.values())
-
-    def _parameters_to_watch(self) -> Iterable[torch.Tensor]:
-        return self._stale
 
     def _notice_use(self) -> None:
         self.disarm()
@@ -108,19 +107,3 @@ class PartialWeightsGuard(UseGuard):
     """For weights and state that are partly on other ranks. `on_use` raises."""
 
     _parameter_class, _state_class = AbsentParameter, PartialState
-
-    def __init__(
-        self,
-        model: torch.nn.Module | None,
-        optimizers: Sequence[Any],
-        on_use: Callable[[], None],
-        absent: Callable[[], Iterable[torch.Tensor]] = tuple,
-    ) -> None:
-        super().__init__(model, optimizers, on_use)
-        self._absent = absent
-
-    def _parameters_to_watch(self) -> Iterable[torch.Tensor]:
-        return self._absent()
-
-    def _notice_use(self) -> None:
-        self._on_use()

@@ -33,7 +33,7 @@ def test_a_seed_gives_one_program_and_every_rule_is_drawn():
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_calls_that_fall_back_do_not_count_as_scheduled(front_end):
     """Anomaly detection makes a call run eagerly. It begins after the executor's first or second run."""
-    first = 4 if front_end == "compile" else 2
+    first = {"TrainStep": 2, "backend": 3, "compile": 4}[front_end]
     on, off = f"torch.set_anomaly_enabled(call >= {first})", "torch.set_anomaly_enabled(False)"
     program = Program(0, (Piece("watched", {Place.BEFORE_CALL: on, Place.AFTER_CALL: off}),))
     verdict = judge(program.source(front_end), front_end)

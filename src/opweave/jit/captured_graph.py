@@ -113,6 +113,7 @@ class CapturedGraph(ABC):
     def begin_audit(self, args: Sequence[Any]) -> None:
         """For a call in which the user's own code runs in its place."""
         self.begin_call()
+        note_writes(args[position] for position in self.traced.written_through_data)
         self.is_steady, self.returned_at = False, self.called_at
 
     def run(self, args: Sequence[Any]) -> Outputs:

@@ -23,6 +23,8 @@ _TOPICS = (
 )
 _LEFT_OUT = ("unfit_batch", "strict", "two_threads")
 _UNDEFINED_WHEN_SHARDED = ("reads_the_optimizer", "gradient_scaler")
+# After a forward pass between calls, other ranks get rank 0's BatchNorm statistics a step late, as the docs say.
+_LATE_WHEN_DEFERRED = ("changed_mode_in_the_step",)
 _SCHEDULES = ("auto", "in-order", "reverse-first-k")
 _CALLS_BETWEEN_LOOKS = 5
 _START = """\
@@ -47,6 +49,7 @@ def generate(seed):
     draw = random.Random(f"ranks of {seed}")
     is_sharded, is_deferred = draw.random() < 0.4, draw.random() < 0.4
     left_out = _LEFT_OUT + (_UNDEFINED_WHEN_SHARDED if is_sharded else ())
+    left_out += _LATE_WHEN_DEFERRED if is_deferred else ()
     usable = [rule for rule in GENERAL_RULES if rule.topic in _TOPICS and rule.name not in left_out]
     chosen = []
     for topic in ("optimizers", *draw.sample(_TOPICS, 2)):

@@ -26,7 +26,7 @@ def eager_is_faster(monkeypatch):
 
 
 def test_most_calls_skip_the_guards(monkeypatch):
-    twins = Twins(small_network()).train(80)
+    twins = Twins(small_network(), strict=False).train(80)
     find, looks = Shortcut.find, []
     monkeypatch.setattr(Shortcut, "find", lambda *args: looks.append(1) or find(*args))
     facts = twins.train(64).report().to_dict()

@@ -12,7 +12,9 @@ from opweave.search.trial import EAGER, Standing, Trial
 
 _CALLS_BETWEEN_VALUATIONS = 16
 # As logarithms: how far eager's true time may be from that in a first race, and from that in probes which agree.
-_DOUBT_OF_A_RACE, _LEAST_DOUBT = 0.35, 0.15
+_DOUBT_OF_A_RACE, _LEAST_DOUBT = 0.35, 0.2
+# One-off work also costs time that no call shows: in collecting its garbage, and when the process exits.
+_UNSEEN_SHARE = 0.25
 
 
 class Role(enum.Enum):
@@ -41,10 +43,6 @@ class Estimate(NamedTuple):
     def plus(self, other: "Estimate") -> "Estimate":
         """The errors of one machine's timings go together, so they add up in full."""
         return Estimate(*(own + its for own, its in zip(self, other, strict=True)))
-
-    @classmethod
-    def exactly(cls, seconds: float) -> "Estimate":
-        return cls(seconds, seconds, seconds)
 
     @classmethod
     def of_eager(cls, seconds: float, standing: Standing) -> "Estimate":
@@ -79,13 +77,16 @@ class Account:
         self._valued_s = 0.0  # Of the steady calls: the time that `_as_eager` stands for.
         self._as_eager = Estimate()  # By the speed-up that was measured at the time.
         self._fastest_s = math.inf
+        self._plain_s = 0.0  # Of the latest call that ran eagerly.
         self._judge: Judge | None = None
         self._standing: Standing | None = None
         self._valued_at = 0
 
     def add(self, role: Role, seconds: float, judge: Judge | None, calls: int = 1) -> None:
         self.calls += calls
-        if role is not Role.EAGER:
+        if role is Role.EAGER:
+            self._plain_s = seconds / calls
+        else:
             (self._steady if role is Role.STEADY else self._setup).add(calls, seconds)
         self._fastest_s = min(self._fastest_s, seconds / calls)
         self._judge = judge or self._judge
@@ -105,13 +106,17 @@ class Account:
     def saved(self) -> Estimate | None:
         """None if it runs scheduled and has never been timed against eager."""
         standing, spent_s = self._latest_standing(), self._steady.seconds + self._setup.seconds + self.one_off_s
+        spent = Estimate(-spent_s, -spent_s - _UNSEEN_SHARE * self.one_off_s, -spent_s)
         if standing is None:
-            if self._steady.calls:
-                return None
-            as_eager_s = min(self._setup.calls * self._fastest_s, self._setup.seconds) if self._setup.calls else 0.0
-            return Estimate.exactly(as_eager_s - spent_s)  # Without a yardstick, no gain is claimed.
+            return None if self._steady.calls else spent.plus(self._setup_before_any_race())
         setup = Estimate.of_eager(self._setup.calls * (self.row().eager_s or 0.0), standing)
-        return self._steady_as_eager(standing).plus(setup).plus(Estimate.exactly(-spent_s))
+        return self._steady_as_eager(standing).plus(setup).plus(spent)
+
+    def _setup_before_any_race(self) -> Estimate:
+        """As eager. No gain is claimed, but eager may be as slow as it was in the first, cold calls."""
+        calls, seconds = self._setup.calls, self._setup.seconds
+        least_s = min(calls * self._fastest_s, seconds) if calls else 0.0
+        return Estimate(least_s, least_s, max(least_s, calls * self._plain_s))
 
     def row(self) -> GraphRow:
         steady, standing = self._steady, self._latest_standing()

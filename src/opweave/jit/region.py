@@ -76,17 +76,17 @@ class Region(CapturedGraph):
 
     def begin_audit(self, args: Sequence[Any]) -> None:
         super().begin_audit(args)
-        self._note_call(args)
+        self._note_user(args)
         self.account.calls += 1
         self.cache.table.calls += 1
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
-        self._note_call(args)
-        return super().run(args)
-
-    def _note_call(self, args: Sequence[Any]) -> None:
         if self.claims_tracing:
             self.account.one_off_s += tracing.claim() + import_time.claim()
+        self._note_user(args)
+        return super().run(args)
+
+    def _note_user(self, args: Sequence[Any]) -> None:
         for tensor in self.traced.tensors(args):
             if type(tensor) is torch.nn.Parameter:
                 self.served[id(tensor)] = tensor

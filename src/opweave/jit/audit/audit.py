@@ -15,6 +15,7 @@ import torch
 from opweave.capture.dynamo.detour import FrameCall, add_detour, detour_of_frame
 from opweave.capture.dynamo.host_code import HostCode
 from opweave.capture.dynamo.touched_objects import Touched, touched_objects
+from opweave.capture.tracing_time import tracing
 from opweave.jit.audit.dry_call import DryCall, PostponedError, UnauditableError
 from opweave.jit.captured_graph import CapturedGraph, Outputs
 from opweave.reports.audits import Audits
@@ -64,7 +65,8 @@ class _Audit:
         self._dry_calls[threading.get_ident()] = dry
         skips = False
         try:
-            dry.run(call)
+            with tracing.counting():
+                dry.run(call)
         except PostponedError:
             dry.is_comparable = False
         except UnauditableError as error:

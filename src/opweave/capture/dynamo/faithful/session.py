@@ -6,7 +6,6 @@ under Dynamo's own lock.
 
 import contextlib
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -139,12 +138,8 @@ class _FaithfulCallback(CatchErrorsWrapper):
             or (isinstance(backend, FunctionBackend) and backend.has_had_enough)
         ):
             return conversion.untraced(traces_callees=isinstance(backend, FunctionBackend))
-        began, before_s = time.perf_counter(), tracing.unclaimed_s
-        try:
-            with self._session(backend):
-                converted = super().__call__(frame, *args, **kwargs)
-        finally:
-            tracing.unclaimed_s = before_s + time.perf_counter() - began
+        with tracing.counting(), self._session(backend):
+            converted = super().__call__(frame, *args, **kwargs)
         if isinstance(backend, FunctionBackend):
             backend.traces[frame.f_code] += converted.guarded_code is not None
         return converted

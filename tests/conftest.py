@@ -35,7 +35,8 @@ def cache(tmp_path_factory, worker_id):
 
 @pytest.fixture(autouse=True)
 def fresh_start(cache):
-    shutil.rmtree(cache / "plans", ignore_errors=True)
+    for folder in ("plans", "captures", "checks", "no-gain"):
+        shutil.rmtree(cache / folder, ignore_errors=True)
     torch.manual_seed(0)
     yield
     torch.compiler.reset()

@@ -84,10 +84,12 @@ class ExecutorWatch:
     def __init__(self):
         self.compiled, self.native_calls = None, 0
         self.reasons = []  # Why something ran eagerly, in the latest report.
+        self.mismatches = []
         self._times = {None}
 
-    def audit_mismatches(self):
-        return _facts_of(self.compiled)["audit"]["mismatches"] if self.compiled is not None else []
+    def look_at_audits(self):
+        if self.compiled is not None:
+            self.mismatches = _facts_of(self.compiled)["audit"]["mismatches"]
 
     def look(self, compiled):
         facts = _facts_of(compiled)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from generator.comparison import compare
+from generator.editing import after_the_edit, before_the_edit, is_edited, other_modules
 from generator.front_ends import ExecutorWatch, Opweave, Plain
 from generator.hurrying import hurried_for
 from generator.observation import MODULE_PREFIX, observed
@@ -51,7 +52,10 @@ def judge(source, front_end, front=Opweave, noisy_runs=NOISY_RUNS):
             watch.look(variables["compiled"])
 
     with hurried_for(source):
-        got = run(source, front, look)
+        name = _new_name()
+        if is_edited(source):  # It fills the cache.
+            run(before_the_edit(source), front, name=name)
+        got = run(source, front, look, name, watch.look_at_audits if front is Opweave else None)
     noisy = (run_with_other_rounding(source, seed).calls for seed in range(noisy_runs))
     comparison = compare(expected.calls, got.calls, front_end, noisy)
     facts = {
@@ -60,8 +64,8 @@ def judge(source, front_end, front=Opweave, noisy_runs=NOISY_RUNS):
         "is_cut_short": comparison.is_cut_short,
     }
     if (difference := comparison.difference) is None:
-        if front is Opweave and (mismatches := watch.audit_mismatches()):  # A hidden fault, or a false alarm.
-            return Verdict(f"the audit found that {mismatches[0]}", "audit", **facts)
+        if watch.mismatches:  # A hidden fault, or a false alarm.
+            return Verdict(f"the audit found that {watch.mismatches[0]}", "audit", **facts)
         return Verdict(**facts)
     message = got.messages.get(difference.call) or expected.messages.get(difference.call)
     if got.ending and difference.call == len(got.calls):
@@ -76,9 +80,9 @@ def run_with_other_rounding(source, seed, front=Plain):
         return run(source, front)
 
 
-def run(source, front, after_call=None):
+def run(source, front, after_call=None, name=None, at_end=None):
     """`front` is like `Plain`. `after_call` gets the program's variables."""
-    result, printed = Run(), io.StringIO()
+    result, printed, source = Run(), io.StringIO(), after_the_edit(source)
 
     def observe(variables):
         if isinstance(error := variables["result"], Exception):
@@ -87,22 +91,32 @@ def run(source, front, after_call=None):
         if after_call:
             after_call(variables)
 
-    with _fresh_module(source) as module, _fresh_process(), contextlib.redirect_stdout(printed):
-        module.front, module.observe = front, observe
+    with (
+        _fresh_module(source, name or _new_name()) as module,
+        other_modules() as module_of,
+        _fresh_process(),
+        contextlib.redirect_stdout(printed),
+    ):
+        module.front, module.observe, module.module_of = front, observe, module_of
         try:
             exec(compile(source, module.__file__, "exec"), vars(module))
         except Exception as error:
             result.ending = error
         finally:
+            if at_end:  # A reset drops the backend's reports.
+                at_end()
             if not issubclass(front, Plain):
                 torch.compiler.reset()
     return result
 
 
+def _new_name():
+    """Dynamo remembers by file name which sizes and numbers have changed."""
+    return f"{MODULE_PREFIX}{next(_numbers)}"
+
+
 @contextlib.contextmanager
-def _fresh_module(source):
-    """With a name of its own, since Dynamo remembers by file name which sizes and numbers have changed."""
-    name = f"{MODULE_PREFIX}{next(_numbers)}"
+def _fresh_module(source, name):
     sys.modules[name] = module = types.ModuleType(name)
     module.__file__ = path = f"{name}.py"
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
@@ -117,6 +131,7 @@ def _fresh_module(source):
 def _fresh_process():
     threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
     is_deterministic = torch.are_deterministic_algorithms_enabled()
+    softsign = torch.nn.Softsign.forward
     random.seed(0)
     np.random.seed(0)
     logging.disable(logging.CRITICAL)
@@ -126,6 +141,8 @@ def _fresh_process():
     finally:
         logging.disable(logging.NOTSET)
         torch.set_default_dtype(dtype)
+        torch.nn.Softsign.forward, torch.backends.cudnn.benchmark = softsign, False
+        torch.backends.mha.set_fastpath_enabled(True)
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         if torch.are_deterministic_algorithms_enabled() != is_deterministic:

@@ -17,15 +17,18 @@ BACKGROUND = {"precision": 0.25, "layers": 0.35, "optimizers": 0.6, "losses": 0.
 TOPIC_WEIGHTS = {"numbers": 2.5, "operands": 1.5, "control": 2, "containers": 1.5, "gradients": 1.5}
 # Most have one, since each rule's graph breaks and new traces multiply those of the others.
 FOREGROUND_COUNTS = (1, 1, 1, 1, 1, 1, 1, 2, 2, 3)
+RERUNS, SHARE_THAT_RUNS_TWICE = "reruns", 0.25
 CALLS, CALLS_TO_SETTLE, SHARE_THAT_SETTLES = 9, 48, 0.03
 
 
 def generate(seed):
     draw = random.Random(seed)
     topics = [topic for topic, probability in BACKGROUND.items() if draw.random() < probability]
-    others = sorted({rule.topic for rule in RULES} - BACKGROUND.keys())
+    others = sorted({rule.topic for rule in RULES} - {*BACKGROUND, RERUNS})
     count = draw.choice(FOREGROUND_COUNTS)
     topics += draw.choices(others, [TOPIC_WEIGHTS.get(topic, 1) for topic in others], k=count)
+    if random.Random(f"runs of {seed}").random() < SHARE_THAT_RUNS_TWICE:
+        topics.append(RERUNS)
     chosen = []
     for topic in topics:
         candidates = [rule for rule in RULES if rule.topic == topic]

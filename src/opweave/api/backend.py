@@ -10,6 +10,7 @@ import torch
 
 from opweave.api.compiled import Compiled
 from opweave.api.train_step import TrainStep
+from opweave.capture.errors import UncapturableError
 from opweave.capture.private_api import is_compiled_in_place, moved_api
 from opweave.core.errors import OpweaveError
 from opweave.jit.reporting import regions_report
@@ -27,7 +28,7 @@ _CALLED_BY_ANOTHER = (
 )
 _unavailable = StepContext(Settings())  # Remembers what it has warned of, for all regions.
 # Dynamo's cache owns the regions. Each maps to the functions that were running when it was captured.
-_regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str]]]" = weakref.WeakKeyDictionary()
+_regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str, int]]]" = weakref.WeakKeyDictionary()
 
 if not moved_api():  # torch.compile imports this module just before it sets Dynamo up.
     from opweave.capture.dynamo.faithful.session import install
@@ -35,24 +36,33 @@ if not moved_api():  # torch.compile imports this module just before it sets Dyn
     install()
 
 
-def _compile_region(module: torch.fx.GraphModule, _: list[Any], **options: Any) -> Callable[..., Any]:
+def _compile_region(module: Any, _: list[Any], **options: Any) -> Callable[..., Any]:
+    """For a frame from the cache, `module` is a `GraphAnalysis`."""
     if options.get("options"):
         raise OpweaveError('backend="opweave" takes no options; opweave.TrainStep has them.')
     if problem := moved_api() or executor_problem():
         _unavailable.fall_back(problem, "the model")
-        return module.forward
+        if isinstance(module, torch.fx.GraphModule):
+            return module.forward
+        return module.host_code.around(module.traced.module.forward)  # type: ignore[no-any-return]
 
-    from opweave.capture.dynamo.entrance import code_being_compiled, is_traced_faithfully
+    from opweave.capture.dynamo.analysis import GraphAnalysis, analyse
+    from opweave.capture.dynamo.entrance import is_traced_faithfully, running_functions
     from opweave.capture.dynamo.guards import skip_function
-    from opweave.jit.region import region_of
+    from opweave.jit.audit.audit import audited
+    from opweave.jit.region import Region
 
-    if not is_traced_faithfully():
-        _unavailable.fall_back(_CALLED_BY_ANOTHER, "the model")
-        skip_function(_CALLED_BY_ANOTHER)
-    region, run = region_of(module, StepContext(Settings(), warned=_unavailable.warned))
+    try:
+        if not is_traced_faithfully():
+            raise UncapturableError(_CALLED_BY_ANOTHER)
+        analysis = module if isinstance(module, GraphAnalysis) else analyse(module)
+    except UncapturableError as error:
+        _unavailable.fall_back(str(error), "part of the model")
+        skip_function(str(error))
+    region = Region(analysis.traced, StepContext(Settings(), warned=_unavailable.warned), analysis.graph_break)
     region.claims_tracing = True
-    _regions[region] = code_being_compiled()
-    return run
+    _regions[region] = analysis.functions | running_functions()
+    return audited(region, analysis)
 
 
 def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
@@ -71,7 +81,8 @@ def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
     else:
         module = getattr(owner, "_orig_mod", owner)
         code = getattr(inspect.unwrap(getattr(module, "forward", model)), "__code__", None)
-        regions = [region for region, codes in _regions.items() if code and (code.co_filename, code.co_name) in codes]
+        place = code and (code.co_filename, code.co_name, code.co_firstlineno)
+        regions = [region for region, functions in _regions.items() if place in functions]
     found = regions_report(regions)
     if regions:
         return found

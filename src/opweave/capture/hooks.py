@@ -35,6 +35,13 @@ def are_plain_leaves(tensors: Sequence[torch.Tensor]) -> bool:
     return len(set(map(id, tensors))) == len(tensors)
 
 
+def has_users_hooks(tensors: Sequence[torch.Tensor]) -> bool:
+    """Ours, which follow an eager backward pass for a parallel strategy, look at nothing of the user's."""
+    tables = (table for tensor in tensors for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks))
+    functions = (getattr(hook, "func", hook) for table in tables if table for hook in table.values())
+    return any(not str(getattr(function, "__module__", "")).startswith("opweave.") for function in functions)
+
+
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:
     if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
         return True

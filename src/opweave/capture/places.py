@@ -12,6 +12,7 @@ import torch
 from opweave.ir.program import Place
 
 CLIPPING = "clipping"  # Stands for the line of its operators, and for their type.
+PLACE = "opweave_place"  # In a node's `meta`.
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")
 _PYTHONS_FOLDER = f"{Path(traceback.__file__).parent}/"
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -43,9 +44,12 @@ def dotted_name(source: str) -> str:
 
 
 def place_of_node(node: torch.fx.Node) -> Place:
+    if PLACE in node.meta:
+        return node.meta[PLACE]  # type: ignore[no-any-return]
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     layer = dotted_name(modules[-1][0]) if modules else ""
-    return Place(layer, users_line(_FRAME.findall(node.meta.get("stack_trace") or "")))
+    node.meta[PLACE] = place = Place(layer, users_line(_FRAME.findall(node.meta.get("stack_trace") or "")))
+    return place
 
 
 def place_of_error(error: BaseException, model: torch.nn.Module) -> Place:

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from opweave.capture.dynamo.entrance import backward_is_partial, backward_keeps_graph, backward_number
+from opweave.capture.dynamo.thread_state import backward_is_partial, backward_keeps_graph, backward_number
 from opweave.capture.hooks import hooks_on_gradient
 from opweave.capture.record.lineage import Descent
 from opweave.jit.node_hooks import with_read_only_hooks

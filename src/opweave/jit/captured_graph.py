@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from opweave.capture.dynamo.data_writes import note_writes
-from opweave.capture.dynamo.entrance import WATCHED, is_being_watched
+from opweave.capture.dynamo.thread_state import WATCHED, is_being_watched
 from opweave.capture.dynamo.traced import Signature, TracedGraph
 from opweave.capture.record.recording import Capture
 from opweave.capture.record.symbolic import Rerecord
@@ -34,7 +34,8 @@ class CapturedGraph(ABC):
 
     def __init__(self, traced: TracedGraph, context: StepContext, graph_break: str | None, rerecord: Rerecord) -> None:
         self.traced, self.context = traced, context
-        self.cache = ProgramCache(traced, context.settings.may_resize and context.gpu is None, rerecord)
+        resizes = context.settings.may_resize and context.gpu is None
+        self.cache = ProgramCache(traced, type(self).__name__, resizes, rerecord)
         self.graph_break = graph_break and f"graph break: {graph_break}"
         self.fallbacks = {self.graph_break: 0.0} if self.graph_break else {}  # With the seconds that ran eagerly.
         self.is_steady = False  # Whether the latest call ran as later ones will.

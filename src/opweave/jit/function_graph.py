@@ -9,7 +9,8 @@ import torch
 
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.traced import Signature, TracedGraph
-from opweave.capture.errors import OPTIMIZER
+from opweave.capture.errors import OPTIMIZER, UncapturableError
+from opweave.capture.hooks import has_users_hooks
 from opweave.capture.optimizers import mark_stepped, why_not_native
 from opweave.capture.record.function_recording import FunctionRecording, dry_capture
 from opweave.capture.record.recorder import Recorder
@@ -26,6 +27,7 @@ from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.errors import NO_GPU_MEMORY
 
 _MOST_CALLS_WITHOUT_STATE = 3
+_HOOKS_AND_OBJECTS = "a weight has a hook, which may use Python objects that the step changes or reads afterwards"
 _NO_STATE = f"{OPTIMIZER}it has no state that the update kernel can use"
 
 
@@ -51,7 +53,12 @@ class FunctionGraph(ProgramGraph):
 
     def form_for(self, args: Sequence[Any]) -> ProgramGraph:
         """A TrainStep that makes the update itself accumulates gradients, or hands them to other ranks."""
-        needs_python = (self.detaches and not self.traced.update_count) or self.traced.has_hooked_leaves(args)
+        traced = self.traced
+        is_hooked = traced.has_hooked_leaves(args)
+        is_at_risk = is_hooked and traced.shares_python_with_hooks and self.is_whole
+        if is_at_risk and has_users_hooks([args[position] for position in traced.leaves]):
+            raise UncapturableError(_HOOKS_AND_OBJECTS)
+        needs_python = is_hooked or (self.detaches and not traced.update_count)
         return self.gradient_graph or self if needs_python else self
 
     def __call__(self, *args: Any) -> Outputs:

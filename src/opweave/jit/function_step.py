@@ -11,12 +11,14 @@ import torch
 
 from opweave.capture.private_api import moved_api
 from opweave.capture.tracing_time import tracing
-from opweave.jit.account import Role
+from opweave.jit.account import Account, Role
 from opweave.jit.contests import Contest, Contests
 from opweave.jit.ledger import Ledger
 from opweave.jit.outcome import Outcome, flags_among, kind_of
 from opweave.jit.plain_calls import PlainCalls
-from opweave.jit.reporting import Summary, step_report
+from opweave.jit.reporting import Summary, captures_of, step_report
+from opweave.jit.track_record import LEAST_SPEEDUP, TrackRecord
+from opweave.machine.collector import collector_paused
 from opweave.machine.forks import forks_wait, recover_after_forks, was_abandoned
 from opweave.reports.audits import Audits
 from opweave.reports.report import Report
@@ -57,6 +59,7 @@ class FunctionStep:
         self._latest: Contest | None = None
         self._active: Sequence[CapturedGraph] = ()  # Those of the latest captured call.
         self._first_call: dict[str, Any] | None = None  # Its outline.
+        self._record: TrackRecord | None = None
         self._is_running = self._has_given_up = False
         self._unwatched_calls_left = 0.0
         recover_after_forks(self)
@@ -132,7 +135,7 @@ class FunctionStep:
             streak.book(self._ledger)
 
     def _run_alone(self, function: Function, args: Args, kwargs: Kwargs, began: float) -> tuple[Any, Outcome]:
-        ladder = self._ladder_for(args, kwargs)
+        ladder = self._ladder_for(function, args, kwargs)
         if ladder is None or ladder.compiled is None or ladder.steps_aside():
             result = self.plain.run(function, args, kwargs)
             return result, Outcome(plain_s=self.plain.latest_s)
@@ -156,19 +159,25 @@ class FunctionStep:
             contest = self._contests.add(clues, shapes, self._new_referee(ladder))
         return result, self._outcome_of(ladder, contest, captured, began, flags)
 
-    def _ladder_for(self, args: Args, kwargs: Kwargs) -> "Ladder | None":
+    def _ladder_for(self, function: Function, args: Args, kwargs: Kwargs) -> "Ladder | None":
         """None if this call is to run plainly."""
         settings = self.context.settings
         if self.ladder or self._has_given_up:
             return self.ladder
+        what = "this step" if settings.for_train_step else "this function"
+        self._record = self._record or TrackRecord.of(settings, function, args, kwargs)
+        if self._record and (reason := self._record.reason()):
+            self.context.warn(f"an earlier run gained nothing, since {reason}. It is tried again after an edit", what)
+            self._has_given_up, self._record = True, None
+            return None
         if self._first_call is None and not (settings.strict or settings.for_train_step or settings.memory_limit_bytes):
             # It makes lazy state, and the next shows which sizes change: tracing it would often be in vain.
             self._first_call = outline_of({"args": args, "kwargs": kwargs})
             return None
-        with forks_wait:
+        with forks_wait, collector_paused():
             if problem := moved_api() or (None if self.context.gpu else executor_problem()):
-                self.context.fall_back(problem, "this step" if settings.for_train_step else "this function")
-                self._has_given_up = True
+                self.context.fall_back(problem, what)
+                self._has_given_up, self._record = True, None
                 return None
             from opweave.jit.ladder import Ladder
 
@@ -216,10 +225,20 @@ class FunctionStep:
             self._observe(contest, outcome, contest.scale_for(shapes))
         self._ledger.batch_size = self._ledger.batch_size or batch_size(args, kwargs)
         account = self._ledger.book(outcome, role, shapes, began, is_setup=not (was_settled and outcome.is_steady))
+        if self._record:
+            self._keep_track(self._record, contest, account)
         context.quiet |= bool(context.warned) and not context.settings.for_train_step
         may_begin_streak = outcome.is_steady and outcome.plain_s is None
         if may_begin_streak and account and contest and outcome.captured and self.ladder:
             self.streak = self.ladder.streak_after(outcome.captured, contest, account, contest.scale_for(shapes))
+
+    def _keep_track(self, record: TrackRecord, contest: Contest | None, account: Account | None) -> None:
+        standing = contest and contest.referee.standing()
+        is_main_kind = account is not None and 2 * account.calls > self._ledger.calls
+        if standing and standing.eager_s > LEAST_SPEEDUP * standing.step_s:
+            record.note_gain()
+        elif self._has_given_up or (standing and is_main_kind):
+            record.note_no_gain(next(iter(self.context.fallbacks), "plain eager was as fast"))
 
     def _observe(self, contest: Contest, outcome: Outcome, scale: float) -> None:
         referee, raced_s = contest.referee, outcome.raced_s
@@ -266,7 +285,7 @@ class FunctionStep:
         findings = Findings.joined([context.self_check.findings, update_findings(stepped)])
         summary = summary._replace(reasons=[*context.fallbacks, *summary.reasons, *reasons])
         report = step_report(summary, self._ledger, context.settings.schedule, self.settled, findings)
-        report = replace(report, audits=Audits.joined([context.audits]))
+        report = replace(report, audits=Audits.joined([context.audits]), captures=captures_of(graphs))
         return self._active[0].described(report, standing) if context.gpu and self._active else report
 
     def close(self) -> None:

@@ -9,13 +9,15 @@ from torch.fx import GraphModule
 
 from opweave.capture import operators
 from opweave.capture.dynamo import effects
-from opweave.capture.dynamo.entrance import WATCHED, CompiledCall, graph_break_of, has_fixed_a_size, is_backward_watched
+from opweave.capture.dynamo.analysis import GraphAnalysis, analyse
+from opweave.capture.dynamo.entrance import CompiledCall, has_fixed_a_size
 from opweave.capture.dynamo.faithful.gradients import AFTER_A_BREAK, has_live_outputs
+from opweave.capture.dynamo.faithful.hooked_weights import break_if_weights_get_hooks, reads_after_backward
 from opweave.capture.dynamo.faithful.restarts import Break, trace_again_with
-from opweave.capture.dynamo.guards import guarded_graph, skip_function
-from opweave.capture.dynamo.host_code import HostCode
+from opweave.capture.dynamo.guards import skip_function
 from opweave.capture.dynamo.stored_history import stores_live_history
-from opweave.capture.dynamo.undo import UndoneError, has_handlers, undoing
+from opweave.capture.dynamo.thread_state import WATCHED, is_backward_watched
+from opweave.capture.dynamo.undo import UndoneError, has_handlers, undo_for
 from opweave.capture.errors import MAY_RAISE_ON_AN_ITEM, OPTIMIZER, UncapturableError
 from opweave.capture.record.recorder import CPU
 from opweave.jit.audit.audit import PlainTurn, audited
@@ -42,7 +44,7 @@ class Ladder:
         self._context, self._plain = context, plain
         self._what = "this step" if context.settings.for_train_step else "this function"
         # None once it has given up.
-        self.compiled: CompiledCall | None = CompiledCall(self._add_graph, whole=True, earlier=earlier)
+        self.compiled: CompiledCall | None = self._new_entrance(whole=True, earlier=earlier)
         self.graphs: list[CapturedGraph] = []
         self.has_handlers = False
         self._budget = TraceBudget()
@@ -151,40 +153,64 @@ class Ladder:
         self.close()
         if in_pieces:
             self.graphs, self._traced_calls = [], 0
-            self.compiled = CompiledCall(self._add_graph, whole=False, earlier={})
+            self.compiled = self._new_entrance(whole=False, earlier={})
 
     def _warn(self, reason: str, what: str) -> None:
         self._context.fall_back(reason, what)
         self._context.quiet = True
 
-    def _add_graph(self, module: GraphModule) -> Function:
+    def _new_entrance(self, whole: bool, earlier: Mapping[str, Any]) -> CompiledCall:
+        """Under a memory limit a graph may go unaudited, so it is not taken from the cache."""
+        settings = self._context.settings
+        stored_as = None if settings.memory_limit_bytes else f"{self._what}, on ranks: {settings.parallel}"
+        return CompiledCall(self._add_graph, whole, earlier, stored_as)
+
+    def _add_graph(self, given: GraphModule | GraphAnalysis) -> Function:
+        if isinstance(given, GraphModule):
+            calls = [node.target for node in given.graph.nodes if node.op.startswith("call")]
+            if all(target is effects.zero_gradients for target in calls):
+                return given.forward
+        analysis = self._analyse(given) if isinstance(given, GraphModule) else given
+        traced, context = analysis.traced, self._context
+        operators.declare()
+        self._budget.traces += analysis.fixes_a_size
+        self.has_handlers |= analysis.has_handlers
+        graph: CapturedGraph
+        if traced.is_differentiable and not traced.touches_gradients:
+            graph = Region(traced, context, analysis.graph_break)
+        else:
+            graph = FunctionGraph(traced, context, analysis.graph_break, self.is_whole)
+        self.graphs.append(graph)
+        return audited(graph, analysis, self.is_whole)
+
+    def _analyse(self, module: GraphModule) -> GraphAnalysis:
         context, is_whole = self._context, self.is_whole
-        calls = [node.target for node in module.graph.nodes if node.op.startswith("call")]
-        if all(target is effects.zero_gradients for target in calls):
-            return module.forward
         self._refuse_live_results(module)
         if is_whole and context.gpu is None and not (context.settings.for_train_step or _is_differentiable(module)):
             context.gpu = device.gpu_of(_tensors_among(module.graph.find_nodes(op="placeholder")))
-        host_code = HostCode(module, numbers_are_inputs=context.gpu is None)
         try:
-            traced = guarded_graph(host_code.module, context.gpu.device if context.gpu else CPU)
-            if traced.reads_data and is_whole:
-                raise UncapturableError(traced.reads_data)
+            analysis = analyse(module, context.gpu.device if context.gpu else CPU)
+            if analysis.traced.reads_data and is_whole:
+                raise UncapturableError(analysis.traced.reads_data)
         except UncapturableError as error:
             if is_whole:
                 raise
             context.fallbacks[str(error)] = None
             skip_function(str(error))
-        operators.declare()
-        self._budget.traces += is_whole and has_fixed_a_size()
-        graph: CapturedGraph
-        if traced.is_differentiable and not traced.touches_gradients:
-            graph = Region(traced, context, graph_break_of(module))
-        else:
-            graph = FunctionGraph(traced, context, graph_break_of(module), is_whole)
-        run = self._with_undo(module, host_code.around(graph.__call__))
-        self.graphs.append(graph)
-        return audited(graph, host_code, run, is_whole)
+        traced = analysis.traced
+        if traced.touches_gradients:
+            may_read_a_hooks_result = not context.settings.for_train_step and reads_after_backward()
+            traced.shares_python_with_hooks = analysis.changes_objects or may_read_a_hooks_result
+            if traced.shares_python_with_hooks and not is_whole:
+                break_if_weights_get_hooks(traced.module, traced.leaves)
+        analysis.fixes_a_size = is_whole and has_fixed_a_size()
+        analysis.has_handlers = is_handled = has_handlers(module)
+        if context.gpu and is_handled:
+            raise UncapturableError("an operator that may raise is inside try, whose handler a graph would skip")
+        # Among several ranks an error that nothing handles ends the run, so nothing needs taking back.
+        if not (context.gpu or (context.settings.parallel and not is_handled)):
+            analysis.undo = undo_for(module)
+        return analysis
 
     def _refuse_live_results(self, module: GraphModule) -> None:
         """A program's results cannot be differentiated. A TrainStep detaches those that it returns."""
@@ -193,16 +219,6 @@ class Ladder:
                 raise UncapturableError(_STORES_HISTORY, worth_pieces=False)
         elif effects.touches_gradients(module) and has_live_outputs(module):
             trace_again_with(Break.AT_GRADIENTS)
-
-    def _with_undo(self, module: GraphModule, run: Function) -> Function:
-        """Among several ranks an error that nothing handles ends the run, so nothing needs taking back."""
-        is_handled = has_handlers(module)
-        self.has_handlers |= is_handled
-        if self._context.gpu and is_handled:
-            raise UncapturableError("an operator that may raise is inside try, whose handler a graph would skip")
-        if self._context.gpu or (self._context.settings.parallel and not is_handled):
-            return run
-        return undoing(module)(run)
 
 
 def _tensors_among(nodes: Sequence[Any]) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ import torch
 
 from opweave.capture.draws import mark_draws, private_draws, stop_noting_draws
 from opweave.capture.dynamo.data_writes import may_change_unseen
-from opweave.capture.dynamo.entrance import backward_keeps_graph, version_of
+from opweave.capture.dynamo.thread_state import backward_keeps_graph, version_of
 from opweave.capture.dynamo.traced import TracedGraph
 from opweave.capture.record.lineage import Descent
 from opweave.capture.record.recording import Capture, Recording

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from opweave.capture.dynamo.traced import Signature, TracedGraph
-from opweave.capture.record.recording import Capture, rerecord
+from opweave.capture.record.recording import Capture
 from opweave.capture.record.symbolic import GeneralCapture, Rerecord, generalised
 from opweave.jit.shapes import ShapeTable
 from opweave.jit.state_inputs import StateInputs
+from opweave.jit.stored_programs import StoredPrograms
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.cuda.updates import DeviceUpdates
 
@@ -58,9 +59,10 @@ class _Family:
 
 
 class ProgramCache:
-    def __init__(self, traced: TracedGraph, resizes: bool = False, rerecord: Rerecord = rerecord) -> None:
+    def __init__(self, traced: TracedGraph, form: str, resizes: bool, rerecord: Rerecord) -> None:
         """If it `resizes`, one entry serves many shapes. Otherwise each gets its own, with ints for sizes."""
         self._traced, self._resizes, self._rerecord = traced, resizes, rerecord
+        self._stored = StoredPrograms(traced, form)
         self.table: ShapeTable[CacheEntry] = ShapeTable()
         self._families: OrderedDict[Hashable, _Family] = OrderedDict()
 
@@ -76,8 +78,10 @@ class ProgramCache:
                 return entry
         if problem := self._traced.problem or self._traced.input_problem(args):
             return self.retire(signature, problem)
-        if family is None or (general := self._general_for(family, signature.lengths, args)) is None:
-            return None
+        if family is None and (stored := self._stored.load_general(signature)):
+            family = self._families[signature.settings] = _Family(general=stored)
+        if family is None or (general := self._general_for(family, signature, args)) is None:
+            return self._loaded(signature)
         if self._resizes and len(family.resizable) < _MOST_RESIZABLE:
             family.resizable.append(entry := CacheEntry(general.at(signature.lengths)))
             self.table.hits += 1
@@ -87,8 +91,14 @@ class ProgramCache:
             entry = None
         return entry
 
-    def _general_for(self, family: _Family, lengths: tuple[int, ...], args: Sequence[Any]) -> GeneralCapture | None:
-        if known := next((general for general in family.general if general.lengths.admits(lengths)), None):
+    def _loaded(self, signature: Signature) -> CacheEntry | None:
+        if (capture := self._stored.load(signature)) is None:
+            return None
+        self.table.hits += 1
+        return self._add(signature, capture)
+
+    def _general_for(self, family: _Family, signature: Signature, args: Sequence[Any]) -> GeneralCapture | None:
+        if known := next((general for general in family.general if general.lengths.admits(signature.lengths)), None):
             return known
         is_worth_it = len(family.recordings) >= _RECORDINGS_BEFORE_GENERALISING and family.attempts < _MOST_ATTEMPTS
         if not (is_worth_it and family.has_new_recording):
@@ -96,6 +106,7 @@ class ProgramCache:
         family.attempts, family.has_new_recording = family.attempts + 1, False
         if found := generalised(self._traced, args, family.recordings, self._rerecord):
             family.general.append(found)
+            self._stored.save_general(signature, family.general)
         return found
 
     def capture_like(self, signature: Signature) -> Capture | None:
@@ -106,6 +117,10 @@ class ProgramCache:
         return family.general[-1].capture if family and family.general else None
 
     def keep(self, signature: Signature, capture: Capture) -> CacheEntry:
+        self._stored.save(signature, capture)
+        return self._add(signature, capture)
+
+    def _add(self, signature: Signature, capture: Capture) -> CacheEntry:
         self.table.store(signature, entry := CacheEntry(capture))
         if self._traced.symbols is None:
             return entry
@@ -120,6 +135,7 @@ class ProgramCache:
 
     def retire(self, signature: Signature, problem: str) -> CacheEntry:
         self.table.store(signature, entry := CacheEntry(None, problem))
+        self._stored.forget(signature)
         if signature.settings in self._families:
             self._families[signature.settings] = _Family(attempts=_MOST_ATTEMPTS)
         return entry
@@ -128,6 +144,7 @@ class ProgramCache:
         """Its program no longer fits, and nor would one for other lengths."""
         self.table.entries.pop(signature, None)
         self._families.pop(signature.settings, None)
+        self._stored.forget(signature)
 
     def why_hopeless(self) -> str | None:
         if not self.table.is_hopeless():

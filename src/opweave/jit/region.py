@@ -2,24 +2,19 @@
 
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from opweave.capture.dynamo.entrance import graph_break_of
-from opweave.capture.dynamo.guards import guarded_graph, skip_function
-from opweave.capture.dynamo.host_code import HostCode
 from opweave.capture.dynamo.traced import Signature, TracedGraph
-from opweave.capture.errors import UncapturableError
 from opweave.capture.record.hook_order import in_hook_order
 from opweave.capture.record.recording import Capture, Recording, rerecord
 from opweave.capture.tracing_time import tracing
 from opweave.core.import_time import import_time
 from opweave.ir.program import Ref
 from opweave.jit.account import Account, Role
-from opweave.jit.audit.audit import audited
 from opweave.jit.bridge import attach
 from opweave.jit.captured_graph import CapturedGraph
 from opweave.jit.passes import EagerRerun, Pass, RecordedPass, ScheduledPass, YardstickPass
@@ -199,15 +194,3 @@ class Region(CapturedGraph):
 def _note_unfinished(reference: "weakref.ref[Region]") -> None:
     if (region := reference()) is not None:
         region._unfinished_recordings += 1
-
-
-def region_of(module: torch.fx.GraphModule, context: StepContext) -> tuple[Region, Callable[..., Any]]:
-    """Call this from a Dynamo backend. Also returns what Dynamo is to call."""
-    host_code = HostCode(module)
-    try:
-        traced = guarded_graph(host_code.module)
-    except UncapturableError as error:
-        context.fall_back(str(error), "part of the model")
-        skip_function(str(error))
-    region = Region(traced, context, graph_break_of(module))
-    return region, audited(region, host_code, host_code.around(region.__call__))

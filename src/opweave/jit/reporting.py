@@ -17,6 +17,7 @@ from opweave.jit.account import Account, Estimate
 from opweave.jit.ledger import Ledger
 from opweave.jit.shapes import ShapeTable
 from opweave.reports.audits import Audits
+from opweave.reports.captures import Captures
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.search.trial import Standing
@@ -88,7 +89,15 @@ def regions_report(all_regions: Sequence["Region"]) -> Report:
     one_off_s = sum(region.setup_s for region in regions) if report.eager_s else None
     report = _with_accounts(report, [region.account for region in all_regions])
     audits = Audits.joined(region.context.audits for region in all_regions)
-    return replace(report, one_off_s=one_off_s, audits=audits, covers="the captured regions")
+    return replace(
+        report, one_off_s=one_off_s, audits=audits, captures=captures_of(all_regions), covers="the captured regions"
+    )
+
+
+def captures_of(graphs: Sequence["CapturedGraph"]) -> Captures:
+    loaded = sum(graph.traced.is_loaded for graph in graphs)
+    reasons = dict.fromkeys(graph.traced.why_not_stored for graph in graphs)
+    return Captures(len(graphs) - loaded, loaded, list(filter(None, reasons)))
 
 
 def memory_of(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> FileMemory:

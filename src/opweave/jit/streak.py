@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from opweave.capture.dynamo.entrance import surroundings
+from opweave.capture.dynamo.thread_state import surroundings
 from opweave.jit.account import Account, Role
 from opweave.jit.contests import Contest
 from opweave.jit.function_graph import FunctionGraph

@@ -1,6 +1,7 @@
-"""Where the built executor and the settled plans are kept."""
+"""Where the built executor, the captures and the settled plans are kept."""
 
 import atexit
+import contextlib
 import glob
 import os
 import shutil
@@ -10,12 +11,14 @@ from pathlib import Path
 
 import platformdirs
 
+MOST_BYTES = 256 << 20  # In one folder.
+
 
 def cache_folder(name: str) -> Path:
     """A writable folder. If the user's cache is not, one that lasts as long as the process."""
     folder = _users_folder(name)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
     except OSError:
         return _temporary_folder()
     return folder if os.access(folder, os.W_OK) else _temporary_folder()
@@ -25,6 +28,17 @@ def cached_files(name: str, pattern: str) -> list[Path]:
     """What this process has written comes first, then what a read-only cache holds, as in a container's image."""
     folders = dict.fromkeys([cache_folder(name), _users_folder(name)])
     return [folder / file for folder in folders for file in sorted(glob.glob(pattern, root_dir=folder))]
+
+
+def keep_within_bound(folder: Path) -> None:
+    """Removes the oldest files. Other processes may be doing the same."""
+    with contextlib.suppress(OSError):
+        files = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
+        total_bytes = 0
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+            total_bytes += status.st_size
+            if total_bytes > MOST_BYTES:
+                os.unlink(path)
 
 
 def _users_folder(name: str) -> Path:

@@ -19,6 +19,7 @@ from opweave.formats.graph_file import encode_profile
 from opweave.formats.records import FileMemory, Profile
 from opweave.machine.cores import processor
 from opweave.reports.audits import Audits
+from opweave.reports.captures import Captures
 from opweave.reports.causes import cause_rows
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, thread_figure, timeline_figure
 from opweave.reports.page import framed, save_page
@@ -78,6 +79,7 @@ class Report:
     simulated_peak_bytes: int | None = None
     findings: Findings = field(default_factory=Findings)
     audits: Audits = field(default_factory=Audits)
+    captures: Captures = field(default_factory=Captures)
 
     def to_dict(self) -> dict[str, Any]:
         """Times are in seconds and sizes in bytes. What has not been measured is None."""
@@ -108,6 +110,7 @@ class Report:
             "gpu": self.gpu,
             "self_check": self.findings.to_dict(),
             "audit": asdict(self.audits),
+            "captures": asdict(self.captures),
             **self._details(),
         }
 
@@ -255,7 +258,7 @@ class Report:
                 ("core use", f"{facts['core_use']:.0%}"),
                 ("peak memory", f"{format_bytes(facts['peak_bytes'])} of tensors"),
             ]
-        rows += self.audits.rows() + self.findings.rows()
+        rows += self.captures.rows() + self.audits.rows() + self.findings.rows()
         rows += _gpu_rows(self.gpu) if self.gpu and self.gpu["plan"] != "eager" else []
         rows += _parallel_rows(self.parallel) if self.parallel else []
         return rows

@@ -10,7 +10,7 @@ from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
-from opweave.machine.cache import cache_folder, cached_files
+from opweave.machine.cache import cache_folder, cached_files, keep_within_bound
 from opweave.machine.cores import processor
 from opweave.search.request import Request, Verdict
 from opweave.search.trial import Trial
@@ -49,6 +49,7 @@ def save_verdict(path: Path, verdict: Verdict) -> None:
     )
     with contextlib.suppress(OpweaveError):  # A full disk must not stop training.
         write_atomically(path, msgspec.json.encode(stored))
+    keep_within_bound(path.parent)
 
 
 def load_verdict(path: Path, request: Request) -> Verdict | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.graph_break_hints import USER_ERROR
+from torch.fx import GraphModule
 
 from opweave.capture.places import users_line
 
@@ -42,3 +43,11 @@ def summary(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
         cause = "it calls NumPy"
     origin = f" (called from {own_line})" if own_line not in ("", line) else ""
     return f"{cause[:160]}, at {line}{origin}" if line else cause[:160]
+
+
+def graph_break_of(module: GraphModule) -> str | None:
+    """Why the graph ends before its function does."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break or "DDPOptimizer" in reason.reason:  # DDP's cuts leave nothing out.
+        return None
+    return summary(reason.reason, reason.user_stack)

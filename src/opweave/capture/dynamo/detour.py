@@ -82,8 +82,9 @@ class Detour:
 
     at_break = None
 
-    def __init__(self, original: CodeType, handler: Callable[[FrameCall], Any]) -> None:
-        self.original, self.handler = weakref.ref(original), weakref.ref(handler)
+    def __init__(self, original: CodeType) -> None:
+        self.original = weakref.ref(original)
+        self.handler: Callable[[], Callable[[FrameCall], Any] | None] = lambda: None  # A weak reference.
         self.is_open = True
         self.graph_break: _BreakPlace | None = None
 
@@ -96,16 +97,10 @@ class Detour:
         return handler(call) if handler else call.run_original()
 
 
-def detour_of_frame() -> Detour | None:
-    """For a backend. DDP cuts one frame's graph into several."""
-    return getattr(InstructionTranslator.current_tx().output, _DETOUR, None)
-
-
-def add_detour(handler: Callable[[FrameCall], Any]) -> Detour:
-    """For a backend. Until the detour is closed, `handler` gets each call of the frame."""
+def detour_of_frame() -> Detour:
+    """For a backend. Until the detour is closed, its handler gets each call of the frame."""
     tx = InstructionTranslator.current_tx()
-    setattr(tx.output, _DETOUR, detour := Detour(tx.f_code, handler))
-    return detour
+    return vars(tx.output).setdefault(_DETOUR, Detour(tx.f_code))  # type: ignore[no-any-return]
 
 
 def _count_visit(original: Any, tx: Any) -> Any:

@@ -16,6 +16,15 @@ Setting = tuple[int, int, str, Any]  # An optimizer, the number of its group, a 
 optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
 
 
+class OptimizerKey(int):
+    """FX takes it for a number, and a stored graph can tell it from the others."""
+
+
+def key_of(optimizer: Optimizer) -> OptimizerKey:
+    optimizers[id(optimizer)] = optimizer
+    return OptimizerKey(id(optimizer))
+
+
 def backward(
     tensors: Tensors, seeds: Any, retain_graph: bool | None, create_graph: bool, inputs: Tensors | None
 ) -> None:

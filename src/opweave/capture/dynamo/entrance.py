@@ -1,13 +1,10 @@
 """Drives Dynamo, which turns Python into graphs and guards them against changes."""
 
 import inspect
-import operator
-import os
 import traceback
 import types
 import weakref
 from collections.abc import Callable, Mapping
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -17,33 +14,16 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 from torch._guards import TracingContext
 from torch.fx import GraphModule
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
-from opweave.capture.dynamo.break_reasons import may_be_users_error, summary, summary_of
+from opweave.capture.dynamo.break_reasons import may_be_users_error, summary_of
 from opweave.capture.dynamo.faithful.session import MOST_GRAPHS, FunctionBackend, install
 from opweave.capture.dynamo.graph_owner import GraphOwner
 from opweave.capture.dynamo.shortcut import Shortcut
 from opweave.capture.errors import UncapturableError
-from opweave.capture.hooks import is_torchs_own
 from opweave.capture.loss import loss_of
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
-WATCHED = (
-    "calls under anomaly detection, forward-mode AD, a dispatch or function mode, "
-    "saved-tensor hooks (such as an outer checkpoint), or a replaced backward()"
-)
 _serial_numbers = count()
-_SETTINGS_OF_THE_THREAD: tuple[Callable[[], Any], ...] = (
-    partial(torch._C._autograd._top_saved_tensors_default_hooks, True),
-    torch._C._len_torch_dispatch_stack,
-    torch._C._len_torch_function_stack,
-    torch.is_anomaly_enabled,
-    torch._C._get_flash_sdp_enabled,
-    torch._C._get_math_sdp_enabled,
-    torch._C._get_mkldnn_enabled,
-    os.getpid,
-)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -118,12 +98,12 @@ class CompiledCall(Entrance):
     """Of any function, with its backward passes and updates. Calls take (function, args, kwargs)."""
 
     def __init__(
-        self, compile_graph: Callable[[GraphModule], Callable[..., Any]], whole: bool, earlier: Mapping[str, Any]
+        self, compile_graph: Callable[[Any], Any], whole: bool, earlier: Mapping[str, Any], stored_as: str | None
     ) -> None:
         """`earlier` is the `outline_of` a call that Dynamo has not seen."""
         self._owner = GraphOwner(compile_graph)
         known = {f"L{name}": value for name, value in earlier.items()}
-        self.backend = FunctionBackend(self._owner.weak_backend(), known)
+        self.backend = FunctionBackend(self._owner.weak_backend(), known, stored_as)
         super().__init__(_call, self.backend, whole)
         if not whole:  # It would be traced only as far as the first break, and then the function from its start again.
             torch._dynamo.eval_frame.skip_code(self._code)
@@ -159,19 +139,10 @@ def _explained(error: Exception) -> UncapturableError:
     return UncapturableError(summary_of(error), maybe_users_error=may_be_users_error(error))
 
 
-def graph_break_of(module: GraphModule) -> str | None:
-    """Why the graph ends before its function does."""
-    reason = getattr(module, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break or "DDPOptimizer" in reason.reason:  # DDP's cuts leave nothing out.
-        return None
-    return summary(reason.reason, reason.user_stack)
-
-
-def code_being_compiled() -> set[tuple[str, str]]:
-    """(file, name) of the function that Dynamo is compiling, and of its callers."""
-    found = {(frame.f_code.co_filename, frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
-    context = TracingContext.try_get()
-    return found | {(code.co_filename, code.co_name) for code in getattr(context, "traced_code", ())}
+def running_functions() -> set[tuple[str, str, int]]:
+    """The file, name and first line of each caller."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return {(code.co_filename, code.co_name, code.co_firstlineno) for code in codes}
 
 
 def is_traced_faithfully() -> bool:
@@ -184,42 +155,3 @@ def has_fixed_a_size() -> bool:
     shapes = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
     fixed = [symbol for symbol, value in shapes.replacements.items() if value.is_number]  # type: ignore[union-attr]
     return any(".size()" in source.name for symbol in fixed for source in shapes.var_to_sources.get(symbol, ()))  # type: ignore[union-attr]
-
-
-def backward_keeps_graph() -> bool:
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
-def is_being_watched() -> bool:
-    """Whether something expects to see each operator or saved tensor, which the executor would hide from it."""
-    saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    carries_tangents = torch.autograd.forward_ad._current_level >= 0
-    modes = torch._C._len_torch_dispatch_stack()
-    return bool(modes or saved_tensor_hooks or carries_tangents or torch.is_anomaly_enabled())
-
-
-def is_backward_watched() -> bool:
-    """A program never calls `backward()`, so neither a replacement nor a function mode would see it."""
-    modes = _get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
-    is_replaced = not (is_torchs_own(torch.Tensor.backward) and is_torchs_own(torch.autograd.backward))
-    return is_being_watched() or is_replaced or any(type(mode) is not DeviceContext for mode in modes)
-
-
-def surroundings() -> list[Any]:
-    """All that `is_backward_watched` and `kernel_settings` look at, in a form that is quick to make and to compare."""
-    method, function = torch.Tensor.backward, torch.autograd.backward
-    found = [*map(operator.call, _SETTINGS_OF_THE_THREAD), torch.autograd.forward_ad._current_level]
-    return [*found, method, function, *map(getattr, (method, function), ("__code__", "__code__"), (None, None))]
-
-
-def backward_is_partial() -> bool:
-    """Whether the running backward pass asks for chosen gradients, as `torch.autograd.grad` does."""
-    return not torch.autograd._is_checkpoint_valid()
-
-
-def backward_number() -> int:
-    return int(torch._C._current_graph_task_id())

@@ -36,6 +36,7 @@ class HostCode:
         inputs = [self._copies[node] for node in graph.find_nodes(op="placeholder")]
         outer.output(outer.call_function(effects.with_settings, (settings, run, *inputs)))
         self.module = GraphModule(module, graph) if self._is_needed else module
+        del self._graph, self._copies
 
     def around(self, run: Run) -> Run:
         """`run` stands for `self.module`, and the result for the graph that Dynamo gave."""

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
-from opweave.capture.dynamo.faithful.logs import LogVariable
+from opweave.capture.dynamo.faithful.logs import EndSource, LogVariable
 from opweave.capture.places import dotted_name
 
 
 class Touched(NamedTuple):
     value: Any
     name: str
-    is_changed: bool
+    is_changed: bool  # Otherwise than by appending to it.
+    source: Any  # Dynamo's way to it, if that can be followed.
 
 
 def touched_objects() -> list[Touched]:
@@ -24,13 +25,17 @@ def touched_objects() -> list[Touched]:
             variable.mutation_type, AttributeMutationExisting | ValueMutationExisting
         ):
             continue
-        is_changed = type(variable) is LogVariable or effects.is_modified(variable)
-        found[id(value)] = Touched(value, _name_of(variable.source) or type(value).__name__, is_changed)
+        if type(variable.source) is EndSource:
+            continue
+        is_changed = type(variable) is not LogVariable and effects.is_modified(variable)
+        path = _path_of(variable.source)
+        source = variable.source if path.startswith(("L[", "G[")) else None
+        found[id(value)] = Touched(value, dotted_name(path) or type(value).__name__, is_changed, source)
     return list(found.values())
 
 
-def _name_of(source: Any) -> str:
+def _path_of(source: Any) -> str:
     try:
-        return dotted_name(getattr(source, "name", ""))
+        return str(getattr(source, "name", ""))
     except NotImplementedError:  # As for a closure's cell.
         return ""

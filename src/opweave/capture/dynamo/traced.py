@@ -50,6 +50,9 @@ class TracedGraph:
 
     def __init__(self, module: GraphModule, device: torch.device = CPU) -> None:
         self.module, self.device = module, device
+        self.stored_as: str | None = None  # The name of its frame in the cache.
+        self.is_loaded, self.why_not_stored = False, ""
+        self.shares_python_with_hooks = False  # See `faithful/hooked_weights.py`.
         placeholders = module.graph.find_nodes(op="placeholder")
         examples: list[Any] = [node.meta.get("example_value") for node in placeholders]
         self.tensor_positions = [i for i, example in enumerate(examples) if isinstance(example, torch.Tensor)]
@@ -84,6 +87,7 @@ class TracedGraph:
         self.returns_aliases = _returns_aliases(module, examples)
         values = [*examples, *(getattr(node, "meta", {}).get("example_value") for node in self.output_nodes)]
         self.is_differentiable = any(getattr(value, "requires_grad", False) for value in values[len(examples) :])
+        self.uninitialised_outputs = [at for at, node in enumerate(self.output_nodes) if _is_made_empty(node)]
         self._stepped = [node.args[0] for node in module.graph.find_nodes(op="call_function", target=effects.step)]
         self.update_count = len(self._stepped)
         self._repeats = _repeats_among(values, len(examples))
@@ -284,6 +288,10 @@ def kernel_settings() -> tuple[Hashable, ...]:
     """These choose operators or kernels without Dynamo's guards knowing. A forked child has no loaded programs."""
     attention = torch._C._get_flash_sdp_enabled(), torch._C._get_math_sdp_enabled()
     return os.getpid(), torch._C._get_mkldnn_enabled(), *attention
+
+
+def _is_made_empty(node: Any) -> bool:
+    return isinstance(node, Node) and "empty" in name_of(node).split("_")
 
 
 def _places_in(module: GraphModule) -> dict[Node, Place]:

@@ -44,13 +44,13 @@ def has_handlers(module: GraphModule) -> bool:
     return any(node.meta[_MARK].is_handled for node in _marked(module))
 
 
-def undoing(module: GraphModule) -> Callable[[Run], Run]:
-    """Call this from a backend. The result wraps what runs the graph, which may then raise `UndoneError`."""
+def undo_for(module: GraphModule) -> "Undo | None":
+    """Call this from a backend."""
     marked = list(_marked(module))
-    return _Undo(module, marked).around if marked else lambda run: run
+    return Undo(module, marked) if marked else None
 
 
-class _Undo:
+class Undo:
     def __init__(self, module: GraphModule, marked: list[Node]) -> None:
         checks = [node for node in marked if node.graph is module.graph]
         if len(checks) < len(marked):
@@ -79,6 +79,8 @@ class _Undo:
             )
 
     def around(self, run: Run) -> Run:
+        """The result may raise `UndoneError`."""
+
         def run_or_undo(*inputs: Any) -> Any:
             before = _Snapshot(
                 [inputs[position] for position in self._written],

@@ -80,6 +80,10 @@ class Capture:
             next(tensors) if type(item) is Ref else item.value if type(item) is Size else item for item in self.outputs
         ]
 
+    def as_now(self) -> "Capture":
+        """With ints for sizes."""
+        return self if self.program.lengths is None else self.with_sizes(lambda size: size.value, None)
+
     def with_sizes(self, change: Callable[[Size], Any], lengths: Lengths | None) -> "Capture":
         outputs, gradients = with_sizes((self.outputs, self.gradients), change)
         return replace(self, program=self.program.with_sizes(change, lengths), outputs=outputs, gradients=gradients)

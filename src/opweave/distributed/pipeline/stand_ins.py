@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from opweave.capture.draws import private_draws
-from opweave.capture.dynamo.entrance import WATCHED, CompiledLoss, is_backward_watched, loss_position
+from opweave.capture.dynamo.entrance import CompiledLoss, loss_position
 from opweave.capture.dynamo.guards import guarded_graph
+from opweave.capture.dynamo.thread_state import WATCHED, is_backward_watched
 from opweave.capture.dynamo.traced import Signature, TracedGraph
 from opweave.capture.errors import UncapturableError
 from opweave.capture.loss import loss_of

@@ -6,15 +6,16 @@ break if it has one.
 """
 
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from opweave.capture.dynamo.detour import FrameCall, add_detour, detour_of_frame
+from opweave.capture.dynamo.analysis import GraphAnalysis
+from opweave.capture.dynamo.detour import FrameCall
 from opweave.capture.dynamo.host_code import HostCode
-from opweave.capture.dynamo.touched_objects import Touched, touched_objects
 from opweave.capture.tracing_time import tracing
 from opweave.jit.audit.dry_call import DryCall, PostponedError, UnauditableError
 from opweave.jit.captured_graph import CapturedGraph, Outputs
@@ -32,22 +33,26 @@ class PlainTurn(NamedTuple):
     around: Callable[[Callable[[], Any]], Any]
 
 
-def audited(graph: CapturedGraph, host_code: HostCode, run: Run, is_whole: bool = False) -> Run:
-    """Call this from a backend. `run` runs the graph for real, and the result takes its place."""
-    detour = detour_of_frame()
-    audit = (detour and detour.handler()) or _Audit(graph.context.audits, is_whole)
+def audited(graph: CapturedGraph, analysis: GraphAnalysis, is_whole: bool = False) -> Run:
+    """What Dynamo's bytecode is to call."""
+    run = analysis.host_code.around(graph.__call__)
+    if analysis.undo:
+        run = analysis.undo.around(run)
+    audit = analysis.detour.handler() or _Audit(graph.context.audits, analysis, is_whole)
     assert isinstance(audit, _Audit)
     audit.graphs.append(graph)
     if graph.traced.has_custom_operators:
         audit.skip(_CUSTOM_OPERATOR)
-    return partial(audit.run_graph, graph, host_code, run)
+    return partial(audit.run_graph, graph, analysis.host_code, run)
 
 
 class _Audit:
-    def __init__(self, log: Audits, is_whole: bool) -> None:
+    def __init__(self, log: Audits, analysis: GraphAnalysis, is_whole: bool) -> None:
         self.graphs: list[CapturedGraph] = []
-        self._log, self._is_whole, self._detour = log, is_whole, add_detour(self)
-        self._touched: list[Touched] | None = touched_objects()  # They are known only for the first call.
+        self._log, self._is_whole, self._detour = log, is_whole, analysis.detour
+        self._detour.handler = weakref.ref(self)
+        self._names = analysis.names
+        self._touched = analysis.touched  # They are known only for the first call.
         self._dry_calls: dict[int, DryCall] = {}  # By thread.
         self._mismatch: str | None = None
         self._tries = 0
@@ -61,7 +66,7 @@ class _Audit:
         if self._mismatch:
             self._give_up(self._mismatch)
             return self._run_own_code(call, None)
-        dry, self._touched = DryCall(self._touched, len(self.graphs)), None
+        dry, self._touched = DryCall(self._touched, self._names, len(self.graphs)), None
         self._dry_calls[threading.get_ident()] = dry
         skips = False
         try:

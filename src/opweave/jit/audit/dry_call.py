@@ -4,7 +4,7 @@ import gc
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -13,13 +13,15 @@ import torch
 
 from opweave.capture.draws import mark_draws, private_draws
 from opweave.capture.dynamo.detour import FrameCall
-from opweave.capture.dynamo.entrance import WATCHED, is_being_watched
+from opweave.capture.dynamo.faithful.logs import holding_back_appends
 from opweave.capture.dynamo.host_code import HostCode
 from opweave.capture.dynamo.modes import modes_restored
+from opweave.capture.dynamo.thread_state import WATCHED, is_being_watched
 from opweave.capture.dynamo.touched_objects import Touched
+from opweave.capture.errors import UncapturableError
 from opweave.jit.audit.python_effects import PythonEffects, can_be_taken_back
 from opweave.jit.audit.rehearsal import ForwardRehearsal, ProgramRehearsal, Rehearsal
-from opweave.jit.audit.sketches import ANYTHING, difference_between, is_sketchable, outline_of
+from opweave.jit.audit.sketches import ANYTHING, Undone, difference_between, is_sketchable, outline_of
 from opweave.jit.captured_graph import CapturedGraph, Outputs
 from opweave.jit.function_graph import FunctionGraph
 from opweave.jit.gradient_graph import GradientGraph
@@ -44,17 +46,17 @@ class _StopError(Exception):
 
 
 class DryCall:
-    def __init__(self, touched: Sequence[Touched] | None, graph_count: int) -> None:
+    def __init__(self, touched: Sequence[Touched] | None, names: Collection[str], graph_count: int) -> None:
         """Without the `touched` objects, only the graph's inputs and their gradients are compared."""
         self._touched = touched if touched is not None and can_be_taken_back(touched) else None
-        self._graphs_left = graph_count
+        self._names, self._graphs_left = names, graph_count
         self.is_comparable, self.is_judged = True, False
         self.error = ""  # What the dry run raised, if it did.
         self._rehearsals: list[Rehearsal] = []
         self._gpu: Gpu | None = None
         self._random_state: torch.Tensor | None = None  # As the dry runs leave it.
         self._python: PythonEffects | None = None
-        self._outdated: set[int] = set()  # The inputs' storages, which a dry run leaves as they were.
+        self._undone = Undone()
         self._outputs: list[weakref.ref[torch.Tensor]] = []
         self._result: Any = ANYTHING
         self._kept_at_break: list[Any] | None = None  # The outlines of the outputs that are needed after the break.
@@ -63,16 +65,17 @@ class DryCall:
     def run(self, call: FrameCall) -> None:
         """It leaves no trace."""
         try:
-            with suppress(_StopError), modes_restored():
-                self._result = outline_of(call.run_captured(self._stop_at_break), self._outdated)
-        except (UnauditableError, PostponedError):
+            with holding_back_appends() as self._undone.appended, suppress(_StopError), modes_restored():
+                self._result = outline_of(call.run_captured(self._stop_at_break), self._undone)
+        except (UnauditableError, PostponedError, UncapturableError):
             raise
         except Exception as error:
             self.error = traceback.format_exception_only(error)[0].splitlines()[0][:160]
             traceback.clear_frames(error.__traceback__)
         finally:
             if self._python:
-                self._python.take_back(self._outdated)
+                self._python.take_back(self._undone)
+        self._undone.appended = {}
         if not self._gpu:
             release_recycled_memory()
 
@@ -90,7 +93,7 @@ class DryCall:
             return outputs
         if self._touched is None:
             raise _StopError
-        self._python = PythonEffects(self._touched)
+        self._python = PythonEffects(self._touched, self._names)
         self._outputs = [weakref.ref(item) for item in outputs if isinstance(item, torch.Tensor)]
         return outputs
 
@@ -101,9 +104,9 @@ class DryCall:
             raise PostponedError
         graph.context.catch_up()
         self._gpu = graph.context.gpu
-        self._outdated |= {
-            item.untyped_storage().data_ptr() for item in graph.traced.tensors(args) if is_sketchable(item)
-        }
+        tensors = graph.traced.tensors(args)
+        tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+        self._undone.outdated |= {tensor.untyped_storage().data_ptr() for tensor in tensors if is_sketchable(tensor)}
         if isinstance(graph, FunctionGraph):
             rehearsal = self._rehearse_function(graph, args)
         elif graph.traced.problem or graph.traced.input_problem(args):
@@ -114,6 +117,7 @@ class DryCall:
         self._rehearsals.append(rehearsal)
         if (outputs := rehearsal.take_outputs()) is None:
             raise _StopError
+        self._undone.outdated |= {outputs[at].untyped_storage().data_ptr() for at in graph.traced.uninitialised_outputs}
         return graph.traced.with_identities(outputs, args)
 
     def _rehearse_function(self, graph: FunctionGraph, args: Sequence[Any]) -> Rehearsal:
@@ -126,7 +130,7 @@ class DryCall:
             if capture:
                 cut = form.cut if isinstance(form, GradientGraph) else None
                 with self._dry_run(keeps_draws=True):
-                    return ProgramRehearsal(capture, graph.traced, args, cut)
+                    return ProgramRehearsal(capture.as_now(), graph.traced, args, cut)
         raise UnauditableError("" if graph.is_whole else _NO_PROGRAM)  # A whole function then runs as it is.
 
     @contextmanager
@@ -149,7 +153,7 @@ class DryCall:
 
     def _stop_at_break(self) -> None:
         kept = [output for reference in self._outputs if (output := reference()) is not None]
-        self._kept_at_break = [outline_of(output, self._outdated) for output in kept]
+        self._kept_at_break = [outline_of(output, self._undone) for output in kept]
         raise _StopError
 
     @contextmanager

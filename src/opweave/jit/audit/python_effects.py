@@ -1,5 +1,6 @@
 """Notes what a call does to Python's objects, and takes that back, so that the user's own function does it once."""
 
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Collection, Sequence
 from types import CellType
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from opweave.capture.dynamo.touched_objects import Touched
-from opweave.jit.audit.sketches import difference_between, outline_of
+from opweave.jit.audit.sketches import Undone, difference_between, outline_of
 
 _CONTAINERS: tuple[Any, ...] = (OrderedDict, dict, list, deque, set)
 _ABSENT = object()
@@ -88,27 +89,36 @@ def can_be_taken_back(touched: Sequence[Touched]) -> bool:
 class PythonEffects:
     """Make it just before the captured call changes the objects."""
 
-    def __init__(self, touched: Sequence[Touched]) -> None:
-        self._touched = [item for item in touched if item.is_changed or not isinstance(item.value, torch.Tensor)]
+    def __init__(self, touched: Sequence[Touched], names: Collection[str]) -> None:
+        """`names` are the attributes that the traced code mentions. Another thread may change any others."""
+        touched = [item for item in touched if item.is_changed or not isinstance(item.value, torch.Tensor)]
+        self._touched, self._names = sorted(touched, key=lambda item: item.is_changed), names
         self._before = [_Snapshot(item.value) for item in self._touched]
         self._captured: list[dict[str, Any]] = []  # For each object, the outlines of its new parts.
 
-    def take_back(self, outdated: Collection[int]) -> None:
+    def take_back(self, undone: Undone) -> None:
         changed = [_Snapshot(item.value) if item.is_changed else None for item in self._touched]
+        for item, before, after in zip(self._touched, self._before, changed, strict=True):
+            parts = {name: after.part(name) for name in after.changes_since(before)} if after else {}
+            if id(item.value) in undone.appended:
+                parts[_ITEMS] = item.value
+            self._captured.append({name: outline_of(part, undone) for name, part in parts.items()})
         for before, after in zip(self._before, changed, strict=True):
             if after:
                 before.restore()
-        for before, after in zip(self._before, changed, strict=True):
-            names = after.changes_since(before) if after else ()
-            self._captured.append({name: outline_of(after.part(name), outdated) for name in names if after})
 
     def difference(self, tolerance: float, is_complete: bool) -> str | None:
         """After the user's own code has run. Unless the dry call `is_complete`, that may have changed more."""
+        has_other_threads = threading.active_count() > 1
         for item, before, captured in zip(self._touched, self._before, self._captured, strict=True):
             after = _Snapshot(item.value)
             by_eager = [name for name in after.changes_since(before) if not _is_bookkeeping(item.value, name)]
+            if has_other_threads:
+                by_eager = [name for name in by_eager if name in self._names or name in (_ITEMS, _CONTENTS)]
             for name in dict.fromkeys([*captured, *by_eager] if is_complete else captured):
                 own = captured[name] if name in captured else outline_of(before.part(name))
+                if name == _ITEMS and has_other_threads and len(after.items) > own.length > len(before.items):
+                    continue  # Another thread has appended too.
                 shown = item.name if name in (_ITEMS, _CONTENTS) else f"{item.name}.{name}"
                 if found := difference_between(own, outline_of(after.part(name)), tolerance, shown):
                     return found

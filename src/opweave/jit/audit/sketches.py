@@ -3,7 +3,8 @@
 import cmath
 import math
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -59,11 +60,21 @@ class Outline(NamedTuple):
     parts: dict[Any, Any]
 
 
-def outline_of(value: Any, outdated: Collection[int] = (), depth: int = 0) -> Any:
-    """`outdated` are the storages of tensors that a dry run has left as they were."""
+@dataclass
+class Undone:
+    """What a dry call has left out."""
+
+    outdated: set[int] = field(default_factory=set)  # The storages of tensors whose new values it does not have.
+    appended: Mapping[int, list[Any]] = field(default_factory=dict)  # By the id of a list or deque.
+
+
+def outline_of(value: Any, undone: Undone = Undone(), depth: int = 0) -> Any:  # noqa: B008
     if isinstance(value, torch.Tensor):
-        is_known = is_sketchable(value) and value.untyped_storage().data_ptr() not in outdated
+        is_known = is_sketchable(value) and value.untyped_storage().data_ptr() not in undone.outdated
         return Sketch.of(value) if is_known else ANYTHING
+    if id(value) in undone.appended:
+        items = [*value, *undone.appended[id(value)]]
+        value = deque(items, value.maxlen) if isinstance(value, deque) else items
     if isinstance(value, int | float | complex | str | None):
         return value
     parts: dict[Any, Any] = {}
@@ -74,7 +85,7 @@ def outline_of(value: Any, outdated: Collection[int] = (), depth: int = 0) -> An
     length = len(value) if isinstance(value, dict | list | tuple | deque | set) else 0
     if depth == _DEEPEST:
         parts = {}
-    return Outline(type(value), length, {key: outline_of(item, outdated, depth + 1) for key, item in parts.items()})
+    return Outline(type(value), length, {key: outline_of(item, undone, depth + 1) for key, item in parts.items()})
 
 
 def difference_between(captured: Any, eager: Any, tolerance: float, name: str) -> str | None:

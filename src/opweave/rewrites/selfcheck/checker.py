@@ -1,7 +1,7 @@
 """Decides which rewrites and kernels a step may use, and keeps what the comparisons showed.
 
-Each distinct claim is tested once, on the operands that it has in a dry run of eager's program, so one operator's
-rounding never reaches the next. A rewrite or kernel that fails once is not used again by this step, for any shape.
+Each distinct claim is tested once for a machine. It gets the operands that it has in a dry run of eager's program, so
+one operator's rounding never reaches the next. A rewrite or kernel that fails is not used by this step, for any shape.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -18,10 +18,9 @@ from opweave.rewrites.selfcheck.claims import Claim, claims_of, has_same_effects
 from opweave.rewrites.selfcheck.comparison import Comparison, Outcome
 from opweave.rewrites.selfcheck.dataflow import Dataflow
 from opweave.rewrites.selfcheck.dry_run import DryRun
+from opweave.rewrites.selfcheck.passed_claims import Finding, PassedClaims
 from opweave.rewrites.selfcheck.verdicts import verdicts_on
 from opweave.rewrites.variants import REWRITES, Variant, rewritten
-
-_MOST_REMEMBERED = 1 << 16
 
 
 class _WrongRewriteError(Exception):
@@ -33,7 +32,7 @@ class _WrongRewriteError(Exception):
 class SelfCheck:
     def __init__(self) -> None:
         self.findings = Findings()
-        self._passed: set[int] = set()  # The hashes of claims' signatures.
+        self._passed = PassedClaims()
 
     def kernels_for(self, instruction: Instruction) -> list[Any]:
         own, *others = kernels_for(instruction)
@@ -70,36 +69,56 @@ class SelfCheck:
             raise _WrongRewriteError("an operand that nothing computes") from None
         if not has_same_effects(eager, ours):
             raise _WrongRewriteError("what the step returns, writes or draws")
-        if len(self._passed) > _MOST_REMEMBERED:
-            self._passed.clear()
-        by_signature: dict[int, list[Claim]] = {}
+        by_signature: dict[str, list[Claim]] = {}
+        passed = self._passed.in_this_step
         for claim in claims_of(eager, ours, self.kernels_for):
-            if claim.signature not in self._passed:
+            if claim.signature in passed:
+                continue
+            if (findings := self._passed.found_earlier(claim.signature)) is None:
                 by_signature.setdefault(claim.signature, []).append(claim)
+            else:
+                self._accept(claim, variant, findings)
+                passed.add(claim.signature)
         # The last of its kind gets a turn too, in case the first has only zeros to work on.
         claims = [claim for same in by_signature.values() for claim in dict.fromkeys([same[0], same[-1]])]
         with _as_in_the_executor():
             dry_run = DryRun(eager, inputs)
             for claim in dry_run.in_turn(claims):
-                if claim.signature not in self._passed:
+                if claim.signature not in passed:
                     self._test_claim(claim, dry_run, eager, variant)
-        return self._passed.issuperset(by_signature)
+        is_complete = passed.issuperset(by_signature)
+        self._passed.save()
+        return is_complete
 
     def _test_claim(self, claim: Claim, dry_run: DryRun, eager: Dataflow, variant: Variant) -> None:
-        instruction, is_tested = claim.operation.instruction, True
-        where = f"{instruction.type} at {instruction.place}" if str(instruction.place) else instruction.type
+        findings: list[Finding] = []
+        is_tested = is_right = True
         for kernel, found in verdicts_on(claim, dry_run, eager):
             if found.outcome is Outcome.WRONG and kernel is None:
-                raise _WrongRewriteError(_with_error(where, found), found.difference)
-            name = _name_of(kernel) if kernel else variant.changed_by.get(instruction.origin, variant.rewrites[0])
+                raise _WrongRewriteError(_with_error(_place_of(claim), found), found.difference)
             if found.outcome is Outcome.WRONG:
-                self.findings.reject(name, _with_error(where, found), found.difference)
+                is_right = False
+                self.findings.reject(_name_of(kernel), _with_error(_place_of(claim), found), found.difference)
             elif found.outcome is Outcome.UNTESTED:
                 is_tested = False
             else:
-                self.findings.accept(name, where, found.difference or 0.0, found.outcome is Outcome.SENSITIVE)
-        if is_tested:
-            self._passed.add(claim.signature)
+                is_sensitive = found.outcome is Outcome.SENSITIVE
+                findings.append((kernel and _name_of(kernel), found.difference or 0.0, is_sensitive))
+        self._accept(claim, variant, findings)
+        if is_tested and is_right:
+            self._passed.add(claim.signature, findings)
+        elif is_tested:  # A later run must find the wrong kernel too.
+            self._passed.in_this_step.add(claim.signature)
+
+    def _accept(self, claim: Claim, variant: Variant, findings: list[Finding]) -> None:
+        for kernel, difference, is_sensitive in findings:
+            name = kernel or variant.changed_by.get(claim.operation.instruction.origin, variant.rewrites[0])
+            self.findings.accept(name, _place_of(claim), difference, is_sensitive)
+
+
+def _place_of(claim: Claim) -> str:
+    instruction = claim.operation.instruction
+    return f"{instruction.type} at {instruction.place}" if str(instruction.place) else instruction.type
 
 
 def _name_of(kernel: Any) -> str:

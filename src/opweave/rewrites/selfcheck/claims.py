@@ -13,6 +13,7 @@ import torch
 
 from opweave.ir.pieces import Value
 from opweave.ir.program import Instruction, Ref
+from opweave.machine.software import digest_of
 from opweave.rewrites.selfcheck.dataflow import Dataflow, Operation, needs_of
 
 KernelsFor = Callable[[Instruction], list[Any]]
@@ -43,7 +44,7 @@ class Claim:
         return list(dict.fromkeys([*needs_of(self.reference), *(look.value for look, _ in self.alike)]))
 
     @cached_property
-    def signature(self) -> int:
+    def signature(self) -> str:
         """Equal for claims that differ only in which buffers they are about, as those of repeated layers do."""
         buffers: dict[int, int] = {}
         values: dict[Value, int] = {}
@@ -61,7 +62,7 @@ class Claim:
             (item.op, item.args, item.results, list(reads.values()), list(makes.values()))
             for item, reads, makes in (*self.reference, *self.preparation, self.operation)
         ]
-        return hash(described([operations, self.alike, self.kernels]))
+        return digest_of(described([operations, self.alike, self.kernels]))
 
 
 def has_same_effects(eager: Dataflow, rewritten: Dataflow) -> bool:

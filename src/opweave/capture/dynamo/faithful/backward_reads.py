@@ -198,6 +198,11 @@ def _finish_graph(has_backward: bool, original: Any, output: Any, module: Any, *
     return watched.around(original(output, module, *args))
 
 
+def watches_values(output: Any) -> bool:
+    """For a backend: whether its function may be wrapped, to check what the backward pass reads."""
+    return not effects.touches_gradients(output) and bool(notes_on(output, _Pending).reads)
+
+
 def _watch(reads: _Reads, watched: WatchedValues) -> None:
     for holder in reads.holders.values():
         if holder.source is not None and _is_of(holder, torch.nn.Module) and hasattr(holder, "value"):

@@ -32,6 +32,7 @@ from opweave.capture.dynamo.faithful.departure import (
 )
 from opweave.capture.dynamo.faithful.derivatives import has_subgraphs, stays_inside
 from opweave.capture.dynamo.faithful.handlers import is_inside_try
+from opweave.capture.dynamo.faithful.hooked_weights import note_backward
 from opweave.capture.dynamo.faithful.restarts import Break, depart_if_needed
 from opweave.capture.private_api import READ_ATTRIBUTE
 from opweave.capture.record.lineage import history_of
@@ -102,6 +103,7 @@ def _backward(tx: Any, results: list[Any], seeds: Any, given: Kwargs) -> Any:
             if wanted is None or id(leaf) in wanted:
                 known.note(leaf, True)
     chosen = None if inputs is None else _proxies(inputs)
+    note_backward(tx)
     add_node(tx, effects.backward, _proxies(results), seeds.as_proxy(), retain_graph, bool(create_graph), chosen)
     return _NONE
 

@@ -5,13 +5,17 @@ A list counts as a log once a trace has appended to it and a later trace finds i
 
 import dataclasses
 import operator
+import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import BuiltinVariable, ListVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
@@ -23,6 +27,8 @@ from opweave.capture.dynamo.faithful.restarts import trace_again
 
 # By the traced function, and then by source: the length at which a trace first appended to the list.
 _appended_at: WeakKeyDictionary[CodeType, dict[str, int]] = WeakKeyDictionary()
+_held_back: dict[int, dict[int, list[Any]]] = {}  # By thread.
+_FIRST_ITEMS = "opweave_first_items"  # An attribute of Dynamo's OutputGraph.
 
 
 class EndOf:
@@ -32,11 +38,24 @@ class EndOf:
         self._log = log
 
     def __setitem__(self, _: slice, items: list[Any]) -> None:
-        self._log.extend(items)
+        if (held_back := _held_back.get(threading.get_ident())) is None:
+            self._log.extend(items)
+        else:
+            held_back.setdefault(id(self._log), []).extend(items)
+
+
+@contextmanager
+def holding_back_appends() -> Iterator[dict[int, list[Any]]]:
+    """For a dry call. It gives the items by the list's id. Taking them out later could drop another thread's."""
+    _held_back[threading.get_ident()] = items = {}
+    try:
+        yield items
+    finally:
+        del _held_back[threading.get_ident()]
 
 
 @dataclasses.dataclass(frozen=True)
-class _EndSource(ChainedSource):
+class EndSource(ChainedSource):
     @property
     def guard_source(self) -> GuardSource:
         return GuardSource.TEMP_LOCAL
@@ -88,7 +107,7 @@ def _wrap_object(original: Any, builder: Any, value: Any) -> Any:
     if earlier_length is None or (len(value) == earlier_length and getattr(value, "maxlen", None) is None):
         return original(builder, value)
     builder.install_guards(GuardBuilder.TYPE_MATCH)
-    end = output.side_effects.track_mutable([], ListVariable([], source=_EndSource(source)))
+    end = output.side_effects.track_mutable([], ListVariable([], source=EndSource(source)))
     return output.side_effects.track_mutable(value, LogVariable(type(value), end, source=source))
 
 
@@ -102,6 +121,24 @@ def _call_list_method(original: Any, sequence: Any, tx: Any, name: str, args: Ar
     return original(sequence, tx, name, args, kwargs)
 
 
+def _note_first_items(original: Any, sequence: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
+    effects = tx.output.side_effects
+    is_users = type(sequence) is ListVariable and sequence.source and type(sequence.source) is not EndSource
+    if name in ("append", "extend") and is_users and sequence.mutation_type and not effects.is_modified(sequence):
+        vars(tx.output).setdefault(_FIRST_ITEMS, []).append((sequence, list(sequence.items)))
+    return original(sequence, tx, name, args, kwargs)
+
+
+def _write_back_only_new_items(original: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo would write the whole list, and so drop what another thread appends while the graph runs."""
+    for sequence, first in vars(output).pop(_FIRST_ITEMS, ()):
+        if len(sequence.items) >= len(first) and all(map(operator.is_, first, sequence.items)):
+            end = ListVariable(sequence.items[len(first) :], source=EndSource(sequence.source))
+            output.side_effects.track_mutable([], end)
+            end.mutation_type.is_modified, sequence.mutation_type.is_modified = True, False  # type: ignore[union-attr]
+    return original(output, *args, **kwargs)
+
+
 def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwargs) -> Any:
     """`log += items` is `log.extend(items)`."""
     is_on_a_log = builtin.fn is operator.iadd and type(args[0].realize()) in (LogVariable, ListVariable, DequeVariable)
@@ -111,6 +148,10 @@ def _call_builtin(original: Any, builtin: Any, tx: Any, args: Args, kwargs: Kwar
     return args[0].realize()
 
 
+APPEND_OVERRIDES: tuple[Override, ...] = (
+    (ListVariable, "call_method", _note_first_items),
+    (OutputGraph, "compile_subgraph", _write_back_only_new_items),
+)
 OVERRIDES: tuple[Override, ...] = (
     (BuiltinVariable, "call_function", _call_builtin),
     (VariableBuilder, "_wrap", _wrap_object),

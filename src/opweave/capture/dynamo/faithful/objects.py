@@ -1,10 +1,8 @@
 """Changes to Python's objects that Dynamo would drop, or would not notice between calls."""
 
-import weakref
 from collections import defaultdict
 from functools import partial
-from itertools import count
-from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
+from opweave.capture.dynamo.faithful import function_names
 from opweave.capture.dynamo.faithful.departure import Args, DepartureError, Kwargs, Override, function_behind
 from opweave.capture.dynamo.faithful.logs import LogVariable
 from opweave.capture.dynamo.faithful.numbers.expectations import expect
@@ -30,9 +29,6 @@ from opweave.capture.private_api import READ_ATTRIBUTE
 
 _TABLES_OF_A_MODULE = ("._modules", "._parameters", "._buffers", "_hooks", "_with_kwargs", ".__dict__")
 _GUARDED_OTHERWISE = (torch.Tensor, CellType, FunctionType, ModuleType)
-functions = SimpleNamespace()  # Weak references, where Dynamo's guards and bytecode find them.
-_names: weakref.WeakKeyDictionary[FunctionType, str] = weakref.WeakKeyDictionary()
-_serial_numbers = count()
 
 
 def guard_absent_from_instance(variable: Any, name: str) -> None:
@@ -57,16 +53,8 @@ def _source_of_function(original: Any, function: Any) -> Any:
     defaults = [*(real.__defaults__ or ()), *(real.__kwdefaults__ or {}).values()]
     if set(real.__code__.co_freevars) <= {"__class__"} and not any(isinstance(d, list | dict | set) for d in defaults):
         return None
-    home = InstructionTranslator.current_tx().import_source(__name__)
-    return WeakRefCallSource(AttrSource(AttrSource(home, "functions"), _name_for(real)))
-
-
-def _name_for(function: FunctionType) -> str:
-    """The same in every trace, since Dynamo remembers by name which numbers change."""
-    if function not in _names:
-        name = _names[function] = f"function_{next(_serial_numbers)}"
-        setattr(functions, name, weakref.ref(function, lambda _: delattr(functions, name)))
-    return _names[function]
+    home = InstructionTranslator.current_tx().import_source(function_names.__name__)
+    return WeakRefCallSource(AttrSource(AttrSource(home, "functions"), function_names.name_for(real)))
 
 
 def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:

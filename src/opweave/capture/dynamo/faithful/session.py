@@ -22,6 +22,7 @@ from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
 from torch.distributions import Distribution
 
 from opweave.capture.dynamo import detour
+from opweave.capture.dynamo.analysis import GraphAnalysis
 from opweave.capture.dynamo.faithful import (
     callees,
     calls,
@@ -43,7 +44,9 @@ from opweave.capture.dynamo.faithful.generators import leaving_generators_alone
 from opweave.capture.dynamo.faithful.numbers import arithmetic, entry, items
 from opweave.capture.dynamo.faithful.overriding import overriding, replaced
 from opweave.capture.dynamo.quiet import quietly
+from opweave.capture.dynamo.stored import tracing as stored_frames
 from opweave.capture.tracing_time import tracing
+from opweave.machine.collector import collector_paused
 
 MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
 # It notices a late `mark_dynamic`, which changes no result, at the cost of five failing look-ups for each tensor.
@@ -60,7 +63,7 @@ if torch.__version__ < "2.13":  # There this shortcut hides a change of `require
 _MOST_FRAMES = 64
 _ON_NUMBERS = (*entry.OVERRIDES, *arithmetic.OVERRIDES)
 _ON_CALLS = (*calls.OVERRIDES, *callees.OVERRIDES, *collectives.OVERRIDES)
-_ON_OBJECTS = (*objects.OVERRIDES, *dictionaries.OVERRIDES, *protocols.OVERRIDES)
+_ON_OBJECTS = (*objects.OVERRIDES, *dictionaries.OVERRIDES, *protocols.OVERRIDES, *logs.APPEND_OVERRIDES)
 _ALWAYS = (*_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS, *detour.OVERRIDES)
 _FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
@@ -72,6 +75,7 @@ class FunctionBackend:
 
     compile_graph: Callable[..., Any]
     earlier: Mapping[str, Any]  # For `foresight.knowing`.
+    stored_as: str | None  # Its name in the keys of stored frames. Without one, it neither loads nor stores them.
     traces: Counter[CodeType] = field(default_factory=Counter)  # That Dynamo has made for it, by frame.
 
     @property
@@ -83,8 +87,8 @@ class FunctionBackend:
     def most_traces(self) -> int:
         return max(self.traces.values(), default=0)
 
-    def __call__(self, module: torch.fx.GraphModule, _: list[Any]) -> Any:
-        return self.compile_graph(module)
+    def __call__(self, graph: torch.fx.GraphModule | GraphAnalysis, _: list[Any]) -> Any:
+        return self.compile_graph(graph)
 
 
 @cache
@@ -138,7 +142,7 @@ class _FaithfulCallback(CatchErrorsWrapper):
             or (isinstance(backend, FunctionBackend) and backend.has_had_enough)
         ):
             return conversion.untraced(traces_callees=isinstance(backend, FunctionBackend))
-        with tracing.counting(), self._session(backend):
+        with tracing.counting(), collector_paused(), self._session(backend):
             converted = super().__call__(frame, *args, **kwargs)
         if isinstance(backend, FunctionBackend):
             backend.traces[frame.f_code] += converted.guarded_code is not None
@@ -160,6 +164,8 @@ class _FaithfulCallback(CatchErrorsWrapper):
             overrides = _FOR_A_LOSS
         if isinstance(backend, FunctionBackend):
             overrides = (*_FOR_A_FUNCTION, *foresight.knowing(backend.earlier))
+        if stored_as := "backend" if is_users else getattr(backend, "stored_as", None):
+            overrides += stored_frames.overrides(f"{stored_as}, whole: {is_whole}", backend)
         overrides += safeguards.overrides(is_users, is_whole, isinstance(backend, FunctionBackend))
         settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
         with compile_lock, config.patch(settings), quietly(), contextlib.ExitStack() as stack:

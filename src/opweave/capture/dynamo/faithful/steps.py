@@ -87,11 +87,11 @@ def _step(tx: Any, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
     if not closure.is_constant_none():
         result = inline(tx, _evaluate, optimizer, closure)
     parameters = tensors_in(inline(tx, _parameters_of, optimizer))
-    effects.optimizers[id(real)] = real
     _uses(tx).add((id(real), "step"))
     if (id(real), "state") in _uses(tx):
         trace_again_with(Break.AT_STEPS)
-    add_node(tx, effects.step, id(real), [parameter.as_proxy() for parameter in parameters], _new_settings(tx, real))
+    proxies = [parameter.as_proxy() for parameter in parameters]
+    add_node(tx, effects.step, effects.key_of(real), proxies, _new_settings(tx, real))
     return result
 
 
@@ -119,7 +119,8 @@ def _new_settings(tx: Any, optimizer: Optimizer) -> list[effects.Setting]:
             raise DepartureError(f"{OPTIMIZER}the function deletes one of its settings")
         for key, value in variable.items.items():
             if variable.is_new_item(variable.original_items.get(key.vt), value):
-                settings.append((id(optimizer), number, key.vt.as_python_constant(), _as_setting(value.realize())))
+                name = key.vt.as_python_constant()
+                settings.append((effects.key_of(optimizer), number, name, _as_setting(value.realize())))
     return settings
 
 

@@ -19,7 +19,7 @@ def expect(tx: Any, probe: Callable[..., Any], operands: tuple[Term, ...], outco
     check = Applied(partial(_check, probe, outcome), operands)
     if not checks:
         _, origins = calculation_of([check])
-        install_guard(origins[0].make_guard(partial(_build_guard, checks)))
+        install_guard(origins[0].make_guard(partial(guard_numbers, checks)))
     checks.append(check)
 
 
@@ -29,7 +29,7 @@ def _check(probe: Callable[..., Any], outcome: Any, *operands: Any) -> bool:
     return True
 
 
-def _build_guard(checks: list[Term], builder: Any, _: Any) -> None:
+def guard_numbers(checks: list[Term], builder: Any, _: Any) -> None:
     """Dynamo calls this when the trace is over."""
     calculate, origins = calculation_of(checks)
     code = f"numbers_are_as_traced({', '.join(origin.name for origin in origins)})"

@@ -1,7 +1,7 @@
 """The arithmetic on tensor sizes that may stay symbolic, and how Python gets a size for any other."""
 
-import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from opweave.capture.dynamo.faithful.departure import DepartureError
 from opweave.capture.dynamo.faithful.numbers.terms import Applied, Given
 from opweave.capture.dynamo.faithful.numbers.variable import Operand, fixed, remembered
+from opweave.ir.sizes import function_of_lengths
 
 _EXACT = frozenset(
     {
@@ -54,5 +55,10 @@ def _read_from_inputs(tx: Any, node: Any) -> Operand:
     given = tuple(Given(sources[symbol][0]) for symbol in symbols)
     if node.expr.is_Symbol:
         return Operand(given[0], int(node.hint))
-    code = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(node.expr)}"
-    return Operand(Applied(eval(code, {"math": math, "torch": torch}), given), int(node.hint))
+    positions = {str(symbol): f"n{position}" for position, symbol in enumerate(symbols)}
+    source = re.sub(r"\w+", lambda word: positions.get(word[0], word[0]), PythonPrinter().doprint(node.expr))
+    return Operand(Applied(partial(_size_from, source), given), int(node.hint))
+
+
+def _size_from(source: str, *lengths: int) -> Any:
+    return function_of_lengths(source, len(lengths))(*lengths)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 
@@ -35,16 +36,15 @@ def calculation_of(terms: Sequence[Term]) -> tuple[Calculation, list[Any]]:
     slots = {term: slot for slot, term in enumerate(in_slots)}
     constants = [term.value for term in fixed]
     steps = [(term.function, [slots[operand] for operand in term.operands]) for term in applied]
-    last = slots[terms[-1]]
+    return partial(_calculate, constants, steps, slots[terms[-1]]), [term.origin for term in given]
 
-    def calculate(*arguments: Any) -> Any:
-        values = [*arguments, *constants]
-        value_at = values.__getitem__
-        for function, operands in steps:
-            values.append(function(*map(value_at, operands)))
-        return values[last]
 
-    return calculate, [term.origin for term in given]
+def _calculate(constants: list[Any], steps: list[tuple[Calculation, list[int]]], last: int, *arguments: Any) -> Any:
+    values = [*arguments, *constants]
+    value_at = values.__getitem__
+    for function, operands in steps:
+        values.append(function(*map(value_at, operands)))
+    return values[last]
 
 
 def _operands_first(terms: Sequence[Term]) -> list[Term]:

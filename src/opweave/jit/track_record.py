@@ -1,0 +1,63 @@
+"""Remembers that scheduling a job did not pay, so that its next run does not spend seconds to find that out again.
+
+The record lapses when opweave, torch, the processor, the size of the batch or any file of the user's own changes.
+"""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opweave.capture.first_look import first_look, software_key
+from opweave.capture.places import is_own_code
+from opweave.machine.software import digest_of, file_stamp
+from opweave.machine.trusted_files import newest_files, read_trusted, write_trusted
+from opweave.runtime.batches import batch_shapes
+from opweave.runtime.context import Settings
+
+_FOLDER = "no-gain"
+LEAST_SPEEDUP = 1.05
+
+
+class TrackRecord:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._has_paid = self._is_written = False
+
+    @classmethod
+    def of(
+        cls, settings: Settings, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> "TrackRecord | None":
+        """None where eager is no alternative, or where code can change without a file, as in a notebook."""
+        needs_a_program = settings.strict or settings.parallel or settings.memory_limit_bytes
+        if needs_a_program or torch.are_deterministic_algorithms_enabled() or not _file_of(sys.modules["__main__"]):
+            return None
+        files = sorted(file for file in map(_file_of, list(sys.modules.values())) if file and is_own_code(file))
+        size = sum(map(math.prod, batch_shapes(args, kwargs))).bit_length()
+        job = first_look(function), first_look([*args, *kwargs.values()]), size, torch.get_num_threads(), settings
+        return cls(digest_of(software_key(), job, [(file, file_stamp(file)) for file in files]))
+
+    def reason(self) -> str | None:
+        """Why an earlier run gained nothing."""
+        content = next(filter(None, map(read_trusted, newest_files(_FOLDER, self._name))), None)
+        return content.decode() if content else None
+
+    def note_no_gain(self, reason: str) -> None:
+        if not (self._has_paid or self._is_written):
+            self._is_written = True
+            write_trusted(_FOLDER, self._name, reason.encode(errors="replace"))
+
+    def note_gain(self) -> None:
+        self._has_paid, was_written, self._is_written = True, self._is_written, False
+        for path in newest_files(_FOLDER, self._name) if was_written else ():
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _file_of(module: Any) -> str | None:
+    """It wakes no lazy module."""
+    file = object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, type(sys)) else None
+    return file if isinstance(file, str) else None

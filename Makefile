@@ -7,11 +7,16 @@ PYTEST_SIDE_BY_SIDE := GOMP_SPINCOUNT=1000 $(BIN)/pytest -q --numprocesses 2
 FIRST ?= 0
 COUNT ?= 3000
 WORKERS ?= 2
+# Where the wheel goes.
+DIST ?= dist
 
-.PHONY: demo test test-results test-generated test-generated-ranks test-build test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
+.PHONY: demo wheel test test-results test-generated test-generated-ranks test-build test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/opweave demo
+
+wheel: $(READY)
+	HATCH_BUILD_HOOK_ENABLE_CUSTOM=true $(BIN)/python -m hatchling build --target wheel --directory $(DIST)
 
 test: $(READY)
 	$(PYTEST_SIDE_BY_SIDE) --dist worksteal --ignore-glob '*/results/*' $(addprefix --ignore tests/,building distributed browser with_tensorflow gpu)

@@ -6,10 +6,10 @@ from pathlib import Path
 from manual import ROOT
 
 import opweave
-from opweave.runtime.cpu.build import native_sources
+from opweave.runtime.cpu.sources import native_sources
 
 
-def test_the_wheel_is_pure_python_and_carries_the_executors_and_the_pages_source(tmp_path):
+def test_pips_own_wheel_is_pure_python_and_carries_the_executors_and_the_pages_source(tmp_path):
     command = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True, timeout=120)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")

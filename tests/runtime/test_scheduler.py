@@ -11,7 +11,7 @@ from random_programs import random_plan
 
 from opweave.core.graph import Graph, Op
 from opweave.core.topology import Topology
-from opweave.runtime.cpu.build import EXECUTOR_SOURCES
+from opweave.runtime.cpu.sources import EXECUTOR_SOURCES
 from opweave.runtime.cpu.stages import encode_stages
 
 

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from opweave.cli.advise import advise
+from opweave.cli.build import build
 from opweave.cli.calibrate import calibrate
 from opweave.cli.demo import demo
 from opweave.cli.inspect import inspect
@@ -17,7 +18,7 @@ from opweave.core.errors import OpweaveError
 from opweave.core.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, inspect, place, pipeline, predict, calibrate, advise):
+for command in (demo, inspect, place, pipeline, predict, calibrate, advise, build):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(tune)  # Its command has flags of its own.
 

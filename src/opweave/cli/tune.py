@@ -34,6 +34,8 @@ def tune(
     output: Output = None,
 ) -> None:
     """Find the best thread and allocator settings for a PyTorch or TensorFlow script, unmodified."""
+    if sys.platform == "win32":
+        raise OpweaveError("tune pauses and ends its trials with signals, which Windows lacks. Run it under WSL.")
     deadline = time.monotonic() + (budget_s := parse_seconds(budget, "--budget"))
     if not 1 <= budget_s <= 1e7:
         raise OpweaveError(f"--budget must be at least a second and at most 100 days, such as 2m; not {budget!r}.")

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -11,6 +12,7 @@ class Interruptible(Protocol):
         """Forget a call that another thread of the parent was making."""
 
 
+CAN_FORK = hasattr(os, "fork")  # Windows cannot.
 _interruptible: WeakSet[Interruptible] = WeakSet()
 # Held during work that a child could not take over half done: building the executor, imports, and Dynamo's tracing.
 forks_wait = threading.RLock()
@@ -18,6 +20,11 @@ forks_wait = threading.RLock()
 
 def recover_after_forks(owner: Interruptible) -> None:
     _interruptible.add(owner)
+
+
+def call_in_children(function: Callable[[], object]) -> None:
+    if CAN_FORK:
+        os.register_at_fork(after_in_child=function)
 
 
 def was_abandoned(lock: Any) -> bool:
@@ -35,4 +42,5 @@ def _recover() -> None:
         owner._recover_in_child()
 
 
-os.register_at_fork(before=forks_wait.acquire, after_in_parent=forks_wait.release, after_in_child=_recover)
+if CAN_FORK:
+    os.register_at_fork(before=forks_wait.acquire, after_in_parent=forks_wait.release, after_in_child=_recover)

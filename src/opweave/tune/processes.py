@@ -57,6 +57,8 @@ class Family:
     @property
     def status(self) -> int | None:
         """The command is left unreaped, so that its group's id stays ours."""
+        if not hasattr(os, "waitid"):  # macOS, before Python 3.13.
+            return self.root.poll()
         end = os.waitid(os.P_PID, self.root.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return None if end is None else end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
 
@@ -92,7 +94,8 @@ class Family:
     def _written(self) -> Iterator[str]:
         for process in self._known:
             with contextlib.suppress(psutil.Error, OSError):
-                files = [file for file in process.open_files() if file.mode != "r" and file.fd > 2]
+                # macOS does not tell the mode, so any open file may be a save there.
+                files = [file for file in process.open_files() if getattr(file, "mode", "w") != "r" and file.fd > 2]
                 yield from (file.path for file in files if not _NOT_A_SAVE.search(file.path))
 
     def _is_saving(self) -> bool:
@@ -111,8 +114,9 @@ class Family:
 
     def end(self) -> None:
         members = self.members()
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.root.pid, signal.SIGKILL)
+        if self.root.returncode is None:  # Once it is reaped, its id may be another group's.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.root.pid, signal.SIGKILL)
         deadline = time.monotonic() + 5
         while members and time.monotonic() < deadline:
             _signal_all(members, signal.SIGKILL)

@@ -1,10 +1,10 @@
 """The files of a checkpoint's folder: on a disk, or behind a URL. Names are relative to the folder."""
 
 import errno
-import fcntl
 import os
 import re
 import shutil
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
@@ -141,7 +141,7 @@ class DiskStorage(Storage):
         while name not in self._open:
             ticket = open(self._root / name, "xb")  # noqa: SIM115
             with suppress(OSError):  # Some file systems have no locks.
-                fcntl.flock(ticket, fcntl.LOCK_EX)
+                _lock(ticket, wait=True)
             if self.exists(name):
                 self._open[name] = ticket
             else:  # Another save came before the lock, and took it for abandoned.
@@ -152,6 +152,8 @@ class DiskStorage(Storage):
         ticket.write(content)
         ticket.flush()
         os.fsync(ticket.fileno())
+        if sys.platform == "win32":  # It cannot rename an open file.
+            ticket.close()
         _sync(self._root)
         os.replace(self._root / name, self._root / new_name)
         _sync(self._root)
@@ -163,7 +165,7 @@ class DiskStorage(Storage):
     def remove_ticket_if_abandoned(self, name: str) -> None:
         with open(self._root / name, "r+b") as ticket:
             try:
-                fcntl.flock(ticket, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(ticket, wait=False)
             except BlockingIOError:
                 return
             except OSError:
@@ -234,7 +236,17 @@ def _is_too_old(began: float) -> bool:
     return time.time() - began > _LONGEST_SAVE_S
 
 
+def _lock(file: BinaryIO, wait: bool) -> None:
+    if sys.platform == "win32":
+        raise OSError(errno.ENOLCK, "Windows has no flock")
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def _sync(folder: Path) -> None:
+    if sys.platform == "win32":  # It cannot open a folder.
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -11,6 +11,8 @@ from typing import NoReturn
 
 def run_isolated(work: Callable[[], bytes], extra_memory_bytes: int, limit_s: int) -> bytes | None:
     """What `work` returns, or None if it raised, crashed or passed a limit. Forking spares copies and imports."""
+    if not hasattr(os, "fork"):  # Windows. The work then has no limits, and its crash ends the process.
+        return work()
     read_end, write_end = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # About other threads' locks; the alarm ends a deadlock.

@@ -4,16 +4,19 @@ A board is an anonymous file: it has no name and takes no room in /dev/shm, and 
 it. Another rank opens it through /proc, which only the same user may do. A lock on it shows that its owner lives.
 """
 
-import fcntl
 import mmap
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+
+if sys.platform == "linux":  # Elsewhere no board is made.
+    import fcntl
 
 POSTED, TAKEN, ROLLS, _HUNG_UP = range(0, 64, 16)  # Counters, each in a cache line of its own.
 _COUNTER_BYTES, _TOKEN_BYTES, _HEAD_BYTES = 256, 16, 4096

@@ -1,6 +1,5 @@
 """A program loaded into the native executor, and the plans it can run under."""
 
-import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
 from opweave.ir.program import Instruction, Program
 from opweave.ir.sizes import evaluator_of
+from opweave.machine.forks import call_in_children
 from opweave.runtime.cpu.encode import ProgramEncoder, as_tensor
 from opweave.runtime.cpu.stages import encode_stages
 from opweave.runtime.errors import InputsRefusedError
@@ -27,7 +27,7 @@ _DONE, _REFUSED, _INTERRUPTED = range(3)
 
 _runs: list[bool] = []  # For each run in progress: whether it has custom operators.
 _unused_handles: list[int] = []
-os.register_at_fork(after_in_child=_runs.clear)
+call_in_children(_runs.clear)
 
 
 def custom_operator_may_be_waiting() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import contextlib
 import os
 import sys
 import threading
@@ -57,7 +58,8 @@ class _Calls:
 
 def _watch_tensorflow(tf: Any) -> None:
     pools, threads = (int(os.environ.get(f"TF_NUM_{kind}OP_THREADS") or 0) for kind in ("INTER", "INTRA"))
-    with open("/proc/self/maps") as maps:
+    has_openmp = False
+    with contextlib.suppress(OSError), open("/proc/self/maps") as maps:  # Only Linux has it.
         has_openmp = any(name in line for line in maps for name in ("libgomp", "libiomp", "libomp"))
     probe.introduce("TensorFlow", pools=pools, threads=threads, has_openmp=has_openmp)
     for kind in ("intra", "inter"):

@@ -1,13 +1,12 @@
 import hashlib
-import os
+import json
 import platform
 import shutil
 import subprocess
-import sys
 
 import pytest
-from manual import ROOT
-from programs import finish, run, start
+import torch
+from programs import assert_kernels_are_right, finish, opweave_build, run, start
 
 TRAIN = "print(Twins(small_network(), strict=False).train(4).scheduled_fraction)"
 
@@ -45,12 +44,6 @@ def test_only_kernels_that_an_older_processor_can_run_are_tried(onednn, aten):
         print(twins.train(12, lambda: (torch.randn(5, 6), torch.randint(3, (5,)))).scheduled_fraction)
     """
     assert run(program, ONEDNN_MAX_CPU_ISA=onednn, ATEN_CPU_CAPABILITY=aten)[0] == "1.0\n"
-
-
-def assert_kernels_are_right(**variables):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/rewrites/test_kernels.py"]
-    result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
 
 @pytest.mark.timeout(420)
@@ -102,3 +95,37 @@ def test_a_library_that_does_not_load_is_rebuilt(cache, tmp_path):
 def test_another_compiler_does_not_get_this_ones_executor(cache, tmp_path):
     copy_of(cache, tmp_path)
     assert "false could not build the executor" in run(TRAIN, OPWEAVE_CACHE=str(tmp_path), CXX="false")[1]
+
+
+def test_a_cache_on_a_noexec_mount_serves_its_executor(cache, tmp_path):
+    mount = f"mount -t tmpfs -o noexec none {tmp_path}"
+    in_a_namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if not shutil.which("unshare") or subprocess.run([*in_a_namespace, mount], timeout=30).returncode:
+        pytest.skip("this user may not make a mount namespace")
+    prefix = [*in_a_namespace, f'{mount} && cp -rL {cache}/executor {tmp_path} && exec "$@"', "sh"]
+    assert finish(start(TRAIN, prefix, OPWEAVE_CACHE=str(tmp_path))) == ("1.0\n", "")
+
+
+def test_build_fills_the_cache_for_a_machine_without_a_compiler(tmp_path):
+    facts = json.loads(opweave_build("--json", OPWEAVE_CACHE=str(tmp_path)))
+    assert facts["executor"].startswith("built now") and facts["library"].startswith(str(tmp_path))
+    assert run(TRAIN, OPWEAVE_CACHE=str(tmp_path), PATH="") == ("1.0\n", "")
+
+
+def test_build_says_what_it_found(opweave):
+    printed = opweave("build")
+    assert torch.__version__ in printed and "for this processor" in printed
+
+
+def test_build_gives_the_cause_if_it_cannot(tmp_path):
+    assert "Install g++" in opweave_build(status=2, OPWEAVE_CACHE=str(tmp_path), PATH="", CXX="")
+    assert "false could not build" in opweave_build(status=2, OPWEAVE_CACHE=str(tmp_path), CXX="false")
+
+
+def test_build_refuses_a_cache_that_cannot_keep_the_executor(cache, tmp_path):
+    """The compiler is a stand-in that copies the built library."""
+    (compiler := tmp_path / "c++").write_text(
+        f'#!/bin/sh\nfor last; do :; done\n[ "$last" = --version ] || cp {copy_of(cache, tmp_path)} "$last"\n'
+    )
+    compiler.chmod(0o755)
+    assert "not writable" in opweave_build(status=2, OPWEAVE_CACHE=str(compiler / "cache"), CXX=str(compiler))

@@ -9,8 +9,10 @@ COUNT ?= 3000
 WORKERS ?= 2
 # Where the wheel goes.
 DIST ?= dist
+# The environment of test-conda.
+CONDA_ENV ?= .venv-conda
 
-.PHONY: demo wheel test test-results test-generated test-generated-ranks test-build test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
+.PHONY: demo wheel test test-results test-generated test-generated-ranks test-build test-conda test-aarch64 test-ranks test-browser test-tensorflow test-gpu test-benchmarks examples lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/opweave demo
@@ -19,7 +21,7 @@ wheel: $(READY)
 	HATCH_BUILD_HOOK_ENABLE_CUSTOM=true $(BIN)/python -m hatchling build --target wheel --directory $(DIST)
 
 test: $(READY)
-	$(PYTEST_SIDE_BY_SIDE) --dist worksteal --ignore-glob '*/results/*' $(addprefix --ignore tests/,building distributed browser with_tensorflow gpu)
+	$(PYTEST_SIDE_BY_SIDE) --dist worksteal --ignore-glob '*/results/*' $(addprefix --ignore tests/,building platforms distributed browser with_tensorflow gpu)
 
 test-results: $(READY)
 	$(PYTEST_SIDE_BY_SIDE) --dist loadfile tests/*/results
@@ -32,6 +34,14 @@ test-generated-ranks: $(READY)
 
 test-build: $(READY)
 	$(BIN)/pytest -q tests/building
+
+# Needs micromamba.
+test-conda: $(CONDA_ENV)/.installed
+	$(CONDA_ENV)/bin/python -m pytest -q tests/rewrites/test_kernels.py tests/rewrites/test_rewrites.py
+
+# Needs Debian's qemu-user and g++-aarch64-linux-gnu.
+test-aarch64: $(READY)
+	$(BIN)/pytest -q tests/platforms/test_aarch64.py
 
 test-ranks: $(READY)
 	$(BIN)/pytest -q tests/distributed
@@ -68,4 +78,10 @@ bench-gpu: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(CONDA_ENV)/.installed: pyproject.toml constraints.txt
+	micromamba create --quiet --yes --prefix $(abspath $(CONDA_ENV)) --channel conda-forge python=3.12 pip \
+		pytorch-cpu=$(shell sed -n 's/^torch==//p' constraints.txt)
+	$(CONDA_ENV)/bin/pip install --quiet --editable . hypothesis pytest pytest-timeout pytest-xdist transformers
 	touch $@

@@ -12,8 +12,7 @@ from manual import ROOT
 
 SAMPLES = ROOT / "tests/samples"
 on_both = pytest.mark.parametrize("system", ["darwin", "win32"])
-_FORK_HOOK = pytest.mark.xfail(strict=True, reason="capture/draws.py calls os.register_at_fork, which Windows lacks")
-training_on_both = pytest.mark.parametrize("system", ["darwin", pytest.param("win32", marks=_FORK_HOOK)])
+training_on_both = pytest.mark.parametrize("system", ["darwin", "win32"])
 
 
 def run_on(system, code, *arguments, status=0):

@@ -4,7 +4,6 @@ Saving and restoring it would repeat whatever another thread, such as a data loa
 run draws from a private generator, and a rerun repeats the draws that the executor's library has noted (`draws.h`).
 """
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from opweave.capture.private_api import unseen_by_modes
+from opweave.machine.forks import call_in_children
 
 native = torch.ops.opweave
 
@@ -80,7 +80,7 @@ def _forget_other_threads() -> None:
         del _stand_ins[thread]
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+call_in_children(_forget_other_threads)
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class StepContext:
         self.interleaver: Interleaver | None = None  # Set during a call that it may cut into pieces.
         self.recomputes = False  # Then eager would pass the memory limit, so it is not raced.
         self.fallbacks: dict[str, None] = {}
-        self.self_check, self.audits = SelfCheck(), Audits()
+        self.self_check, self.audits = SelfCheck(build_name), Audits()
         self._tuners: dict[Hashable, list[Tuner]] = {}
         self._topologies: dict[tuple[int, int], Topology] = {}  # By process and torch's thread count.
 

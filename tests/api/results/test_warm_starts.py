@@ -1,5 +1,6 @@
 """A later run, or another instance of a model, takes its graph from the cache, and never a stale one."""
 
+import gc
 import json
 import os
 import subprocess
@@ -15,7 +16,12 @@ from opweave.capture.record.recorder import Recorder
 from opweave.machine import cache as cache_module
 
 
-def training(loss_fn=classify, rows=(5,) * 6, **options):
+def own_loss(model, x, y):
+    """The backend reports on a function, so no other test may use it."""
+    return classify(model, x, y)
+
+
+def training(loss_fn=own_loss, rows=(5,) * 6, **options):
     def program(way):
         model = small_network()
         step = stepper(way, model, torch.optim.Adam(model.parameters(), 0.01), loss_fn, **options)
@@ -28,6 +34,7 @@ def training(loss_fn=classify, rows=(5,) * 6, **options):
 
 def run_afresh(program, route):
     torch.compiler.reset()
+    gc.collect()
     return assert_same_run(program, route)
 
 
@@ -213,6 +220,7 @@ def test_a_job_that_gained_nothing_is_left_alone_until_it_is_edited(tmp_path):
 
 
 def test_strict_ignores_what_did_not_pay(monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", __file__, raising=False)
     monkeypatch.setattr("opweave.jit.track_record.TrackRecord.reason", lambda _: "it was slow")
     assert run_afresh(training(strict=True), "step")["scheduled_fraction"] == 1
     with pytest.warns(opweave.OpweaveWarning, match="since it was slow"):

@@ -124,7 +124,7 @@ def check(function, tensors, context):
         torch.manual_seed(0)
         assert_agrees(execute(variant, turn, inputs), expected, f"{context}, kernel {turn}")
         assert torch.equal(torch.get_rng_state(), after)
-    self_check = SelfCheck()
+    self_check = SelfCheck(str)
     self_check.verify(program, REWRITES, inputs)
     assert not self_check.findings.rejected, context
     return 1

@@ -4,7 +4,7 @@ Each distinct claim is tested once for a machine. It gets the operands that it h
 one operator's rounding never reaches the next. A rewrite or kernel that fails is not used by this step, for any shape.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,9 +30,9 @@ class _WrongRewriteError(Exception):
 
 
 class SelfCheck:
-    def __init__(self) -> None:
+    def __init__(self, build_name: Callable[[], str]) -> None:
         self.findings = Findings()
-        self._passed = PassedClaims()
+        self._passed = PassedClaims(build_name)
 
     def kernels_for(self, instruction: Instruction) -> list[Any]:
         own, *others = kernels_for(instruction)

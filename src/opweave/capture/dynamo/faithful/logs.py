@@ -47,7 +47,7 @@ class EndOf:
 @contextmanager
 def holding_back_appends() -> Iterator[dict[int, list[Any]]]:
     """For a dry call. It gives the items by the list's id. Taking them out later could drop another thread's."""
-    _held_back[threading.get_ident()] = items = {}
+    items = _held_back.setdefault(threading.get_ident(), {})
     try:
         yield items
     finally:

@@ -111,7 +111,7 @@ def _new_settings(tx: Any, optimizer: Optimizer) -> list[effects.Setting]:
     groups = optimizer.param_groups
     if any(changed(item) is not None for item in (optimizer, groups, *(group["params"] for group in groups))):
         raise DepartureError(f"{OPTIMIZER}the function changes its attributes or parameters")
-    settings = []
+    settings: list[effects.Setting] = []
     for number, group in enumerate(groups):
         if (variable := changed(group)) is None:
             continue

@@ -18,10 +18,11 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.convert_frame import input_codes
+from torch._dynamo.convert_frame import get_compile_id, input_codes
 from torch._dynamo.source import get_global_source_name
 from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
-from torch._guards import CompileId, Source
+from torch._dynamo.utils import orig_code_map
+from torch._guards import Source
 
 from opweave.capture.descriptions import Describer, UnstorableError
 from opweave.capture.dynamo.analysis import GraphAnalysis
@@ -73,6 +74,7 @@ def save_frame(key: str, frame: Any, code: CodeType, notes: TraceNotes) -> str:
         raise UnstorableError(f"no guard leads to {unguarded[0].co_qualname}()")
     files = {traced.co_filename for traced in notes.codes}
     files.update(getattr(sys.modules.get(module), "__file__", None) or "" for module in describe.modules)
+    assert analysis.touched is not None
     touched = [item.source for item in analysis.touched if item.source is not None]
     routes = _routes_to([*guards.sources, *touched], scope)
     references: dict[int, Any] = {id(analysis.detour): None}
@@ -143,7 +145,9 @@ def _added_globals(notes: TraceNotes, guards: StoredGuards, scope: Scope) -> lis
     return found
 
 
-def load_frame(key: str, frame: Any, backend: Callable[..., Any]) -> ConvertFrameReturn | None:
+def load_frame(
+    key: str, frame: Any, frame_state: dict[str, Any], backend: Callable[..., Any]
+) -> ConvertFrameReturn | None:
     """`backend` gets the entry's `GraphAnalysis` where it would get a graph."""
     for path in newest_files(FOLDER, f"{key}-*.frame")[:_MOST_CANDIDATES]:
         if (content := read_trusted(path)) is None:
@@ -161,7 +165,8 @@ def load_frame(key: str, frame: Any, backend: Callable[..., Any]) -> ConvertFram
         weakref.finalize(code, _remove, frame.f_globals, reader.added).atexit = False
         reader.add_global(reader.graph_name, torch.compiler.disable(backend(analysis, [])))
         input_codes.add(frame.f_code)  # So that `torch.compiler.reset()` finds it.
-        return wrap_guarded_code(GuardedCode(code, manager, CompileId(frame_id=None, frame_compile_id=None)))
+        orig_code_map[code] = frame.f_code  # Dynamo looks there when the guards fail.
+        return wrap_guarded_code(GuardedCode(code, manager, get_compile_id(frame_state)))
     return None
 
 

@@ -90,7 +90,7 @@ class _Pickler(pickle.Pickler):
         meta: dict[str, Any] = {PLACE: place_of_node(node)}
         if isinstance(example := node.meta.get("example_value"), FakeTensor):
             meta["example_value"] = example
-        arguments = map_arg((node.args, node.kwargs), lambda operand: _NodeAt(self._positions[operand]))
+        arguments = map_arg((node.args, node.kwargs), lambda operand: _NodeAt(self._positions[operand]))  # type: ignore[arg-type, return-value]
         return node.op, node.target, node.name, *arguments, meta
 
 
@@ -118,8 +118,8 @@ def _reduced_by_name(value: Any) -> Any:
         return _operator, tuple(value._qualified_op_name.split("::"))
     if issubclass(kind, torch._ops.HigherOrderOperator):
         return _operator, ("higher_order", value.name())
-    if issubclass(kind, ModuleType) and sys.modules.get(value.__name__) is value:
-        return _module_named, (value.__name__,)
+    if issubclass(kind, ModuleType) and sys.modules.get(name := value.__name__) is value:
+        return _module_named, (name,)
     if kind is FunctionType and type(getattr(value, "_torchdynamo_orig_callable", None)) is partial:
         return torch.compiler.disable, (value._torchdynamo_orig_callable,)
     if issubclass(kind, torch.nn.Module | torch.optim.Optimizer | torch.Generator):
@@ -170,7 +170,8 @@ def _example(sizes: list[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def _graph_of(rows: list[tuple[Any, ...]]) -> Graph:
-    graph, nodes = Graph(), []
+    graph = Graph()
+    nodes: list[Node] = []
 
     def restored(item: Any) -> Any:
         return nodes[item.position] if type(item) is _NodeAt else item

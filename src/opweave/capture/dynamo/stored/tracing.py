@@ -20,14 +20,15 @@ def overrides(front_end: str, backend: Callable[..., Any]) -> tuple[Override, ..
 
 
 def _load_or_trace(
-    front_end: str, backend: Callable[..., Any], trace: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any
+    front_end: str, backend: Any, trace: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    _, _, frame_state = args
     key = problem = ""
     try:
         key = frame_key(frame, front_end)
     except Exception as error:
         problem = _reason(error)
-    if key and (loaded := load_frame(key, frame, backend)):
+    if key and (loaded := load_frame(key, frame, frame_state, backend)):
         return loaded
     notes = TraceNotes()
     with overriding(notes.overrides()):

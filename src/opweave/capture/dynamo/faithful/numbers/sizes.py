@@ -1,5 +1,6 @@
 """The arithmetic on tensor sizes that may stay symbolic, and how Python gets a size for any other."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Sequence

@@ -1,7 +1,9 @@
 """Runs generated programs in eager and through opweave. Status 1 if one fails, or if too few are scheduled."""
 
 import argparse
+import os
 import sys
+import tempfile
 import time
 
 from generator.campaign import Tally, run_campaign
@@ -45,4 +47,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("OPWEAVE_CACHE", cache)
+        sys.exit(main())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-MOST_BYTES = 256 << 20  # In one folder.
+MOST_BYTES, _MOST_FILES = 256 << 20, 2000  # In one folder. Each look for an entry lists it.
 
 
 def cache_folder(name: str) -> Path:
@@ -35,9 +35,9 @@ def keep_within_bound(folder: Path) -> None:
     with contextlib.suppress(OSError):
         files = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
         total_bytes = 0
-        for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+        for count, (status, path) in enumerate(sorted(files, key=lambda file: -file[0].st_mtime_ns), 1):
             total_bytes += status.st_size
-            if total_bytes > MOST_BYTES:
+            if total_bytes > MOST_BYTES or count > _MOST_FILES:
                 os.unlink(path)
 
 

@@ -1,9 +1,6 @@
 """Opens any graph or trace. The reader is chosen by content, never by the file's name."""
 
-import gc
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from opweave.core.errors import OpweaveError
@@ -21,6 +18,7 @@ from opweave.formats.tensorflow.timeline import is_tensorflow_timeline, read_ten
 from opweave.formats.text import decode_text
 from opweave.formats.torch_trace.reader import read_torch_trace
 from opweave.formats.with_costs import with_costs
+from opweave.machine.collector import collector_paused
 
 _JSON_START = re.compile(rb'\s*(\{\s*["}\']|\{\s*$|\[\s*[\[\]{])')
 _TRACE_EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
@@ -38,7 +36,7 @@ _ARCHIVES = {
 
 def read_graph(path: FilePath, costs_path: FilePath | None = None) -> Workload:
     """`costs_path` is a trace whose measured times replace the graph's own."""
-    with _without_collection():
+    with collector_paused():  # Reading makes millions of objects and no cycles.
         with blamed_on(path):
             file = _read(Path(path))
         if costs_path is not None:
@@ -93,15 +91,3 @@ def _parse_json(data: bytes) -> GraphFile:
     elif data[:200].lstrip().startswith(b"[") or _TRACE_EVENTS.search(data):
         return read_tensorflow_timeline(data) if is_tensorflow_timeline(data) else read_torch_trace(data)
     return read_graph_file(data)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Reading makes millions of objects and no cycles; the collector would walk them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -225,3 +225,10 @@ def test_strict_ignores_what_did_not_pay(monkeypatch):
     assert run_afresh(training(strict=True), "step")["scheduled_fraction"] == 1
     with pytest.warns(opweave.OpweaveWarning, match="since it was slow"):
         assert run_afresh(training(), "step")["scheduled_fraction"] == 0
+
+
+def test_a_setting_that_differs_only_while_dynamo_traces_is_no_obstacle():
+    def loss_fn(model, x, y):
+        return classify(model, x, y) * (1 + torch.compiler.is_compiling() * 0 + torch.compiler.is_exporting())
+
+    assert [run_afresh(training(loss_fn), "step")["captures"]["loaded"] for _ in range(2)] == [0, 1]

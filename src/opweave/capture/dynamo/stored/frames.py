@@ -67,8 +67,13 @@ def save_frame(key: str, frame: Any, code: CodeType, notes: TraceNotes) -> str:
     (analysis,), guards = notes.analyses, notes.guards
     if notes.problem or guards is None:
         raise UnstorableError(notes.problem)
-    scope, describe, questions = Scope(dict(frame.f_locals), frame.f_globals), Describer(), list(notes.answers)
+    scope, describe, questions = (
+        Scope(dict(frame.f_locals), frame.f_globals),
+        Describer(),
+        [*notes.answers, *notes.settings],
+    )
     facts = [*guards.facts(scope, describe), *map(describe.contents, notes.answers.values())]
+    facts += _answers(notes.settings, describe)
     describe(frame.f_code)
     if unguarded := [own for own in notes.codes if is_own_code(own.co_filename) and own not in describe.codes]:
         raise UnstorableError(f"no guard leads to {unguarded[0].co_qualname}()")

@@ -28,7 +28,9 @@ class TraceNotes:
     imported_names: list[str] = field(default_factory=list)
     builtins_name: str = ""
     codes: list[CodeType] = field(default_factory=list)
-    answers: dict[Question, Any] = field(default_factory=dict)  # Dynamo takes them for constants.
+    # Dynamo takes the answers for constants. Torch's are asked for after the trace, during which some of them differ.
+    answers: dict[Question, Any] = field(default_factory=dict)
+    settings: dict[Question, None] = field(default_factory=dict)
 
     def overrides(self) -> tuple[Override, ...]:
         return (
@@ -53,7 +55,7 @@ class TraceNotes:
         is_folded = isinstance(result, ConstantVariable) and all(type(arg) is ConstantVariable for arg in args)
         if is_folded and not kwargs and _ASKS_FOR_A_SETTING.search(getattr(function.value, "__name__", "")):
             values = tuple(arg.as_python_constant() for arg in args)
-            self.answers[function.value, values] = function.value(*values)
+            self.settings[function.value, values] = None
         return result
 
     def _note_marked_call(self, original: Any, tx: Any, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:

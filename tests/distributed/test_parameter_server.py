@@ -137,7 +137,8 @@ def learn_the_manual(rank):
     torch.manual_seed(0)
     model, text, generator = LanguageModel(), manual_text(), torch.Generator().manual_seed(rank)
     held_out = sample_batch(text, torch.Generator().manual_seed(99))
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    # At 1e-3, stale gradients make Adam overshoot, and the order of the pushes moves the final loss by 0.5.
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
     with opweave.TrainStep(model, optimizer, next_character_loss, parallel=ParameterServer()) as step:
         for _ in range(0 if step.is_server else 16 + rank):
             step(*sample_batch(text, generator))

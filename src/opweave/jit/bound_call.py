@@ -1,6 +1,5 @@
-"""A settled call of one program. The executor holds its state, checks its leaves and sets their gradients."""
+"""A settled call of one program. The executor holds its state, checks its leaves, sets gradients and times it."""
 
-import time
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -31,7 +30,6 @@ class BoundCall:
         self._optimizers: list[Any] = [(each.reader, *each.stamp, each.has_updates) for each in entry.state_inputs]
         self._returns_only_tensors = all(type(output) is Ref for output in self._capture.outputs)
         self._state_inputs, self._leaves = entry.state_inputs, _leaves_of(traced, self._capture)
-        self._runs_s: list[float] = []  # That the runner has not heard of.
         self._runs_left = 0
         self._trial: Trial | None = None  # The one whose plan is bound.
 
@@ -52,21 +50,23 @@ class BoundCall:
         state = [tensor for each in self._state_inputs for tensor in each.state]
         self._plan.bind(state, sum(type(output) is Ref for output in self._capture.outputs), self._leaves)
 
-    def report_runs(self) -> None:
-        runs_s, self._runs_s, self._runs_left = self._runs_s, [], 0
-        if self._trial is None:
-            return
+    def report_runs(self) -> list[float]:
+        """Tells the runner how long the runs took that it has not heard of. Also returns those times."""
+        self._runs_left = 0
+        if self._trial is None or custom_operator_may_be_waiting():
+            return []
+        runs_s = reported_s = self._plan.take_runs_s()
         if runs_s and (watch := self.runner.tuner.watch):
             scale = self.runner.as_tuned_s(1.0)
             watch.pass_over([run_s * scale for run_s in runs_s[:-1]])
-            runs_s = runs_s[-1:]
-        for run_s in runs_s:
+            reported_s = runs_s[-1:]
+        for run_s in reported_s:
             self.runner.finished(self._trial, run_s)
+        return runs_s
 
     def _begin_visit(self) -> bool:
         """Follows the search to its next trial. False if it has begun again, which needs each run's timeline."""
-        are_short = max(self._runs_s, default=_SHORT_RUN_S) < _SHORT_RUN_S
-        self.report_runs()
+        are_short = max(self.report_runs(), default=_SHORT_RUN_S) < _SHORT_RUN_S
         runner, watch = self.runner, self.runner.tuner.watch
         if runner.is_searching:
             return False
@@ -95,13 +95,11 @@ class BoundCall:
         if not (self._runs_left or self._begin_visit()):
             return None
         self._shield.hold()
-        began = time.perf_counter()
         try:
             outputs: list[Any] = self._plan.run_bound(inputs, self._shield.would_raise)
         except InputsRefusedError:
             self._shield.release()
             return None
-        self._runs_s += (time.perf_counter() - began,)
         self._runs_left -= 1
         if not self._returns_only_tensors:
             outputs = self._capture.unpack_outputs(iter(outputs))

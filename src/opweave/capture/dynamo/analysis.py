@@ -40,10 +40,10 @@ class GraphAnalysis:
         return replace(self, touched=None)
 
 
-def analyse(module: GraphModule, device: torch.device = CPU) -> GraphAnalysis:
+def analyse(module: GraphModule, device: torch.device = CPU, numbers_are_inputs: bool = True) -> GraphAnalysis:
     """Call this from a backend. Raises `UncapturableError`."""
     output = InstructionTranslator.current_tx().output
-    host_code = HostCode(module, numbers_are_inputs=device == CPU)
+    host_code = HostCode(module, numbers_are_inputs and device == CPU)
     traced, graph_break = guarded_graph(host_code.module, device), graph_break_of(module)
     obstacles = {
         "it ends at a graph break": graph_break,

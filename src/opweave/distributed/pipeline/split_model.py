@@ -96,7 +96,9 @@ class SplitModel(Ranks):
         self._others = across and PipelineReplicas(across, shards, pipeline.rank, self.trained, self._has_executor)
         self._splitter = Splitter(self._strategy, setup.context, shards, pipeline, across, self.stays_apart)
         self._tracer = (
-            StandInTracer(setup.model, setup.loss_fn, setup.context, self._before_recording, self._prepare)
+            StandInTracer(
+                setup.model, setup.loss_fn, setup.context, self._before_recording, self._prepare, self._holds_the_model
+            )
             if self._has_executor
             else None
         )
@@ -126,6 +128,9 @@ class SplitModel(Ranks):
     @property
     def is_whole(self) -> bool:
         return not self._shards.holders
+
+    def _holds_the_model(self) -> bool:
+        return self.is_whole and not self.stays_apart
 
     def compute(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], request: StepRequest, updating: bool

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from opweave.capture.draws import private_draws
+from opweave.capture.dynamo.analysis import analyse
 from opweave.capture.dynamo.entrance import CompiledLoss, loss_position
-from opweave.capture.dynamo.guards import guarded_graph
 from opweave.capture.dynamo.thread_state import WATCHED, is_backward_watched
 from opweave.capture.dynamo.traced import Signature, TracedGraph
 from opweave.capture.errors import UncapturableError
@@ -22,6 +22,7 @@ from opweave.capture.record.recording import Capture, dry_passes, rerecord
 from opweave.core.errors import OpweaveError
 from opweave.distributed.pipeline.pending_call import PendingCall
 from opweave.ir.program import Ref
+from opweave.jit.audit.passes_audit import PassesAudit
 from opweave.jit.captured_graph import CapturedGraph, Outputs
 from opweave.jit.program_cache import CacheEntry
 from opweave.runtime.context import StepContext
@@ -30,7 +31,7 @@ from opweave.runtime.results import check_loss
 
 # Called once for each shape, with its inputs; and with inputs for dry runs, if it has just been recorded.
 Prepare = Callable[[Capture, list[torch.Tensor], list[torch.Tensor] | None], Any]
-_NOT_AUDITED = "no rank of a pipeline is meant to hold the whole step, so eager cannot run"
+_NOT_AUDITED = "no rank holds the whole model, so eager cannot run"
 
 
 class StandInTracer:
@@ -41,9 +42,11 @@ class StandInTracer:
         context: StepContext,
         before_recording: Callable[[], None],
         prepare: Prepare,
+        holds_the_model: Callable[[], bool],
     ) -> None:
         self._model, self._loss_fn, self._context = model, loss_fn, context
         self.before_recording, self.prepare = before_recording, prepare
+        self._holds_the_model = holds_the_model
         self._compiled = CompiledLoss(self._add_graph)
         self._graphs: list[_StandInGraph] = []
         self._trains = False  # Of the current call, as is the next.
@@ -65,20 +68,28 @@ class StandInTracer:
         for graph in self._graphs:
             graph.close()
         self._compiled.close()
-        del self._model, self._loss_fn, self.before_recording, self.prepare  # Dynamo never lets go of a backend.
+        # Dynamo never lets go of a backend.
+        del self._model, self._loss_fn, self.before_recording, self.prepare, self._holds_the_model
 
     def _add_graph(self, module: torch.fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
-        traced = guarded_graph(module)
+        analysis = analyse(module, numbers_are_inputs=False)
+        traced = analysis.traced
         if traced.reads_data:
             raise UncapturableError(traced.reads_data)
         if (position := loss_position(module)) is None:
+            analysis.detour.is_open = False
             return module.forward
         if traced.problem:
             raise UncapturableError(traced.problem)
-        self._context.audits.skip(_NOT_AUDITED)
+        audit = PassesAudit(analysis, self._context, lambda: "" if self._holds_the_model() else _NOT_AUDITED)
         training, evaluation = (_StandInGraph(self, traced, self._context, loss) for loss in (position, None))
         self._graphs += [training, evaluation]
-        return lambda *args: (training if self._trains else evaluation).run(args)
+
+        def run(*args: Any) -> Outputs:
+            graph = training if self._trains else evaluation
+            return audit.run_graph(graph, graph.record_for_audit, args)
+
+        return run
 
 
 class _StandInGraph(CapturedGraph):
@@ -86,14 +97,22 @@ class _StandInGraph(CapturedGraph):
         """`loss` is its position among the outputs. An evaluation has none."""
         super().__init__(traced, context, None, rerecord)
         self._tracer, self._loss_position = tracer, loss
+        self._audited: dict[Signature, Capture] = {}  # Until the real call takes it.
 
     def _should_record(self, signature: Signature) -> bool:
         return True
 
+    def record_for_audit(self, args: Sequence[Any]) -> Capture:
+        capture = self._audited[self.traced.signature(args)] = self._dry_capture(args)
+        return capture
+
+    def _dry_capture(self, args: Sequence[Any]) -> Capture:
+        with in_recycled_memory(), private_draws():
+            return dry_passes(self.traced, args, self._loss_position, HollowRecorder())
+
     def _record(self, signature: Signature, args: Sequence[Any]) -> Outputs:
         self._tracer.before_recording()
-        with in_recycled_memory(), private_draws():
-            capture = dry_passes(self.traced, args, self._loss_position, HollowRecorder())
+        capture = self._audited.pop(signature, None) or self._dry_capture(args)
         scratch = scratch_for(self.traced.tensors(args), self.traced.mutated)
         return self._stand_in(self.cache.keep(signature, capture), capture, args, scratch)
 

@@ -23,7 +23,7 @@ from opweave.reports.audits import Audits
 
 Run = Callable[..., Outputs]
 _MOST_TRIES = 3
-_CUSTOM_OPERATOR = "a custom operator would run twice"
+CUSTOM_OPERATOR = "a custom operator would run twice"
 _OTHER_DRAWS = "another thread kept drawing random numbers"
 
 
@@ -42,8 +42,12 @@ def audited(graph: CapturedGraph, analysis: GraphAnalysis, is_whole: bool = Fals
     assert isinstance(audit, _Audit)
     audit.graphs.append(graph)
     if graph.traced.has_custom_operators:
-        audit.skip(_CUSTOM_OPERATOR)
+        audit.skip(CUSTOM_OPERATOR)
     return partial(audit.run_graph, graph, analysis.host_code, run)
+
+
+def mismatch_reason(difference: str) -> str:
+    return f"the audit compared its graph with your own function, and {difference}"
 
 
 class _Audit:
@@ -117,7 +121,7 @@ class _Audit:
 
     def _reject(self, difference: str) -> str:
         self._log.mismatches.append(difference)
-        self._mismatch = f"the audit compared its graph with your own function, and {difference}"
+        self._mismatch = mismatch_reason(difference)
         return self._mismatch
 
     def _give_up(self, reason: str) -> None:

@@ -4,7 +4,7 @@ import gc
 import threading
 import traceback
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -29,7 +29,8 @@ from opweave.runtime.autocast import without_autocast
 from opweave.runtime.cpu.executor import in_recycled_memory, release_recycled_memory
 from opweave.runtime.cuda.device import Gpu
 
-_BEYOND_THE_LIMIT = "eager would pass memory_limit"
+Rehearse = Callable[[Sequence[Any]], Rehearsal]
+BEYOND_THE_LIMIT = "eager would pass memory_limit"
 _NO_PROGRAM = "a piece that runs eagerly may have effects of its own, which would happen twice"
 
 
@@ -52,6 +53,7 @@ class DryCall:
         self._names, self._graphs_left = names, graph_count
         self.is_comparable, self.is_judged = True, False
         self.error = ""  # What the dry run raised, if it did.
+        self.appended: dict[int, list[type]] = {}  # By the id of a list: the types of what it would have got.
         self._rehearsals: list[Rehearsal] = []
         self._gpu: Gpu | None = None
         self._random_state: torch.Tensor | None = None  # As the dry runs leave it.
@@ -75,15 +77,18 @@ class DryCall:
         finally:
             if self._python:
                 self._python.take_back(self._undone)
+        self.appended = {log: list(map(type, items)) for log, items in self._undone.appended.items()}
         self._undone.appended = {}
         if not self._gpu:
             release_recycled_memory()
 
-    def rehearse(self, graph: CapturedGraph, host_code: HostCode, inputs: Sequence[Any]) -> Outputs:
+    def rehearse(
+        self, graph: CapturedGraph, host_code: HostCode, inputs: Sequence[Any], own_way: Rehearse | None = None
+    ) -> Outputs:
         """Stands in for the graph."""
         flags = [(item, item.requires_grad) for item in inputs if isinstance(item, torch.Tensor)]
         try:
-            outputs = host_code.around(partial(self._rehearse, graph))(*inputs)
+            outputs = host_code.around(partial(self._rehearse, graph, own_way))(*inputs)
         finally:
             for tensor, flag in flags:
                 if tensor.requires_grad != flag:
@@ -97,7 +102,7 @@ class DryCall:
         self._outputs = [weakref.ref(item) for item in outputs if isinstance(item, torch.Tensor)]
         return outputs
 
-    def _rehearse(self, graph: CapturedGraph, *args: Any) -> Outputs:
+    def _rehearse(self, graph: CapturedGraph, own_way: Rehearse | None, *args: Any) -> Outputs:
         graph.begin_audit(args)
         if is_being_watched():  # The watcher would see the dry run too.
             graph.fallbacks.setdefault(WATCHED, 0.0)
@@ -107,7 +112,10 @@ class DryCall:
         tensors = graph.traced.tensors(args)
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
         self._undone.outdated |= {tensor.untyped_storage().data_ptr() for tensor in tensors if is_sketchable(tensor)}
-        if isinstance(graph, FunctionGraph):
+        if own_way:
+            with self._dry_run(keeps_draws=True):
+                rehearsal = own_way(args)
+        elif isinstance(graph, FunctionGraph):
             rehearsal = self._rehearse_function(graph, args)
         elif graph.traced.problem or graph.traced.input_problem(args):
             raise UnauditableError(_NO_PROGRAM)
@@ -123,7 +131,7 @@ class DryCall:
     def _rehearse_function(self, graph: FunctionGraph, args: Sequence[Any]) -> Rehearsal:
         forms = list(dict.fromkeys(filter(None, [graph.form_for(args), graph.gradient_graph])))
         if forms[0].exceeds_memory_limit(args):
-            raise UnauditableError(_BEYOND_THE_LIMIT)
+            raise UnauditableError(BEYOND_THE_LIMIT)
         for form in forms:
             with self._dry_run(keeps_draws=False):
                 capture = form.dry_entry(args).capture

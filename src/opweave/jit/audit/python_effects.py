@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import CellType
 from typing import Any
 
@@ -84,6 +84,29 @@ def can_be_taken_back(touched: Sequence[Touched]) -> bool:
         return has_known_parts and not (has_slots or isinstance(value, torch.Tensor))
 
     return all(is_plain(item.value) for item in touched if item.is_changed)
+
+
+class ObjectsBefore:
+    """For a run of the user's own function that is to leave no trace."""
+
+    def __init__(self, touched: Sequence[Touched]) -> None:
+        objects = [item for item in touched if not isinstance(item.value, torch.Tensor)]
+        self._snapshots = [(item, _Snapshot(item.value)) for item in objects]
+
+    def restore(self, appended: Mapping[int, list[type]], even_unforeseen_changes: bool) -> None:
+        """`appended` has the types of what the trace adds to each list. Any other change may be another thread's."""
+        for item, snapshot in self._snapshots:
+            kinds = appended.get(id(item.value))
+            if item.is_changed or even_unforeseen_changes or (kinds and type(item.value) is not list):
+                snapshot.restore()
+            elif kinds:
+                _remove_appended(item.value, len(snapshot.items), kinds)
+
+
+def _remove_appended(log: list[Any], start: int, kinds: Sequence[type]) -> None:
+    for kind in kinds:
+        if (at := next((at for at in range(start, len(log)) if type(log[at]) is kind), None)) is not None:
+            del log[at]
 
 
 class PythonEffects:

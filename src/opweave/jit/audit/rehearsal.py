@@ -179,14 +179,17 @@ class ProgramRehearsal(Rehearsal):
     def difference(self) -> str | None:
         largest = max((sketch.norm for sketch in self._new_gradients.values() if sketch), default=0.0)
         for position, expected in self._new_gradients.items():
-            if not self._is_gradient_near(self._tensors[position].grad, expected, largest):
+            if not self._is_gradient_near(self._eager_gradient(position), expected, largest):
                 return f"the gradient of {self._names[position]}"
         return super().difference() or next(filter(None, map(self._difference_in_state, self._new_states)), None)
 
-    def _is_gradient_near(self, gradient: torch.Tensor | None, expected: Sketch | None, largest: float) -> bool:
-        if gradient is None or expected is None:
-            return gradient is None and expected is None
-        found = Sketch.of(gradient)
+    def _eager_gradient(self, position: int) -> Sketch | None:
+        gradient = self._tensors[position].grad
+        return None if gradient is None else Sketch.of(gradient)
+
+    def _is_gradient_near(self, found: Sketch | None, expected: Sketch | None, largest: float) -> bool:
+        if found is None or expected is None:
+            return found is None and expected is None
         return expected.distance_to(found) <= self.tolerance * (found.norm + _LOOSE * largest)
 
     def _difference_in_state(self, position: int) -> str | None:

@@ -101,6 +101,11 @@ class LoadedPlan:
         """Sets each `.grad`, and returns the other outputs. It refuses a leaf with hooks or an unexpected gradient."""
         return self._call(native.run_bound.default, inputs, interruptible)
 
+    def take_runs_s(self) -> list[float]:
+        """How long each `run_bound` took since this was last asked."""
+        with unseen_by_modes():
+            return native.take_runs_s.default(self._handle.number)  # type: ignore[no-any-return]
+
     def run_piece(
         self, inputs: Sequence[torch.Tensor], donated: Sequence[int], interruptible: bool = False
     ) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-// What a settled call leaves to C++: the optimizers' state, the checks on its leaves, and their gradients.
+// What a settled call leaves to C++: the optimizers' state, the checks on its leaves, their gradients, and the timing.
 #pragma once
 
 #include <torch/csrc/autograd/variable.h>
@@ -47,6 +47,11 @@ class Binding {
     outputs.resize(first_gradient_);
   }
 
+  void note_run(double seconds) { runs_s_.push_back(seconds); }
+
+  // How long each run took since this was last asked.
+  std::vector<double> take_runs_s() { return std::exchange(runs_s_, {}); }
+
  private:
   struct Leaf {
     int64_t position;
@@ -66,6 +71,7 @@ class Binding {
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> state_;
   int64_t first_gradient_ = 0;
   std::vector<Leaf> leaves_;
+  std::vector<double> runs_s_;
 };
 
 }  // namespace opweave

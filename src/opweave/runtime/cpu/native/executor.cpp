@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <torch/library.h>
 
+#include <chrono>
 #include <csignal>
 
 #include "allocator.h"
@@ -180,6 +181,7 @@ Ran run_plan(int64_t handle, std::vector<at::Tensor>& inputs, c10::IntArrayRef d
   auto found = known.plans.find(handle);
   if (known.running || found == known.plans.end()) return {kRefused, {}};
   BoundPlan& plan = *found->second;
+  const auto began = std::chrono::steady_clock::now();
   if ((is_bound && !plan.binding.complete(inputs)) || !plan.program->accepts(inputs)) return {kRefused, {}};
   if (is_bound) plan.binding.drop_gradients(inputs);
   Frame frame(*plan.program, inputs, donated);
@@ -200,7 +202,10 @@ Ran run_plan(int64_t handle, std::vector<at::Tensor>& inputs, c10::IntArrayRef d
   if (plan.outcome.interrupted) return {kInterrupted, {}};
   plan.scheduler.write_times(plan.times);
   auto outputs = frame.outputs();
-  if (is_bound) plan.binding.deliver_gradients(inputs, outputs);
+  if (is_bound) {
+    plan.binding.deliver_gradients(inputs, outputs);
+    plan.binding.note_run(std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+  }
   return {kDone, std::move(outputs)};
 }
 
@@ -215,6 +220,11 @@ void bind(int64_t handle, std::vector<at::Tensor> state, int64_t first_gradient,
 
 Ran run_bound(int64_t handle, std::vector<at::Tensor> inputs, bool interruptible) {
   return run_plan(handle, inputs, {}, interruptible, true);
+}
+
+std::vector<double> take_runs_s(int64_t handle) {
+  std::lock_guard lock(registry()->mutex);
+  return registry()->plans.at(handle)->binding.take_runs_s();
 }
 
 std::tuple<int64_t, bool> failure(int64_t handle) {
@@ -259,6 +269,7 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("run", run);
   library.def("bind", bind);
   library.def("run_bound", run_bound);
+  library.def("take_runs_s", take_runs_s);
   library.def("failure", failure);
   library.def("times", times);
   library.def("recycled_bytes", recycled_bytes);

@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
+from opweave.capture import fake_results
 from opweave.capture.dynamo.quiet import quietly
 from opweave.capture.dynamo.traced import Symbols, TracedGraph
 from opweave.capture.record.recorder import Recorder
@@ -76,11 +77,16 @@ def generalised(
     return GeneralCapture(merged, lengths)
 
 
+class _RememberingMode(FakeTensorMode):
+    def dispatch(self, *args: Any, **kwargs: Any) -> Any:
+        return fake_results.dispatch(FakeTensorMode.dispatch, self, *args, **kwargs)
+
+
 class _SymbolicRecorder(Recorder):
     def __init__(self, symbols: Symbols, args: Sequence[Any], device: torch.device) -> None:
         super().__init__(device)
         self._shapes = ShapeEnv(duck_shape=False)
-        self.fake_mode = FakeTensorMode(
+        self.fake_mode = _RememberingMode(
             shape_env=self._shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False
         )
         self._lengths = Lengths(tuple(args[position] for position in symbols.lengths))

@@ -37,7 +37,7 @@ def _create_proxy(can_undo: bool, original: Any, tracer: Any, *args: Any, **kwar
         return proxy
     if reason := untraced_python_in(node):  # Dynamo is about to run it on fake tensors.
         raise DepartureError(reason)
-    if not _may_reject(node):
+    if not may_reject(node):
         return proxy
     changes, is_handled = notes_on(output, Changes), has_handler(output.current_tx)
     if changes.to_settings and is_python_operator(node.target):
@@ -56,7 +56,7 @@ def _create_proxy(can_undo: bool, original: Any, tracer: Any, *args: Any, **kwar
     return proxy
 
 
-def _may_reject(node: Node) -> bool:
+def may_reject(node: Node) -> bool:
     operands: list[Any] = []
     torch.fx.node.map_aggregate((node.args, node.kwargs), operands.append)
     examples = [operand.meta.get("example_value") for operand in operands if isinstance(operand, Node)]

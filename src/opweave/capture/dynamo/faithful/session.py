@@ -19,10 +19,13 @@ from torch._C._dynamo.guards import GuardManager
 from torch._dynamo import symbolic_convert
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert, compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributions import Distribution
 
+from opweave.capture import fake_results
 from opweave.capture.dynamo import detour
 from opweave.capture.dynamo.analysis import GraphAnalysis
+from opweave.capture.dynamo.blocks import stamping
 from opweave.capture.dynamo.faithful import (
     callees,
     calls,
@@ -64,7 +67,8 @@ _MOST_FRAMES = 64
 _ON_NUMBERS = (*entry.OVERRIDES, *arithmetic.OVERRIDES)
 _ON_CALLS = (*calls.OVERRIDES, *callees.OVERRIDES, *collectives.OVERRIDES)
 _ON_OBJECTS = (*objects.OVERRIDES, *dictionaries.OVERRIDES, *protocols.OVERRIDES, *logs.APPEND_OVERRIDES)
-_ALWAYS = (*_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS, *detour.OVERRIDES)
+_FOR_SPEED = (*stamping.OVERRIDES, (FakeTensorMode, "dispatch", fake_results.dispatch))
+_ALWAYS = (*_FOR_SPEED, *_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS, *detour.OVERRIDES)
 _FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
 

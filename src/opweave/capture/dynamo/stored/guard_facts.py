@@ -20,8 +20,8 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from opweave.capture.descriptions import Describer, UnstorableError
 
-_BY_VALUE = "BOOL_MATCH NONE_MATCH EQUALS_MATCH CONSTANT_MATCH CONSTANT_SUBCLASS_MATCH"
-_BY_IDENTITY = "ID_MATCH NN_MODULE FUNCTION_MATCH CLASS_MATCH MODULE_MATCH BUILTIN_MATCH"
+BY_VALUE = ("BOOL_MATCH", "NONE_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH")
+BY_IDENTITY = ("ID_MATCH", "NN_MODULE", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH")
 # What they expect is among their arguments, so checking them is enough.
 _SELF_CONTAINED = "DICT_CONTAINS DICT_NOT_CONTAINS SET_CONTAINS SET_NOT_CONTAINS NOT_PRESENT_IN_GENERIC_DICT"
 _SELF_CONTAINED += " NOT_NONE_MATCH WEAKREF_ALIVE DUPLICATE_INPUT guard_numbers"
@@ -29,8 +29,8 @@ _SELF_CONTAINED += " NOT_NONE_MATCH WEAKREF_ALIVE DUPLICATE_INPUT guard_numbers"
 _OF_THE_THREAD = "GLOBAL_STATE GRAD_MODE DETERMINISTIC_ALGORITHMS TORCH_FUNCTION_STATE DEFAULT_DEVICE DUAL_LEVEL"
 _OF_THE_THREAD += " FUNCTORCH_STACK_MATCH AUTOGRAD_SAVED_TENSORS_HOOKS FSDP_TRAINING_STATE"
 _FACTS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_BY_VALUE.split(), lambda describe, value, **_: describe.contents(value)),
-    **dict.fromkeys(_BY_IDENTITY.split(), lambda describe, value, **_: describe(value)),
+    **dict.fromkeys(BY_VALUE, lambda describe, value, **_: describe.contents(value)),
+    **dict.fromkeys(BY_IDENTITY, lambda describe, value, **_: describe(value)),
     **dict.fromkeys(_SELF_CONTAINED.split(), lambda *_, **__: None),
     "CLOSURE_MATCH": lambda describe, value: describe(value.__code__ if type(value) is FunctionType else value),
     "TYPE_MATCH": lambda describe, value: describe(type(value)),
@@ -59,10 +59,10 @@ class Scope:
     def __init__(self, local_names: dict[str, Any], global_names: dict[str, Any]) -> None:
         self.local_names, self.global_names = local_names, global_names
         self._names, self._helpers = {"L": local_names, "G": global_names}, dynamo_guards._get_closure_vars()
-        self._values: dict[Source, Any] = {}
+        self.found: dict[Source, Any] = {}  # All that has been looked up, with the steps on the way.
 
     def value_at(self, source: Source) -> Any:
-        return source.get_value(self._names, self._helpers, self._values)
+        return source.get_value(self._names, self._helpers, self.found)
 
 
 @dataclasses.dataclass

@@ -10,6 +10,7 @@
 #include "allocator.h"
 #include "binding.h"
 #include "draws.h"
+#include "fakes.h"
 #include "kernels/operators.h"  // Built with the rest, since reading PyTorch's headers takes most of the time.
 #include "kernels/parallel.h"
 #include "program.h"
@@ -275,6 +276,7 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("recycled_bytes", recycled_bytes);
   library.def("set_recycling", set_recycling);
   library.def("trim", trim);
+  library.def("laid_out_like", laid_out_like);
   library.def("is_in_lane", [] { return TorchHost::is_in_lane; });
 }
 

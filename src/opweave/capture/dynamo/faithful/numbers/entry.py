@@ -12,11 +12,16 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVar
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from opweave.capture.dynamo.faithful.changes import notes_on
 from opweave.capture.dynamo.faithful.departure import Args, DepartureError, Kwargs, Override
 from opweave.capture.dynamo.faithful.numbers.terms import Given
 from opweave.capture.dynamo.faithful.numbers.variable import NUMPY_SCALARS, NumberVariable, Operand, fixed
 
 _INFER_A_TYPE = (torch.tensor, torch.as_tensor, torch.asarray)
+
+
+class ChangingNumbers(set[str]):
+    """The names of the sources whose numbers Python reads anew for each call."""
 
 
 def _has_changed(wrapper: Any, value: Any) -> bool:
@@ -38,6 +43,7 @@ def _wrap_number(original: Any, wrapper: Any, value: Any, *args: Any, **kwargs: 
     operand = Operand(Given(source), value)
     wrapper.install_guards(GuardBuilder.TYPE_MATCH)
     if _has_changed(wrapper, value):
+        notes_on(wrapper.tx.output, ChangingNumbers).add(source.name)
         return NumberVariable(operand, source=source)
     wrapper.install_guards(GuardBuilder.CONSTANT_MATCH)
     if type(value) is float and value == 0 and not source.guard_source.is_unspecialized_nn_module():

@@ -1,0 +1,145 @@
+"""The guards on one module and all that it holds, and the same guards on another module."""
+
+import dataclasses
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch._guards import Guard, Source
+
+from opweave.capture.dynamo.blocks.values import UnrepeatableError
+from opweave.capture.dynamo.faithful.changes import notes_on
+from opweave.capture.dynamo.faithful.numbers.entry import ChangingNumbers
+from opweave.capture.dynamo.faithful.objects import is_users_source
+from opweave.capture.dynamo.stored.guard_facts import BY_IDENTITY, BY_VALUE, Scope
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+def _identity(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value), *map(_identity, value)
+    return repr(value) if type(value) in _PLAIN else id(value)
+
+
+# By the kind of guard: what it looks at. It is given the guarded value, and the guard's keywords.
+_FACTS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys([*BY_VALUE, *BY_IDENTITY], lambda value, **_: _identity(value)),
+    **dict.fromkeys(["DICT_CONTAINS", "DICT_NOT_CONTAINS"], lambda value, key, **_: key in value),
+    **dict.fromkeys(["SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"], lambda value: (type(value), len(value))),
+    **dict.fromkeys(["DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"], lambda value: (type(value), _identity(list(value)))),
+    "CLOSURE_MATCH": lambda value: id(getattr(value, "__code__", value)),
+    "TYPE_MATCH": type,
+    "HASATTR": lambda value, attr: hasattr(value, attr),
+    "NOT_PRESENT_IN_GENERIC_DICT": lambda value, attr: attr in getattr(value, "__dict__", ()),
+    "NOT_NONE_MATCH": lambda value, **_: value is None,
+}
+
+
+class ModuleGuards:
+    def __init__(self, tx: Any, module: Source) -> None:
+        """Raises `UnrepeatableError`."""
+        self._name, scope = module.name, _scope_of(tx)
+        self._checks: list[tuple[Guard, Any]] = []
+        self.tensors: dict[Source, torch.Tensor] = {}
+        for guard in tx.output.guards:
+            if self._name in guard.name:
+                self._add(guard, scope)
+        if any(self._name in name for name in notes_on(tx.output, ChangingNumbers)):
+            raise UnrepeatableError
+        self._ordered = [source for source in tx.output.guard_on_key_order if self._name in source.name]
+        if _are_changed(tx, scope, self._name):
+            raise UnrepeatableError
+
+    def _add(self, guard: Guard, scope: Scope) -> None:
+        kind, source = guard.create_fn_name(), guard.originating_source
+        value = scope.value_at(source)
+        if isinstance(value, np.generic | np.ndarray):  # Only its type has a guard of its own.
+            raise UnrepeatableError
+        if kind in ("TENSOR_MATCH", "DUPLICATE_INPUT") and isinstance(value, torch.Tensor):
+            self.tensors[source] = value  # Dynamo guards the other module's when it takes them in.
+        elif kind == "DUPLICATE_INPUT":
+            self._checks.append((guard, None))
+        elif kind in _FACTS:
+            self._checks.append((guard, _FACTS[kind](value, **_keywords_of(guard))))
+        else:
+            raise UnrepeatableError
+
+    def moved_to(self, tx: Any, module: Source) -> "MovedGuards | None":
+        """None unless they hold there."""
+        moved, scope = MovedGuards(self._name, module), _scope_of(tx)
+        try:
+            if not all(moved.check(guard, fact, scope) for guard, fact in self._checks):
+                return None
+            moved.tensors = {own: scope.value_at(moved.source_for(own)) for own in self.tensors}
+        except Exception:  # As for Dynamo, a guard whose source leads nowhere has failed.
+            return None
+        moved.ordered = list(map(moved.source_for, self._ordered))
+        is_alike = all(type(moved.tensors[own]) is type(tensor) for own, tensor in self.tensors.items())
+        return moved if is_alike and not _are_changed(tx, scope, module.name) else None
+
+
+class MovedGuards:
+    def __init__(self, old_name: str, module: Source) -> None:
+        self._old_name, self._module = old_name, module
+        self._sources: dict[Source, Source] = {}
+        self._guards: list[Guard] = []
+        self.ordered: list[Source] = []  # Dictionaries whose order matters.
+        self.tensors: dict[Source, torch.Tensor] = {}  # By the first module's source.
+
+    def source_for(self, source: Source) -> Source:
+        if (found := self._sources.get(source)) is None:
+            found = self._sources[source] = self._replaced_in(source)
+        return found
+
+    def _replaced_in(self, source: Any) -> Source:
+        if source.name == self._old_name:
+            return self._module
+        parts = {field.name: getattr(source, field.name) for field in dataclasses.fields(source)}
+        moved = {name: self.source_for(part) for name, part in parts.items() if isinstance(part, Source)}
+        return dataclasses.replace(source, **moved) if moved and self._old_name in source.name else source  # type: ignore[no-any-return]
+
+    def check(self, guard: Guard, fact: Any, scope: Scope) -> bool:
+        source, create, keywords = self.source_for(guard.originating_source), guard.create_fn, _keywords_of(guard)
+        if "source_b" in keywords:
+            other = self.source_for(keywords["source_b"])
+            create, holds = partial(create, source_b=other), scope.value_at(source) is scope.value_at(other)
+            if other.name == source.name:
+                return True
+        else:
+            holds = _FACTS[guard.create_fn_name()](scope.value_at(source), **keywords) == fact
+        self._guards.append(Guard(source, create, user_stack=traceback.StackSummary()))
+        return holds
+
+    def install(self, tx: Any) -> None:
+        for guard in self._guards:
+            tx.output.guards.add(guard, collect_debug_stack=False)
+        tx.output.guard_on_key_order.update(self.ordered)
+
+
+def _keywords_of(guard: Guard) -> dict[str, Any]:
+    return getattr(guard.create_fn, "keywords", {})
+
+
+def _scope_of(tx: Any) -> Scope:
+    return Scope(tx.output.local_scope, tx.output.global_scope)
+
+
+def _are_changed(tx: Any, scope: Scope, module_name: str) -> bool:
+    """Whether the trace has changed a part of the module, or an object that may be that part in a later call."""
+    effects = tx.output.side_effects
+    variables = effects.id_to_variable
+    changed = {id(item): type(item) for item in effects.keepalive if _is_changed(variables.get(id(item)), effects)}
+    kinds = set(changed.values())
+    return bool(changed) and any(
+        id(value) in changed or (type(value) in kinds and is_users_source(source))
+        for source, value in scope.found.items()
+        if module_name in source.name
+    )
+
+
+def _is_changed(variable: Any, effects: Any) -> bool:
+    return variable is not None and variable.source is not None and effects.is_modified(variable)

@@ -36,7 +36,14 @@ def test_load_that_arrives_during_the_race_does_not_decide_it(order, busy_from):
 
 
 def test_a_clear_difference_ends_it_after_two_rounds():
-    assert finish(Race(["a", "b"], Pace()), lambda arm, _: {"a": 2.0, "b": 1.0}[arm]) == 2 * 2 * Pace().calls
+    assert finish(Race(["a", "b"], Pace()), lambda arm, _: {"a": 0.2, "b": 0.1}[arm]) == 2 * 2 * Pace().calls
+
+
+@pytest.mark.parametrize(("slower_s", "rounds"), [(2.0, 1), (1.3, 2)])
+def test_one_round_decides_between_long_calls_that_are_far_apart(slower_s, rounds):
+    race = Race(["a", "b"], Pace())
+    assert finish(race, lambda arm, _: {"a": slower_s, "b": 1.0}[arm]) == rounds * 2 * Pace().calls
+    assert race.leader == "b"
 
 
 def test_noise_makes_it_go_on_and_the_faster_arm_nearly_always_wins():

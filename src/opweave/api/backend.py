@@ -31,9 +31,10 @@ _unavailable = StepContext(Settings())  # Remembers what it has warned of, for a
 _regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str, int]]]" = weakref.WeakKeyDictionary()
 
 if not moved_api():  # torch.compile imports this module just before it sets Dynamo up.
-    from opweave.capture.dynamo.faithful.session import install
+    from opweave.capture.dynamo.faithful.session import before_backends_trace, install
 
     install()
+    before_backends_trace.append(executor_problem)  # It loads native code that speeds a trace up.
 
 
 def _compile_region(module: Any, _: list[Any], **options: Any) -> Callable[..., Any]:
@@ -60,7 +61,7 @@ def _compile_region(module: Any, _: list[Any], **options: Any) -> Callable[..., 
         _unavailable.fall_back(str(error), "part of the model")
         skip_function(str(error))
     region = Region(analysis.traced, StepContext(Settings(), warned=_unavailable.warned), analysis.graph_break)
-    region.claims_tracing = True
+    region.claims_tracing, region.context.has_saved_time = True, region.account.has_saved_time
     _regions[region] = analysis.functions | running_functions()
     return audited(region, analysis)
 

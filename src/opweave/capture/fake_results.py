@@ -69,7 +69,7 @@ def _forgetting_layouts(result: Any) -> Any:
     return result
 
 
-def _key_of(value: Any, mode: Any) -> Hashable:
+def _key_of(value: Any, mode: Any) -> Any:
     kind = type(value)
     if kind is FakeTensor:
         if value.fake_mode is not mode or value.constant is not None:

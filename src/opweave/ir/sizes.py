@@ -55,25 +55,21 @@ class Size:
 
     def __init__(self, terms: Terms, lengths: Lengths) -> None:
         self.terms, self.lengths, self._hash = terms, lengths, hash(terms)
-        self.source = " + ".join("*".join([str(factor), *product]) for product, factor in terms)
+        self.source = _source_of(terms)
 
     @property
     def value(self) -> int:
         """For now. Unlike `int()`, it sets no condition."""
         return int(self.lengths.evaluate(self.source))
 
-    def _of(self, terms: Iterable[tuple[tuple[str, ...], int]]) -> Any:
-        factors: Counter[tuple[str, ...]] = Counter()
-        for product, factor in terms:
-            factors[tuple(sorted(product))] += factor
-        left = tuple(sorted(term for term in factors.items() if term[1]))
-        return Size(left, self.lengths) if any(product for product, _ in left) else factors[()]
+    def _of(self, terms: Terms | int) -> Any:
+        return Size(terms, self.lengths) if type(terms) is tuple else terms
 
     def __add__(self, other: Any) -> Any:
-        return self._of((*self.terms, *_terms_of(other)))
+        return self._of(_sum_of(self.terms, _terms_of(other)))
 
     def __mul__(self, other: Any) -> Any:
-        return self._of((own + product, a * b) for own, a in self.terms for product, b in _terms_of(other))
+        return self._of(_product_of(self.terms, _terms_of(other)))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -113,9 +109,8 @@ class Size:
         (variables, constant), *more = _terms_of(divisor)
         terms = [(Counter(product), factor) for product, factor in _terms_of(dividend) if factor]
         if not more and all(Counter(variables) <= product and factor % constant == 0 for product, factor in terms):
-            return self._of(
-                ((*(product - Counter(variables)).elements(),), factor // constant) for product, factor in terms
-            ), 0
+            parts = (((*(product - Counter(variables)).elements(),), factor // constant) for product, factor in terms)
+            return self._of(_collected(parts)), 0
         quotient = self.lengths.variable(f"({dividend!r} // {divisor!r})")
         return quotient, dividend - quotient * divisor
 
@@ -157,12 +152,36 @@ class Size:
         return f"({self.source})"
 
 
+def _collected(terms: Iterable[tuple[tuple[str, ...], int]]) -> Terms | int:
+    factors: Counter[tuple[str, ...]] = Counter()
+    for product, factor in terms:
+        factors[tuple(sorted(product))] += factor
+    left = tuple(sorted(term for term in factors.items() if term[1]))
+    return left if any(product for product, _ in left) else factors[()]
+
+
+# Every layer of a model asks for the same few.
+@lru_cache(maxsize=4096)
+def _sum_of(first: Terms, second: Terms) -> Terms | int:
+    return _collected((*first, *second))
+
+
+@lru_cache(maxsize=4096)
+def _product_of(first: Terms, second: Terms) -> Terms | int:
+    return _collected((own + other, a * b) for own, a in first for other, b in second)
+
+
+@lru_cache(maxsize=4096)
+def _source_of(terms: Terms) -> str:
+    return " + ".join("*".join([str(factor), *product]) for product, factor in terms)
+
+
 def _terms_of(number: Any) -> Terms:
     if type(number) is Size:
         return number.terms
     if not isinstance(number, int):
         raise TypeError(f"A size cannot be combined with a {type(number).__name__}.")
-    return (((), number),)
+    return (((), int(number)),)
 
 
 def evaluator_of(sizes: Sequence[Size]) -> Callable[..., list[int]]:

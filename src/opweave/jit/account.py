@@ -112,6 +112,9 @@ class Account:
         setup = Estimate.of_eager(self._setup.calls * (self.row().eager_s or 0.0), standing)
         return self._steady_as_eager(standing).plus(setup).plus(spent)
 
+    def has_saved_time(self) -> bool:
+        return (saved := self.saved()) is not None and saved.seconds > 0
+
     def _setup_before_any_race(self) -> Estimate:
         """As eager. No gain is claimed, but eager may be as slow as it was in the first, cold calls."""
         calls, seconds = self._setup.calls, self._setup.seconds

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from opweave.runtime.batches import Shapes
-from opweave.runtime.context import NEARBY_FACTOR
 from opweave.search.referee import Referee
+from opweave.search.request import NEARBY_FACTOR
 
 if TYPE_CHECKING:
     from opweave.jit.captured_graph import CapturedGraph

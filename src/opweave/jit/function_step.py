@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opweave.capture.private_api import moved_api
+from opweave.capture.size_watch import SizeWatch
 from opweave.capture.tracing_time import tracing
 from opweave.jit.account import Account, Role
 from opweave.jit.contests import Contest, Contests
@@ -24,7 +25,7 @@ from opweave.reports.audits import Audits
 from opweave.reports.report import Report
 from opweave.reports.self_check import Findings
 from opweave.rewrites.selfcheck.updates import update_findings
-from opweave.runtime.batches import batch_shapes, batch_size, outline_of
+from opweave.runtime.batches import batch_shapes, batch_size
 from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.build import executor_problem
 from opweave.runtime.cpu.executor import is_in_lane
@@ -48,8 +49,9 @@ _TOO_SHORT_TO_WATCH_S, _UNWATCHED_CALLS = 1e-3, 31
 class FunctionStep:
     """It holds neither the function nor its owner, which come with each call."""
 
-    def __init__(self, settings: Settings, accumulate: int = 1) -> None:
+    def __init__(self, settings: Settings, accumulate: int = 1, watches_sizes: bool = True) -> None:
         self.context, self._ledger = StepContext(settings), Ledger(accumulate, not settings.parallel)
+        self.context.has_saved_time = self._ledger.has_saved_time
         self.plain = PlainCalls(self.context)
         self.lock = threading.RLock()  # Threads take turns.
         self.ladder: Ladder | None = None
@@ -58,7 +60,8 @@ class FunctionStep:
         self._contests = Contests()
         self._latest: Contest | None = None
         self._active: Sequence[CapturedGraph] = ()  # Those of the latest captured call.
-        self._first_call: dict[str, Any] | None = None  # Its outline.
+        needs_a_program = settings.strict or settings.memory_limit_bytes or settings.parallel
+        self._watch = SizeWatch() if watches_sizes and not needs_a_program else None
         self._record: TrackRecord | None = None
         self._is_running = self._has_given_up = False
         self._unwatched_calls_left = 0.0
@@ -165,15 +168,14 @@ class FunctionStep:
         if self.ladder or self._has_given_up:
             return self.ladder
         what = "this step" if settings.for_train_step else "this function"
-        self._record = self._record or TrackRecord.of(settings, function, args, kwargs)
+        if not self._ledger.calls:
+            self._record = TrackRecord.of(settings, function, args, kwargs)
         if self._record and (reason := self._record.reason()):
             self.context.warn(f"an earlier run gained nothing, since {reason}. It is tried again after an edit", what)
             self._has_given_up, self._record = True, None
             return None
-        if self._first_call is None and not (settings.strict or settings.for_train_step or settings.memory_limit_bytes):
-            # It makes lazy state, and the next shows which sizes change: tracing it would often be in vain.
-            self._first_call = outline_of({"args": args, "kwargs": kwargs})
-            return None
+        if self._watch and not self._watch.allows_trace({"args": args, "kwargs": kwargs}, served_calls=0):
+            return None  # Such a call also makes lazy state, for which a trace would be in vain.
         with forks_wait, collector_paused():
             if problem := moved_api() or (None if self.context.gpu else executor_problem()):
                 self.context.fall_back(problem, what)
@@ -181,7 +183,7 @@ class FunctionStep:
                 return None
             from opweave.jit.ladder import Ladder
 
-            self.ladder = Ladder(self.context, self.plain, self._first_call or {})
+            self.ladder = Ladder(self.context, self.plain, self._watch)
         return self.ladder
 
     def _may_time(self) -> bool:

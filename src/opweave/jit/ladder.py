@@ -1,6 +1,6 @@
 """The fallbacks of a compiled function: one graph while that works, then pieces, and last plain eager."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from opweave.capture.dynamo.thread_state import WATCHED, is_backward_watched
 from opweave.capture.dynamo.undo import UndoneError, has_handlers, undo_for
 from opweave.capture.errors import MAY_RAISE_ON_AN_ITEM, OPTIMIZER, UncapturableError
 from opweave.capture.record.recorder import CPU
+from opweave.capture.size_watch import Outline, SizeWatch
 from opweave.jit.audit.audit import PlainTurn, audited
 from opweave.jit.captured_graph import CapturedGraph, called_since
 from opweave.jit.function_graph import FunctionGraph
@@ -33,18 +34,20 @@ from opweave.runtime.cuda import device
 
 Function = Callable[..., Any]
 _TRACES_BEFORE_DOUBT, _CALLS_PER_TRACE = 6, 3
+_SLOW_TO_TRACE = 48  # Nodes.
 # They cost little, or follow from another.
 _HARMLESS_BREAKS = (OPTIMIZER, MAY_RAISE_ON_AN_ITEM, AFTER_A_BREAK, Break.AT_GRADIENTS.value)
 _STORES_HISTORY = "loss_fn stores a tensor through which a later loss could pass gradients. Detach it if none does"
 
 
 class Ladder:
-    def __init__(self, context: StepContext, plain: PlainCalls, earlier: Mapping[str, Any]) -> None:
-        """`earlier` is the `outline_of` a call that has run plainly."""
+    def __init__(self, context: StepContext, plain: PlainCalls, watch: SizeWatch | None) -> None:
+        """The `watch` has allowed the first trace. Without one, every call may be traced."""
         self._context, self._plain = context, plain
         self._what = "this step" if context.settings.for_train_step else "this function"
+        self._watch, self._served_calls = watch, 0
         # None once it has given up.
-        self.compiled: CompiledCall | None = self._new_entrance(whole=True, earlier=earlier)
+        self.compiled: CompiledCall | None = self._new_entrance(whole=True, earlier=watch.earlier if watch else ())
         self.graphs: list[CapturedGraph] = []
         self.has_handlers = False
         self._budget = TraceBudget()
@@ -58,6 +61,7 @@ class Ladder:
     def run(self, captured: Function | None, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`captured` is what `compiled.find` gave."""
         self._calls += 1
+        self._served_calls += captured is not None
         if not (captured or self._may_trace(function, args, kwargs)):
             return self._plain.run(function, args, kwargs)
         failure = None  # Eager runs outside the handlers, so that its error does not name ours as its context.
@@ -114,10 +118,17 @@ class Ladder:
             self._step_down(UncapturableError(reason, worth_pieces=False))
         elif compiled and compiled.backend.has_had_enough:
             self._step_down(UncapturableError("its graph breaks cut it into too many pieces", worth_pieces=False))
+        if self._is_watched(args, kwargs):
+            return False
         if self.is_whole and not self._budget.allows(batch_shapes(args, kwargs)):
             self._context.warn(RARE_LENGTHS, f"most calls of {self._what}")
             return False
         return self.compiled is not None
+
+    def _is_watched(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        if self._watch is None or not self.is_whole or sum(graph.traced.size for graph in self.graphs) < _SLOW_TO_TRACE:
+            return False
+        return not self._watch.allows_trace({"args": args, "kwargs": kwargs}, self._served_calls)
 
     def _run_through_dynamo(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         compiled = self.compiled
@@ -153,13 +164,13 @@ class Ladder:
         self.close()
         if in_pieces:
             self.graphs, self._traced_calls = [], 0
-            self.compiled = self._new_entrance(whole=False, earlier={})
+            self.compiled = self._new_entrance(whole=False, earlier=())
 
     def _warn(self, reason: str, what: str) -> None:
         self._context.fall_back(reason, what)
         self._context.quiet = True
 
-    def _new_entrance(self, whole: bool, earlier: Mapping[str, Any]) -> CompiledCall:
+    def _new_entrance(self, whole: bool, earlier: Iterable[Outline]) -> CompiledCall:
         """Under a memory limit a graph may go unaudited, so it is not taken from the cache."""
         settings = self._context.settings
         stored_as = None if settings.memory_limit_bytes else f"{self._what}, on ranks: {settings.parallel}"

@@ -51,6 +51,10 @@ class Ledger:
             self.scheduled_fraction = account.scheduled_fraction = share
         return account
 
+    def has_saved_time(self) -> bool:
+        savings = [account.saved() for account in self.accounts.values()]
+        return sum(saved.seconds for saved in savings if saved) > 0
+
     def count_unwatched_call(self) -> None:
         self.calls += 1
         if self._latest:

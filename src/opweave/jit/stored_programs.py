@@ -9,6 +9,7 @@ from opweave.capture.dynamo.stored.pickling import dumps, loads
 from opweave.capture.dynamo.traced import Signature, TracedGraph
 from opweave.capture.record.recording import Capture
 from opweave.capture.record.symbolic import GeneralCapture
+from opweave.machine.collector import collector_paused
 from opweave.machine.software import digest_of
 from opweave.machine.trusted_files import newest_files, read_trusted, write_trusted
 
@@ -60,7 +61,10 @@ class StoredPrograms:
     def _read(self, name: str) -> Any:
         paths = newest_files(FOLDER, name) if self._traced.is_loaded and not self._is_outdated else []
         content = next(filter(None, map(read_trusted, paths)), None)
-        return content and loads(content, self._traced.optimizers.__getitem__)
+        if not content:
+            return None
+        with collector_paused():
+            return loads(content, self._traced.optimizers.__getitem__)
 
 
 def _with_any_lengths(signature: Signature) -> Signature:

@@ -1,7 +1,7 @@
 """What the programs of one step share: settings, searches, the self-check, and the record of what ran eagerly."""
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -18,14 +18,12 @@ from opweave.rewrites.selfcheck.checker import SelfCheck
 from opweave.runtime.cpu.build import build_name
 from opweave.runtime.cuda.device import Gpu
 from opweave.runtime.interrupts import InterruptShield
-from opweave.search.request import Request
+from opweave.search.request import NEARBY_FACTOR, Request
 from opweave.search.tuner import Tuner
 
 if TYPE_CHECKING:  # They import only if torch's private parts are in place.
     from opweave.capture.record.recording import Capture
     from opweave.runtime.cpu.runner import CpuRunner
-
-NEARBY_FACTOR = 4.0  # Shapes whose work differs by less than this share one search.
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Settings:
     memory_limit_bytes: int | None = None
     strict: bool = False
     parallel: bool = False  # Then eager cannot win, and verdicts are final: calls also wait for other ranks.
-    for_train_step: bool = False  # Then the first call is traced too, and a whole graph's results are detached.
+    for_train_step: bool = False  # Then a whole graph's results are detached.
 
     @property
     def may_resize(self) -> bool:
@@ -64,6 +62,7 @@ class StepContext:
         self.shield = InterruptShield()
         self.interleaver: Interleaver | None = None  # Set during a call that it may cut into pieces.
         self.recomputes = False  # Then eager would pass the memory limit, so it is not raced.
+        self.has_saved_time: Callable[[], bool] = lambda: True  # Whoever keeps the account replaces it.
         self.fallbacks: dict[str, None] = {}
         self.self_check, self.audits = SelfCheck(build_name), Audits()
         self._tuners: dict[Hashable, list[Tuner]] = {}
@@ -143,7 +142,8 @@ class StepContext:
         return family[-1]
 
     def _new_tuner(self, request: Request, is_timed: bool) -> Tuner:
-        return Tuner(request, build_name(), is_timed=is_timed, is_final=self.settings.parallel)
+        may_refine = (lambda: True) if self.settings.strict else self.has_saved_time
+        return Tuner(request, build_name(), is_timed=is_timed, is_final=self.settings.parallel, may_refine=may_refine)
 
     def close(self) -> None:
         self._tuners.clear()

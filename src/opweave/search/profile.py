@@ -3,9 +3,12 @@
 First the variants and kernels are compared on all cores. Then each operator starts on the narrowest lane and
 doubles its threads with each pair of steps, until it gets slower. The paper adds a fixed number of threads;
 doubling over the four widest lanes keeps the profile short on any machine.
+
+The steps are the user's, so they should be fast. Where a large operator repeats, a few of its calls try each choice,
+and the others run as well as is known so far.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
 
@@ -18,6 +21,8 @@ from opweave.search.trial import Steps, Trial
 _REPEATS = 2
 _RUNGS = 4
 _KERNELS_CLIMBING = 2
+_FEWEST_PROBES, _ENOUGH_PROBING_S = 2, 2e-3  # For one choice in one step.
+_PLAINLY_SLOWER, _COSTLY_S = 1.5, 0.02  # A choice that has lost this much is not tried a second time.
 
 
 def ladder(topology: Topology) -> list[Lane]:
@@ -33,10 +38,12 @@ def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[S
     variants = [Samples(graphs[0], 0, topology)]
     variants += [Samples(graph, number, topology, beside=variants[0]) for number, graph in enumerate(graphs[1:], 1)]
     for _ in range(_REPEATS):
-        for samples in variants:
+        for samples in reversed(variants):
             ops = samples.graph.ops
             # Eager's own program is only the yardstick of a rewritten one, whose kernels it shares.
-            choices = [range(op.kernels if samples is variants[-1] else 1) for op in ops]
+            choices = [
+                range(op.kernels) if samples is variants[-1] else [samples.best_kernel(op.signature)] for op in ops
+            ]
             for kernels in _in_turns(samples.graph, choices):
                 yield from _measure(samples, [topology.whole] * len(ops), kernels)
     cores = len(topology.cores)
@@ -78,7 +85,30 @@ def _still_gaining(curve: dict[int, float], threads: int, next_threads: int) -> 
 
 def _measure(samples: Samples, lanes: list[Lane], kernels: list[int] | None) -> Steps[None]:
     """With `kernels=None`, each operator's fastest so far."""
-    plan = Plan(tuple(range(len(lanes))), tuple(lanes), "profile")
-    trial = samples.trial(plan) if kernels is None else Trial(plan, samples.variant, tuple(kernels))
+    ops, whole = samples.graph.ops, samples.topology.whole
+    if kernels is None:
+        kernels = [samples.best(op.signature, len(lane))[1] for op, lane in zip(ops, lanes, strict=True)]
+    probes = _probes_among(samples, lanes, kernels)
+    lanes = [lane if number in probes else whole for number, lane in enumerate(lanes)]
+    chosen = [
+        kernels[number] if number in probes else samples.best_kernel(op.signature) for number, op in enumerate(ops)
+    ]
+    trial = Trial(Plan(tuple(range(len(lanes))), tuple(lanes), "profile"), samples.variant, tuple(chosen))
     observation = yield trial
-    samples.add(trial, observation.timeline())
+    samples.add(trial, observation.timeline(), probes)
+
+
+def _probes_among(samples: Samples, lanes: list[Lane], kernels: list[int]) -> set[int]:
+    """The operators that are to run as given, and be timed."""
+    probes, cores = set(), len(samples.topology.cores)
+    counts: Counter[tuple[str, int, int]] = Counter()
+    for number, op in enumerate(samples.graph.ops):
+        choice = op.signature, len(lanes[number]), kernels[number]
+        if samples.knows(op.signature):
+            best_s, warm_s = samples.best(op.signature, cores)[0], samples.warm_s(*choice)
+            has_lost = warm_s is not None and warm_s > max(_PLAINLY_SLOWER * best_s, best_s + _COSTLY_S)
+            if has_lost or (counts[choice] >= _FEWEST_PROBES and counts[choice] * best_s > _ENOUGH_PROBING_S):
+                continue
+        counts[choice] += 1
+        probes.add(number)
+    return probes

@@ -17,6 +17,7 @@ FEWEST_ROUNDS = 2
 # As logarithms of the ratio of two arms' times.
 _MUST_GAIN, _NEGLIGIBLE, _PLAINLY_BEHIND = 0.01, 0.02, 0.25
 _MOST_LOST_CALLS, _ALWAYS_AFFORDABLE_S = 12, 0.1
+_LONG_CALL_S, _FAR_BEHIND = 0.3, 1.4  # Such calls outlast most noise, so one round can decide.
 _VISIT_S, _MOST_TIMED = 0.02, 16
 _CLOCK_TICK_S = 1e-9
 
@@ -100,7 +101,10 @@ class Race(Generic[Arm]):
         favourite = contenders[0]
         fastest = min(contenders, key=lambda arm: median(self._lags(arm, favourite)))
         self.leader = fastest if median(self._lags(favourite, fastest)) > _MUST_GAIN else favourite
-        if len(self._rounds) >= FEWEST_ROUNDS:
+        others_s = [seconds for arm, seconds in self._rounds[-1].items() if arm != self.leader]
+        if min(others_s, default=0.0) > max(_LONG_CALL_S, _FAR_BEHIND * self._rounds[-1][self.leader]):
+            self.is_over = True
+        elif len(self._rounds) >= FEWEST_ROUNDS:
             self.running = [arm for arm in contenders if arm == self.leader or self._may_catch_up(arm)]
             self.is_over = len(self.running) == 1
             self.is_over |= self.lost_s > max(_MOST_LOST_CALLS * min(times_s), _ALWAYS_AFFORDABLE_S)

@@ -12,6 +12,7 @@ from opweave.planners.problem import Problem
 from opweave.search.trial import Trial
 
 MOST_PLANS_RACED = 4
+NEARBY_FACTOR = 4.0  # Shapes whose work differs by less than this share one search.
 _WORTH_RACING = 1.15  # A plan simulated to take longer than this times the best is left out.
 # Plans aim below the default limit of 1.25 times the ordinary peak, because real lanes drift from the plan.
 _DEFAULT_MEMORY_FACTOR = 1.15
@@ -23,6 +24,7 @@ class Request:
     topology: Topology
     schedule: str
     memory_limit_bytes: int | None
+    family: str = ""  # If the program serves many lengths: its inputs' sizes, as expressions.
 
     @property
     def estimate_s(self) -> float:

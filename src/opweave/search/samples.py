@@ -1,6 +1,7 @@
 """Operator times gathered from real steps, and the costs and kernel choices that follow from them."""
 
 from collections import defaultdict
+from collections.abc import Container
 from statistics import fmean, median
 
 from opweave.core.costs import Costs
@@ -22,20 +23,35 @@ class Samples:
         self.graph, self.variant, self.topology = graph, variant, topology
         self.interference = 0.0
         self.switch_s = 3e-6
+        self._cold: set[tuple[str, int, int]] = set()  # The choices of the first step.
         self._seconds: dict[str, dict[int, dict[int, list[float]]]] = beside._seconds if beside else defaultdict(dict)
 
-    def add(self, trial: Trial, timeline: Timeline) -> None:
-        """Times are stored as if the operator had run alone."""
+    def add(self, trial: Trial, timeline: Timeline, only: Container[int] | None = None) -> None:
+        """Times are stored as if the operator had run alone. `only` are the numbers of the operators that count."""
         cores = len(self.topology.cores)
         crowding = Costs((), self.interference)
         pooled: dict[tuple[str, int, int], list[float]] = defaultdict(list)
-        for op, lane, kernel, seconds in zip(
-            self.graph.ops, timeline.lanes, trial.kernels, timeline.durations_s, strict=True
-        ):
+        timed = zip(self.graph.ops, timeline.lanes, trial.kernels, timeline.durations_s, strict=True)
+        for number, (op, lane, kernel, seconds) in enumerate(timed):
+            if only is not None and number not in only:
+                continue
             slowdown = crowding.slowdown(-(-cores // len(lane)), cores, cores)
             pooled[op.signature, len(lane), kernel].append(seconds * self.topology.speed(lane) / slowdown)
         for (signature, threads, kernel), times in pooled.items():
             self._seconds[signature].setdefault(threads, {}).setdefault(kernel, []).append(fmean(times))
+        self._cold = self._cold or set(pooled)
+
+    def knows(self, signature: str) -> bool:
+        return signature in self._seconds
+
+    def warm_s(self, signature: str, threads: int, kernel: int) -> float | None:
+        """Its best time, without the first step's, in which all memory was new."""
+        times = self._seconds[signature].get(threads, {}).get(kernel, [])
+        return min(times[1:] if (signature, threads, kernel) in self._cold else times, default=None)
+
+    def best_kernel(self, signature: str) -> int:
+        """On all cores."""
+        return self.best(signature, len(self.topology.cores))[1] if self.knows(signature) else 0
 
     def ranked(self, signature: str, threads: int) -> list[tuple[float, int]]:
         """The time and number of each kernel, fastest first, at the nearest sampled thread count."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -12,10 +13,11 @@ from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
 from opweave.machine.cache import cache_folder, cached_files, keep_within_bound
 from opweave.machine.cores import processor
-from opweave.search.request import Request, Verdict
+from opweave.search.request import NEARBY_FACTOR, Request, Verdict
 from opweave.search.trial import Trial
 
-_VERSION = 4
+_VERSION = 5
+_LEAST_S = 1e-9  # A program may have no operators.
 
 
 class _Stored(msgspec.Struct, kw_only=True):
@@ -25,25 +27,28 @@ class _Stored(msgspec.Struct, kw_only=True):
     curves: tuple[dict[int, float], ...]
     overheads: tuple[float, float, float]
     times_s: tuple[float, float]
+    estimate_s: float  # Of the lengths that the times are for.
     is_refined: bool
     raced_s: tuple[float, float] | None
 
 
 def verdict_path(request: Request, build: str) -> Path:
     context = (_VERSION, build, processor(), request.topology, request.schedule, request.memory_limit_bytes)
-    digest = hashlib.sha256(repr(context).encode())
+    digest = hashlib.sha256(repr((context, request.family)).encode())
     for graph in request.graphs:
-        digest.update(repr([(op.signature, op.inputs, op.after, op.kernels) for op in graph.ops]).encode())
+        names = [op.type if request.family else op.signature for op in graph.ops]
+        digest.update(repr([names, [(op.inputs, op.after, op.kernels) for op in graph.ops]]).encode())
     return cache_folder("plans") / f"{digest.hexdigest()[:32]}.json"
 
 
-def save_verdict(path: Path, verdict: Verdict) -> None:
+def save_verdict(path: Path, request: Request, verdict: Verdict) -> None:
     costs = verdict.costs
     stored = _Stored(
         finalists=verdict.finalists,
         curves=tuple(map(dict, costs.curves)),
         overheads=(costs.interference, costs.handoff_s, costs.switch_s),
         times_s=(verdict.step_s, verdict.profiled_s),
+        estimate_s=max(request.estimate_s, _LEAST_S),
         is_refined=verdict.is_refined,
         raced_s=verdict.raced_s,
     )
@@ -61,9 +66,18 @@ def load_verdict(path: Path, request: Request) -> Verdict | None:
         is_sound = variant >= 0 and all(_is_sound(trial, costs, request) for trial in stored.finalists)
     except (OSError, ValueError, IndexError, msgspec.MsgspecError, OpweaveError):
         return None
-    if not is_sound or min(*stored.times_s, *stored.raced_s or ()) <= 0:
+    if not is_sound or min(stored.estimate_s, *stored.times_s, *stored.raced_s or ()) <= 0:
         return None
-    return Verdict(stored.finalists, costs, *stored.times_s, stored.is_refined, stored.raced_s)
+    verdict = Verdict(stored.finalists, costs, *stored.times_s, stored.is_refined, stored.raced_s)
+    ratio = request.estimate_s / stored.estimate_s if request.family else 1.0
+    return _scaled(verdict, ratio) if 1 / NEARBY_FACTOR < ratio < NEARBY_FACTOR else None
+
+
+def _scaled(verdict: Verdict, ratio: float) -> Verdict:
+    curves = tuple({threads: seconds * ratio for threads, seconds in curve.items()} for curve in verdict.costs.curves)
+    raced_s = verdict.raced_s and (verdict.raced_s[0] * ratio, verdict.raced_s[1] * ratio)
+    times_s = {"step_s": verdict.step_s * ratio, "profiled_s": verdict.profiled_s * ratio}
+    return replace(verdict, costs=replace(verdict.costs, curves=curves), raced_s=raced_s, **times_s)  # type: ignore[arg-type]
 
 
 def _is_sound(trial: Trial, costs: Costs, request: Request) -> bool:

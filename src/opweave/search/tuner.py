@@ -1,5 +1,6 @@
 """Drives the search, its refinement and the watch with the steps that the user's loop happens to make."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
@@ -12,14 +13,26 @@ from opweave.search.trial import Observation, Steps, Trial
 from opweave.search.watch import Watch
 
 _CALLS_BEFORE_REFINING = 6  # A profile that is saved soon after settling needs some samples of the winner.
+_MOST_WAITING_S = 20.0  # A job that has saved nothing by then may owe that to a close choice.
 
 
 class Tuner:
     """Run `trial`, and `observe` it. From the first verdict on there is a `winner`, which stands until shown wrong."""
 
-    def __init__(self, request: Request, build: str, *, is_timed: bool, is_final: bool) -> None:
-        """`build` names the software, for the store. If `is_final`, the first verdict is never questioned."""
-        self.request = request
+    def __init__(
+        self,
+        request: Request,
+        build: str,
+        *,
+        is_timed: bool,
+        is_final: bool,
+        may_refine: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`build` names the software, for the store. If `is_final`, the first verdict is never questioned.
+
+        Close choices are raced once `may_refine` says that the job can afford it.
+        """
+        self.request, self._may_refine = request, may_refine
         self._is_final = is_final or not is_timed
         self._path = verdict_path(request, build)
         self._watch: Watch[Trial] | None = None
@@ -44,7 +57,7 @@ class Tuner:
         """Keeps the result of the race against eager for the next run."""
         if self.verdict:
             self.verdict = replace(self.verdict, raced_s=(captured_s, eager_s))
-            save_verdict(self._path, self.verdict)
+            save_verdict(self._path, self.request, self.verdict)
 
     def observe(self, trial: Trial, observation: Observation) -> None:
         """A step that failed is never observed, so its trial is simply run again."""
@@ -70,22 +83,23 @@ class Tuner:
             if self.is_searching or self.verdict is None:
                 self.verdict = yield from search(self.request)
                 self.from_cache = self.is_searching = False
-                save_verdict(self._path, self.verdict)
+                save_verdict(self._path, self.request, self.verdict)
             self.winner, self._watch = self.verdict.trial, None
             while self._is_final:
                 yield self.winner
             if not self.verdict.is_refined:
                 refined = yield from self._refined(self.verdict)
                 self.verdict, self.winner = replace(refined, raced_s=self.verdict.raced_s), refined.trial
-                save_verdict(self._path, self.verdict)
+                save_verdict(self._path, self.request, self.verdict)
             yield from self._watched(self.verdict)
             self.is_searching, self._restarts = True, self._restarts + 1
 
     def _refined(self, verdict: Verdict) -> Steps[Verdict]:
-        calls_s = []
-        for _ in range(_CALLS_BEFORE_REFINING):
-            calls_s.append((yield verdict.trial).step_s)
-        step_s = typical_s(calls_s[1:])  # The first has loaded the plan.
+        calls_s: list[float] = []
+        while not calls_s or not (self._may_refine() or sum(calls_s) > _MOST_WAITING_S):
+            for _ in range(_CALLS_BEFORE_REFINING + len(calls_s) // 4):
+                calls_s.append((yield verdict.trial).step_s)
+        step_s = typical_s(calls_s[1 - _CALLS_BEFORE_REFINING :])  # The first has loaded the plan.
         timed = replace(verdict, step_s=step_s, profiled_s=max(step_s, verdict.profiled_s))
         return (yield from refine(self.request, timed))
 

@@ -77,13 +77,26 @@ class _BreakPlace(NamedTuple):
     visits: int  # In a loop, the graph ends at a later visit.
 
 
+class Tally:
+    """Of the calls that all the graphs of one function have served."""
+
+    calls = 0
+
+
+_tallies: weakref.WeakKeyDictionary[CodeType, Tally] = weakref.WeakKeyDictionary()
+
+
+def tally_of(code: CodeType) -> Tally:
+    return _tallies.setdefault(code, Tally())
+
+
 class Detour:
     """It is a constant of the bytecode, which the garbage collector cannot look into. So it holds nothing strongly."""
 
     at_break = None
 
     def __init__(self, original: CodeType) -> None:
-        self.original = weakref.ref(original)
+        self.original, self.tally = weakref.ref(original), tally_of(original)
         self.handler: Callable[[], Callable[[FrameCall], Any] | None] = lambda: None  # A weak reference.
         self.is_open = True
         self.graph_break: _BreakPlace | None = None

@@ -4,7 +4,7 @@ import inspect
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any
 
@@ -21,6 +21,7 @@ from opweave.capture.dynamo.graph_owner import GraphOwner
 from opweave.capture.dynamo.shortcut import Shortcut
 from opweave.capture.errors import UncapturableError
 from opweave.capture.loss import loss_of
+from opweave.capture.size_watch import Outline
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 _serial_numbers = count()
@@ -98,12 +99,11 @@ class CompiledCall(Entrance):
     """Of any function, with its backward passes and updates. Calls take (function, args, kwargs)."""
 
     def __init__(
-        self, compile_graph: Callable[[Any], Any], whole: bool, earlier: Mapping[str, Any], stored_as: str | None
+        self, compile_graph: Callable[[Any], Any], whole: bool, earlier: Iterable[Outline], stored_as: str | None
     ) -> None:
-        """`earlier` is the `outline_of` a call that Dynamo has not seen."""
+        """`earlier` describes calls that Dynamo may not have seen. It may grow."""
         self._owner = GraphOwner(compile_graph)
-        known = {f"L{name}": value for name, value in earlier.items()}
-        self.backend = FunctionBackend(self._owner.weak_backend(), known, stored_as)
+        self.backend = FunctionBackend(self._owner.weak_backend(), earlier, stored_as)
         super().__init__(_call, self.backend, whole)
         if not whole:  # It would be traced only as far as the first break, and then the function from its start again.
             torch._dynamo.eval_frame.skip_code(self._code)

@@ -27,7 +27,7 @@ aten = torch.ops.aten
 CPU = torch.device("cpu")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.layout, torch.memory_format)
 _ARITHMETIC = frozenset({aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.mul_.Tensor})
-_TRIM_EVERY_BYTES = 16 << 20
+_TRIM_EVERY_BYTES, _INPUT_BYTES_FOR_ONE = 16 << 20, 8  # Beside large weights, more may lie idle.
 _UNINITIALISED = frozenset({"empty_like", "new_empty", "new_empty_strided"})
 
 
@@ -79,7 +79,7 @@ class Recorder(TorchDispatchMode):
         self._buffers: dict[int, tuple[int, int, int, StorageWeakRef]] = {}
         self._node_numbers: list[int] = []  # Autograd numbers its nodes, which leads back from backward operators.
         self._node_places: list[Place] = []
-        self._untrimmed_bytes = 0
+        self._untrimmed_bytes, self._trim_every_bytes = 0, _TRIM_EVERY_BYTES
         self._versions = VersionWatch()
 
     def __enter__(self) -> Any:
@@ -107,6 +107,7 @@ class Recorder(TorchDispatchMode):
                 alias.untyped_storage()[:], alias.storage_offset(), alias.shape, alias.stride()
             )
         self.program.inputs.append(self._new_buffer(alias))
+        self._trim_every_bytes += alias.nbytes // _INPUT_BYTES_FOR_ONE if self._is_ordinary(alias) else 0
         self._versions.add(self.program.inputs[-1].buffer, alias, tensor if is_cut_off else None)
         return alias.requires_grad_(tensor.requires_grad)
 
@@ -247,7 +248,8 @@ class Recorder(TorchDispatchMode):
         first_byte = self.number(tensor.storage_offset()) * tensor.itemsize
         self._buffers[storage._cdata] = (ref.buffer, first_byte, ref.extent_bytes, StorageWeakRef(storage))
         self._untrimmed_bytes += ref.extent_bytes if storage.device == CPU else 0
-        if self._untrimmed_bytes > _TRIM_EVERY_BYTES:  # Our small records break up the gaps that freed tensors leave.
+        # Our small records break up the gaps that freed tensors leave.
+        if self._untrimmed_bytes > self._trim_every_bytes:
             self._untrimmed_bytes = 0
             release_malloc_memory()
         return ref

@@ -29,6 +29,7 @@ from opweave.capture.record.recording import Capture
 from opweave.capture.schemas import schema_of
 from opweave.ir.program import Instruction, Ref
 from opweave.ir.sizes import Lengths, Size
+from opweave.machine.collector import collector_paused
 
 Rerecord = Callable[[TracedGraph, Sequence[Any], Recorder, Capture], Capture]
 _LONGEST = 2**30
@@ -56,6 +57,7 @@ class _MismatchError(Exception):
     pass
 
 
+@collector_paused()
 def generalised(
     traced: TracedGraph, args: Sequence[Any], recordings: Mapping[tuple[int, ...], Capture], rerecord: Rerecord
 ) -> GeneralCapture | None:

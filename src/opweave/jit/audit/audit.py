@@ -64,6 +64,7 @@ class _Audit:
     def run_graph(self, graph: CapturedGraph, host_code: HostCode, run: Run, *inputs: Any) -> Outputs:
         if self._dry_calls and (dry := self._dry_calls.get(threading.get_ident())):
             return dry.rehearse(graph, host_code, inputs)
+        self._detour.tally.calls += 1
         return run(*inputs)
 
     def __call__(self, call: FrameCall) -> Any:

@@ -12,7 +12,8 @@ import torch
 from opweave.capture.record.recorder import is_ordinary
 
 _SAMPLE, _LAST_ITEMS, _DEEPEST = 512, 8, 4
-_PIECE_ELEMENTS = 1 << 16
+_PIECE_ELEMENTS, _ROW = 1 << 16, 256
+_LEAST_SAFE_NORM = 1e-10  # Below it, squares may have underflowed.
 ANYTHING = object()  # It matches every value.
 
 
@@ -30,7 +31,8 @@ class Sketch(NamedTuple):
         sample = values[:: max(len(values) // _SAMPLE, 1) | 1].to(
             "cpu", wide, copy=True
         )  # An odd step meets every column.
-        norms = [_finite_norm(piece.to(wide)) for piece in values.split(_PIECE_ELEMENTS)]
+        quick, rest = _quick_norm(values)
+        norms = [quick, *(_finite_norm(piece.to(wide)) for piece in rest.split(_PIECE_ELEMENTS))]
         return cls(tensor.dtype, tuple(tensor.shape), sample, math.hypot(*norms))
 
     def distance_to(self, other: "Sketch") -> float:
@@ -41,6 +43,15 @@ class Sketch(NamedTuple):
             return math.inf
         sampled = _finite_norm(self.sample - other.sample) * math.sqrt(math.prod(self.shape) / max(len(self.sample), 1))
         return max(sampled, abs(self.norm - other.norm))
+
+
+def _quick_norm(values: torch.Tensor) -> tuple[float, torch.Tensor]:
+    """Of as many elements as can be taken without a copy; and the others. Short rows keep float32 accurate."""
+    count = len(values) // _ROW * _ROW
+    if values.dtype is not torch.float32 or count < _PIECE_ELEMENTS:
+        return 0.0, values
+    norm = float(torch.linalg.vector_norm(torch.linalg.vector_norm(values[:count].view(-1, _ROW), dim=1).double()))
+    return (norm, values[count:]) if _LEAST_SAFE_NORM < norm < math.inf else (0.0, values)
 
 
 def _finite_norm(values: torch.Tensor) -> float:

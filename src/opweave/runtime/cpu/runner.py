@@ -18,6 +18,7 @@ from opweave.core.timeline import Sample, Timeline
 from opweave.ir.pieces import cut_at_gate
 from opweave.ir.program import Program
 from opweave.ir.sizes import Size, evaluator_of
+from opweave.machine.collector import collector_paused
 from opweave.machine.heap import release_malloc_memory
 from opweave.reports.run import Run
 from opweave.rewrites.variants import rewritten
@@ -56,6 +57,7 @@ class CpuRunner(Runner):
     has_program = True
 
     @preparing()
+    @collector_paused()
     def __init__(
         self,
         program: Program,
@@ -73,7 +75,8 @@ class CpuRunner(Runner):
         if self._debug:
             self._write_programs(program)
         graphs, settings = self.variants.graphs, context.settings
-        self.request = Request(graphs, context.topology, settings.schedule, settings.memory_limit_bytes)
+        family = repr([ref.sizes for ref in program.inputs]) if program.lengths else ""
+        self.request = Request(graphs, context.topology, settings.schedule, settings.memory_limit_bytes, family)
         self.tuner = context.tuner_for(self.request)
         self.size = len(graphs[0].ops)
         self.may_draw = any(instruction.ordered for instruction in program.instructions)

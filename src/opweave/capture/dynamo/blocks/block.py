@@ -43,7 +43,7 @@ class Call:
         self.source, self._args, self._kwargs, self._output = module.source, args, kwargs, tx.output
         self.operands: list[Any] = []  # The tensors and symbolic sizes among the arguments.
         self._situation = self._situation_now(self.operands)
-        self.kind = type(module.value), tuple(_shapes_in(module.value)), self._situation
+        self.kind: Any = type(module.value), tuple(_shapes_in(module.value)), self._situation
         self.layer = dotted_name(module.get_nn_module_stack_source().name)
         self.line = users_line((frame.filename, frame.lineno) for frame in TracingContext.extract_stack())
         self.node_before = next(iter(reversed(tx.output.graph.nodes)), None)
@@ -61,7 +61,9 @@ class Call:
 
 def _shapes_in(module: torch.nn.Module, depth: int = 3) -> Iterator[Any]:
     """Of its nearest weights, which tell most unlike blocks apart at once."""
-    for weight in filter(lambda item: item is not None, module._parameters.values()):
+    for weight in module._parameters.values():
+        if weight is None:
+            continue
         if is_lazy(weight) or weight.is_nested:
             raise UnrepeatableError
         yield weight.shape
@@ -87,7 +89,7 @@ class Block:
             return False
         self._guards = self._guards or ModuleGuards(tx, self.call.source)
         moved = self._guards.moved_to(tx, earlier.call.source)
-        inputs = moved and self._inputs_for(tx, earlier.call, moved)
+        inputs = self._inputs_for(tx, earlier.call, moved) if moved else None
         if inputs is None:
             return False
         counterparts = dict(zip(self._nodes, earlier._nodes, strict=True)) | inputs.nodes
@@ -108,7 +110,7 @@ class Block:
         """The call's result. None if it may differ from this one, and then the graph has no new operator."""
         assert self._guards is not None
         moved = self._guards.moved_to(tx, call.source)
-        inputs = moved and self._inputs_for(tx, call, moved)
+        inputs = self._inputs_for(tx, call, moved) if moved else None
         if moved is None or inputs is None or any(inputs.nodes[node] is not node for node in self._fixed):
             return None
         moved.install(tx)

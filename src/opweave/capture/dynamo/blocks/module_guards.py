@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, Source
 
 from opweave.capture.dynamo.blocks.values import UnrepeatableError
@@ -106,7 +107,10 @@ class MovedGuards:
         source, create, keywords = self.source_for(guard.originating_source), guard.create_fn, _keywords_of(guard)
         if "source_b" in keywords:
             other = self.source_for(keywords["source_b"])
-            create, holds = partial(create, source_b=other), scope.value_at(source) is scope.value_at(other)
+            create, holds = (
+                partial(GuardBuilder.DUPLICATE_INPUT, source_b=other),
+                scope.value_at(source) is scope.value_at(other),
+            )
             if other.name == source.name:
                 return True
         else:

@@ -29,7 +29,7 @@ def kind_of_tensor(example: Any) -> Hashable:
     return layout, example.requires_grad, example.is_leaf
 
 
-def kind_of(variable: Any, found: list[Any]) -> Hashable:
+def kind_of(variable: Any, found: list[Any]) -> Any:
     """It adds the tensors and symbolic sizes to `found`. A value that the trace has only passed on stays unguarded."""
     if not variable.is_realized() and not hasattr(variable.peek_value(), "shape"):
         return _by_source(variable)
@@ -52,7 +52,7 @@ def kind_of(variable: Any, found: list[Any]) -> Hashable:
     raise UnrepeatableError
 
 
-def _by_source(variable: Any) -> Hashable:
+def _by_source(variable: Any) -> Any:
     if variable.source is None:
         raise UnrepeatableError
     return variable.source.name

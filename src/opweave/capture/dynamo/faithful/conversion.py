@@ -44,11 +44,16 @@ class _History:
     plain: set[CodeType] = field(default_factory=set)  # Under `fullgraph=True`: those that need a graph break.
 
     def graphs_for(self, frame: Any) -> Counter[CodeType]:
-        values = list(frame.f_locals.values())
-        values += [item for value in values if type(value) is tuple for item in value]
-        model = next((value for value in values if issubclass(type(value), torch.nn.Module)), None)
+        model = model_in(frame)
         is_usable = model is not None and isinstance(model, Hashable)
         return self.graphs.setdefault(model, Counter()) if is_usable else self.graphs_without_model  # type: ignore[arg-type]
+
+
+def model_in(frame: Any) -> torch.nn.Module | None:
+    """The first among its arguments."""
+    values = list(frame.f_locals.values())
+    values += [item for value in values if type(value) is tuple for item in value]
+    return next((value for value in values if issubclass(type(value), torch.nn.Module)), None)
 
 
 def _history_of(hooks: Any) -> _History:

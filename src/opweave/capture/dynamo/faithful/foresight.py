@@ -1,7 +1,7 @@
 """Tells Dynamo what will change from call to call. It would first trace with the values fixed, and then again."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,21 +9,22 @@ from torch._dynamo.pgo import FrameStateSizeEntry
 from torch._dynamo.variables import builder
 
 from opweave.capture.dynamo.faithful.departure import Override
+from opweave.capture.size_watch import Outline
 
 
-def knowing(earlier: Mapping[str, Any]) -> tuple[Override, ...]:
-    """`earlier` has, by Dynamo's name for an argument, its shape or its number in a call that Dynamo has not seen."""
-    return ((builder, "process_automatic_dynamic", partial(_note_earlier_call, earlier)),)
+def knowing(earlier: Iterable[Outline]) -> tuple[Override, ...]:
+    """`earlier` are of calls that Dynamo may not have seen, with its names for the arguments."""
+    return ((builder, "process_automatic_dynamic", partial(_note_earlier_calls, earlier)),)
 
 
-def _note_earlier_call(
-    earlier: Mapping[str, Any], original: Any, tx: Any, name: str, entry: Any, **options: Any
+def _note_earlier_calls(
+    earlier: Iterable[Outline], original: Any, tx: Any, name: str, entry: Any, **options: Any
 ) -> Any:
-    before = earlier.get(name)
-    if isinstance(before, tuple) and isinstance(entry.size, tuple) and len(before) == len(entry.size):
-        original(tx, name, dataclasses.replace(entry, size=before), **options)
-    elif before is not None and type(before) is type(entry.scalar):
-        original(tx, name, FrameStateSizeEntry.make_scalar(before), **options)
+    for before in dict.fromkeys(outline[name] for outline in earlier if name in outline):
+        if isinstance(before, tuple) and isinstance(entry.size, tuple) and len(before) == len(entry.size):
+            original(tx, name, dataclasses.replace(entry, size=before), **options)
+        elif type(before) is type(entry.scalar):
+            original(tx, name, FrameStateSizeEntry.make_scalar(before), **options)
     return original(tx, name, entry, **options)
 
 

@@ -7,7 +7,7 @@ under Dynamo's own lock.
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, wraps
 from types import CodeType
@@ -19,10 +19,8 @@ from torch._C._dynamo.guards import GuardManager
 from torch._dynamo import symbolic_convert
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert, compile_lock
 from torch._dynamo.eval_frame import OptimizeContext, TorchPatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributions import Distribution
 
-from opweave.capture import fake_results
 from opweave.capture.dynamo import detour
 from opweave.capture.dynamo.analysis import GraphAnalysis
 from opweave.capture.dynamo.blocks import stamping
@@ -35,8 +33,10 @@ from opweave.capture.dynamo.faithful import (
     dictionaries,
     foresight,
     gradients,
+    haste,
     logs,
     objects,
+    patience,
     protocols,
     safeguards,
     scaling,
@@ -48,8 +48,8 @@ from opweave.capture.dynamo.faithful.numbers import arithmetic, entry, items
 from opweave.capture.dynamo.faithful.overriding import overriding, replaced
 from opweave.capture.dynamo.quiet import quietly
 from opweave.capture.dynamo.stored import tracing as stored_frames
+from opweave.capture.size_watch import Outline
 from opweave.capture.tracing_time import tracing
-from opweave.machine.collector import collector_paused
 
 MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
 # It notices a late `mark_dynamic`, which changes no result, at the cost of five failing look-ups for each tensor.
@@ -67,10 +67,11 @@ _MOST_FRAMES = 64
 _ON_NUMBERS = (*entry.OVERRIDES, *arithmetic.OVERRIDES)
 _ON_CALLS = (*calls.OVERRIDES, *callees.OVERRIDES, *collectives.OVERRIDES)
 _ON_OBJECTS = (*objects.OVERRIDES, *dictionaries.OVERRIDES, *protocols.OVERRIDES, *logs.APPEND_OVERRIDES)
-_FOR_SPEED = (*stamping.OVERRIDES, (FakeTensorMode, "dispatch", fake_results.dispatch))
+_FOR_SPEED = (*stamping.OVERRIDES, *haste.OVERRIDES)
 _ALWAYS = (*_FOR_SPEED, *_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS, *detour.OVERRIDES)
 _FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
+before_backends_trace: list[Callable[[], object]] = []
 
 
 @dataclass(eq=False)
@@ -78,7 +79,7 @@ class FunctionBackend:
     """Marks a backend whose graphs may hold backward passes and updates."""
 
     compile_graph: Callable[..., Any]
-    earlier: Mapping[str, Any]  # For `foresight.knowing`.
+    earlier: Iterable[Outline]  # For `foresight.knowing`.
     stored_as: str | None  # Its name in the keys of stored frames. Without one, it neither loads nor stores them.
     traces: Counter[CodeType] = field(default_factory=Counter)  # That Dynamo has made for it, by frame.
 
@@ -146,7 +147,7 @@ class _FaithfulCallback(CatchErrorsWrapper):
             or (isinstance(backend, FunctionBackend) and backend.has_had_enough)
         ):
             return conversion.untraced(traces_callees=isinstance(backend, FunctionBackend))
-        with tracing.counting(), collector_paused(), self._session(backend):
+        with tracing.counting(), self._session(backend):
             converted = super().__call__(frame, *args, **kwargs)
         if isinstance(backend, FunctionBackend):
             backend.traces[frame.f_code] += converted.guarded_code is not None
@@ -171,6 +172,10 @@ class _FaithfulCallback(CatchErrorsWrapper):
         if stored_as := "backend" if is_users else getattr(backend, "stored_as", None):
             overrides += stored_frames.overrides(f"{stored_as}, whole: {is_whole}", backend)
         overrides += safeguards.overrides(is_users, is_whole, isinstance(backend, FunctionBackend))
+        if is_users:
+            overrides += patience.OVERRIDES
+            for prepare in before_backends_trace:
+                prepare()
         settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
         with compile_lock, config.patch(settings), quietly(), contextlib.ExitStack() as stack:
             stack.enter_context(overriding(overrides))

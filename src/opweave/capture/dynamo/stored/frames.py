@@ -32,6 +32,7 @@ from opweave.capture.dynamo.stored.notes import Question, TraceNotes
 from opweave.capture.dynamo.stored.pickling import dumps, loads
 from opweave.capture.dynamo.touched_objects import Touched
 from opweave.capture.places import is_own_code
+from opweave.machine.collector import collector_paused
 from opweave.machine.software import file_stamp
 from opweave.machine.trusted_files import newest_files, read_trusted, write_trusted
 
@@ -62,6 +63,7 @@ class _Entry(NamedTuple):
     graph: bytes
 
 
+@collector_paused()
 def save_frame(key: str, frame: Any, code: CodeType, notes: TraceNotes) -> str:
     """Returns the entry's name. Call it before the frame runs. Raises `UnstorableError`."""
     (analysis,), guards = notes.analyses, notes.guards
@@ -183,6 +185,7 @@ class _Reader:
         self.added: list[str] = []
         self.graph_name = ""
 
+    @collector_paused()
     def read(self, entry: _Entry) -> tuple[CodeType, Any, GraphAnalysis] | None:
         if any(file_stamp(file) != stamp for file, stamp in entry.files.items()):
             return None

@@ -1,0 +1,27 @@
+"""Spares a trace the work that changes nothing in its graph or its guards."""
+
+from typing import Any
+
+from torch._dynamo import convert_frame, guards
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from opweave.capture import fake_results
+from opweave.capture.dynamo.faithful.departure import Override
+from opweave.machine.collector import collector_paused
+
+
+def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
+    with collector_paused():
+        return original(*args, **kwargs)
+
+
+def _describe_guard(original: Any, code: str, guard: Any) -> Any:
+    """Without a line of the user's, Dynamo would format its own stack for each guard."""
+    return original(code, guard if guard is not None and guard.user_stack else None)
+
+
+OVERRIDES: tuple[Override, ...] = (
+    (FakeTensorMode, "dispatch", fake_results.dispatch),
+    (convert_frame, "_compile", _compile),
+    (guards, "get_verbose_code_part", _describe_guard),
+)

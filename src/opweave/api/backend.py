@@ -1,6 +1,7 @@
 """The `torch.compile` backend, which torch finds through the `torch_dynamo_backends` entry point."""
 
 import inspect
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +15,7 @@ from opweave.capture.errors import UncapturableError
 from opweave.capture.private_api import is_compiled_in_place, moved_api
 from opweave.core.errors import OpweaveError
 from opweave.jit.reporting import regions_report
+from opweave.jit.track_record import TrackRecord
 from opweave.reports.report import Report
 from opweave.runtime.context import Settings, StepContext
 from opweave.runtime.cpu.build import executor_problem
@@ -30,11 +32,29 @@ _unavailable = StepContext(Settings())  # Remembers what it has warned of, for a
 # Dynamo's cache owns the regions. Each maps to the functions that were running when it was captured.
 _regions: "weakref.WeakKeyDictionary[Region, set[tuple[str, str, int]]]" = weakref.WeakKeyDictionary()
 
+_RECORD = "_opweave_record"  # An attribute of the object that stands for one call of `torch.compile`.
+_jobs_of_this_run: set[str] = set()
+_tracing = threading.local()  # Its `record` is of the frame that is about to be traced.
+
+
+def _is_worth_tracing(frame: Any, owner: Any) -> bool:
+    if _RECORD not in vars(owner):
+        record = TrackRecord.of(Settings(), frame.f_code, list(frame.f_locals.values()), {})
+        is_news = record is not None and record.name not in _jobs_of_this_run  # Dynamo has their graphs anyway.
+        vars(owner)[_RECORD] = record, record.reason() if record and is_news else None
+    _tracing.record, reason = vars(owner)[_RECORD]
+    if reason:
+        _unavailable.warn(TrackRecord.explained(reason), "the model")
+        return False
+    executor_problem()  # It loads native code that speeds a trace up.
+    return True
+
+
 if not moved_api():  # torch.compile imports this module just before it sets Dynamo up.
-    from opweave.capture.dynamo.faithful.session import before_backends_trace, install
+    from opweave.capture.dynamo.faithful.session import backends_conditions, install
 
     install()
-    before_backends_trace.append(executor_problem)  # It loads native code that speeds a trace up.
+    backends_conditions.append(_is_worth_tracing)
 
 
 def _compile_region(module: Any, _: list[Any], **options: Any) -> Callable[..., Any]:
@@ -62,6 +82,9 @@ def _compile_region(module: Any, _: list[Any], **options: Any) -> Callable[..., 
         skip_function(str(error))
     region = Region(analysis.traced, StepContext(Settings(), warned=_unavailable.warned), analysis.graph_break)
     region.claims_tracing, region.context.has_saved_time = True, region.account.has_saved_time
+    if record := getattr(_tracing, "record", None):
+        region.keep_track_in(record)
+        _jobs_of_this_run.add(record.name)
     _regions[region] = analysis.functions | running_functions()
     return audited(region, analysis)
 

@@ -1,6 +1,6 @@
 """Tells most jobs apart at a glance, for the names of the cache's entries. It proves nothing."""
 
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ def first_look(value: Any, depth: int = _DEPTH) -> Any:
         layers = [type(layer).__name__ for layer in torch.nn.Module.modules(value)]
         weights = [weight for weight in torch.nn.Module.parameters(value) if type(weight) is torch.nn.Parameter]
         return digest_of(layers, [weight.shape for weight in weights])
+    if kind is CodeType:
+        return Describer()(value)
     if kind is FunctionType:
         return Describer()(value.__code__), [first_look(item, 0) for item in _named_in(value)] if depth else None
     parts = value if kind in (tuple, list) else ()

@@ -18,7 +18,7 @@ from opweave.jit.ledger import Ledger
 from opweave.jit.outcome import Outcome, flags_among, kind_of
 from opweave.jit.plain_calls import PlainCalls
 from opweave.jit.reporting import Summary, captures_of, step_report
-from opweave.jit.track_record import LEAST_SPEEDUP, TrackRecord
+from opweave.jit.track_record import TrackRecord
 from opweave.machine.collector import collector_paused
 from opweave.machine.forks import forks_wait, recover_after_forks, was_abandoned
 from opweave.reports.audits import Audits
@@ -171,7 +171,7 @@ class FunctionStep:
         if not self._ledger.calls:
             self._record = TrackRecord.of(settings, function, args, kwargs)
         if self._record and (reason := self._record.reason()):
-            self.context.warn(f"an earlier run gained nothing, since {reason}. It is tried again after an edit", what)
+            self.context.warn(TrackRecord.explained(reason), what)
             self._has_given_up, self._record = True, None
             return None
         if self._watch and not self._watch.allows_trace({"args": args, "kwargs": kwargs}, served_calls=0):
@@ -235,12 +235,10 @@ class FunctionStep:
             self.streak = self.ladder.streak_after(outcome.captured, contest, account, contest.scale_for(shapes))
 
     def _keep_track(self, record: TrackRecord, contest: Contest | None, account: Account | None) -> None:
-        standing = contest and contest.referee.standing()
+        standing = contest.referee.standing() if contest else None
         is_main_kind = account is not None and 2 * account.calls > self._ledger.calls
-        if standing and standing.eager_s > LEAST_SPEEDUP * standing.step_s:
-            record.note_gain()
-        elif self._has_given_up or (standing and is_main_kind):
-            record.note_no_gain(next(iter(self.context.fallbacks), "plain eager was as fast"))
+        is_decisive = self._has_given_up or (standing is not None and is_main_kind)
+        record.note_race(standing, is_decisive, next(iter(self.context.fallbacks), None))
 
     def _observe(self, contest: Contest, outcome: Outcome, scale: float) -> None:
         referee, raced_s = contest.referee, outcome.raced_s

@@ -19,6 +19,7 @@ from opweave.jit.bridge import attach
 from opweave.jit.captured_graph import CapturedGraph
 from opweave.jit.passes import EagerRerun, Pass, RecordedPass, ScheduledPass, YardstickPass
 from opweave.jit.program_cache import CacheEntry
+from opweave.jit.track_record import TrackRecord
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.search.referee import CAPTURED, Referee
@@ -39,6 +40,7 @@ class Region(CapturedGraph):
         self.setup_s = 0.0
         self.account = Account(f"{'training' if traced.is_differentiable else 'evaluation'}{traced.span}")
         self.claims_tracing = False  # Under the backend, where no front end of ours sees the whole call.
+        self._record_of_job: TrackRecord | None = None
         self._unfinished_recordings = 0
         self._has_seen_backward = False
         # Dynamo shares a graph between models of one class; one parameter of each tells whom it has served.
@@ -68,6 +70,10 @@ class Region(CapturedGraph):
 
     def remember(self, captured_s: float, eager_s: float) -> None:
         pass
+
+    def keep_track_in(self, record: TrackRecord) -> None:
+        self._record_of_job = record
+        record.regions.add(self)
 
     def begin_audit(self, args: Sequence[Any]) -> None:
         super().begin_audit(args)
@@ -170,6 +176,8 @@ class Region(CapturedGraph):
         else:
             referee.observe(arm, tuned_s, [runner])
         self.account.add(role, seconds, referee)
+        if (record := self._record_of_job) and referee.settled and not record.has_paid:
+            record.note_race(referee.standing(), all(region.settled for region in record.regions), None)
 
     def _prepare(self, capture: Capture, operands: Sequence[torch.Tensor] | None) -> CpuRunner:
         counts = len(self.traced.tensor_positions), sum(type(output) is Ref for output in capture.outputs)

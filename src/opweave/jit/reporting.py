@@ -97,7 +97,9 @@ def regions_report(all_regions: Sequence["Region"]) -> Report:
 def captures_of(graphs: Sequence["CapturedGraph"]) -> Captures:
     loaded = sum(graph.traced.is_loaded for graph in graphs)
     reasons = dict.fromkeys(graph.traced.why_not_stored for graph in graphs)
-    return Captures(len(graphs) - loaded, loaded, list(filter(None, reasons)))
+    return Captures(
+        len(graphs) - loaded, loaded, list(filter(None, reasons)), sum(graph.traced.copied_blocks for graph in graphs)
+    )
 
 
 def memory_of(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> FileMemory:

@@ -6,7 +6,9 @@ The record lapses when opweave, torch, the processor, the size of the batch or a
 import contextlib
 import math
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,19 +19,21 @@ from opweave.machine.software import digest_of, file_stamp
 from opweave.machine.trusted_files import newest_files, read_trusted, write_trusted
 from opweave.runtime.batches import batch_shapes
 from opweave.runtime.context import Settings
+from opweave.search.trial import Standing
 
 _FOLDER = "no-gain"
-LEAST_SPEEDUP = 1.05
+_LEAST_SPEEDUP = 1.05
 
 
 class TrackRecord:
     def __init__(self, name: str) -> None:
-        self._name = name
-        self._has_paid = self._is_written = False
+        self.name = name
+        self.has_paid = self._is_written = False
+        self.regions: weakref.WeakSet[Any] = weakref.WeakSet()  # Under the backend, where each has its own race.
 
     @classmethod
     def of(
-        cls, settings: Settings, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        cls, settings: Settings, function: Callable[..., Any] | CodeType, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> "TrackRecord | None":
         """None where eager is no alternative, or where code can change without a file, as in a notebook."""
         needs_a_program = settings.strict or settings.parallel or settings.memory_limit_bytes
@@ -42,17 +46,28 @@ class TrackRecord:
 
     def reason(self) -> str | None:
         """Why an earlier run gained nothing."""
-        content = next(filter(None, map(read_trusted, newest_files(_FOLDER, self._name))), None)
+        content = next(filter(None, map(read_trusted, newest_files(_FOLDER, self.name))), None)
         return content.decode() if content else None
 
-    def note_no_gain(self, reason: str) -> None:
-        if not (self._has_paid or self._is_written):
-            self._is_written = True
-            write_trusted(_FOLDER, self._name, reason.encode(errors="replace"))
+    @staticmethod
+    def explained(reason: str) -> str:
+        return f"an earlier run gained nothing, since {reason}. It is tried again after an edit"
 
-    def note_gain(self) -> None:
-        self._has_paid, was_written, self._is_written = True, self._is_written, False
-        for path in newest_files(_FOLDER, self._name) if was_written else ():
+    def note_race(self, standing: Standing | None, is_decisive: bool, reason: str | None) -> None:
+        """A race that brings no gain counts only if it `is_decisive` for the job."""
+        if standing and standing.eager_s > _LEAST_SPEEDUP * standing.step_s:
+            self._note_gain()
+        elif is_decisive:
+            self._note_no_gain(reason or "plain eager was as fast")
+
+    def _note_no_gain(self, reason: str) -> None:
+        if not (self.has_paid or self._is_written):
+            self._is_written = True
+            write_trusted(_FOLDER, self.name, reason.encode(errors="replace"))
+
+    def _note_gain(self) -> None:
+        self.has_paid, was_written, self._is_written = True, self._is_written, False
+        for path in newest_files(_FOLDER, self.name) if was_written else ():
             with contextlib.suppress(OSError):
                 path.unlink()
 

@@ -47,7 +47,7 @@ def test_a_second_run_neither_traces_nor_records(route, rows, monkeypatch):
     if len(set(rows)) == 1:
         monkeypatch.setattr("opweave.rewrites.selfcheck.checker.verdicts_on", None)
     second = run_afresh(training(rows=rows), route)
-    assert second["captures"] == {"traced": 0, "loaded": 1, "not_stored": []}
+    assert second["captures"] == {"traced": 0, "loaded": 1, "not_stored": [], "copied_blocks": 0}
     assert second["audit"] == {"passed": 1, "mismatches": [], "skipped": []}
     assert second["scheduled_fraction"] == 1, second["ran_eagerly"]
 
@@ -68,7 +68,7 @@ def test_each_fold_of_a_cross_validation_reuses_the_capture():
             step(twins[0], optimizers[0], *batch)
             step.__wrapped__(twins[1], optimizers[1], *batch)
         torch.testing.assert_close(*(model.state_dict() for model in twins))
-    assert step.report().to_dict()["captures"] == {"traced": 1, "loaded": 2, "not_stored": []}
+    assert step.report().to_dict()["captures"] == {"traced": 1, "loaded": 2, "not_stored": [], "copied_blocks": 0}
 
 
 def test_a_loaded_graph_keeps_its_guards():
@@ -130,7 +130,12 @@ def test_an_entry_that_is_damaged_or_that_others_could_write_is_not_read(spoil, 
     run_afresh(training(), "step")
     for path in list((cache / "captures").iterdir()):
         spoil(path)
-    assert run_afresh(training(), "step")["captures"] == {"traced": 1, "loaded": 0, "not_stored": []}
+    assert run_afresh(training(), "step")["captures"] == {
+        "traced": 1,
+        "loaded": 0,
+        "not_stored": [],
+        "copied_blocks": 0,
+    }
 
 
 def test_a_full_disk_costs_only_time(monkeypatch, cache):
@@ -204,7 +209,10 @@ def run_script(folder, loss, *arguments, together=1):
 def test_another_process_starts_warm_until_a_helper_is_edited(tmp_path):
     first = run_script(tmp_path, "return model(x).square().mean() * 2", together=2)
     second = run_script(tmp_path, "return model(x).square().mean() * 2")
-    assert second["captures"] == {"traced": 0, "loaded": 1, "not_stored": []} and second["first"] == first["first"]
+    assert (
+        second["captures"] == {"traced": 0, "loaded": 1, "not_stored": [], "copied_blocks": 0}
+        and second["first"] == first["first"]
+    )
     edited = run_script(tmp_path, "return model(x).square().mean() * 4")
     assert edited["captures"]["loaded"] == 0 and edited["first"] == pytest.approx(2 * first["first"])
 
@@ -232,3 +240,23 @@ def test_a_setting_that_differs_only_while_dynamo_traces_is_no_obstacle():
         return classify(model, x, y) * (1 + torch.compiler.is_compiling() * 0 + torch.compiler.is_exporting())
 
     assert [run_afresh(training(loss_fn), "step")["captures"]["loaded"] for _ in range(2)] == [0, 1]
+
+
+UNDER_THE_BACKEND = """
+import json, torch, opweave
+from opweave.jit import track_record
+track_record._LEAST_SPEEDUP = {least_speedup}
+model = torch.compile(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), backend="opweave")
+for _ in range(80):
+    model(torch.ones(2, 4)).sum().backward()
+print(json.dumps(opweave.report(model).to_dict()))
+"""
+
+
+@pytest.mark.parametrize(("least_speedup", "graphs"), [(1e6, 0), (0.0, 1)])
+def test_the_backend_remembers_whether_a_job_gained(least_speedup, graphs, tmp_path):
+    (script := tmp_path / "train.py").write_text(UNDER_THE_BACKEND.format(least_speedup=least_speedup))
+    first, second = (json.loads(subprocess.check_output([sys.executable, script], timeout=200)) for _ in range(2))
+    assert first["captures"]["traced"] == 1
+    assert second["captures"]["traced"] + second["captures"]["loaded"] == graphs
+    assert any("gained nothing" in reason for reason in second["ran_eagerly"]) == (not graphs)

@@ -7,9 +7,11 @@ import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
+from opweave.capture.dynamo.blocks.stamping import Blocks
 from opweave.capture.dynamo.break_reasons import graph_break_of
 from opweave.capture.dynamo.detour import Detour, detour_of_frame
 from opweave.capture.dynamo.faithful.backward_reads import watches_values
+from opweave.capture.dynamo.faithful.changes import notes_on
 from opweave.capture.dynamo.guards import guarded_graph
 from opweave.capture.dynamo.host_code import HostCode
 from opweave.capture.dynamo.touched_objects import Touched, touched_objects
@@ -45,6 +47,7 @@ def analyse(module: GraphModule, device: torch.device = CPU, numbers_are_inputs:
     output = InstructionTranslator.current_tx().output
     host_code = HostCode(module, numbers_are_inputs and device == CPU)
     traced, graph_break = guarded_graph(host_code.module, device), graph_break_of(module)
+    traced.copied_blocks = notes_on(output, Blocks).copies
     obstacles = {
         "it ends at a graph break": graph_break,
         "it runs eagerly": traced.problem,

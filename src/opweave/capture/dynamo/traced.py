@@ -52,6 +52,7 @@ class TracedGraph:
         self.module, self.device = module, device
         self.stored_as: str | None = None  # The name of its frame in the cache.
         self.is_loaded, self.why_not_stored = False, ""
+        self.copied_blocks = 0  # Calls of modules that Dynamo did not have to interpret.
         self.shares_python_with_hooks = False  # See `faithful/hooked_weights.py`.
         placeholders = module.graph.find_nodes(op="placeholder")
         examples: list[Any] = [node.meta.get("example_value") for node in placeholders]

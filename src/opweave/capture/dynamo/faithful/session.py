@@ -71,7 +71,8 @@ _FOR_SPEED = (*stamping.OVERRIDES, *haste.OVERRIDES)
 _ALWAYS = (*_FOR_SPEED, *_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS, *detour.OVERRIDES)
 _FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)
 _FOR_A_FUNCTION = (*_FOR_A_LOSS, *gradients.OVERRIDES, *steps.OVERRIDES, *scaling.OVERRIDES, *items.OVERRIDES)
-before_backends_trace: list[Callable[[], object]] = []
+# For the backend. Each gets a frame, and the object that stands for one call of `torch.compile`. False runs it plainly.
+backends_conditions: list[Callable[[Any, Any], bool]] = []
 
 
 @dataclass(eq=False)
@@ -117,6 +118,10 @@ def _backend_of(callback: Any) -> Any:
     return getattr(callback, "compiler_fn", callback)
 
 
+def _is_users(backend: Any) -> bool:
+    return _home_of(backend) == "opweave.api.backend"
+
+
 def _home_of(backend: Any) -> str:
     return str(getattr(backend, "__module__", ""))
 
@@ -139,6 +144,8 @@ class _FaithfulCallback(CatchErrorsWrapper):
         backend = _backend_of(self)
         if plainly := conversion.runs_plainly(frame, self.hooks):
             return plainly
+        if _is_users(backend) and not all(holds(frame, self.hooks) for holds in backends_conditions):
+            return conversion.untraced()
         is_in_pieces = isinstance(backend, FunctionBackend) and not self._is_whole
         is_ours = is_in_pieces and frame.f_globals.get("__name__", "").startswith("opweave.")  # A TrainStep's code.
         if (
@@ -159,7 +166,7 @@ class _FaithfulCallback(CatchErrorsWrapper):
 
     @contextlib.contextmanager
     def _session(self, backend: Any) -> Iterator[None]:
-        is_users = _home_of(backend) == "opweave.api.backend"
+        is_users = _is_users(backend)
         is_whole = self._is_whole
         config = torch._dynamo.config
         settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
@@ -174,8 +181,6 @@ class _FaithfulCallback(CatchErrorsWrapper):
         overrides += safeguards.overrides(is_users, is_whole, isinstance(backend, FunctionBackend))
         if is_users:
             overrides += patience.OVERRIDES
-            for prepare in before_backends_trace:
-                prepare()
         settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
         with compile_lock, config.patch(settings), quietly(), contextlib.ExitStack() as stack:
             stack.enter_context(overriding(overrides))

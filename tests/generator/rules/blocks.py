@@ -1,0 +1,82 @@
+"""A stack of blocks, whose later ones a trace copies. One of them may differ, from the start or from some call on."""
+
+from generator.draft import block, rule
+from generator.program import Place
+
+_BODIES = (
+    "return x + self.act(self.linear(x)) * self.scale",
+    "return (self.linear(x) + shared).relu_() * self.scale",
+    "return self.act(self.linear(x)) if self.index % self.period else x.sin() + self.linear.bias",
+    "return self.linear(x) / (self.index + 1)",
+    "return self.norm(self.linear(x)) + F.dropout(x, 0.2, self.training)",
+    "return x + self.linear(x).chunk(2, 1)[self.flag].repeat(1, 2) * self.settings['gain']",
+    "self.calls += 1\nreturn self.linear(x) * min(self.calls, 3)",
+    "log$.append(self.index)\nreturn self.linear(x)",
+    "return self.linear(x) @ first$[0].weight if first$ else self.linear(x)",
+    "return self.linear(x).tanh() * x.shape[0] ** -0.5 if self.scale else x",
+    "with torch.no_grad():\n    mean = x.mean()\nreturn self.linear(x - mean)",
+)
+_DIFFERENCES = (
+    "{one}.scale = 0.25",
+    "{one}.scale = 0",
+    "{one}.flag = True",
+    "{one}.period = 1",
+    "{one}.act = nn.Sigmoid()",
+    "{one}.act.forward = torch.cos",
+    "{one}.settings = dict(gain=2.0)",
+    "{one}.settings['gain'] = -1.0",
+    "{one}.eval()",
+    "{one}.norm.momentum = 0.5",
+    "{one}.linear.requires_grad_(False)",
+    "{one}.linear.weight = model.blocks$[0].linear.weight",
+    "{one}.linear.weight = model.mix",
+    "{one}.linear.register_forward_hook(lambda _, __, result: result * 2)",
+    "{one}.register_forward_pre_hook(lambda _, given: (given[0] + 1, given[1]))",
+    "{one}.forward = lambda x, shared: -x",
+    "model.blocks$[-1] = model.blocks$[1]",
+    "first$.append(model.blocks$[1].linear)",
+)
+
+
+def _stack(draft):
+    members = (
+        "self.linear, self.act, self.norm = nn.Linear(4, 4), nn.Tanh(), nn.BatchNorm1d(4)",
+        "self.index, self.period, self.scale, self.flag, self.calls = index, 3, 0.5, False, 0",
+        f"self.settings = {draft.pick('settings$', 'dict(gain=0.5)')}",
+    )
+    draft.add(
+        Place.SETTINGS,
+        "log$, first$, settings$ = [], [], dict(gain=0.5)",
+        block(
+            "class Block$(nn.Module):",
+            block("def __init__(self, index):", "super().__init__()", *members),
+            block("def forward(self, x, shared):", draft.pick(*_BODIES)),
+        ),
+    )
+    draft.add(Place.LAYERS, "self.blocks$ = nn.ModuleList(map(Block$, range(5)))")
+    shared = draft.pick("x", "hidden", "self.mix[0]", "x if number$ < 4 else hidden", "1.0", "number$ // 4")
+    draft.add(Place.FORWARD, f"for number$, block$ in enumerate(self.blocks$):\n    hidden = block$(hidden, {shared})")
+    return draft.pick(*_DIFFERENCES).format(one=f"model.blocks$[{draft.pick(1, 3, 4, 4)}]")
+
+
+@rule(2)
+def one_block_differs(draft):
+    draft.add(Place.SETUP, _stack(draft))
+
+
+@rule(3)
+def one_block_comes_to_differ(draft):
+    draft.between_calls(_stack(draft))
+
+
+@rule()
+def one_block_is_changed_in_the_step(draft):
+    _stack(draft)
+    draft.add(Place.INPUT, f"model.blocks$[3].{draft.pick('scale = 0.125', 'flag = True', 'training = False')}")
+
+
+@rule()
+def one_cell_for_all_time_steps(draft):
+    draft.add(Place.LAYERS, f"self.cell$ = nn.{draft.pick('GRUCell', 'RNNCell')}(4, 4)")
+    given = draft.pick("x", "hidden", "x * time$")
+    draft.add(Place.FORWARD, f"for time$ in range(5):\n    hidden = self.cell$({given}, hidden)")

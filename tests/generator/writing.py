@@ -18,7 +18,7 @@ TOPIC_WEIGHTS = {"numbers": 2.5, "operands": 1.5, "control": 2, "containers": 1.
 # Most have one, since each rule's graph breaks and new traces multiply those of the others.
 FOREGROUND_COUNTS = (1, 1, 1, 1, 1, 1, 1, 2, 2, 3)
 RERUNS, SHARE_THAT_RUNS_TWICE = "reruns", 0.25
-CALLS, CALLS_TO_SETTLE, SHARE_THAT_SETTLES = 9, 48, 0.03
+CALLS, CALLS_TO_SETTLE, SHARE_THAT_SETTLES = 10, 48, 0.03
 
 
 def generate(seed):

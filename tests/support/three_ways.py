@@ -53,7 +53,7 @@ def assert_same_run(program, route, tolerance=1e-4):
                 break
         runs.append(seen)
     for call, (expected, actual) in enumerate(zip(*runs, strict=True)):
-        assert _words(actual) == _words(expected), f"call {call}"
+        assert _words(actual) == _words(expected), f"call {call}: {_words(actual)}"
         torch.testing.assert_close(
             _numbers(actual),
             _numbers(expected),

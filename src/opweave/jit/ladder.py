@@ -52,7 +52,7 @@ class Ladder:
         self.has_handlers = False
         self._budget = TraceBudget()
         self._calls = self._traced_calls = 0
-        self._has_succeeded = False
+        self._has_succeeded = watch is not None
 
     @property
     def is_whole(self) -> bool:

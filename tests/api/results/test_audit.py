@@ -95,7 +95,7 @@ def test_a_graph_that_lets_a_bad_batch_through_is_not_used(route):
 
         model = small_network()
         step = stepper(way, model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)
-        for is_bad in (route == "step", True, False, True, False):
+        for is_bad in (route == "step", False, True, False, True, False):
             x, y = small_batch()
             yield outcome_of(step, x * (torch.nan if is_bad else 1), y), model
         return step

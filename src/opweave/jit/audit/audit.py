@@ -55,7 +55,7 @@ class _Audit:
         self.graphs: list[CapturedGraph] = []
         self._log, self._is_whole, self._detour = log, is_whole, analysis.detour
         self._detour.handler = weakref.ref(self)
-        self._names = analysis.names
+        self._names, self._has_handlers = analysis.names, analysis.has_handlers
         self._touched = analysis.touched  # They are known only for the first call.
         self._dry_calls: dict[int, DryCall] = {}  # By thread.
         self._mismatch: str | None = None
@@ -77,6 +77,8 @@ class _Audit:
         try:
             with tracing.counting():
                 dry.run(call)
+            if dry.error and self._has_handlers:  # A real call would be taken back, and eager would reach the handler.
+                raise PostponedError
         except PostponedError:
             dry.is_comparable = False
         except UnauditableError as error:

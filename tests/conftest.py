@@ -35,7 +35,7 @@ def cache(tmp_path_factory, worker_id):
 
 @pytest.fixture(autouse=True)
 def fresh_start(cache):
-    for folder in ("plans", "captures", "checks", "no-gain"):
+    for folder in ("plans", "captures", "checks", "jobs"):
         shutil.rmtree(cache / folder, ignore_errors=True)
     torch.manual_seed(0)
     yield

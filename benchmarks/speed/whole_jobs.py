@@ -1,10 +1,12 @@
 """Times whole jobs from the start of the process to its exit, and checks the report against that stopwatch.
 
 A job takes eager about `--seconds` of training. It runs in eager, through opweave with an empty cache, through opweave
-again, and in eager again. The executor is built beforehand. Run nothing else meanwhile.
+again, and in eager again. One more process times Dynamo alone, with its own `eager` backend.
+The executor is built beforehand. Run nothing else meanwhile.
 """
 
 import argparse
+import compileall
 import json
 import shutil
 import subprocess
@@ -14,6 +16,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import opweave
 from benchmarks.measuring.harness import empty_cache, print_table
 from benchmarks.workloads.families import FAMILIES
 from benchmarks.workloads.models import MODELS
@@ -43,18 +46,22 @@ def compare(model: str, route: str, seconds: float, cache: Path) -> list[dict[st
     *ours, after = (run_job(model, way, str(len(before["ends_s"]))) for way in (route, route, "eager"))
     eager_s = fmean([before["seconds"], after["seconds"]])
     eager_ends_s = list(map(fmean, zip(before["ends_s"], after["ends_s"], strict=True)))
+    traced_ends_s = run_job(model, "dynamo", "1")["ends_s"]
+    tracing_s = traced_ends_s[0] - eager_ends_s[0]
     rows = []
     for run in ours:
         if not run["report"]["scheduled_fraction"]:
             raise SystemExit(f"{model} through {route} was not scheduled: {run['report']['ran_eagerly']}")
         saved_s, (low_s, high_s) = eager_s - run["seconds"], run["report"]["saved_s_interval"]
+        behind_s = max(own - its for own, its in zip(run["ends_s"], eager_ends_s, strict=True))
         rows.append(
             {
                 "eager s": eager_s,
                 "speed-up": eager_s / run["seconds"],
                 "training's speed-up": eager_ends_s[-1] / run["ends_s"][-1],
                 "scheduled": run["report"]["scheduled_fraction"],
-                "most behind s": max(own - its for own, its in zip(run["ends_s"], eager_ends_s, strict=True)),
+                "most behind s": behind_s,
+                "over Dynamo's trace": max(behind_s, 1e-3) / tracing_s,
                 "saved s": saved_s,
                 "low": low_s,
                 "high": high_s,
@@ -74,6 +81,7 @@ def main() -> None:
     tables: tuple[dict[str, Any], dict[str, Any]] = {}, {}
     with empty_cache("OPWEAVE_CACHE") as cache:
         load_executor()
+        compileall.compile_dir(Path(opweave.__file__).parent, quiet=1)  # As pip does, except for an editable install.
         for number, model in enumerate(options.models):
             route = options.routes[number % len(options.routes)]
             for table, row in zip(tables, compare(model, route, options.seconds, Path(cache)), strict=True):
@@ -81,7 +89,7 @@ def main() -> None:
                 print(model, route, row, file=sys.stderr, flush=True)
     for name, table in zip(("first", "second"), tables, strict=True):
         print(f"\n{processor()[0]}; the {name} run.")
-        print_table(table, means=["speed-up", "training's speed-up"])
+        print_table(table, means=["speed-up", "training's speed-up", "over Dynamo's trace"])
 
 
 if __name__ == "__main__":

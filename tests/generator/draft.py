@@ -13,7 +13,9 @@ from dataclasses import dataclass
 
 from generator.program import Piece, Place
 
-FIRST_SCHEDULED_CALL = 5  # Earlier calls are watched, traced and recorded, so surprises are kept for this one and later.
+FIRST_SCHEDULED_CALL = (
+    5  # Earlier calls are watched, traced and recorded, so surprises are kept for this one and later.
+)
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,10 @@ workload = (FAMILIES | MODELS)[name]()
 model = workload.model
 optimizer = torch.optim.Adam(model.parameters(), 1e-4)
 began = time.perf_counter()
-if route != "eager":
+if route not in ("eager", "dynamo"):
     import opweave
-called = torch.compile(model, backend="opweave") if route == "backend" else model
+backends = {"backend": "opweave", "dynamo": "eager"}
+called = torch.compile(model, backend=backends[route]) if route in backends else model
 
 
 def plain_step(*batch: torch.Tensor) -> torch.Tensor:
@@ -42,6 +43,6 @@ while len(ends_s) < most_steps and time.perf_counter() - began < most_s:
     ends_s.append(time.perf_counter() - began)
 
 report = None
-if route != "eager":
+if route not in ("eager", "dynamo"):
     report = (opweave.report(called) if route == "backend" else step.report()).to_dict()
 print(json.dumps({"ends_s": ends_s, "report": report}))

@@ -59,6 +59,10 @@ class SizeWatch:
         self.note_graph()
         return True
 
+    def hurry(self, calls_left: int) -> None:
+        """Call it first. Only so many calls are watched before the first trace."""
+        self._misses.extend([0] * (WATCHED_CALLS - calls_left))
+
     def note_graph(self) -> None:
         """The latest call gets one."""
         self._traced.add(_shapes_in(self.earlier[-1]))

@@ -116,6 +116,7 @@ class Program:
     relaid: dict[int, Ref] = field(default_factory=dict)  # By buffer: where a rewrite has put its elements instead.
     lengths: Lengths | None = None  # Set if a `Size` may stand wherever an int does.
     unversioned: frozenset[int] = frozenset()  # Inputs' buffers whose versions eager leaves alone, even if it writes.
+    digest: str = field(default="", init=False, compare=False)  # Set if it is in the cache. No copy inherits it.
 
     def as_now(self) -> "Program":
         """With ints for sizes."""

@@ -46,6 +46,12 @@ class Lengths:
             self.conditions[condition], self._test = None, None
         return holds
 
+    def adopt(self, conditions: Sequence[str]) -> bool:
+        """Adds them, unless the current lengths do not meet them."""
+        if holds := Lengths(self.values, conditions).admits(self.values):
+            self.conditions, self._test = self.conditions | dict.fromkeys(conditions), None
+        return holds
+
     def variable(self, source: str) -> "Size":
         return Size((((source,), 1),), self)
 

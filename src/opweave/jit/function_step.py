@@ -170,6 +170,8 @@ class FunctionStep:
         what = "this step" if settings.for_train_step else "this function"
         if not self._ledger.calls:
             self._record = TrackRecord.of(settings, function, args, kwargs)
+            if self._watch and self._record and self._record.has_paid_before():
+                self._watch.hurry(calls_left=0 if settings.for_train_step else 1)  # The cache has its graph.
         if self._record and (reason := self._record.reason()):
             self.context.warn(TrackRecord.explained(reason), what)
             self._has_given_up, self._record = True, None

@@ -1,6 +1,7 @@
 """Keeps the programs of a stored frame in the cache, so that a later run need not record them."""
 
 import contextlib
+import hashlib
 from typing import Any
 
 from opweave.capture.descriptions import UnstorableError
@@ -56,7 +57,8 @@ class StoredPrograms:
         if self._traced.stored_as:
             references = {id(optimizer): number for number, optimizer in enumerate(self._traced.optimizers)}
             with contextlib.suppress(UnstorableError):  # It is recorded again in the next run.
-                write_trusted(FOLDER, name, dumps(value, references))
+                write_trusted(FOLDER, name, content := dumps(value, references))
+                _mark(value, content)
 
     def _read(self, name: str) -> Any:
         paths = newest_files(FOLDER, name) if self._traced.is_loaded and not self._is_outdated else []
@@ -64,7 +66,16 @@ class StoredPrograms:
         if not content:
             return None
         with collector_paused():
-            return loads(content, self._traced.optimizers.__getitem__)
+            value = loads(content, self._traced.optimizers.__getitem__)
+        _mark(value, content)
+        return value
+
+
+def _mark(stored: Capture | list[GeneralCapture], content: bytes) -> None:
+    """So that what is derived from each program can be stored too."""
+    captures = [stored] if isinstance(stored, Capture) else [general.capture for general in stored]
+    for number, capture in enumerate(captures):
+        capture.program.digest = f"{hashlib.sha256(content).hexdigest()}-{number}"
 
 
 def _with_any_lengths(signature: Signature) -> Signature:

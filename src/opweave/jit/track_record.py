@@ -1,9 +1,8 @@
-"""Remembers that scheduling a job did not pay, so that its next run does not spend seconds to find that out again.
+"""Remembers whether scheduling a job paid, so that its next run does not spend seconds to find that out again.
 
 The record lapses when opweave, torch, the processor, the size of the batch or any file of the user's own changes.
 """
 
-import contextlib
 import math
 import sys
 import weakref
@@ -21,7 +20,7 @@ from opweave.runtime.batches import batch_shapes
 from opweave.runtime.context import Settings
 from opweave.search.trial import Standing
 
-_FOLDER = "no-gain"
+_FOLDER, _PAID = "jobs", b"paid"
 _LEAST_SPEEDUP = 1.05
 
 
@@ -46,8 +45,14 @@ class TrackRecord:
 
     def reason(self) -> str | None:
         """Why an earlier run gained nothing."""
-        content = next(filter(None, map(read_trusted, newest_files(_FOLDER, self.name))), None)
-        return content.decode() if content else None
+        content = self._read()
+        return content.decode() if content and content != _PAID else None
+
+    def has_paid_before(self) -> bool:
+        return self._read() == _PAID
+
+    def _read(self) -> bytes | None:
+        return next(filter(None, map(read_trusted, newest_files(_FOLDER, self.name))), None)
 
     @staticmethod
     def explained(reason: str) -> str:
@@ -66,10 +71,9 @@ class TrackRecord:
             write_trusted(_FOLDER, self.name, reason.encode(errors="replace"))
 
     def _note_gain(self) -> None:
-        self.has_paid, was_written, self._is_written = True, self._is_written, False
-        for path in newest_files(_FOLDER, self.name) if was_written else ():
-            with contextlib.suppress(OSError):
-                path.unlink()
+        if not self.has_paid:
+            self.has_paid = True
+            write_trusted(_FOLDER, self.name, _PAID)
 
 
 def _file_of(module: Any) -> str | None:

@@ -52,6 +52,13 @@ def test_a_second_run_neither_traces_nor_records(route, rows, monkeypatch):
     assert second["scheduled_fraction"] == 1, second["ran_eagerly"]
 
 
+def test_a_second_run_does_not_rewrite(monkeypatch):
+    first = run_afresh(training(strict=True), "step")
+    monkeypatch.setattr("opweave.rewrites.stored_variants.rewritten", None)
+    second = run_afresh(training(strict=True), "step")
+    assert second["scheduled_fraction"] == 1 and second["self_check"] == first["self_check"]
+
+
 def test_each_fold_of_a_cross_validation_reuses_the_capture():
     @opweave.compile(strict=True)
     def step(model, optimizer, x, y):

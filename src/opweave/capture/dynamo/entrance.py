@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from opweave.capture.dynamo.break_reasons import may_be_users_error, summary_of
+from opweave.capture.dynamo.faithful.overriding import overriding
 from opweave.capture.dynamo.faithful.session import MOST_GRAPHS, FunctionBackend, install
 from opweave.capture.dynamo.graph_owner import GraphOwner
 from opweave.capture.dynamo.shortcut import Shortcut
@@ -48,6 +50,12 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def _without_debugging(original: Any, backend: Any) -> Any:
+    """Dynamo's wrapper for its minifier takes longer to import than a stored graph takes to load."""
+    is_ours = isinstance(getattr(backend, "compiler_fn", None), FunctionBackend)
+    return backend if is_ours else original(backend)
+
+
 class Entrance:
     """The way into Dynamo for a template's calls: as one graph, or in pieces with Python between them."""
 
@@ -59,7 +67,8 @@ class Entrance:
             {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
         )
         install()
-        self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
+        with compile_lock, overriding([(torch._dynamo.eval_frame, "get_compiler_fn", _without_debugging)]):
+            self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
         self._plain = template
         self._code, self.is_whole = function.__code__, whole
         self._shortcut = Shortcut(function) if whole else None

@@ -46,7 +46,9 @@ class GeneralCapture(NamedTuple):
     def at(self, values: tuple[int, ...]) -> Capture:
         """A copy whose lengths change apart from these."""
         lengths = Lengths(values, self.lengths.conditions)
-        return self.capture.with_sizes(lambda size: Size(size.terms, lengths), lengths)
+        copy = self.capture.with_sizes(lambda size: Size(size.terms, lengths), lengths)
+        copy.program.digest = self.capture.program.digest
+        return copy
 
     def fixed_at(self, values: tuple[int, ...]) -> Capture:
         self.lengths.values = values

@@ -20,7 +20,8 @@ from opweave.rewrites.selfcheck.dataflow import Dataflow
 from opweave.rewrites.selfcheck.dry_run import DryRun
 from opweave.rewrites.selfcheck.passed_claims import Finding, PassedClaims
 from opweave.rewrites.selfcheck.verdicts import verdicts_on
-from opweave.rewrites.variants import REWRITES, Variant, rewritten
+from opweave.rewrites.stored_variants import stored_or_rewritten
+from opweave.rewrites.variants import REWRITES, Variant
 
 
 class _WrongRewriteError(Exception):
@@ -39,7 +40,7 @@ class SelfCheck:
         return [own, *(kernel for kernel in others if _name_of(kernel) not in self.findings.rejected)]
 
     def variant_of(self, program: Program, rewrites: Collection[str]) -> Variant:
-        return rewritten(program, [name for name in rewrites if name not in self.findings.rejected])
+        return stored_or_rewritten(program, [name for name in rewrites if name not in self.findings.rejected])
 
     def verify(
         self, program: Program, rewrites: Collection[str], inputs: Sequence[torch.Tensor]

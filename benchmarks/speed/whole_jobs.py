@@ -33,6 +33,12 @@ def run_job(model: str, route: str, length: str) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - began, **json.loads(printed.splitlines()[-1])}
 
 
+def prepare_as_installed() -> None:
+    """A wheel brings the executor, and pip compiles the Python. An editable install has neither."""
+    load_executor()
+    compileall.compile_dir(Path(opweave.__file__).parent, quiet=1)
+
+
 def forget_jobs(cache: Path) -> None:
     for folder in cache.iterdir():
         if not folder.name.startswith("executor"):
@@ -80,8 +86,7 @@ def main() -> None:
     options = parser.parse_args()
     tables: tuple[dict[str, Any], dict[str, Any]] = {}, {}
     with empty_cache("OPWEAVE_CACHE") as cache:
-        load_executor()
-        compileall.compile_dir(Path(opweave.__file__).parent, quiet=1)  # As pip does, except for an editable install.
+        prepare_as_installed()
         for number, model in enumerate(options.models):
             route = options.routes[number % len(options.routes)]
             for table, row in zip(tables, compare(model, route, options.seconds, Path(cache)), strict=True):

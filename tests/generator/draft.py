@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from generator.program import Piece, Place
 
 FIRST_SCHEDULED_CALL = (
-    5  # Earlier calls are watched, traced and recorded, so surprises are kept for this one and later.
+    5  # Earlier calls are watched, traced and recorded, so surprises begin here.
 )
 
 

@@ -1,4 +1,4 @@
-"""Keeps the rewritten forms of stored programs in the cache. The self-check treats a loaded one as it does a new one."""
+"""Keeps the rewritten forms of stored programs in the cache. A loaded one still goes through the self-check."""
 
 import contextlib
 from collections.abc import Sequence
@@ -20,12 +20,11 @@ def stored_or_rewritten(program: Program, names: Sequence[str]) -> Variant:
 
     lengths, name = program.lengths, f"{digest_of(software_key(), program.digest, names)}.variant"
     for content in filter(None, map(read_trusted, newest_files(FOLDER, name))):
-        variant: Variant
         variant, conditions = loads(content, lambda _: lengths)
         if lengths is None or lengths.adopt(conditions):
-            return variant
-    variant = rewritten(program, names)
+            return variant  # type: ignore[no-any-return]
+    made = rewritten(program, names)
     with contextlib.suppress(UnstorableError):
         conditions, references = (list(lengths.conditions), {id(lengths): None}) if lengths else ([], {})
-        write_trusted(FOLDER, name, dumps((variant, conditions), references))
-    return variant
+        write_trusted(FOLDER, name, dumps((made, conditions), references))
+    return made

@@ -13,9 +13,7 @@ from dataclasses import dataclass
 
 from generator.program import Piece, Place
 
-FIRST_SCHEDULED_CALL = (
-    5  # Earlier calls are watched, traced and recorded, so surprises begin here.
-)
+FIRST_SCHEDULED_CALL = 5  # Earlier calls are watched, traced and recorded, so surprises begin here.
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ GRAPH, REWRITTEN = (
 class Machine:
     """A tuner and its referee, driven as a compiled function drives them."""
 
-    has_program = True
+    has_program, own_race = True, None
 
     def __init__(self, cores, strict=False, build="test"):
         request = Request([GRAPH, REWRITTEN], Topology.flat(cores), "auto", None)

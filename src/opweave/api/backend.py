@@ -89,7 +89,7 @@ def _compile_region(module: Any, _: list[Any], **options: Any) -> Callable[..., 
     return audited(region, analysis)
 
 
-def report(model: torch.nn.Module | Callable[..., Any]) -> Report:
+def report_of_compiled(model: torch.nn.Module | Callable[..., Any]) -> Report:
     """What `backend="opweave"` has done for a compiled model or function."""
     if isinstance(model, Compiled):
         return model.report()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from opweave.api.arguments import check_schedule, check_threads
+from opweave.capture.size_watch import SizeWatch
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
 from opweave.core.units import parse_bytes
@@ -125,7 +126,7 @@ class CompiledMethod(_Callable):
 
 
 def _step_owned_by(owner: Any, settings: Settings) -> FunctionStep:
-    step = FunctionStep(settings)
+    step = FunctionStep(settings, sizes=SizeWatch())
     weakref.finalize(owner, step.release).atexit = False
     return step
 
@@ -140,7 +141,7 @@ def _shared_step(function: Any, settings: Settings) -> FunctionStep | None:
     if earlier is not None and earlier() is function:  # The very same function, compiled a second time.
         return None
     if step is None or step.final_report:
-        step = FunctionStep(settings)
+        step = FunctionStep(settings, sizes=SizeWatch())
         for owner in owners:
             weakref.finalize(owner, _drop_closure, key).atexit = False
     _closures[key] = weakref.ref(function), step

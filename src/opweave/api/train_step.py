@@ -14,7 +14,7 @@ from opweave.api.arguments import check_options, checked_model, checked_optimize
 from opweave.api.local_step import LocalStep
 from opweave.api.training_code import TrainingCode
 from opweave.api.updater import Updater
-from opweave.capture.size_watch import is_slow_to_trace
+from opweave.capture.size_watch import SizeWatch, is_slow_to_trace
 from opweave.capture.tracing_time import tracing
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
@@ -88,7 +88,7 @@ class TrainStep:
         self._may_be_one_graph = accumulate == 1 and updater.scaler is None and parallel is None
         settings = Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None, for_train_step=True)
         self._model, self._loss_fn = model, loss_fn
-        self._function = function = FunctionStep(settings, accumulate, watches_sizes=is_slow_to_trace(model))
+        self._function = function = FunctionStep(settings, accumulate, SizeWatch() if is_slow_to_trace(model) else None)
         self._context, self._lock = function.context, function.lock
         self._local = LocalStep(function, TrainingCode(model, loss_fn, clip_grad_norm), optimizers)
         self._pending = 0  # Calls since the last update.

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-_TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
+# The stand-ins of `enable()` pass on every call that comes from our other front ends.
+_TORCHS_PLACES = (f"{Path(torch.__file__).parent}/", str(Path(__file__).parents[1] / "api" / "auto" / "patches.py"))
 
 
 def is_torchs_own(function: Any) -> bool:
     """By where its code is, through every wrapper: `functools.wraps` copies names and marks."""
     while function is not None:
-        if type(function) is not types.FunctionType or not function.__code__.co_filename.startswith(_TORCH_FOLDER):
+        if type(function) is not types.FunctionType or not function.__code__.co_filename.startswith(_TORCHS_PLACES):
             return False
         function = function.__dict__.get("__wrapped__")
     return True

@@ -186,6 +186,27 @@ def settings_rows(optimizer: Optimizer) -> Rows | None:
         return None
 
 
+class GroupUpdate(NamedTuple):
+    rule: int
+    counts_steps: bool
+    settings: list[float]
+    switches: tuple[Any, ...]  # Those that choose the arithmetic.
+
+
+def group_update_of(optimizer: Any, group: Any) -> GroupUpdate | None:
+    """For the function that a `step()` calls for one group. None if the kernel cannot take its place."""
+    rule = _RULES.get(type(optimizer))
+    if rule is None or type(group) is not dict or group.get("differentiable") or group.get("capturable"):
+        return None
+    if not all(map(is_torchs_own, rule.functions()[1:])):
+        return None
+    try:
+        settings = _settings_of(group, rule)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return GroupUpdate(rule.number, rule.counts_steps, settings, (*rule.state_keys(group), *map(bool, settings[1:])))
+
+
 def update_by_kernel(
     kind: type[Optimizer], parameter: torch.Tensor, gradient: torch.Tensor, state: State, group: Group
 ) -> None:

@@ -200,7 +200,7 @@ def moved_api() -> str | None:
 
 def is_compiled_in_place(model: object) -> bool:
     """By `model.compile()`."""
-    return getattr(model, "_compiled_call_impl", None) is not None
+    return getattr(model, "__dict__", {}).get("_compiled_call_impl") is not None
 
 
 def unseen_by_modes() -> Any:

@@ -44,11 +44,13 @@ class SizeWatch:
         self._misses: deque[int] = deque(maxlen=WATCHED_CALLS + 1)  # How many calls the graphs had served by each.
         self._rare_calls = 0
 
+    def note(self, arguments: Mapping[str, Any]) -> None:
+        self.earlier.append(outline_of(dict(arguments), "L"))
+
     def allows_trace(self, arguments: Mapping[str, Any], served_calls: int) -> bool:
         """Ask once for each call that no graph fits. `served_calls` is how many the graphs have run so far."""
-        outline = outline_of(dict(arguments), "L")
-        self.earlier.append(outline)
-        if _shapes_in(outline) in self._traced:  # Something else has changed, as after eval().
+        self.note(arguments)
+        if _shapes_in(self.earlier[-1]) in self._traced:  # Something else has changed, as after eval().
             return True
         misses = self._misses
         misses.append(served_calls)
@@ -60,7 +62,7 @@ class SizeWatch:
         return True
 
     def hurry(self, calls_left: int) -> None:
-        """Call it first. Only so many calls are watched before the first trace."""
+        """Only so many calls are watched before the first trace."""
         self._misses.extend([0] * (WATCHED_CALLS - calls_left))
 
     def note_graph(self) -> None:

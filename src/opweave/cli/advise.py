@@ -14,12 +14,11 @@ from opweave.cli.options import (
     Output,
     check_bytes_per_parameter,
     check_count,
-    check_outputs,
     show,
 )
 from opweave.cli.scaling import BatchSize, CalibrationPath, Loading, checked_step, parse_workers, read_site
 from opweave.core.errors import OpweaveError
-from opweave.core.files import write_atomically
+from opweave.core.files import check_outputs, write_atomically
 
 if TYPE_CHECKING:
     from opweave.predict.step import WorkerStep

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from opweave.cli.options import Html, Json, check_outputs, show
-from opweave.core.files import write_atomically
+from opweave.cli.options import Html, Json, show
+from opweave.core.files import check_outputs, write_atomically
 
 
 def calibrate(

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from opweave.cli.options import Html, Json, Trace, check_outputs
+from opweave.cli.options import Html, Json, Trace
+from opweave.core.files import check_outputs
 
 _CURVE_POINTS = 5
 

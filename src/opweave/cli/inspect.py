@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from opweave.cli.options import CostsPath, GraphPath, Html, Json, check_count, check_outputs, show
+from opweave.cli.options import CostsPath, GraphPath, Html, Json, check_count, show
 from opweave.core.errors import OpweaveError
-from opweave.core.files import write_atomically
+from opweave.core.files import check_outputs, write_atomically
 
 
 def inspect(

@@ -1,6 +1,5 @@
 """The arguments that commands share."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,17 +21,6 @@ Html = Annotated[Path | None, typer.Option(help="Save the report as one HTML pag
 Output = Annotated[Path | None, typer.Option(help="Save the result as JSON.")]
 Trace = Annotated[Path | None, typer.Option(help="Save a Chrome trace for Perfetto.")]
 _MOST_BYTES_PER_PARAMETER = 1024
-
-
-def check_outputs(*paths: Path | None, inputs: Sequence[Path | None] = ()) -> None:
-    """Before any long work, and so that no output replaces an input or another output."""
-    taken = {os.path.realpath(path) for path in filter(None, inputs)}
-    for path in filter(None, paths):
-        if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
-            raise OpweaveError(f"Cannot write {path}: it must be a file in a writable folder.")
-        if os.path.realpath(path) in taken:
-            raise OpweaveError(f"Cannot write {path}: this command also reads or writes it. Choose another name.")
-        taken.add(os.path.realpath(path))
 
 
 def check_count(flag: str, count: int | None, most: int = 2**20) -> None:

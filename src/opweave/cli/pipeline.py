@@ -17,12 +17,11 @@ from opweave.cli.options import (
     Trace,
     check_bytes_per_parameter,
     check_choice,
-    check_outputs,
     parse_time_s,
     show,
 )
 from opweave.core.errors import OpweaveError
-from opweave.core.files import write_atomically
+from opweave.core.files import check_outputs, write_atomically
 from opweave.core.units import parse_bytes, parse_bytes_per_s
 from opweave.planners.names import PIPELINE_SCHEDULES
 

@@ -14,10 +14,9 @@ from opweave.cli.options import (
     Trace,
     check_bytes_per_parameter,
     check_choice,
-    check_outputs,
     show,
 )
-from opweave.core.files import write_atomically
+from opweave.core.files import check_outputs, write_atomically
 from opweave.core.units import parse_seconds
 from opweave.planners.names import AUTO, PARTITIONERS, SCHEDULERS
 

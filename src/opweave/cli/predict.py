@@ -16,11 +16,10 @@ from opweave.cli.options import (
     check_bytes_per_parameter,
     check_choice,
     check_count,
-    check_outputs,
     show,
 )
 from opweave.cli.scaling import BatchSize, CalibrationPath, Loading, checked_step, parse_workers, read_site
-from opweave.core.files import write_atomically
+from opweave.core.files import check_outputs, write_atomically
 from opweave.core.units import parse_bytes
 from opweave.planners.names import PIPELINE_SCHEDULES, PULL_ORDERS, STRATEGIES
 

@@ -12,8 +12,9 @@ from typing import Annotated
 
 import typer
 
-from opweave.cli.options import Html, Json, Output, check_outputs, show
+from opweave.cli.options import Html, Json, Output, show
 from opweave.core.errors import OpweaveError
+from opweave.core.files import check_outputs
 from opweave.core.text import printable
 from opweave.core.units import parse_seconds
 

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from opweave.core.errors import OpweaveError
@@ -23,3 +24,14 @@ def write_atomically(path: FilePath, content: bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise OpweaveError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from error
+
+
+def check_outputs(*paths: Path | None, inputs: Sequence[Path | None] = ()) -> None:
+    """Before any long work, and so that no output replaces an input or another output."""
+    taken = {os.path.realpath(path) for path in filter(None, inputs)}
+    for path in filter(None, paths):
+        if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+            raise OpweaveError(f"Cannot write {path}: it must be a file in a writable folder.")
+        if os.path.realpath(path) in taken:
+            raise OpweaveError(f"Cannot write {path}: this command also reads or writes it. Choose another name.")
+        taken.add(os.path.realpath(path))

@@ -74,6 +74,7 @@ class Account:
         self.scheduled_fraction = 0.0
         self.one_off_s = 0.0  # Work beside the calls' own, such as tracing.
         self._setup, self._steady = _Sums(), _Sums()
+        self._latest_sums: _Sums | None = None
         self._valued_s = 0.0  # Of the steady calls: the time that `_as_eager` stands for.
         self._as_eager = Estimate()  # By the speed-up that was measured at the time.
         self._fastest_s = math.inf
@@ -85,9 +86,10 @@ class Account:
     def add(self, role: Role, seconds: float, judge: Judge | None, calls: int = 1) -> None:
         self.calls += calls
         if role is Role.EAGER:
-            self._plain_s = seconds / calls
+            self._plain_s, self._latest_sums = seconds / calls, None
         else:
-            (self._steady if role is Role.STEADY else self._setup).add(calls, seconds)
+            self._latest_sums = self._steady if role is Role.STEADY else self._setup
+            self._latest_sums.add(calls, seconds)
         self._fastest_s = min(self._fastest_s, seconds / calls)
         self._judge = judge or self._judge
         if self.calls - self._valued_at >= _CALLS_BETWEEN_VALUATIONS:
@@ -95,6 +97,11 @@ class Account:
             standing = self._latest_standing()
             if standing and len(standing.speedups) > 1:  # Until then a later probe may know better.
                 self._as_eager, self._valued_s = self._steady_as_eager(standing), self._steady.seconds
+
+    def add_later(self, seconds: float) -> None:
+        """To the latest call."""
+        if self._latest_sums:
+            self._latest_sums.add(0, seconds)
 
     def absorb(self, other: "Account") -> None:
         self.calls += other.calls

@@ -10,34 +10,37 @@ Usually nobody looks at the gradient of the logits, so each `_Output` only leave
 one scheduled backward pass. If someone does look, it works out its own share eagerly, and passes that on.
 """
 
-import contextlib
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from opweave.capture.dynamo.thread_state import backward_is_partial, backward_keeps_graph, backward_number
 from opweave.capture.hooks import hooks_on_gradient
+from opweave.capture.places import failure_of
 from opweave.capture.record.lineage import Descent
+from opweave.core.errors import OpweaveError
 from opweave.jit.node_hooks import with_read_only_hooks
-from opweave.jit.passes import EagerRerun, Pass, StandIn, Tensors
+from opweave.jit.passes import EagerRerun, Pass, ScheduledPass, StandIn, Tensors
 from opweave.runtime.errors import InputsRefusedError
 
-OnRerun = Callable[[tuple[int, ...], str | None], None]  # Told the seeded outputs, and any other cause.
 _DIFFERENTIATED_AGAIN = "its backward pass is differentiated again (create_graph=True)"
 _LOOKED_INTO = "the gradient of one of its outputs is wanted, and another output was computed from that one"
 
 
-def attach(
-    forward: Pass,
-    rerun: EagerRerun | None,
-    inputs: list[torch.Tensor],
-    on_rerun: OnRerun,
-    lock: AbstractContextManager[Any],
-) -> Sequence[Any]:
+class Owner(NamedTuple):
+    """What a backward pass needs of its region."""
+
+    on_rerun: Callable[[tuple[int, ...], str | None], None]  # Told the seeded outputs, and any other cause.
+    on_timed: Callable[[float], None]
+    lock: AbstractContextManager[Any]
+
+
+def attach(forward: Pass, rerun: EagerRerun | None, inputs: list[torch.Tensor], owner: Owner) -> Sequence[Any]:
     """The pass's outputs, as results of its inputs."""
     if rerun:
         rerun.forward_has_ended()
@@ -45,7 +48,7 @@ def attach(
     positions = [position for position, flag in enumerate(forward.differentiable) if flag]
     if not positions:
         return outputs
-    backward = _Backward(on_rerun, lock, forward, rerun, positions, {each.output: each for each in forward.lineage})
+    backward = _Backward(owner, forward, rerun, positions, {each.output: each for each in forward.lineage})
     attached = _Bridge.apply(backward, *inputs)
     if not backward.lineage:
         for position, tensor in zip(positions, attached, strict=True):
@@ -72,8 +75,7 @@ class _Collected:
 
 @dataclass
 class _Backward:
-    on_rerun: OnRerun
-    lock: AbstractContextManager[Any]
+    owner: Owner
     forward: Pass | None
     rerun: EagerRerun | None
     positions: list[int]  # Of the differentiable outputs.
@@ -95,23 +97,36 @@ class _Backward:
             return {}
         seeds = {position: _row_major(seeds[position]) for position in sorted(seeds)}
         rerun, create_graph = self._rerun_for(seeds), torch.is_grad_enabled()
-        gradients = None
+        gradients, cause, began = None, _DIFFERENTIATED_AGAIN if create_graph else None, time.perf_counter()
         if self.forward is not None and not create_graph:
-            with contextlib.suppress(InputsRefusedError):
-                gradients = self.forward.backward(seeds, saved())
+            tensors = saved()
+            try:
+                gradients = self.forward.backward(seeds, tensors)
+            except InputsRefusedError:
+                pass
+            except Exception as error:
+                if failure_of(error) or isinstance(error, MemoryError | OpweaveError | Warning) or self._may_be_users():
+                    raise
+                cause = f"a fault inside opweave ({error!r:.160})"
+            del tensors
         if gradients is None:
-            self.on_rerun(tuple(seeds), _DIFFERENTIATED_AGAIN if create_graph else None)
+            self.owner.on_rerun(tuple(seeds), cause)
             gradients = rerun.backward(seeds, create_graph)
         if not backward_keeps_graph():
             self.forward = None
             self._spend(seeds)
+        self.owner.on_timed(time.perf_counter() - began)
         return gradients
+
+    def _may_be_users(self) -> bool:
+        """Of an error that no operator of a program has raised."""
+        return not isinstance(self.forward, ScheduledPass)
 
     def share_of(self, descent: Descent, seed: torch.Tensor, stand_ins: Sequence[torch.Tensor]) -> list[Any]:
         """Returns what the seed gives to each ancestor directly, and keeps what it gives to the inputs."""
         seeds, create_graph = {descent.output: seed}, torch.is_grad_enabled()
         rerun = self._rerun_for(seeds)
-        self.on_rerun(tuple(seeds), _DIFFERENTIATED_AGAIN if create_graph else _LOOKED_INTO)
+        self.owner.on_rerun(tuple(seeds), _DIFFERENTIATED_AGAIN if create_graph else _LOOKED_INTO)
         cuts = [(self.lineage[ancestor], item) for ancestor, item in zip(descent.ancestors, stand_ins, strict=True)]
         of_inputs, of_ancestors = rerun.backward_as_far_as(cuts, seeds, create_graph)
         _accumulate(self.collecting().gradients, of_inputs)
@@ -171,7 +186,7 @@ class _Bridge(torch.autograd.Function):
         if not backward.lineage:
             pairs = zip(backward.positions, output_gradients, strict=True)
             collected.seeds = {position: gradient for position, gradient in pairs if gradient is not None}
-        with backward.lock:
+        with backward.owner.lock:
             gradients = _accumulate(backward.run(collected.seeds, lambda: ctx.saved_tensors), collected.gradients)
         return (None, *map(gradients.get, range(ctx.input_count)))
 
@@ -192,7 +207,7 @@ class _Output(torch.autograd.Function):
         backward: _Backward = ctx.backward_pass
         of_ancestors = [None] * len(ctx.stand_ins)
         if seed is not None and ctx.stand_ins and (torch.is_grad_enabled() or backward.is_looked_into()):
-            with backward.lock:
+            with backward.owner.lock:
                 of_ancestors = backward.share_of(ctx.descent, seed, ctx.stand_ins)
         elif seed is not None:
             backward.collecting().seeds[ctx.descent.output] = seed

@@ -23,6 +23,7 @@ from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.cuda.runner import CudaRunner
 from opweave.runtime.errors import InputsRefusedError, UnschedulableError
 from opweave.runtime.runner import Runner
+from opweave.search.referee import Referee
 from opweave.search.trial import Standing
 
 Outputs = Sequence[Any]
@@ -64,6 +65,19 @@ class CapturedGraph(ABC):
     @property
     def remembered_s(self) -> tuple[float, float] | None:
         return self.runner.remembered_s if isinstance(self.runner, CpuRunner) else None
+
+    @property
+    def own_race(self) -> Referee | None:
+        """One that is so close to a race of the whole call that none is needed."""
+        return None
+
+    def usual_backward_s(self, in_eager: bool) -> float:
+        """Of a backward pass that follows the latest call."""
+        return 0.0
+
+    def claim_backward_s(self) -> float:
+        """What such passes have taken since this was last asked."""
+        return 0.0
 
     def remember(self, captured_s: float, eager_s: float) -> None:
         if isinstance(self.runner, CpuRunner):

@@ -44,6 +44,9 @@ class Contests:
         self._by_clues.setdefault(clues, []).append(contest := Contest(referee, _elements_in(shapes)))
         return contest
 
+    def all(self) -> list[Contest]:
+        return [contest for contests in self._by_clues.values() for contest in contests]
+
     def clear(self) -> None:
         self._by_clues.clear()
 

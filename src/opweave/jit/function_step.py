@@ -12,13 +12,13 @@ import torch
 from opweave.capture.private_api import moved_api
 from opweave.capture.size_watch import SizeWatch
 from opweave.capture.tracing_time import tracing
-from opweave.jit.account import Account, Role
+from opweave.jit.account import Account, Estimate, Role
 from opweave.jit.contests import Contest, Contests
 from opweave.jit.ledger import Ledger
 from opweave.jit.outcome import Outcome, flags_among, kind_of
 from opweave.jit.plain_calls import PlainCalls
 from opweave.jit.reporting import Summary, captures_of, step_report
-from opweave.jit.track_record import TrackRecord
+from opweave.jit.track_record import NO_GAIN, TrackRecord, is_a_gain
 from opweave.machine.collector import collector_paused
 from opweave.machine.forks import forks_wait, recover_after_forks, was_abandoned
 from opweave.reports.audits import Audits
@@ -49,7 +49,10 @@ _TOO_SHORT_TO_WATCH_S, _UNWATCHED_CALLS = 1e-3, 31
 class FunctionStep:
     """It holds neither the function nor its owner, which come with each call."""
 
-    def __init__(self, settings: Settings, accumulate: int = 1, watches_sizes: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, accumulate: int = 1, sizes: SizeWatch | None = None, record: TrackRecord | None = None
+    ) -> None:
+        """Without a watch on its `sizes`, the first call is traced. Without a `record`, it finds its own."""
         self.context, self._ledger = StepContext(settings), Ledger(accumulate, not settings.parallel)
         self.context.has_saved_time = self._ledger.has_saved_time
         self.plain = PlainCalls(self.context)
@@ -61,8 +64,8 @@ class FunctionStep:
         self._latest: Contest | None = None
         self._active: Sequence[CapturedGraph] = ()  # Those of the latest captured call.
         needs_a_program = settings.strict or settings.memory_limit_bytes or settings.parallel
-        self._watch = SizeWatch() if watches_sizes and not needs_a_program else None
-        self._record: TrackRecord | None = None
+        self._watch = None if needs_a_program else sizes
+        self._record = record
         self._is_running = self._has_given_up = False
         self._unwatched_calls_left = 0.0
         recover_after_forks(self)
@@ -72,6 +75,23 @@ class FunctionStep:
         if self.final_report:
             return self.final_report.settled
         return self._has_given_up or (self._latest is not None and self._latest.referee.settled)
+
+    def saved(self) -> Estimate:
+        """Against eager, so far."""
+        self._end_streak()
+        return self._ledger.saved()
+
+    def why_it_cannot_gain(self) -> str | None:
+        """None while it gains, or still may."""
+        graphs = self._latest.graphs if self._latest else ()
+        reasons = [*self.context.fallbacks, *(reason for graph in graphs for reason in graph.fallbacks)]
+        if self._has_given_up or (self.settled and graphs and not any(graph.has_program for graph in graphs)):
+            reason = next(iter(reasons), NO_GAIN)
+            if self._record:
+                self._record.note_race(None, is_decisive=True, reason=reason)
+            return reason
+        standings = [contest.referee.standing() for contest in self._contests.all()]
+        return NO_GAIN if any(standings) and not any(map(is_a_gain, filter(None, standings))) else None
 
     def __call__(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         if self.takes_unwatched_call() or is_in_lane():
@@ -168,7 +188,7 @@ class FunctionStep:
         if self.ladder or self._has_given_up:
             return self.ladder
         what = "this step" if settings.for_train_step else "this function"
-        if not self._ledger.calls:
+        if not (self._ledger.calls or settings.is_unasked):
             self._record = TrackRecord.of(settings, function, args, kwargs)
             if self._watch and self._record and self._record.has_paid_before():
                 self._watch.hurry(calls_left=0 if settings.for_train_step else 1)  # The cache has its graph.
@@ -226,6 +246,7 @@ class FunctionStep:
         role = Role.STEADY if outcome.is_steady else Role.SETUP
         if contest and outcome.arm:
             self._latest, role = contest, Role.of(outcome.arm, contest.referee, outcome.is_steady)
+            outcome = self._with_backward_passes(outcome, contest)
             self._observe(contest, outcome, contest.scale_for(shapes))
         self._ledger.batch_size = self._ledger.batch_size or batch_size(args, kwargs)
         account = self._ledger.book(outcome, role, shapes, began, is_setup=not (was_settled and outcome.is_steady))
@@ -235,6 +256,12 @@ class FunctionStep:
         may_begin_streak = outcome.is_steady and outcome.plain_s is None
         if may_begin_streak and account and contest and outcome.captured and self.ladder:
             self.streak = self.ladder.streak_after(outcome.captured, contest, account, contest.scale_for(shapes))
+
+    def _with_backward_passes(self, outcome: Outcome, contest: Contest) -> Outcome:
+        """A region's come after its call. The account gets their measured times one call late."""
+        self._ledger.add_later(sum(graph.claim_backward_s() for graph in self.ladder.graphs) if self.ladder else 0.0)
+        usual_s = sum(graph.usual_backward_s(outcome.arm is EAGER) for graph in contest.graphs)
+        return outcome._replace(raced_s=outcome.raced_s + usual_s, later_s=usual_s if outcome.arm is EAGER else 0.0)
 
     def _keep_track(self, record: TrackRecord, contest: Contest | None, account: Account | None) -> None:
         standing = contest.referee.standing() if contest else None

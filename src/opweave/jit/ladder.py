@@ -157,6 +157,7 @@ class Ladder:
 
     def _step_down(self, failure: UncapturableError) -> None:
         reason, in_pieces = str(failure), failure.worth_pieces and self._context.gpu is None
+        in_pieces &= not self._context.settings.is_unasked
         if in_pieces and reason.startswith(_HARMLESS_BREAKS):
             self._context.fallbacks[reason] = None
         else:

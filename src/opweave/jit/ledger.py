@@ -3,10 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import reduce
 
 from opweave.capture.tracing_time import tracing
 from opweave.core.import_time import import_time
-from opweave.jit.account import Account, Role
+from opweave.jit.account import Account, Estimate, Role
 from opweave.jit.outcome import Outcome
 from opweave.runtime.batches import Shapes
 from opweave.search.trial import EAGER
@@ -45,15 +46,22 @@ class Ledger:
         else:
             own_s = max(seconds - tracing_s, 0.0)
         account.one_off_s += seconds - own_s + import_time.claim()
-        account.add(role, own_s, contest.referee if contest and self._claims_savings else None)
+        account.add(role, own_s + outcome.later_s, contest.referee if contest and self._claims_savings else None)
         if contest is None or outcome.arm is contest.referee.winner:
             share = outcome.scheduled_ops / max(outcome.scheduled_ops + outcome.eager_ops, 1)
             self.scheduled_fraction = account.scheduled_fraction = share
         return account
 
+    def add_later(self, seconds: float) -> None:
+        """To the latest call."""
+        if self._latest:
+            self._latest.add_later(seconds)
+
+    def saved(self) -> Estimate:
+        return reduce(Estimate.plus, filter(None, map(Account.saved, self.accounts.values())), Estimate())
+
     def has_saved_time(self) -> bool:
-        savings = [account.saved() for account in self.accounts.values()]
-        return sum(saved.seconds for saved in savings if saved) > 0
+        return self.saved().seconds > 0
 
     def count_unwatched_call(self) -> None:
         self.calls += 1

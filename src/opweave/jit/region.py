@@ -15,7 +15,7 @@ from opweave.capture.tracing_time import tracing
 from opweave.core.import_time import import_time
 from opweave.ir.program import Ref
 from opweave.jit.account import Account, Role
-from opweave.jit.bridge import attach
+from opweave.jit.bridge import Owner, attach
 from opweave.jit.captured_graph import CapturedGraph
 from opweave.jit.passes import EagerRerun, Pass, RecordedPass, ScheduledPass, YardstickPass
 from opweave.jit.program_cache import CacheEntry
@@ -27,6 +27,7 @@ from opweave.search.trial import EAGER, Trial
 from opweave.search.tuner import Tuner
 
 _TIME_EAGER_EVERY = 16  # Timing its backward pass costs time, which a region that eager has won cannot afford often.
+_LONG_PASSES_S = 0.02  # Beside these, guards and the Python round the graph take no noticeable time.
 _RECORDINGS_WITHOUT_BACKWARD = 2  # After these, no backward pass is expected.
 _referees: "weakref.WeakKeyDictionary[Tuner, Referee]" = weakref.WeakKeyDictionary()
 
@@ -41,6 +42,8 @@ class Region(CapturedGraph):
         self.account = Account(f"{'training' if traced.is_differentiable else 'evaluation'}{traced.span}")
         self.claims_tracing = False  # Under the backend, where no front end of ours sees the whole call.
         self._record_of_job: TrackRecord | None = None
+        self._backward_s = {True: 0.0, False: 0.0}  # The latest for the tuned shape, by whether it ran eagerly.
+        self._unclaimed_backward_s = 0.0
         self._unfinished_recordings = 0
         self._has_seen_backward = False
         # Dynamo shares a graph between models of one class; one parameter of each tells whom it has served.
@@ -71,6 +74,25 @@ class Region(CapturedGraph):
     def remember(self, captured_s: float, eager_s: float) -> None:
         pass
 
+    @property
+    def own_race(self) -> Referee | None:
+        standing = self.referee.standing() if self.referee else None
+        return self.referee if standing and standing.step_s > _LONG_PASSES_S else None
+
+    def usual_backward_s(self, in_eager: bool) -> float:
+        return self._backward_s[in_eager or self.eager_won] / self._as_tuned_s(1.0)
+
+    def claim_backward_s(self) -> float:
+        seconds, self._unclaimed_backward_s = self._unclaimed_backward_s, 0.0
+        return seconds
+
+    def _note_backward(self, in_eager: bool, seconds: float) -> None:
+        self._unclaimed_backward_s += seconds
+        self._backward_s[in_eager] = self._as_tuned_s(seconds)
+
+    def _as_tuned_s(self, seconds: float) -> float:
+        return self.runner.as_tuned_s(seconds) if isinstance(self.runner, CpuRunner) else seconds
+
     def keep_track_in(self, record: TrackRecord) -> None:
         self._record_of_job = record
         record.regions.add(self)
@@ -96,6 +118,7 @@ class Region(CapturedGraph):
     def _run_eagerly(self, args: Sequence[Any]) -> Sequence[Any]:
         self.account.calls += 1
         self.account.scheduled_fraction = 0.0
+        self._unclaimed_backward_s += self.usual_backward_s(in_eager=True)
         return super()._run_eagerly(args)
 
     def _record(self, signature: Signature, args: Sequence[Any]) -> Sequence[Any]:
@@ -188,7 +211,8 @@ class Region(CapturedGraph):
     def _attach(
         self, signature: Signature, forward: Pass, rerun: EagerRerun | None, tensors: list[torch.Tensor]
     ) -> Sequence[Any]:
-        return attach(forward, rerun, tensors, partial(self._on_rerun, signature), self._lock)
+        on_timed = partial(self._note_backward, not isinstance(forward, ScheduledPass))
+        return attach(forward, rerun, tensors, Owner(partial(self._on_rerun, signature), on_timed, self._lock))
 
     def _on_rerun(self, signature: Signature, seeded: tuple[int, ...], cause: str | None) -> None:
         """A rerun costs a second forward pass, so a shape that would need it regularly runs eagerly instead."""

@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,11 +17,18 @@ from opweave.capture.places import is_own_code
 from opweave.machine.software import digest_of, file_stamp
 from opweave.machine.trusted_files import newest_files, read_trusted, write_trusted
 from opweave.runtime.batches import batch_shapes
-from opweave.runtime.context import Settings
-from opweave.search.trial import Standing
+
+if TYPE_CHECKING:  # `enable()` asks for a record before it needs anything else.
+    from opweave.runtime.context import Settings
+    from opweave.search.trial import Standing
 
 _FOLDER, _PAID = "jobs", b"paid"
+NO_GAIN = "plain eager was as fast"
 _LEAST_SPEEDUP = 1.05
+
+
+def is_a_gain(standing: "Standing") -> bool:
+    return standing.eager_s > _LEAST_SPEEDUP * standing.step_s
 
 
 class TrackRecord:
@@ -32,15 +39,25 @@ class TrackRecord:
 
     @classmethod
     def of(
-        cls, settings: Settings, function: Callable[..., Any] | CodeType, args: Sequence[Any], kwargs: Mapping[str, Any]
+        cls,
+        settings: "Settings",
+        function: Callable[..., Any] | CodeType,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
     ) -> "TrackRecord | None":
-        """None where eager is no alternative, or where code can change without a file, as in a notebook."""
-        needs_a_program = settings.strict or settings.parallel or settings.memory_limit_bytes
-        if needs_a_program or torch.are_deterministic_algorithms_enabled() or not _file_of(sys.modules["__main__"]):
+        """None where eager is no alternative."""
+        if settings.strict or settings.parallel or settings.memory_limit_bytes:
+            return None
+        size = sum(map(math.prod, batch_shapes(args, kwargs))).bit_length()
+        return cls.of_job((first_look([*args, *kwargs.values()]), size, settings), function)
+
+    @classmethod
+    def of_job(cls, description: Any, function: Callable[..., Any] | CodeType) -> "TrackRecord | None":
+        """None where no timing may decide, or where code can change without a file, as in a notebook."""
+        if torch.are_deterministic_algorithms_enabled() or not _file_of(sys.modules["__main__"]):
             return None
         files = sorted(file for file in map(_file_of, list(sys.modules.values())) if file and is_own_code(file))
-        size = sum(map(math.prod, batch_shapes(args, kwargs))).bit_length()
-        job = first_look(function), first_look([*args, *kwargs.values()]), size, torch.get_num_threads(), settings
+        job = description, first_look(function), torch.get_num_threads()
         return cls(digest_of(software_key(), job, [(file, file_stamp(file)) for file in files]))
 
     def reason(self) -> str | None:
@@ -58,12 +75,12 @@ class TrackRecord:
     def explained(reason: str) -> str:
         return f"an earlier run gained nothing, since {reason}. It is tried again after an edit"
 
-    def note_race(self, standing: Standing | None, is_decisive: bool, reason: str | None) -> None:
+    def note_race(self, standing: "Standing | None", is_decisive: bool, reason: str | None) -> None:
         """A race that brings no gain counts only if it `is_decisive` for the job."""
-        if standing and standing.eager_s > _LEAST_SPEEDUP * standing.step_s:
+        if standing and is_a_gain(standing):
             self._note_gain()
         elif is_decisive:
-            self._note_no_gain(reason or "plain eager was as fast")
+            self._note_no_gain(reason or NO_GAIN)
 
     def _note_no_gain(self, reason: str) -> None:
         if not (self.has_paid or self._is_written):

@@ -7,6 +7,8 @@ from opweave.core.units import format_seconds
 
 # The first pattern that a reason contains decides. Many of the reasons are in Dynamo's words.
 _REMEDIES = {
+    r"fault inside opweave": "The job went on in eager. Please report this.",
+    r"not run long enough|too little to gain|eager was as fast": "",
     r"optimizer: LBFGS": "Compile its closure, and not the function that steps.",
     r"^(graph break: )?optimizer": "Only that call runs in Python. A scheduler's step is cheaper outside the function.",
     r"eager won": "The operators are too few, or too large, for scheduling to help. It is raced again now and then.",
@@ -40,6 +42,9 @@ def cause_rows(reasons: Sequence[str], costs_s: Mapping[str, float]) -> Iterator
     for reason in reasons:
         cost = f" ({format_seconds(costs_s[reason])} so far)" if costs_s.get(reason) else ""
         yield "ran eagerly", reason + cost
-        remedies = (text for pattern, text in _REMEDIES.items() if re.search(pattern, reason, re.IGNORECASE))
-        if remedy := next(remedies, None):
+        if remedy := remedy_for(reason):
             yield "", remedy
+
+
+def remedy_for(reason: str) -> str | None:
+    return next((text for pattern, text in _REMEDIES.items() if re.search(pattern, reason, re.IGNORECASE)), None)

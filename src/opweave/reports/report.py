@@ -80,6 +80,13 @@ class Report:
     findings: Findings = field(default_factory=Findings)
     audits: Audits = field(default_factory=Audits)
     captures: Captures = field(default_factory=Captures)
+    loading_s: float | None = None  # Under `enable()`: the time spent waiting for data loaders.
+
+    @classmethod
+    def of_nothing(cls) -> "Report":
+        unmeasured: Any = dict.fromkeys(("eager_s", "step_s", "one_off_s", "hit_rate"))
+        idle: Any = {"settled": False, "calls": 0, "scheduled_fraction": 0.0, "from_cache": False, "saved_s": 0.0}
+        return cls(runs=(), schedule="auto", ran_eagerly=(), saved_s_interval=(0.0, 0.0), **idle, **unmeasured)
 
     def to_dict(self) -> dict[str, Any]:
         """Times are in seconds and sizes in bytes. What has not been measured is None."""
@@ -111,6 +118,7 @@ class Report:
             "self_check": self.findings.to_dict(),
             "audit": asdict(self.audits),
             "captures": asdict(self.captures),
+            "loading_s": self.loading_s,
             **self._details(),
         }
 
@@ -258,6 +266,7 @@ class Report:
                 ("core use", f"{facts['core_use']:.0%}"),
                 ("peak memory", f"{format_bytes(facts['peak_bytes'])} of tensors"),
             ]
+        rows += [("loading data", format_seconds(self.loading_s))] if self.loading_s else []
         rows += self.captures.rows() + self.audits.rows() + self.findings.rows()
         rows += _gpu_rows(self.gpu) if self.gpu and self.gpu["plan"] != "eager" else []
         rows += _parallel_rows(self.parallel) if self.parallel else []

@@ -34,6 +34,7 @@ class Settings:
     strict: bool = False
     parallel: bool = False  # Then eager cannot win, and verdicts are final: calls also wait for other ranks.
     for_train_step: bool = False  # Then a whole graph's results are detached.
+    is_unasked: bool = False  # Under `enable()`. Then it gives no warnings, and never runs in pieces.
 
     @property
     def may_resize(self) -> bool:
@@ -57,7 +58,7 @@ class StepContext:
     def __init__(self, settings: Settings, warned: set[str] | None = None) -> None:
         self.warned = set() if warned is None else warned
         self.settings = settings
-        self.quiet = False  # One warning has already said that the step runs partly eagerly.
+        self.quiet = settings.is_unasked  # Or one warning has already said that the step runs partly eagerly.
         self.gpu: Gpu | None = None  # Set once the work is known to be on one.
         self.shield = InterruptShield()
         self.interleaver: Interleaver | None = None  # Set during a call that it may cut into pieces.
@@ -123,7 +124,7 @@ class StepContext:
         self._warn_once("memory", message)
 
     def _warn_once(self, subject: str, message: str) -> None:
-        if subject not in self.warned:
+        if subject not in self.warned and not self.settings.is_unasked:
             self.warned.add(subject)
             warn_user(message)
 

@@ -30,6 +30,10 @@ class Contender(Protocol):
     def remembered_s(self) -> tuple[float, float] | None:
         """A call's time with this graph and in eager, from an earlier race."""
 
+    @property
+    def own_race(self) -> "Referee | None":
+        """One that stands for a race of the whole call."""
+
     def remember(self, captured_s: float, eager_s: float) -> None: ...
 
     def search_again(self) -> None: ...
@@ -47,6 +51,7 @@ class Referee:
         self._yardsticks, self._is_final = () if eager_may_win else (EAGER,), is_final
         self._judge: Race[Trial] | Watch[Trial] | None = None
         self._latest_arms = CAPTURED, CAPTURED
+        self._stand_in: Referee | None = None
         self._calls_waited = self._restarts = self._saves = 0
         self._skips_left = float(_MOST_SKIPS)
 
@@ -62,6 +67,8 @@ class Referee:
         return self._judge.calls_left_in_visit if self._judge and is_judging else 0
 
     def standing(self) -> Standing | None:
+        if self._stand_in:
+            return self._stand_in.standing()
         seconds = self._judge.seconds() if self._judge and self.settled else {}
         if not (self._judge and seconds):
             return None
@@ -102,7 +109,9 @@ class Referee:
 
     def _wait(self, graphs: Sequence[Contender]) -> None:
         self._calls_waited += 1
-        if not self._has_waited_for(graphs):
+        self._stand_in = (graphs[0].own_race if len(graphs) == 1 else None) or self._stand_in
+        self.settled |= self._stand_in is not None
+        if self._stand_in or not self._has_waited_for(graphs):
             return
         remembered_s = graphs[0].remembered_s if len(graphs) == 1 and not (self._restarts or self._is_final) else None
         if remembered_s is None:

@@ -54,7 +54,7 @@ class _LoadedTrial:
 
 
 class CpuRunner(Runner):
-    has_program = True
+    has_program, own_race = True, None
 
     @preparing()
     @collector_paused()

@@ -12,6 +12,7 @@
 #include "draws.h"
 #include "fakes.h"
 #include "kernels/operators.h"  // Built with the rest, since reading PyTorch's headers takes most of the time.
+#include "kernels/operators/lists.h"
 #include "kernels/parallel.h"
 #include "program.h"
 #include "scheduler.h"
@@ -276,6 +277,8 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("recycled_bytes", recycled_bytes);
   library.def("set_recycling", set_recycling);
   library.def("trim", trim);
+  library.def("update_all", update_all);
+  library.def("total_norm", total_norm);
   library.def("laid_out_like", laid_out_like);
   library.def("is_in_lane", [] { return TorchHost::is_in_lane; });
 }

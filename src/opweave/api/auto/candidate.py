@@ -1,0 +1,119 @@
+"""The modules of one structure, in one gradient mode: watched in eager, then handed over, or left alone."""
+
+import enum
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+from torch.nn import Module
+
+from opweave.api.auto.budget import Budget
+from opweave.capture.size_watch import SizeWatch
+
+if TYPE_CHECKING:
+    from opweave.api.auto.bet import Bet
+
+_SHORTEST_CALL_S = 1.5e-4  # Guards and the bridge to autograd cost about as much as a shorter call could gain.
+_CALLS_TO_JUDGE_LENGTH, _CALLS_BEFORE_THE_CACHE = 24, 2
+_WITH_BACKWARD = 3  # A forward and a backward pass, over the forward pass alone.
+_ASK_EVERY_S, _MOST_IDLE_S = 0.1, 1.0
+_LEAST_WORK_FOR_THE_CACHE_S = 0.05  # Looking there takes about as long.
+
+
+class State(enum.Enum):
+    WATCHED = enum.auto()
+    HANDED_OVER = enum.auto()
+    OPENED = enum.auto()  # It cannot be captured, so the modules inside it are candidates.
+    TOO_SHORT = enum.auto()
+    HANDED_BACK = enum.auto()  # It gained nothing, and nor would the modules inside it.
+
+
+class Candidate:
+    def __init__(self, class_name: str, has_gradients: bool, budget: Budget) -> None:
+        self.name = class_name if has_gradients else f"{class_name} without gradients"
+        self.state, self.takes_calls = State.WATCHED, True
+        self.reason = ""  # Why it runs eagerly.
+        self.bet: Bet | None = None
+        self.calls, self.first_called_at, self.work_s = 0, 0.0, 0.0
+        self._budget, self._work_factor = budget, _WITH_BACKWARD if has_gradients else 1
+        self._sizes, self._latest_s = SizeWatch(), deque[float](maxlen=_CALLS_TO_JUDGE_LENGTH)
+        self._asked_at_s = 0.0  # Its work when it last asked for a bet.
+        self._last_called_at = 0.0
+
+    @property
+    def is_watched(self) -> bool:
+        """And still in use."""
+        idle_s = time.perf_counter() - self._last_called_at
+        return self.state is State.WATCHED and idle_s < _MOST_IDLE_S + _WITH_BACKWARD * max(self._latest_s, default=0.0)
+
+    @property
+    def share_of_work(self) -> float:
+        """Of the time in which it was watched."""
+        return min(self.work_s / max(self._last_called_at - self.first_called_at, 1e-9), 1.0) if self.calls > 2 else 0.0
+
+    @property
+    def saved_s(self) -> float:
+        return self.bet.saved_s if self.bet else 0.0
+
+    def call(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.state is State.WATCHED:
+            self._consider(module, args, kwargs)
+        self.calls += 1
+        if self.state is State.HANDED_OVER:
+            assert self.bet is not None
+            try:
+                return self.bet.call(module, args, kwargs)
+            finally:
+                if ending := self.bet.ending:
+                    self._leave(State.OPENED if ending.tries_inside else State.HANDED_BACK, ending.reason)
+        began = time.perf_counter()
+        result = module._call_impl(*args, **kwargs)
+        self._last_called_at = time.perf_counter()
+        self._latest_s.append(self._last_called_at - began)
+        self.work_s += self._latest_s[-1] * self._work_factor
+        return result
+
+    def _consider(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if not self.calls:
+            self.first_called_at = time.perf_counter()
+            self._budget.bidders.append(self)
+        if self.calls == _CALLS_TO_JUDGE_LENGTH and median(self._latest_s) < _SHORTEST_CALL_S:
+            self._leave(State.TOO_SHORT, "")
+            return
+        is_due = self.work_s > self._asked_at_s + _ASK_EVERY_S
+        if self.calls <= _CALLS_BEFORE_THE_CACHE or is_due:
+            self._sizes.note({"args": args, "kwargs": kwargs})
+        is_long = self.calls >= _CALLS_BEFORE_THE_CACHE and min(self._latest_s) > _SHORTEST_CALL_S / 2
+        if not (is_long and self.work_s > _LEAST_WORK_FOR_THE_CACHE_S and (is_due or self.bet is None)):
+            return
+        self._asked_at_s = self.work_s
+        try:
+            self._bet_if_allowed(module)
+        except Exception as error:
+            self._leave(State.HANDED_BACK, fault_in_opweave(error))
+
+    def _bet_if_allowed(self, module: Module) -> None:
+        if self.bet is None:
+            began = time.perf_counter()
+            from opweave.api.auto.bet import Bet
+
+            self.bet = Bet(module, self.name, self._sizes, began)
+        if ending := self.bet.ending:
+            self._leave(State.OPENED if ending.tries_inside else State.HANDED_BACK, ending.reason)
+        elif self.bet.has_paid_before or self._budget.allows_bet_on(self):
+            self.bet.place()
+            self.state = State.HANDED_OVER
+
+    def _leave(self, state: State, reason: str) -> None:
+        self.state, self.reason, self.takes_calls = state, reason, state is State.HANDED_BACK
+        self.close()
+
+    def close(self) -> None:
+        if self.bet:
+            self.bet.close()
+
+
+def fault_in_opweave(error: Exception) -> str:
+    return f"a fault inside opweave ({error!r:.160})"

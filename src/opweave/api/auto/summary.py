@@ -1,0 +1,127 @@
+"""What `enable()` has done: a few lines for the end of a script, and the full report."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from opweave.core.units import format_seconds
+
+if TYPE_CHECKING:
+    from opweave.api.auto.job import Job
+    from opweave.reports.report import Report
+
+_DOUBT_OF_UPDATES = 0.3  # Their eager time comes from a few calls.
+_WATCHING_S = 1e-5  # What a watched call may cost.
+_MOST_NAMED = 3
+_NOTABLE_SHARE, _NOTABLE_LOADING = 0.05, 0.15
+_SHORT_CALLS = "its calls take under 0.15 ms each, too little to gain on. A larger batch would help"
+_NOT_LONG_ENOUGH = "it had not run long enough to pay for a trace"
+
+
+class _Facts(NamedTuple):
+    reports: dict[str, "Report"]  # By a name that is unique.
+    saved_s: float
+    interval_s: tuple[float, float]
+
+
+def _facts_of(job: "Job") -> _Facts:
+    reports: dict[str, Report] = {}
+    updates, cost_s = job.updates, sum(each.bet.own_cost_s for each in job.candidates if each.bet)
+    doubt_s = _DOUBT_OF_UPDATES * updates.as_eager_s
+    saved_s = updates.saved_s - cost_s
+    low_s, high_s = saved_s - doubt_s - _WATCHING_S * sum(each.calls for each in job.candidates), saved_s + doubt_s
+    for candidate in job.candidates:
+        if candidate.bet and (report := candidate.bet.report()):
+            name = candidate.name
+            reports[f"{name} ({len(reports) + 1})" if name in reports else name] = report
+            own = candidate.bet.estimate()
+            saved_s, low_s, high_s = saved_s + own.seconds, low_s + own.low_s, high_s + own.high_s
+    return _Facts(reports, saved_s, (low_s, high_s))
+
+
+def _left_alone(job: "Job") -> list[tuple[str, str]]:
+    """Names and reasons, the largest part first."""
+    from opweave.api.auto.candidate import State
+
+    reasons = {State.TOO_SHORT: _SHORT_CALLS, State.WATCHED: _NOT_LONG_ENOUGH}
+    parts = [
+        (
+            each.work_s if each.takes_calls else each.share_of_work * job.seconds,
+            each.name,
+            each.reason or reasons[each.state],
+        )
+        for each in job.candidates
+        if each.state is not State.HANDED_OVER
+    ]
+    if job.updates.reason:
+        parts.append((job.updates.eager_s, "the optimizer", job.updates.reason))
+    notable = [part for part in parts if part[0] > _NOTABLE_SHARE * job.seconds or "fault inside" in part[2]]
+    notable.sort(key=lambda part: ("fault inside" in part[2], part[0]), reverse=True)
+    return [(name, reason) for _, name, reason in notable]
+
+
+def summary_lines(job: "Job | None") -> list[str]:
+    if job is None:
+        return ["The script did not use PyTorch, so there was nothing to speed up."]
+    facts = _facts_of(job)
+    lines = [_balance(facts, job.seconds)]
+    if sped_up := _sped_up(job, facts):
+        lines.append(f"Sped up: {'; '.join(sped_up)}.")
+    if left := _left_alone(job):
+        from opweave.reports.causes import remedy_for
+
+        name, reason = left[0]
+        lines.append(" ".join(filter(None, [f"Not sped up: {name}: {reason}.", remedy_for(reason)])))
+    if (share := job.loading_s / max(job.seconds, 1e-9)) > _NOTABLE_LOADING:
+        waited = f"{format_seconds(job.loading_s)}, {share:.0%} of the time, went to loading data."
+        lines.append(f"{waited} Raise the DataLoader's num_workers, or prepare the data once beforehand.")
+    return lines
+
+
+def _balance(facts: _Facts, seconds: float) -> str:
+    low_s, high_s = facts.interval_s
+    if low_s <= 0 <= high_s or abs(facts.saved_s) < 0.1:
+        return f"No measurable difference from eager ({low_s:+.1f} to {high_s:+.1f} s saved), in {seconds:.1f} s."
+    least_s, most_s = sorted((abs(low_s), abs(high_s)))
+    verb = "Saved" if facts.saved_s > 0 else "Lost"
+    return f"{verb} {abs(facts.saved_s):.1f} s ({least_s:.1f} to {most_s:.1f} s) against eager, in {seconds:.1f} s."
+
+
+def _sped_up(job: "Job", facts: _Facts) -> list[str]:
+    gaining = [(name, report) for name, report in facts.reports.items() if report.scheduled_fraction]
+    gaining.sort(key=lambda pair: -(pair[1].saved_s or 0.0))
+    found = []
+    for name, report in gaining[:_MOST_NAMED]:
+        pace = f"{report.eager_s / report.step_s:.1f}x" if report.eager_s and report.step_s else "still being profiled"
+        found.append(f"{name}, {pace} in {report.calls:,} calls")
+    if gaining[_MOST_NAMED:]:
+        found.append(f"{len(gaining) - _MOST_NAMED} more modules")
+    if (updates := job.updates).native_steps:
+        found.append(f"the optimizer, {updates.as_eager_s / updates.native_s:.1f}x")
+    return found
+
+
+def report_of(job: "Job | None") -> "Report":
+    """That of the module which has saved most, with the rows and the account of all."""
+    from opweave.reports.audits import Audits
+    from opweave.reports.report import GraphRow, Report
+
+    if job is None:
+        return Report.of_nothing()
+    facts, updates = _facts_of(job), job.updates
+    reports = list(facts.reports.values())
+    main = max(reports, key=lambda own: (own.scheduled_fraction > 0, own.saved_s or 0.0), default=Report.of_nothing())
+    rows = [row._replace(name=f"{name}: {row.name}") for name, report in facts.reports.items() for row in report.graphs]
+    if steps := updates.native_steps:
+        rows.append(GraphRow("the optimizer", steps, updates.native_s / steps, updates.as_eager_s / steps, 1.0))
+    reasons = [f"{name}: {reason}" for name, reason in _left_alone(job)]
+    return replace(
+        main,
+        calls=sum(row.calls for row in rows),
+        saved_s=facts.saved_s,
+        saved_s_interval=facts.interval_s,
+        graphs=tuple(rows),
+        ran_eagerly=tuple(reasons),
+        audits=Audits.joined(report.audits for report in reports),
+        covers=next((name for name, report in facts.reports.items() if report is main), "the job"),
+        loading_s=job.loading_s,
+    )

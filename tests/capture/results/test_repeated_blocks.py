@@ -106,3 +106,80 @@ def test_a_copy_names_its_own_layer(monkeypatch, tmp_path):
     assert_same_run(training(None, None), "step")
     (captured,) = tmp_path.rglob("0-captured.txt")
     assert all(f"blocks.{number}.linear" in captured.read_text() for number in range(LAYERS))
+
+
+def scaled_by(factor):
+    return lambda x: x * factor
+
+
+class Gated(nn.Module):
+    """Its gate starts at zero, so that no first call shows what its branch does."""
+
+    def __init__(self, branch):
+        super().__init__()
+        self.gate, self.branch, self.scale = nn.Parameter(torch.zeros(4)), branch, SHARED_CLOSURE
+        self.method = torch.Tensor.sin
+
+    def forward(self, x):
+        return x + self.gate * self.branch(self, x)
+
+
+SHARED_CLOSURE, chosen = scaled_by(1.5), {}
+BY_IDENTITY = {
+    "is": (lambda block, x: x * (2 if block is chosen["one"] else 1), None),
+    "in a list": (lambda block, x: x * (2 if block in chosen["list"] else 1), None),
+    "in a table": (lambda block, x: x * chosen["table"].get(block, 1), None),
+    "its weight in a table": (lambda block, x: x * chosen["table"].get(block.gate, 1), None),
+    "through the model": (lambda block, x: x * (2 if block is chosen["model"][-1] else 1), None),
+    "an attribute of its weight": (lambda block, x: x * getattr(block.gate, "factor", 1), ("gate", "factor", 3)),
+    "a shared closure": (lambda block, x: block.scale(x), ("", "scale", scaled_by(2.0))),
+    "a tensor's method": (lambda block, x: block.method(x), ("", "method", torch.Tensor.cos)),
+}
+
+
+@pytest.mark.parametrize("route", ["step", "backend"])
+@pytest.mark.parametrize("case", BY_IDENTITY)
+def test_a_block_that_no_guard_of_dynamos_tells_apart(case, route):
+    branch, late_change = BY_IDENTITY[case]
+
+    def program(way):
+        model = nn.Sequential(nn.Linear(4, 4), *(Gated(branch) for _ in range(LAYERS))).double()
+        last = model[-1]
+        chosen.update(one=last, list=[last], table={last: 2, last.gate: 3}, model=model)
+        step = stepper(way, model, torch.optim.SGD(model.parameters(), 0.05), squared)
+        for call in range(8):
+            if late_change and call == 5:
+                owner, name, value = late_change
+                setattr(getattr(last, owner, last), name, value)
+            yield step(torch.randn(5, 4).double()), model
+        return step
+
+    assert not assert_same_run(program, route, tolerance=1e-10)["audit"]["mismatches"]
+
+
+@pytest.mark.parametrize("result", ["its own list", "a tensor with an attribute"])
+def test_a_result_keeps_its_identity_and_attributes(result):
+    class Passing(nn.Linear):
+        def forward(self, x, skips):
+            y = super().forward(x).tanh()
+            if result == "its own list":
+                return y, skips
+            y.factor = 2.0
+            return y, [y]
+
+    def loss_fn(model, x):
+        skips = [x.sin()]
+        for block in model:
+            x, returned = block(x, skips)
+            x = x * getattr(x, "factor", 1.0)
+        returned.append(x)
+        return sum(skips).mean() + x.mean()
+
+    def program(way):
+        model = nn.ModuleList(Passing(4, 4) for _ in range(LAYERS)).double()
+        step = stepper(way, model, torch.optim.SGD(model.parameters(), 0.05), loss_fn)
+        for _ in range(4):
+            yield step(torch.randn(5, 4).double()), model
+        return step
+
+    assert not assert_same_run(program, "step", tolerance=1e-10)["audit"]["mismatches"]

@@ -14,6 +14,9 @@ _BODIES = (
     "log$.append(self.index)\nreturn self.linear(x)",
     "return self.linear(x) @ first$[0].weight if first$ else self.linear(x)",
     "return self.linear(x).tanh() * x.shape[0] ** -0.5 if self.scale else x",
+    "return self.linear(x) * (2 if any(self.linear is known for known in first$) else 1)",
+    "return self.linear(x) * getattr(self.linear.weight, 'factor', 1)",
+    "return self.function(self.linear(x))",
     "with torch.no_grad():\n    mean = x.mean()\nreturn self.linear(x - mean)",
 )
 _DIFFERENCES = (
@@ -33,6 +36,10 @@ _DIFFERENCES = (
     "{one}.linear.register_forward_hook(lambda _, __, result: result * 2)",
     "{one}.register_forward_pre_hook(lambda _, given: (given[0] + 1, given[1]))",
     "{one}.forward = lambda x, shared: -x",
+    "first$.append({one}.linear)",
+    "{one}.linear.weight.factor = 0.5",
+    "{one}.function = scaling$(0.25)",
+    "{one}.function = torch.Tensor.cos",
     "model.blocks$[-1] = model.blocks$[1]",
     "first$.append(model.blocks$[1].linear)",
 )
@@ -42,11 +49,14 @@ def _stack(draft):
     members = (
         "self.linear, self.act, self.norm = nn.Linear(4, 4), nn.Tanh(), nn.BatchNorm1d(4)",
         "self.index, self.period, self.scale, self.flag, self.calls = index, 3, 0.5, False, 0",
+        f"self.function = {draft.pick('halving$', 'torch.Tensor.sin')}",
         f"self.settings = {draft.pick('settings$', 'dict(gain=0.5)')}",
     )
     draft.add(
         Place.SETTINGS,
         "log$, first$, settings$ = [], [], dict(gain=0.5)",
+        "scaling$ = lambda factor: lambda value: value * factor",
+        "halving$ = scaling$(0.5)",
         block(
             "class Block$(nn.Module):",
             block("def __init__(self, index):", "super().__init__()", *members),

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 _DOUBT_OF_UPDATES = 0.3  # Their eager time comes from a few calls.
 _WATCHING_S = 1e-5  # What a watched call may cost.
-_MOST_NAMED = 3
+_MOST_NAMED, _LEAST_SPEEDUP = 3, 1.05
 _NOTABLE_SHARE, _NOTABLE_LOADING = 0.05, 0.15
 _SHORT_CALLS = "its calls take under 0.15 ms each, too little to gain on. A larger batch would help"
 _NOT_LONG_ENOUGH = "it had not run long enough to pay for a trace"
@@ -86,8 +86,13 @@ def _balance(facts: _Facts, seconds: float) -> str:
     return f"{verb} {abs(facts.saved_s):.1f} s ({least_s:.1f} to {most_s:.1f} s) against eager, in {seconds:.1f} s."
 
 
+def _gains(report: "Report") -> bool:
+    has_lost = report.eager_s and report.step_s and report.eager_s < _LEAST_SPEEDUP * report.step_s
+    return bool(report.scheduled_fraction) and not has_lost
+
+
 def _sped_up(job: "Job", facts: _Facts) -> list[str]:
-    gaining = [(name, report) for name, report in facts.reports.items() if report.scheduled_fraction]
+    gaining = [(name, report) for name, report in facts.reports.items() if _gains(report)]
     gaining.sort(key=lambda pair: -(pair[1].saved_s or 0.0))
     found = []
     for name, report in gaining[:_MOST_NAMED]:
@@ -95,7 +100,7 @@ def _sped_up(job: "Job", facts: _Facts) -> list[str]:
         found.append(f"{name}, {pace} in {report.calls:,} calls")
     if gaining[_MOST_NAMED:]:
         found.append(f"{len(gaining) - _MOST_NAMED} more modules")
-    if (updates := job.updates).native_steps:
+    if (updates := job.updates).native_steps and updates.as_eager_s > _LEAST_SPEEDUP * updates.native_s:
         found.append(f"the optimizer, {updates.as_eager_s / updates.native_s:.1f}x")
     return found
 

@@ -14,8 +14,9 @@ from torch.nn.attention import _cur_sdpa_kernel_backends
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
-from opweave.capture.dynamo.blocks.module_guards import ModuleGuards, MovedGuards
-from opweave.capture.dynamo.blocks.mutations import Mutations
+from opweave.capture.dynamo.blocks.module_guards import ModuleGuards, MovedGuards, is_on_an_attribute
+from opweave.capture.dynamo.blocks.mutations import Mutations, Watch
+from opweave.capture.dynamo.blocks.reach import is_under
 from opweave.capture.dynamo.blocks.values import (
     UnrepeatableError,
     kind_of,
@@ -51,6 +52,8 @@ class Call:
     def _situation_now(self, operands: list[Any]) -> Hashable:
         kinds = [kind_of(item, operands) for item in (*self._args, *self._kwargs.values())]
         examples = [id(node_of(operand).meta["example_value"]) for operand in operands]
+        if any(operand in self._output.side_effects.store_attr_mutations for operand in operands):
+            raise UnrepeatableError
         modes = ambient_modes(), torch.is_inference_mode_enabled(), *_cur_sdpa_kernel_backends()
         changes = notes_on(self._output, Mutations).state(self._output.side_effects)
         return *kinds, *self._kwargs, tuple(map(examples.index, examples)), modes, changes
@@ -73,21 +76,27 @@ def _shapes_in(module: torch.nn.Module, depth: int = 3) -> Iterator[Any]:
 
 
 class Block:
-    def __init__(self, tx: Any, call: Call, result: Any) -> None:
+    def __init__(self, tx: Any, call: Call, result: Any, watch: Watch) -> None:
         """Make it as soon as the call has been traced. Raises `UnrepeatableError`."""
         added = takewhile(lambda node: node is not call.node_before, reversed(tx.output.graph.nodes))
-        self.call, self._result = call, result_of(result)
+        self.call, self._result = call, result_of(result, tx.output.side_effects, watch.has_made)
+        self._seen = watch.seen
         self._nodes = [node for node in added if node.op != "placeholder"][::-1]
         if call.has_changed_its_situation() or not all(map(_can_be_copied, self._nodes)):
             raise UnrepeatableError
         self._guards: ModuleGuards | None = None  # Worked out when a second call comes.
         self._fixed: set[Node] = set()  # Inputs that may also be reached in a way that all calls share.
 
+    @property
+    def seen_outside(self) -> list[Any]:
+        assert self._guards is not None
+        return self._guards.seen_outside
+
     def learn_from(self, tx: Any, earlier: "Block") -> bool:
         """Whether the two agree, so that this one may be copied. Raises `UnrepeatableError`."""
         if len(self._nodes) != len(earlier._nodes):
             return False
-        self._guards = self._guards or ModuleGuards(tx, self.call.source)
+        self._guards = self._guards or ModuleGuards(tx, self.call.source, self._seen)
         moved = self._guards.moved_to(tx, earlier.call.source)
         inputs = self._inputs_for(tx, earlier.call, moved) if moved else None
         if inputs is None:
@@ -100,6 +109,8 @@ class Block:
     def _inputs_for(self, tx: Any, call: Call, moved: MovedGuards) -> "_Inputs | None":
         assert self._guards is not None
         pairs = list(zip(self.call.operands, call.operands, strict=True))
+        if any(_may_have_other_attributes(tx, *pair) for pair in pairs):
+            return None
         for source, tensor in self._guards.tensors.items():
             own = VariableBuilder(tx, source)(tensor)
             pairs.append((own, VariableBuilder(tx, moved.source_for(source))(moved.tensors[source])))
@@ -161,6 +172,17 @@ class _Inputs:
             return not own.is_tensor() or kind_of(own, []) == kind_of(other, [])
         except UnrepeatableError:
             return False
+
+
+def _may_have_other_attributes(tx: Any, own: Any, other: Any) -> bool:
+    """Of two arguments. Only a tensor from before the trace can have attributes, which are guarded by its source."""
+    if node_of(own) is node_of(other) or not own.is_tensor():
+        return False
+    if own.source is None:
+        return other.source is not None
+    return any(
+        is_under(guard.name, own.source.name) and is_on_an_attribute(guard, own.source) for guard in tx.output.guards
+    )
 
 
 def _can_be_copied(node: Node) -> bool:

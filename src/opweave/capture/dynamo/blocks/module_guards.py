@@ -2,8 +2,9 @@
 
 import dataclasses
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, Source
 
+from opweave.capture.dynamo.blocks.reach import OtherNames, is_under, objects_seen
 from opweave.capture.dynamo.blocks.values import UnrepeatableError
 from opweave.capture.dynamo.faithful.changes import notes_on
 from opweave.capture.dynamo.faithful.numbers.entry import ChangingNumbers
@@ -41,19 +43,34 @@ _FACTS: dict[str, Callable[..., Any]] = {
 
 
 class ModuleGuards:
-    def __init__(self, tx: Any, module: Source) -> None:
-        """Raises `UnrepeatableError`."""
+    def __init__(self, tx: Any, module: Source, seen: Collection[Source]) -> None:
+        """`seen` is what its traced call has had in its hands. Raises `UnrepeatableError`."""
         self._name, scope = module.name, _scope_of(tx)
         self._checks: list[tuple[Guard, Any]] = []
         self.tensors: dict[Source, torch.Tensor] = {}
         for guard in tx.output.guards:
-            if self._name in guard.name:
+            if is_under(guard.name, self._name):
                 self._add(guard, scope)
+        self._add_those_under_other_names(tx, scope)
+        self._parts = {source: value for source, value in scope.found.items() if is_under(source.name, self._name)}
+        self._seen_objects = objects_seen(seen, self._name, _scope_of(tx))
+        self.seen_outside = [source for source in seen if not is_under(_name_of(source), self._name)]
         if any(self._name in name for name in notes_on(tx.output, ChangingNumbers)):
             raise UnrepeatableError
         self._ordered = [source for source in tx.output.guard_on_key_order if self._name in source.name]
         if _are_changed(tx, scope, self._name):
             raise UnrepeatableError
+
+    def _add_those_under_other_names(self, tx: Any, scope: Scope) -> None:
+        """A weight that Dynamo first met in its optimizer has the guards on its attributes there."""
+        for own, tensor in list(self.tensors.items()):
+            first = getattr(tx.output.side_effects.id_to_variable.get(id(tensor)), "source", None)
+            if first is None or is_under(first.name, self._name):
+                continue
+            renaming = MovedGuards(first.name, own)
+            for guard in [guard for guard in tx.output.guards if first.name in guard.name]:
+                if is_on_an_attribute(guard, first):
+                    self._add(Guard(renaming.source_for(guard.originating_source), guard.create_fn), scope)
 
     def _add(self, guard: Guard, scope: Scope) -> None:
         kind, source = guard.create_fn_name(), guard.originating_source
@@ -80,7 +97,18 @@ class ModuleGuards:
             return None
         moved.ordered = list(map(moved.source_for, self._ordered))
         is_alike = all(type(moved.tensors[own]) is type(tensor) for own, tensor in self.tensors.items())
-        return moved if is_alike and not _are_changed(tx, scope, module.name) else None
+        if not is_alike or _are_changed(tx, scope, module.name):
+            return None
+        return None if self._may_be_told_apart(tx, moved, scope, module.name) else moved
+
+    def _may_be_told_apart(self, tx: Any, moved: "MovedGuards", scope: Scope, other_name: str) -> bool:
+        pairs = ((own, scope.found.get(moved.source_for(source), own)) for source, own in self._parts.items())
+        differing = [(own, other) for own, other in pairs if own is not other and _has_identity(own)]
+        if any(id(value) in self._seen_objects for pair in differing for value in pair):
+            return True
+        names = notes_on(tx.output, OtherNames)
+        sides = zip(zip(*differing, strict=True), (self._name, other_name), strict=False)
+        return any(names.has_one_outside(tx, _scope_of(tx), values, name) for values, name in sides)
 
 
 class MovedGuards:
@@ -122,6 +150,21 @@ class MovedGuards:
         for guard in self._guards:
             tx.output.guards.add(guard, collect_debug_stack=False)
         tx.output.guard_on_key_order.update(self.ordered)
+
+
+def is_on_an_attribute(guard: Guard, tensor: Source) -> bool:
+    return guard.name != tensor.name or guard.create_fn_name() not in ("TENSOR_MATCH", "DUPLICATE_INPUT", "TYPE_MATCH")
+
+
+def _has_identity(value: Any) -> bool:
+    return type(value) not in (*_PLAIN, tuple, MethodType)
+
+
+def _name_of(source: Source) -> str:
+    try:
+        return source.name
+    except NotImplementedError:  # As for a cell.
+        return ""
 
 
 def _keywords_of(guard: Guard) -> dict[str, Any]:

@@ -1,17 +1,17 @@
-"""Follows a trace's changes to Python's objects, which no guard describes.
+"""Follows a trace's changes to Python's objects, which no guard describes, and what each block gets to see.
 
 A block may change what it has made itself. It may also set an attribute and restore it, as a context variable does.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.base import AttributeMutationExisting, MutationType, ValueMutationExisting
 
@@ -27,6 +27,10 @@ _clock = count()
 class Watch:
     began: int
     is_pure: bool = True  # It has changed no older object, except for attributes that `Mutations.state` shows.
+    seen: set[Any] = field(default_factory=set)  # The sources of all that has been on its stack.
+
+    def has_made(self, variable: Any) -> bool:
+        return bool(getattr(variable.mutation_type, _BIRTH, -1) > self.began)
 
 
 @dataclass
@@ -43,7 +47,11 @@ class Mutations:
         try:
             yield self.watches[-1]
         finally:
-            self.watches.pop()
+            self.note_seen(self.watches.pop().seen)
+
+    def note_seen(self, sources: Iterable[Any]) -> None:
+        if self.watches:
+            self.watches[-1].seen.update(sources)
 
     def note(self, variable: Any, is_attribute: bool) -> None:
         self.counts[variable] += not is_attribute
@@ -51,7 +59,7 @@ class Mutations:
             self.changed[variable] = None
             return
         for watch in self.watches:
-            watch.is_pure &= getattr(variable.mutation_type, _BIRTH, -1) > watch.began
+            watch.is_pure &= watch.has_made(variable)
 
     def state(self, effects: Any) -> Hashable:
         """Of all that a block could find changed without being given it."""
@@ -96,7 +104,18 @@ def _change_value(original: Any, effects: Any, variable: Any) -> Any:
     return original(effects, variable)
 
 
+def _push(original: Any, tx: Any, variable: Any) -> None:
+    if watches := notes_on(tx.output, Mutations).watches:
+        own = vars(variable) if variable is not None else {}
+        if (source := own.get("source")) is not None:
+            watches[-1].seen.add(source)
+        elif type(items := own.get("items")) is list:
+            watches[-1].seen.update(filter(None, (vars(item).get("source") for item in items)))
+    original(tx, variable)
+
+
 OVERRIDES: tuple[Override, ...] = (
+    (InstructionTranslatorBase, "push", _push),
     (MutationType, "__init__", _note_birth),
     (SideEffects, "store_attr", _store_attribute),
     (SideEffects, "mutation", _change_value),

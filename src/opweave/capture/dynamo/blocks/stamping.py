@@ -50,12 +50,13 @@ def _call_module(original: Any, module: Any, tx: Any, args: Args, kwargs: Kwargs
     for block in blocks.proven.get(call.kind, ()):
         if (result := block.copy_for(tx, call)) is not None:
             blocks.copies += 1
+            mutations.note_seen(block.seen_outside)
             return result
     with mutations.watching() as watch:
         result = original(module, tx, args, kwargs)
     if watch.is_pure:
         with suppress(UnrepeatableError):
-            blocks.add(tx, Block(tx, call, result))
+            blocks.add(tx, Block(tx, call, result, watch))
     return result
 
 

@@ -63,18 +63,18 @@ def node_of(variable: Any) -> Node:
     return node
 
 
-def result_of(variable: Any) -> Any:
+def result_of(variable: Any, effects: Any, is_new: Callable[[Any], bool]) -> Any:
     """Its tuples and lists, with a node for each tensor. The caller may go on to change the variable."""
     if not variable.is_realized():
         raise UnrepeatableError
     variable = variable.realize()
     kind = type(variable)
-    if kind is TensorVariable:
+    if kind is TensorVariable and variable not in effects.store_attr_mutations:
         return node_of(variable)
     if kind is ConstantVariable:
         return _Constant(variable.value)
-    if kind in (TupleVariable, ListVariable) and variable.source is None:
-        return variable.python_type()(map(result_of, variable.items))
+    if variable.source is None and (kind is TupleVariable or (kind is ListVariable and is_new(variable))):
+        return variable.python_type()(result_of(item, effects, is_new) for item in variable.items)
     raise UnrepeatableError
 
 

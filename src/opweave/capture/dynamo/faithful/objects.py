@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from functools import partial
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import torch
 from torch._dynamo import guards, symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.source import AttrSource, WeakRefCallSource
+from torch._dynamo.source import AttrSource, GetItemSource, WeakRefCallSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import (
     TensorVariable,
@@ -55,6 +55,26 @@ def _source_of_function(original: Any, function: Any) -> Any:
         return None
     home = InstructionTranslator.current_tx().import_source(function_names.__name__)
     return WeakRefCallSource(AttrSource(AttrSource(home, "functions"), function_names.name_for(real)))
+
+
+def _bind_arguments(original: Any, function: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo guards a closure's contents only where it first meets them. Another layer may get another closure."""
+    source, real, effects = function.get_source(), function.fn, tx.output.side_effects
+    if can_be_guarded(source) and str(real.__module__).partition(".")[0] not in ("torch", "opweave"):
+        for position, (name, cell) in enumerate(zip(real.__code__.co_freevars, real.__closure__ or (), strict=True)):
+            first = getattr(effects[cell].pre_existing_contents, "source", None) if cell in effects else None
+            if name != "__class__" and can_be_guarded(first):
+                contents = AttrSource(GetItemSource(AttrSource(source, "__closure__"), position), "cell_contents")
+                if contents.name != first.name:  # type: ignore[union-attr]
+                    install_guard(contents.make_guard(partial(GuardBuilder.DUPLICATE_INPUT, source_b=first)))
+    return original(function, tx, *args, **kwargs)
+
+
+def _wrap_object(original: Any, wrapper: Any, value: Any) -> Any:
+    """Dynamo would not notice that `torch.Tensor.sin` in an attribute has become `torch.Tensor.cos`."""
+    if type(value) in (MethodDescriptorType, WrapperDescriptorType) and can_be_guarded(wrapper.source):
+        wrapper.install_guards(GuardBuilder.ID_MATCH)
+    return original(wrapper, value)
 
 
 def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
@@ -127,6 +147,8 @@ def _is_never(*_: Any) -> bool:
 OVERRIDES: tuple[Override, ...] = (
     (UnspecializedNNModuleVariable, READ_ATTRIBUTE, _read_from_module),
     (UserFunctionVariable, "get_source", _source_of_function),
+    (UserFunctionVariable, "bind_args", _bind_arguments),
+    (builder.VariableBuilder, "_wrap", _wrap_object),
     (InstructionTranslatorBase, "call_function", _call),
     (TensorVariable, "call_method", _call_tensor_method),
     (builder, "make_dupe_guard", _guard_for_two_names),

@@ -3,7 +3,7 @@
 from common import finish, paragraphs, scaled
 from datasets import Dataset
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
-from sentence_transformers.losses import MultipleNegativesRankingLoss
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 texts = [text[:300] for text, _ in paragraphs()]
 halves = {"anchor": [text[: len(text) // 2] for text in texts], "positive": [text[len(text) // 2 :] for text in texts]}

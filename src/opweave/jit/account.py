@@ -2,8 +2,9 @@
 
 import enum
 import math
+from collections import deque
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 from typing import NamedTuple, Protocol
 
 from opweave.reports.report import GraphRow
@@ -15,6 +16,7 @@ _CALLS_BETWEEN_VALUATIONS = 16
 _DOUBT_OF_A_RACE, _LEAST_DOUBT = 0.35, 0.2
 # One-off work also costs time that no call shows: in collecting its garbage, and when the process exits.
 _UNSEEN_SHARE = 0.25
+_USUAL_SPEEDUP = 2.0
 
 
 class Role(enum.Enum):
@@ -77,7 +79,7 @@ class Account:
         self._latest_sums: _Sums | None = None
         self._valued_s = 0.0  # Of the steady calls: the time that `_as_eager` stands for.
         self._as_eager = Estimate()  # By the speed-up that was measured at the time.
-        self._fastest_s = math.inf
+        self._setup_calls_s: deque[float] = deque(maxlen=64)
         self._plain_s = 0.0  # Of the latest call that ran eagerly.
         self._judge: Judge | None = None
         self._standing: Standing | None = None
@@ -90,7 +92,8 @@ class Account:
         else:
             self._latest_sums = self._steady if role is Role.STEADY else self._setup
             self._latest_sums.add(calls, seconds)
-        self._fastest_s = min(self._fastest_s, seconds / calls)
+        if role is Role.SETUP:
+            self._setup_calls_s.append(seconds / calls)
         self._judge = judge or self._judge
         if self.calls - self._valued_at >= _CALLS_BETWEEN_VALUATIONS:
             self._valued_at = self.calls
@@ -102,13 +105,15 @@ class Account:
         """To the latest call."""
         if self._latest_sums:
             self._latest_sums.add(0, seconds)
+        if self._latest_sums is self._setup:
+            self._setup_calls_s[-1] += seconds
 
     def absorb(self, other: "Account") -> None:
         self.calls += other.calls
         self.one_off_s += other.one_off_s
         self._setup.add(other._setup.calls, other._setup.seconds)
         self._steady.add(other._steady.calls, other._steady.seconds)
-        self._fastest_s = min(self._fastest_s, other._fastest_s)
+        self._setup_calls_s += other._setup_calls_s
 
     def saved(self) -> Estimate | None:
         """None if it runs scheduled and has never been timed against eager."""
@@ -123,10 +128,15 @@ class Account:
         return (saved := self.saved()) is not None and saved.seconds > 0
 
     def _setup_before_any_race(self) -> Estimate:
-        """As eager. No gain is claimed, but eager may be as slow as it was in the first, cold calls."""
-        calls, seconds = self._setup.calls, self._setup.seconds
-        least_s = min(calls * self._fastest_s, seconds) if calls else 0.0
-        return Estimate(least_s, least_s, max(least_s, calls * self._plain_s))
+        """As eager. No gain is claimed, but eager may be slower: as in the first, cold calls, or as in most races."""
+        calls, calls_s = self._setup.calls, self._setup_calls_s
+        if not calls_s:
+            return Estimate()
+        usual_s, least_s = (min(calls * seconds, self._setup.seconds) for seconds in (median(calls_s), min(calls_s)))
+        may_be_faster = self.scheduled_fraction > 0
+        return Estimate(
+            usual_s, least_s, max(usual_s * (_USUAL_SPEEDUP if may_be_faster else 1), calls * self._plain_s)
+        )
 
     def row(self) -> GraphRow:
         steady, standing = self._steady, self._latest_standing()

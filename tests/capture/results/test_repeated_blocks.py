@@ -1,9 +1,13 @@
 """A trace copies a model's later blocks. Each must still do what its own code would."""
 
+import weakref
+
 import pytest
 import torch
 from three_ways import all_routes, assert_same_run, stepper
 from torch import nn
+
+import opweave
 
 LAYERS = 6
 
@@ -183,3 +187,27 @@ def test_a_result_keeps_its_identity_and_attributes(result):
         return step
 
     assert not assert_same_run(program, "step", tolerance=1e-10)["audit"]["mismatches"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases compare identities in many places")
+@pytest.mark.parametrize(
+    "factor_of",
+    [
+        lambda block: 1 + (block is chosen["one"]),
+        lambda block: 1 + (block == chosen["one"]),
+        lambda block: 1 + (block in chosen["list"]),
+        lambda block: 1 + chosen["list"].count(block),
+        lambda block: chosen["table"].get(block, 1),
+        lambda block: chosen["table"].get(block.gate, 1),
+        lambda block: 1 + (block in chosen["set"]),
+        lambda block: chosen["weak"].get(block, 1),
+        lambda block: len({block, chosen["one"]}),
+    ],
+)
+def test_a_graph_for_one_block_does_not_serve_another_that_the_code_tells_apart(factor_of):
+    first, last, x = Gated(None), Gated(None), torch.ones(4)
+    chosen.update(one=last, list=[last], table={last: 2, last.gate: 3}, set={last})
+    chosen["weak"] = weakref.WeakKeyDictionary({last: 2})
+    compiled = opweave.compile(lambda block: (block.gate + x) * factor_of(block))
+    for block in [first] * 5 + [last] * 3 + [first]:
+        assert compiled(block)[0] == factor_of(block)

@@ -15,6 +15,7 @@ from torch._guards import Guard, Source
 from opweave.capture.dynamo.blocks.reach import OtherNames, is_under, objects_seen
 from opweave.capture.dynamo.blocks.values import UnrepeatableError
 from opweave.capture.dynamo.faithful.changes import notes_on
+from opweave.capture.dynamo.faithful.identities import Compared
 from opweave.capture.dynamo.faithful.numbers.entry import ChangingNumbers
 from opweave.capture.dynamo.faithful.objects import is_users_source
 from opweave.capture.dynamo.stored.guard_facts import BY_IDENTITY, BY_VALUE, Scope
@@ -55,7 +56,9 @@ class ModuleGuards:
         self._parts = {source: value for source, value in scope.found.items() if is_under(source.name, self._name)}
         self._seen_objects = objects_seen(seen, self._name, _scope_of(tx))
         self.seen_outside = [source for source in seen if not is_under(_name_of(source), self._name)]
-        if any(self._name in name for name in notes_on(tx.output, ChangingNumbers)):
+        # Python checks these on each call, in a guard that cannot be moved.
+        checked = *notes_on(tx.output, ChangingNumbers), *notes_on(tx.output, Compared).names()
+        if any(is_under(name, self._name) for name in checked):
             raise UnrepeatableError
         self._ordered = [source for source in tx.output.guard_on_key_order if self._name in source.name]
         if _are_changed(tx, scope, self._name):

@@ -1,6 +1,7 @@
 """Changes to Python's objects that Dynamo would drop, or would not notice between calls."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 from types import CellType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
@@ -25,6 +26,7 @@ from opweave.capture.dynamo.faithful.departure import Args, DepartureError, Kwar
 from opweave.capture.dynamo.faithful.logs import LogVariable
 from opweave.capture.dynamo.faithful.numbers.expectations import expect
 from opweave.capture.dynamo.faithful.numbers.terms import Given
+from opweave.capture.dynamo.stored.guard_facts import Scope
 from opweave.capture.private_api import READ_ATTRIBUTE
 
 _TABLES_OF_A_MODULE = ("._modules", "._parameters", "._buffers", "_hooks", "_with_kwargs", ".__dict__")
@@ -124,9 +126,15 @@ def _write_changes_back(original: Any, effects: Any, *args: Any, **kwargs: Any) 
             by_type[type(item)].append(variable)
     for variables in by_type.values():
         if len(variables) > 1 and any(type(item) is LogVariable or effects.is_modified(item) for item in variables):
-            sources = dict.fromkeys(variable.source for variable in variables)
-            expect(InstructionTranslator.current_tx(), _are_distinct, tuple(map(Given, sources)), True)
+            guard_distinct(InstructionTranslator.current_tx(), variables)
     return original(effects, *args, **kwargs)
+
+
+def guard_distinct(tx: Any, variables: Iterable[Any]) -> None:
+    """Those that are one object now have a guard of Dynamo's."""
+    scope = Scope(tx.output.local_scope, tx.output.global_scope)
+    sources = {id(scope.value_at(variable.source)): variable.source for variable in variables}
+    expect(tx, _are_distinct, tuple(map(Given, sources.values())), True)
 
 
 def _is_users_object(item: Any, variable: Any) -> bool:

@@ -34,6 +34,7 @@ from opweave.capture.dynamo.faithful import (
     foresight,
     gradients,
     haste,
+    identities,
     logs,
     objects,
     patience,
@@ -66,7 +67,13 @@ if torch.__version__ < "2.13":  # There this shortcut hides a change of `require
 _MOST_FRAMES = 64
 _ON_NUMBERS = (*entry.OVERRIDES, *arithmetic.OVERRIDES)
 _ON_CALLS = (*calls.OVERRIDES, *callees.OVERRIDES, *collectives.OVERRIDES)
-_ON_OBJECTS = (*objects.OVERRIDES, *dictionaries.OVERRIDES, *protocols.OVERRIDES, *logs.APPEND_OVERRIDES)
+_ON_OBJECTS = (
+    *objects.OVERRIDES,
+    *identities.OVERRIDES,
+    *dictionaries.OVERRIDES,
+    *protocols.OVERRIDES,
+    *logs.APPEND_OVERRIDES,
+)
 _FOR_SPEED = (*stamping.OVERRIDES, *haste.OVERRIDES)
 _ALWAYS = (*_FOR_SPEED, *_ON_CALLS, *scopes.OVERRIDES, *_ON_OBJECTS, *_ON_NUMBERS, *detour.OVERRIDES)
 _FOR_A_LOSS = (*_ALWAYS, *derivatives.OVERRIDES, *entry.COUNTER_OVERRIDES, *logs.OVERRIDES, *foresight.OVERRIDES)

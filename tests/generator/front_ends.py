@@ -1,10 +1,14 @@
 """What a program finds as `front`: opweave, or a twin that does in plain PyTorch what opweave's docs promise."""
 
+import contextlib
+
 import torch
 
 import opweave
+from generator.eager_bets import enabled_without_waiting
 
 LEAST_SCHEDULED_FRACTION = 0.5
+EVERYTHING = "all that enable() has found"
 
 
 class Opweave:
@@ -14,6 +18,13 @@ class Opweave:
     @staticmethod
     def backend(target):
         return torch.compile(target, backend="opweave")
+
+    until_the_end = contextlib.ExitStack()  # Whoever runs a program closes it.
+
+    @classmethod
+    def enable(cls):
+        cls.until_the_end.enter_context(enabled_without_waiting())
+        return EVERYTHING
 
 
 class PlainStep:
@@ -60,6 +71,10 @@ class Plain:
 
     backend = compile
 
+    @staticmethod
+    def enable():
+        return EVERYTHING
+
 
 def detached(value):
     """A container is copied only if something in it needed a gradient."""
@@ -89,7 +104,8 @@ class ExecutorWatch:
 
     def look_at_audits(self):
         if self.compiled is not None:
-            self.mismatches = _facts_of(self.compiled)["audit"]["mismatches"]
+            self.mismatches = (facts := _facts_of(self.compiled))["audit"]["mismatches"]
+            self.mismatches += [reason for reason in facts["ran_eagerly"] if "fault inside opweave" in reason]
 
     def look(self, compiled):
         facts = _facts_of(compiled)
@@ -101,4 +117,6 @@ class ExecutorWatch:
 
 
 def _facts_of(compiled):
+    if compiled is EVERYTHING:
+        return opweave.report().to_dict()
     return (compiled.report() if isinstance(compiled, opweave.TrainStep) else opweave.report(compiled)).to_dict()

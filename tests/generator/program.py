@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-FRONT_ENDS = ("TrainStep", "compile", "backend")
+FRONT_ENDS = ("TrainStep", "compile", "backend", "enable")
 
 
 class Place(enum.Enum):
@@ -182,6 +182,8 @@ class Program:
         if front_end == "compile":
             step = _WHOLE_STEP.format(arguments=arguments, forward="loss_fn(model")
             return step + f"\ncompiled = front.compile({', '.join(['step', *options])})"
+        if front_end == "enable":
+            return _WHOLE_STEP.format(arguments=arguments, forward="loss_fn(model") + "\ncompiled = front.enable()"
         target = self.code_at(Place.BACKEND_TARGET)
         forward = "compiled(model" if target == "loss_fn" else "loss_fn(compiled"
         return _WHOLE_STEP.format(arguments=arguments, forward=forward) + f"\ncompiled = front.backend({target})"

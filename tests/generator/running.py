@@ -106,6 +106,7 @@ def run(source, front, after_call=None, name=None, at_end=None):
             if at_end:  # A reset drops the backend's reports.
                 at_end()
             if not issubclass(front, Plain):
+                Opweave.until_the_end.close()
                 torch.compiler.reset()
     return result
 

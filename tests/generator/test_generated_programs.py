@@ -20,7 +20,7 @@ def test_programs_agree_with_eager_and_most_are_scheduled():
 
 def test_every_rule_writes_code_that_eager_can_run():
     for seed, rule in enumerate(RULES):
-        result = run(program_of([rule], seed).source(FRONT_ENDS[seed % 3]), Plain)
+        result = run(program_of([rule], seed).source(FRONT_ENDS[seed % len(FRONT_ENDS)]), Plain)
         assert result.flaw is None, rule.name
 
 
@@ -33,7 +33,7 @@ def test_a_seed_gives_one_program_and_every_rule_is_drawn():
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_calls_that_fall_back_do_not_count_as_scheduled(front_end):
     """Anomaly detection makes a call run eagerly. It begins after the executor's first or second run."""
-    first = {"TrainStep": 2, "backend": 3, "compile": 4}[front_end]
+    first = {"TrainStep": 2, "backend": 3, "compile": 5, "enable": 5}[front_end]
     on, off = f"torch.set_anomaly_enabled(call >= {first})", "torch.set_anomaly_enabled(False)"
     program = Program(0, (Piece("watched", {Place.BEFORE_CALL: on, Place.AFTER_CALL: off}),))
     verdict = judge(program.source(front_end), front_end)

@@ -77,6 +77,7 @@ _NEEDED = (
     "torch._dynamo.eval_frame:OptimizeContext",
     "torch._dynamo.eval_frame:TorchPatcher.patch.cache_info",
     "torch._dynamo.eval_frame:_stance.backend",
+    "torch._dynamo.eval_frame:_TorchDynamoContext",
     "torch._dynamo.eval_frame:get_compiler_fn",
     "torch._dynamo.eval_frame:remove_from_cache",
     "torch._dynamo.eval_frame:skip_code",

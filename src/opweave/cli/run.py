@@ -77,7 +77,11 @@ def _run_as_main(command: list[str], is_module: bool) -> None:
     vars(main).update(__file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path))
     with io.open_code(path) as file:
         source = file.read()
-    exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+    finally:
+        for name in ("__file__", "__cached__"):
+            vars(main).pop(name, None)
 
 
 _launchers: list[ModuleType] = []  # Its globals must outlive its place in `sys.modules`.

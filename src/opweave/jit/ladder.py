@@ -175,7 +175,7 @@ class Ladder:
         """Under a memory limit a graph may go unaudited, so it is not taken from the cache."""
         settings = self._context.settings
         stored_as = None if settings.memory_limit_bytes else f"{self._what}, on ranks: {settings.parallel}"
-        return CompiledCall(self._add_graph, whole, earlier, stored_as)
+        return CompiledCall(self._add_graph, whole, earlier, stored_as, leaves_no_patch=settings.is_unasked)
 
     def _add_graph(self, given: GraphModule | GraphAnalysis) -> Function:
         if isinstance(given, GraphModule):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from opweave.jit.function_step import FunctionStep
     from opweave.reports.report import Report
 
-_CALLS_BETWEEN_LOOKS = 8
+_EARLY_CALLS, _CALLS_BETWEEN_LOOKS = 16, 8
 _MODULES_OWN_CALL = Module._call_impl.__code__
 
 
@@ -71,14 +71,18 @@ class Bet:
             was_rejected, fault = failure_of(error) is not None, fault_in_opweave(error)
         else:
             self._calls += 1
-            if not (step.settled and self._calls % _CALLS_BETWEEN_LOOKS) and (verdict := step.why_it_cannot_gain()):
-                self.ending = Ending(verdict, tries_inside=verdict != NO_GAIN)
+            if self._calls < _EARLY_CALLS or self._calls % _CALLS_BETWEEN_LOOKS == 0:
+                self.review()
             return result
         # Outside the handler, so that eager's error does not name ours as its context.
         if was_rejected:
             _raise_as_eager(module, args, kwargs)
         self.ending = Ending(fault, tries_inside=False)
         return module._call_impl(*args, **kwargs)
+
+    def review(self) -> None:
+        if self._step and not self.ending and (reason := self._step.why_it_cannot_gain()):
+            self.ending = Ending(reason, tries_inside=reason != NO_GAIN)
 
     def close(self) -> None:
         if self._step:

@@ -66,8 +66,7 @@ class Candidate:
             try:
                 return self.bet.call(module, args, kwargs)
             finally:
-                if ending := self.bet.ending:
-                    self._leave(State.OPENED if ending.tries_inside else State.HANDED_BACK, ending.reason)
+                self._leave_if_ended()
         began = time.perf_counter()
         result = module._call_impl(*args, **kwargs)
         self._last_called_at = time.perf_counter()
@@ -100,11 +99,20 @@ class Candidate:
             from opweave.api.auto.bet import Bet
 
             self.bet = Bet(module, self.name, self._sizes, began)
-        if ending := self.bet.ending:
-            self._leave(State.OPENED if ending.tries_inside else State.HANDED_BACK, ending.reason)
-        elif self.bet.has_paid_before or self._budget.allows_bet_on(self):
+        self._leave_if_ended()
+        if self.state is State.WATCHED and (self.bet.has_paid_before or self._budget.allows_bet_on(self)):
             self.bet.place()
             self.state = State.HANDED_OVER
+
+    def review(self) -> None:
+        """Before a report."""
+        if self.bet and self.state is State.HANDED_OVER:
+            self.bet.review()
+            self._leave_if_ended()
+
+    def _leave_if_ended(self) -> None:
+        if self.bet and (ending := self.bet.ending):
+            self._leave(State.OPENED if ending.tries_inside else State.HANDED_BACK, ending.reason)
 
     def _leave(self, state: State, reason: str) -> None:
         self.state, self.reason, self.takes_calls = state, reason, state is State.HANDED_BACK

@@ -1,5 +1,6 @@
 """All that `enable()` watches in one process."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -42,7 +43,10 @@ class Job:
         self._earlier_s, self._began = self.seconds, None
         self.patches.remove_all()
         for candidate in self.candidates:
+            candidate.review()
             candidate.close()
+        if session := sys.modules.get("opweave.capture.dynamo.faithful.session"):
+            session.uninstall()
 
     def _next_batch(self, original: Callable[..., Any], _: FrameType, args: Sequence[Any], __: Any) -> Any:
         began, before_s = time.perf_counter(), self.loading_s

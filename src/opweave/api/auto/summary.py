@@ -30,6 +30,7 @@ def _facts_of(job: "Job") -> _Facts:
     saved_s = updates.saved_s - cost_s
     low_s, high_s = saved_s - doubt_s - _WATCHING_S * sum(each.calls for each in job.candidates), saved_s + doubt_s
     for candidate in job.candidates:
+        candidate.review()
         if candidate.bet and (report := candidate.bet.report()):
             name = candidate.name
             reports[f"{name} ({len(reports) + 1})" if name in reports else name] = report

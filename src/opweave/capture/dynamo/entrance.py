@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo import eval_frame
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, TorchDynamoException
 from torch._guards import TracingContext
@@ -56,10 +57,18 @@ def _without_debugging(original: Any, backend: Any) -> Any:
     return backend if is_ours else original(backend)
 
 
+def _without_patching(original: Any, context: Any, *args: Any, **kwargs: Any) -> None:
+    """Dynamo would wrap optimizers, `torch.jit` and `Module.__init__` for good. One whole module needs none of it."""
+    original(context, *args, **kwargs | {"patch_fn": lambda: None, "on_enter": lambda: None})
+
+
+_LEAVING_TORCH_AS_IT_IS = [(eval_frame._TorchDynamoContext, "__init__", _without_patching)]
+
+
 class Entrance:
     """The way into Dynamo for a template's calls: as one graph, or in pieces with Python between them."""
 
-    def __init__(self, template: Any, backend: Backend, whole: bool) -> None:
+    def __init__(self, template: Any, backend: Backend, whole: bool, leaves_no_patch: bool = False) -> None:
         # Dynamo keeps graphs on the code object, and what it has learnt about shapes under the code's name.
         name = f"{template.__name__}_{next(_serial_numbers)}"
         function = types.FunctionType(template.__code__.replace(co_name=name), template.__globals__)
@@ -67,7 +76,8 @@ class Entrance:
             {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
         )
         install()
-        with compile_lock, overriding([(torch._dynamo.eval_frame, "get_compiler_fn", _without_debugging)]):
+        overrides = _LEAVING_TORCH_AS_IT_IS if leaves_no_patch else []
+        with compile_lock, overriding([(eval_frame, "get_compiler_fn", _without_debugging), *overrides]):
             self._compiled = torch.compile(function, backend=backend, fullgraph=whole, **options)  # type: ignore[call-overload]
         self._plain = template
         self._code, self.is_whole = function.__code__, whole
@@ -108,12 +118,17 @@ class CompiledCall(Entrance):
     """Of any function, with its backward passes and updates. Calls take (function, args, kwargs)."""
 
     def __init__(
-        self, compile_graph: Callable[[Any], Any], whole: bool, earlier: Iterable[Outline], stored_as: str | None
+        self,
+        compile_graph: Callable[[Any], Any],
+        whole: bool,
+        earlier: Iterable[Outline],
+        stored_as: str | None,
+        leaves_no_patch: bool = False,
     ) -> None:
         """`earlier` describes calls that Dynamo may not have seen. It may grow."""
         self._owner = GraphOwner(compile_graph)
         self.backend = FunctionBackend(self._owner.weak_backend(), earlier, stored_as)
-        super().__init__(_call, self.backend, whole)
+        super().__init__(_call, self.backend, whole, leaves_no_patch)
         if not whole:  # It would be traced only as far as the first break, and then the function from its start again.
             torch._dynamo.eval_frame.skip_code(self._code)
 

@@ -119,6 +119,13 @@ def install() -> None:
     OptimizeContext.__init__ = initialise_faithfully  # type: ignore[method-assign]
 
 
+def uninstall() -> None:
+    """Unless the backend needs it. Our own front ends install it again, and those that exist go on working."""
+    if install.cache_info().currsize and not backends_conditions:
+        OptimizeContext.__init__ = OptimizeContext.__init__.__wrapped__  # type: ignore[method-assign, attr-defined]
+        install.cache_clear()
+
+
 def _backend_of(callback: Any) -> Any:
     while hasattr(callback, "_torchdynamo_orig_backend"):
         callback = callback._torchdynamo_orig_backend

@@ -2,8 +2,10 @@
 
 import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -42,7 +44,7 @@ class Region(CapturedGraph):
         self.account = Account(f"{'training' if traced.is_differentiable else 'evaluation'}{traced.span}")
         self.claims_tracing = False  # Under the backend, where no front end of ours sees the whole call.
         self._record_of_job: TrackRecord | None = None
-        self._backward_s = {True: 0.0, False: 0.0}  # The latest for the tuned shape, by whether it ran eagerly.
+        self._scheduled_backward_s: deque[float] = deque(maxlen=5)  # For the tuned shape.
         self._unclaimed_backward_s = 0.0
         self._unfinished_recordings = 0
         self._has_seen_backward = False
@@ -80,15 +82,21 @@ class Region(CapturedGraph):
         return self.referee if standing and standing.step_s > _LONG_PASSES_S else None
 
     def usual_backward_s(self, in_eager: bool) -> float:
-        return self._backward_s[in_eager or self.eager_won] / self._as_tuned_s(1.0)
+        """Eager's is not timed apart, so it is taken to be slower by as much as both passes are."""
+        if not self._scheduled_backward_s:
+            return 0.0
+        seconds = median(self._scheduled_backward_s) / self._as_tuned_s(1.0)
+        standing = self.referee.standing() if self.referee and in_eager else None
+        return seconds * standing.eager_s / standing.step_s if standing else seconds
 
     def claim_backward_s(self) -> float:
         seconds, self._unclaimed_backward_s = self._unclaimed_backward_s, 0.0
         return seconds
 
-    def _note_backward(self, in_eager: bool, seconds: float) -> None:
+    def _note_backward(self, was_scheduled: bool, seconds: float) -> None:
         self._unclaimed_backward_s += seconds
-        self._backward_s[in_eager] = self._as_tuned_s(seconds)
+        if was_scheduled:
+            self._scheduled_backward_s.append(self._as_tuned_s(seconds))
 
     def _as_tuned_s(self, seconds: float) -> float:
         return self.runner.as_tuned_s(seconds) if isinstance(self.runner, CpuRunner) else seconds
@@ -211,7 +219,7 @@ class Region(CapturedGraph):
     def _attach(
         self, signature: Signature, forward: Pass, rerun: EagerRerun | None, tensors: list[torch.Tensor]
     ) -> Sequence[Any]:
-        on_timed = partial(self._note_backward, not isinstance(forward, ScheduledPass))
+        on_timed = partial(self._note_backward, isinstance(forward, ScheduledPass))
         return attach(forward, rerun, tensors, Owner(partial(self._on_rerun, signature), on_timed, self._lock))
 
     def _on_rerun(self, signature: Signature, seeded: tuple[int, ...], cause: str | None) -> None:

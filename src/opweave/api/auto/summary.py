@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _DOUBT_OF_UPDATES = 0.3  # Their eager time comes from a few calls.
 _WATCHING_S = 1e-5  # What a watched call may cost.
+_UNSEEN_SHARE = 0.1  # No call shows what we cost the rest of the job, and scripts have lost this much.
 _MOST_NAMED, _LEAST_SPEEDUP = 3, 1.05
 _NOTABLE_SHARE, _NOTABLE_LOADING = 0.05, 0.15
 _SHORT_CALLS = "its calls take under 0.15 ms each, too little to gain on. A larger batch would help"
@@ -29,6 +30,7 @@ def _facts_of(job: "Job") -> _Facts:
     doubt_s = _DOUBT_OF_UPDATES * updates.as_eager_s
     saved_s = updates.saved_s - cost_s
     low_s, high_s = saved_s - doubt_s - _WATCHING_S * sum(each.calls for each in job.candidates), saved_s + doubt_s
+    low_s -= _UNSEEN_SHARE * job.seconds
     for candidate in job.candidates:
         candidate.review()
         if candidate.bet and (report := candidate.bet.report()):

@@ -26,9 +26,7 @@ def test_example_trains_scheduled(script, cache, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment, timeout=380)
     assert result.returncode == 0, result.stderr
     assert "OpweaveWarning" not in result.stderr
-    shares = re.findall(r"scheduled +(\d+)% of", result.stdout)
-    lost_races = result.stdout.count("plain eager won the race")  # As it may on a busy machine.
-    assert shares and shares.count("100") + lost_races == len(shares), result.stdout
+    assert set(re.findall(r"scheduled +(\d+)% of", result.stdout)) == {"100"}, result.stdout
 
 
 @pytest.mark.timeout(400)

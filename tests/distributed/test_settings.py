@@ -1,6 +1,7 @@
 """Settings of unusual types, process groups of unusual kinds, and what must hold on every rank."""
 
 import copy
+import os
 import threading
 
 import numpy as np
@@ -94,10 +95,12 @@ def test_custom_operators_and_checks_run_on_every_call(strategy):
     succeed(2, with_custom_operators, strategy)
 
 
-def with_a_fault_on_one_rank(rank):
+def with_a_fault_on_one_rank(rank, folder):
     from opweave.runtime.cpu.build import load_executor
 
     load_executor()
+    # The ranks stand for two hosts. With one cache, rank 1 could read rank 0's verdict and test nothing itself.
+    os.environ["OPWEAVE_CACHE"] = str(folder / f"host{rank}")
     library = torch.library.Library("opweave", "IMPL")
     if rank == 1:
         library.impl("matmul", lambda left, right: left @ right * 2, "CPU")
@@ -112,8 +115,8 @@ def with_a_fault_on_one_rank(rank):
     return [entry["name"] for entry in step.report().to_dict()["self_check"]["mismatches"]]
 
 
-def test_no_rank_of_a_pipeline_uses_a_kernel_that_one_has_rejected():
-    assert succeed(2, with_a_fault_on_one_rank) == [["matmul kernel"]] * 2
+def test_no_rank_of_a_pipeline_uses_a_kernel_that_one_has_rejected(tmp_path):
+    assert succeed(2, with_a_fault_on_one_rank, tmp_path) == [["matmul kernel"]] * 2
 
 
 def within_a_limit(rank):

@@ -93,6 +93,36 @@ def test_the_summary_and_the_files_come_at_the_end(tmp_path):
     assert "Sequential" in (tmp_path / "r.html").read_text()
 
 
+def test_a_notebook_redefines_its_model_and_goes_on_after_an_error(tmp_path):
+    definition = "class Model(nn.Sequential):\n    def forward(self, x): return super().forward(x) * {}"
+    cells = [
+        TRAINING,
+        definition.format(2),
+        "train(9, Model(*model))",
+        "Model(*model)(torch.tensor([9]))",
+        definition.format(-3),
+        "train(9, Model(*model))",
+        "print([round(weight.sum().item(), 9) for weight in model.parameters()])",
+    ]
+    (tmp_path / "notebook.py").write_text(f"""
+import contextlib, sys
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+sys.path.append({TESTS!r})
+from generator.eager_bets import constants_without_waiting, opweave
+config = Config(HistoryManager=Config(enabled=False))
+shell = InteractiveShell.instance(config=config, ipython_dir=".", colors="nocolor", xmode="Minimal")
+with constants_without_waiting():
+    for cell in [*sys.argv[1:], *{cells!r}]:
+        shell.run_cell(cell)
+print(opweave.report().to_dict()["scheduled_fraction"], file=sys.stderr)
+""")
+    status, expected, _ = outcome([sys.executable, "notebook.py", "pass"], tmp_path)
+    assert status == 0 and "IndexError" in expected
+    found = outcome([sys.executable, "notebook.py", "import opweave; _ = opweave.enable()"], tmp_path)
+    assert found == (0, expected, "1.0\n")
+
+
 def test_disable_leaves_no_patch_behind(tmp_path):
     script = f"""{TRAINING}
 import sys, opweave

@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+import resource
 import sys
 import threading
 import traceback
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -210,6 +212,37 @@ def test_loader_workers_run_and_their_time_is_counted(start):
 
     assert assert_same(program)["Sequential"]["scheduled_fraction"] == 1
     assert opweave.report().to_dict()["loading_s"] > 0
+
+
+def test_eager_code_reuses_its_memory_until_disable():
+    def step():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        ones = torch.ones(16 << 20)  # malloc maps a block of this size anew each time.
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, ones.data_ptr()
+
+    optimizer = torch.optim.SGD(network().parameters())
+    with enabled_without_waiting():
+        for _ in range(5):
+            optimizer.zero_grad()
+        kept = torch.arange(1 << 20)
+        faults, address = min(step() for _ in range(4))
+        with pytest.raises(RuntimeError, match="can't allocate memory"):
+            torch.empty(1 << 50)
+    assert faults < 16 and step()[1] != address and torch.equal(kept, torch.arange(1 << 20))
+
+
+def test_the_report_names_the_users_line_for_a_module_that_stays_eager():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x if x.sum() > 0 else -x)
+
+    model = Branching(6, 3).double()
+    with enabled_without_waiting():
+        for _ in range(6):
+            line, _ = sys._getframe().f_lineno, model(batch()[0])
+    with mock.patch("opweave.api.auto.summary._NOTABLE_SHARE", 0):
+        reason = opweave.report().to_dict()["ran_eagerly"][0]
+    assert reason.startswith(f"Branching at test_enable.py:{line}: ") and f"at test_enable.py:{line - 5}" in reason
 
 
 def test_after_disable_nothing_is_taken(monkeypatch):

@@ -1,6 +1,7 @@
 """A stack of blocks, whose later ones a trace copies. One of them may differ, from the start or from some call on."""
 
 from generator.draft import block, rule
+from generator.expressions import changing_rows
 from generator.program import Place
 
 _BODIES = (
@@ -83,6 +84,18 @@ def one_block_comes_to_differ(draft):
 def one_block_is_changed_in_the_step(draft):
     _stack(draft)
     draft.add(Place.INPUT, f"model.blocks$[3].{draft.pick('scale = 0.125', 'flag = True', 'training = False')}")
+
+
+@rule(2)
+def sizes_change_in_a_model_that_is_slow_to_trace(draft):
+    """It is large enough for its sizes to be watched, and for a rare shape to get no trace."""
+    draft.add(Place.LAYERS, "self.deep$ = nn.ModuleList(nn.Linear(4, 4) for _ in range(12))")
+    body = draft.pick("layer$(hidden).tanh()", "layer$(hidden).sin() / hidden.shape[0]", "F.dropout(layer$(x), 0.3)")
+    draft.add(Place.FORWARD, f"for layer$ in self.deep$:\n    hidden = hidden + 0.25 * {body}")
+    if draft.chance(0.5):
+        draft.add(Place.ROWS, changing_rows(draft))
+    else:
+        draft.between_calls(f"rows = {draft.pick(2, 3, 9)}", place=Place.ROWS)
 
 
 @rule()

@@ -1,7 +1,9 @@
 """The modules of one structure, in one gradient mode: watched in eager, then handed over, or left alone."""
 
 import enum
+import sys
 import time
+import traceback
 from collections import deque
 from collections.abc import Mapping, Sequence
 from statistics import median
@@ -35,23 +37,24 @@ class Candidate:
         self.name = class_name if has_gradients else f"{class_name} without gradients"
         self.state, self.takes_calls = State.WATCHED, True
         self.reason = ""  # Why it runs eagerly.
+        self.callers: list[tuple[str, int]] = []  # Of its first call: files and lines, the innermost first.
         self.bet: Bet | None = None
         self.calls, self.first_called_at, self.work_s = 0, 0.0, 0.0
         self._budget, self._work_factor = budget, _WITH_BACKWARD if has_gradients else 1
         self._sizes, self._latest_s = SizeWatch(), deque[float](maxlen=_CALLS_TO_JUDGE_LENGTH)
         self._asked_at_s = 0.0  # Its work when it last asked for a bet.
-        self._last_called_at = 0.0
+        self.last_called_at = 0.0
 
     @property
     def is_watched(self) -> bool:
         """And still in use."""
-        idle_s = time.perf_counter() - self._last_called_at
+        idle_s = time.perf_counter() - self.last_called_at
         return self.state is State.WATCHED and idle_s < _MOST_IDLE_S + _WITH_BACKWARD * max(self._latest_s, default=0.0)
 
     @property
     def share_of_work(self) -> float:
         """Of the time in which it was watched."""
-        return min(self.work_s / max(self._last_called_at - self.first_called_at, 1e-9), 1.0) if self.calls > 2 else 0.0
+        return min(self.work_s / max(self.last_called_at - self.first_called_at, 1e-9), 1.0) if self.calls > 2 else 0.0
 
     @property
     def saved_s(self) -> float:
@@ -69,14 +72,15 @@ class Candidate:
                 self._leave_if_ended()
         began = time.perf_counter()
         result = module._call_impl(*args, **kwargs)
-        self._last_called_at = time.perf_counter()
-        self._latest_s.append(self._last_called_at - began)
+        self.last_called_at = time.perf_counter()
+        self._latest_s.append(self.last_called_at - began)
         self.work_s += self._latest_s[-1] * self._work_factor
         return result
 
     def _consider(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if not self.calls:
             self.first_called_at = time.perf_counter()
+            self.callers = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
             self._budget.bidders.append(self)
         if self.calls == _CALLS_TO_JUDGE_LENGTH and median(self._latest_s) < _SHORTEST_CALL_S:
             self._leave(State.TOO_SHORT, "")

@@ -10,6 +10,7 @@ from torch.utils.data import dataloader
 
 from opweave.api.auto.budget import Budget
 from opweave.api.auto.candidate import Candidate
+from opweave.api.auto.memory import MemoryReuse
 from opweave.api.auto.modules import ModuleWatch
 from opweave.api.auto.patches import Patches
 from opweave.api.auto.updates import NativeUpdates
@@ -17,9 +18,10 @@ from opweave.api.auto.updates import NativeUpdates
 
 class Job:
     def __init__(self) -> None:
-        self.patches, self.budget = Patches(), Budget()
+        self.memory, self.budget = MemoryReuse(), Budget()
+        self.patches = Patches(self.memory.look)
         self.updates, self._modules = NativeUpdates(self.patches), ModuleWatch(self.patches, self.budget)
-        self.budget.other_parts.append(self.updates)
+        self.budget.other_parts += [self.updates, self.memory]
         self.loading_s = 0.0  # Waiting for data loaders.
         self._earlier_s = 0.0  # Before the latest `begin`.
         self._began: float | None = None
@@ -45,6 +47,7 @@ class Job:
         for candidate in self.candidates:
             candidate.review()
             candidate.close()
+        self.memory.turn_off()
         if session := sys.modules.get("opweave.capture.dynamo.faithful.session"):
             session.uninstall()
 

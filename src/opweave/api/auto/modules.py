@@ -70,6 +70,7 @@ class ModuleWatch:
         try:
             if must_stand_aside():
                 return module._call_impl(*args, **kwargs)
+            self._patches.before_call()
             return candidate.call(module, args, kwargs)
         except BaseException as error:
             drop_own_frames(error)

@@ -18,7 +18,8 @@ _NOT_THE_WORK = (_FOLDER, f"{PACKAGE_FOLDER}cli{os.sep}", f"{PACKAGE_FOLDER}__ma
 
 
 class Patches:
-    def __init__(self) -> None:
+    def __init__(self, before_call: Callable[[], None]) -> None:
+        self.before_call = before_call  # For those that are taken.
         self.thread = 0  # Only its calls are taken: the executor needs all cores, so other threads would have to wait.
         self._made: list[tuple[Any, str, Any, Any]] = []
 
@@ -37,6 +38,7 @@ class Patches:
             try:
                 if threading.get_ident() != self.thread or must_stand_aside():
                     return original(*args, **kwargs)
+                self.before_call()
                 return take(original, sys._getframe(1), args, kwargs)
             except BaseException as error:
                 drop_own_frames(error)

@@ -1,5 +1,7 @@
 """What `enable()` has done: a few lines for the end of a script, and the full report."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,8 +15,12 @@ _DOUBT_OF_UPDATES = 0.3  # Their eager time comes from a few calls.
 _WATCHING_S = 1e-5  # What a watched call may cost.
 _UNSEEN_SHARE = 0.1  # No call shows what we cost the rest of the job, and scripts have lost this much.
 _MOST_NAMED, _LEAST_SPEEDUP = 3, 1.05
-_NOTABLE_SHARE, _NOTABLE_LOADING = 0.05, 0.15
+_NOTABLE_SHARE, _NOTABLE_LOADING, _NOTABLE_GAIN = 0.05, 0.15, 0.02
 _SHORT_CALLS = "its calls take under 0.15 ms each, too little to gain on. A larger batch would help"
+_LEAST_SHARE_IN_MODULES = 0.3
+_OUTSIDE_MODULES = (
+    "most of the time is outside the calls of modules. If it goes to a loss, pass the whole step to opweave.compile"
+)
 _NOT_LONG_ENOUGH = "it had not run long enough to pay for a trace"
 
 
@@ -24,11 +30,30 @@ class _Facts(NamedTuple):
     interval_s: tuple[float, float]
 
 
+class _Part(NamedTuple):
+    seconds: float
+    name: str
+    reason: str
+    callers: Sequence[tuple[str, int]] = ()
+
+    @property
+    def is_a_fault(self) -> bool:
+        return "fault inside" in self.reason
+
+    @property
+    def title(self) -> str:
+        """With the innermost line of the user's own that leads to it."""
+        from opweave.capture.places import is_own_code
+
+        lines = [f" at {os.path.basename(file)}:{line}" for file, line in self.callers if is_own_code(file)]
+        return self.name + next(iter(lines), "")
+
+
 def _facts_of(job: "Job") -> _Facts:
     reports: dict[str, Report] = {}
     updates, cost_s = job.updates, sum(each.bet.own_cost_s for each in job.candidates if each.bet)
-    doubt_s = _DOUBT_OF_UPDATES * updates.as_eager_s
-    saved_s = updates.saved_s - cost_s
+    doubt_s = _DOUBT_OF_UPDATES * updates.as_eager_s + job.memory.gain_s
+    saved_s = updates.saved_s + job.memory.saved_s - cost_s
     low_s, high_s = saved_s - doubt_s - _WATCHING_S * sum(each.calls for each in job.candidates), saved_s + doubt_s
     low_s -= _UNSEEN_SHARE * job.seconds
     for candidate in job.candidates:
@@ -46,20 +71,33 @@ def _left_alone(job: "Job") -> list[tuple[str, str]]:
     from opweave.api.auto.candidate import State
 
     reasons = {State.TOO_SHORT: _SHORT_CALLS, State.WATCHED: _NOT_LONG_ENOUGH}
-    parts = [
-        (
-            each.work_s if each.takes_calls else each.share_of_work * job.seconds,
-            each.name,
-            each.reason or reasons[each.state],
-        )
-        for each in job.candidates
-        if each.state is not State.HANDED_OVER
-    ]
+    parts = []
+    for each in job.candidates:
+        if each.state is not State.HANDED_OVER:
+            seconds = each.work_s if each.takes_calls else each.share_of_work * job.seconds
+            parts.append(_Part(seconds, each.name, each.reason or reasons[each.state], each.callers))
     if job.updates.reason:
-        parts.append((job.updates.eager_s, "the optimizer", job.updates.reason))
-    notable = [part for part in parts if part[0] > _NOTABLE_SHARE * job.seconds or "fault inside" in part[2]]
-    notable.sort(key=lambda part: ("fault inside" in part[2], part[0]), reverse=True)
-    return [(name, reason) for _, name, reason in notable]
+        parts.append(_Part(job.updates.eager_s, "the optimizer", job.updates.reason))
+    if job.memory.reason:
+        parts.append(_Part(0.0, "the allocation of tensors", job.memory.reason))
+    if _is_mostly_outside_modules(job):
+        busiest = max(job.candidates, key=lambda each: each.work_s)
+        parts.append(_Part(job.seconds / 2, "the rest of the loop", _OUTSIDE_MODULES, busiest.callers))
+    notable = [part for part in parts if part.seconds > _NOTABLE_SHARE * job.seconds or part.is_a_fault]
+    notable.sort(key=lambda part: (part.is_a_fault, part.seconds), reverse=True)
+    return [(part.title, part.reason) for part in notable]
+
+
+def _is_mostly_outside_modules(job: "Job") -> bool:
+    """It is known only while every call is timed, and says something only of a loop."""
+    from opweave.api.auto.candidate import State
+
+    modules = job.candidates
+    if not modules or any(each.state not in (State.WATCHED, State.HANDED_BACK) for each in modules):
+        return False
+    looped_s = max(each.last_called_at for each in modules) - modules[0].first_called_at
+    known_s = sum(each.work_s for each in modules) + job.loading_s + job.updates.eager_s + job.updates.native_s
+    return looped_s > job.seconds / 2 and known_s < _LEAST_SHARE_IN_MODULES * looped_s
 
 
 def summary_lines(job: "Job | None") -> list[str]:
@@ -105,6 +143,8 @@ def _sped_up(job: "Job", facts: _Facts) -> list[str]:
         found.append(f"{len(gaining) - _MOST_NAMED} more modules")
     if (updates := job.updates).native_steps and updates.as_eager_s > _LEAST_SPEEDUP * updates.native_s:
         found.append(f"the optimizer, {updates.as_eager_s / updates.native_s:.1f}x")
+    if job.memory.gain_s > _NOTABLE_GAIN * job.seconds:
+        found.append(f"eager operators, by about {job.memory.gain_s:.1f} s of page faults")
     return found
 
 

@@ -1,4 +1,4 @@
-// PyTorch's CPU allocator, with large requests from the executor's threads sent to the arena.
+// PyTorch's CPU allocator, with large requests sent to the arena: those of the executor's threads, or of all.
 #pragma once
 
 #include <c10/core/CPUAllocator.h>
@@ -21,8 +21,10 @@ class RecyclingAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes < kSmallestRecycled) return ordinary_->allocate(bytes);
     size_t fresh_bytes = 0;
-    void* data = active ? arena.allocate(bytes, &fresh_bytes) : nullptr;
+    const bool is_eager = !active && bytes <= kLargestEager && idle_pages.serves_eager_code;
+    void* data = active || is_eager ? arena.allocate(bytes, &fresh_bytes) : nullptr;
     if (!data) return allocate_ordinarily(bytes);
+    if (is_eager) idle_pages.note_use();
     if (fresh_bytes) idle_pages.after_growth(fresh_bytes);
     return {data, data, &release, c10::Device(c10::kCPU)};
   }
@@ -37,6 +39,8 @@ class RecyclingAllocator final : public c10::Allocator {
 
  private:
   static constexpr size_t kSmallestRecycled = 32 << 10;
+  // The arena only reserves addresses. A request that the system would refuse must still raise torch's error.
+  static constexpr size_t kLargestEager = 1 << 30;
 
   RecyclingAllocator() : ordinary_(c10::GetCPUAllocator()) {
     if (ordinary_->raw_deleter()) c10::SetCPUAllocator(this);

@@ -261,6 +261,12 @@ bool set_recycling(bool is_on) {
 
 void trim() { RecyclingAllocator::installed().arena.trim(); }
 
+void recycle_everywhere(bool is_on) {
+  registry();
+  RecyclingAllocator::installed().idle_pages.serves_eager_code = is_on;
+  if (!is_on) trim();
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(opweave, library) {
@@ -276,6 +282,7 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("times", times);
   library.def("recycled_bytes", recycled_bytes);
   library.def("set_recycling", set_recycling);
+  library.def("recycle_everywhere", recycle_everywhere);
   library.def("trim", trim);
   library.def("update_all", update_all);
   library.def("total_norm", total_norm);

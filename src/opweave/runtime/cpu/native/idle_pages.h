@@ -33,7 +33,8 @@ class IdlePages {
       untrimmed_bytes_ = 0;
       malloc_trim(0);
     }
-    apply_rule(bytes, 0, /*has_slack=*/is_running_);  // A dry run is not repeated, so it gains nothing by slack.
+    // A dry run is not repeated, so it gains nothing by slack.
+    apply_rule(bytes, 0, /*has_slack=*/is_running_ || serves_eager_code);
     start_watching();
   }
 
@@ -48,8 +49,10 @@ class IdlePages {
 
   void note_run(bool is_running) {
     is_running_.store(is_running, std::memory_order_relaxed);
-    if (is_running) has_run_.store(true, std::memory_order_relaxed);
+    if (is_running) note_use();
   }
+
+  void note_use() { has_run_.store(true, std::memory_order_relaxed); }
 
   void before_fork() {
     mutex_.lock();
@@ -63,10 +66,12 @@ class IdlePages {
 
   // The parent writes to its idle pages again, which would leave each child with a copy of its own.
   void after_fork_in_child() {
-    is_watching_ = is_running_ = false;
+    is_watching_ = is_running_ = serves_eager_code = false;
     after_fork_in_parent();
     arena_.trim();
   }
+
+  std::atomic<bool> serves_eager_code{false};  // Of every thread.
 
  private:
   static constexpr size_t kLeastWatched = 16 << 20, kCheckEvery = 4 << 20, kSlackDivisor = 16;

@@ -95,7 +95,7 @@ def sizes_change_in_a_model_that_is_slow_to_trace(draft):
     if draft.chance(0.5):
         draft.add(Place.ROWS, changing_rows(draft))
     else:
-        draft.between_calls(f"rows = {draft.pick(2, 3, 9)}", place=Place.ROWS)
+        draft.add(Place.ROWS, f"rows = {draft.pick(2, 3, 9)} if {draft.sometimes()} else 6")
 
 
 @rule()

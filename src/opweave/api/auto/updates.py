@@ -116,7 +116,7 @@ class NativeUpdates:
         timing.eager_s.append(time.perf_counter() - began)
         self.eager_s += timing.eager_s[-1]
         if not timing.usual_s and len(timing.eager_s) >= _EAGER_SAMPLES and self._is_ready():
-            timing.usual_s = median(timing.eager_s)
+            timing.usual_s = min(timing.eager_s)  # A few slow calls must not inflate the gain of all later ones.
         return result
 
     def _timing_for(self, original: Callable[..., Any], args: Sequence[Any]) -> _Timing:

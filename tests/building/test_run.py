@@ -71,6 +71,13 @@ def test_it_ends_as_under_python(script, status, tmp_path):
     assert assert_as_python(tmp_path, "train.py")[0] == status
 
 
+@pytest.mark.parametrize("name", ["statistics", "resource"])
+def test_a_file_may_hide_one_of_pythons_modules(name, tmp_path):
+    (tmp_path / f"{name}.py").write_text("")
+    (tmp_path / "train.py").write_text("import torch; print(torch.nn.Linear(1, 1)(torch.ones(1)).shape)")
+    assert assert_as_python(tmp_path, "train.py")[0] == 0
+
+
 def test_a_missing_script_is_one_error(tmp_path):
     assert outcome([OPWEAVE, "run", "no.py"], tmp_path) == (
         2,

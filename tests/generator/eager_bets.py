@@ -20,7 +20,7 @@ def constants_without_waiting():
     with ExitStack() as stack:
         for module, constants in _WITHOUT_WAITING.items():
             stack.enter_context(mock.patch.multiple(f"opweave.api.auto.{module}", **constants))
-        stack.enter_context(mock.patch("opweave.api.auto.bet.TrackRecord.of_job", return_value=None))
+        stack.enter_context(mock.patch("opweave.api.auto.bet.TrackRecord.of_job", lambda *_: None))
         yield
 
 

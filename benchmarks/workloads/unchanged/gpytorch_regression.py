@@ -21,7 +21,7 @@ y = (6 * x).sum(1).sin() + 0.2 * torch.randn(600)
 model = Process(x, y)
 likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
-for _ in range(scaled(1900)):
+for _ in range(scaled(2100)):
     optimizer.zero_grad()
     loss = -likelihood(model(x), y)
     loss.backward()

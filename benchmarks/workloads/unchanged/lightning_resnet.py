@@ -27,7 +27,7 @@ lightning.seed_everything(0)
 labels = torch.randint(10, (1100,))
 images = torch.randn(1100, 3, 64, 64) + 0.05 * torch.randn(10, 3, 64, 64)[labels]
 training = DataLoader(TensorDataset(images[:1000], labels[:1000]), 32, shuffle=True)
-trainer = lightning.Trainer(accelerator="cpu", max_steps=scaled(170), logger=False, enable_checkpointing=False)
+trainer = lightning.Trainer(accelerator="cpu", max_steps=scaled(195), logger=False, enable_checkpointing=False)
 trainer.fit(Classifier(), training, DataLoader(TensorDataset(images[1000:], labels[1000:]), 50))
 trainer.save_checkpoint("saved.pt")
 finish(trainer.callback_metrics.get("loss", 0))

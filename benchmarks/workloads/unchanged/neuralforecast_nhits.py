@@ -5,7 +5,7 @@ from neuralforecast import NeuralForecast
 from neuralforecast.models import NHITS
 from neuralforecast.utils import AirPassengersDF
 
-forecaster = NeuralForecast([NHITS(input_size=24, h=12, max_steps=scaled(60), accelerator="cpu", logger=False)], "ME")
+forecaster = NeuralForecast([NHITS(input_size=24, h=12, max_steps=scaled(200), accelerator="cpu", logger=False)], "ME")
 forecaster.fit(AirPassengersDF)
 forecaster.save("saved", overwrite=True)
 finish(forecaster.predict()["NHITS"].mean())

@@ -26,7 +26,7 @@ def objective(trial: optuna.Trial) -> float:
     model = nn.Sequential(*layers, nn.Linear(width, 10))
     kind = getattr(torch.optim, trial.suggest_categorical("optimizer", ["Adam", "RMSprop", "SGD"]))
     optimizer = kind(model.parameters(), trial.suggest_float("lr", 1e-5, 1e-3, log=True))
-    for _ in range(scaled(45)):
+    for _ in range(scaled(50)):
         for inputs, labels in DataLoader(TensorDataset(x[:1536], y[:1536]), 128, shuffle=True):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(inputs), labels).backward()

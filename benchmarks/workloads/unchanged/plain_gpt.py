@@ -40,7 +40,7 @@ def batch() -> tuple[torch.Tensor, torch.Tensor]:
 
 torch.manual_seed(0)
 text = torch.tensor(list(" ".join(part for part, _ in paragraphs()).encode("ascii", "replace")))
-model, steps = GPT(), scaled(700)
+model, steps = GPT(), scaled(740)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 for step in range(1, steps + 1):

@@ -18,7 +18,7 @@ environments = gymnasium.make_vec("CartPole-v1", ENVIRONMENTS, vectorization_mod
 agent = nn.ModuleDict({"actor": network(2), "critic": network(1)})
 optimizer = torch.optim.Adam(agent.parameters(), 2.5e-4, eps=1e-5)
 seen = torch.as_tensor(environments.reset(seed=0)[0])
-for _ in range(scaled(520)):
+for _ in range(scaled(560)):
     rows = []
     with torch.no_grad():
         for _ in range(STEPS):

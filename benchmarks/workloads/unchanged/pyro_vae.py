@@ -28,7 +28,7 @@ def guide(x: torch.Tensor) -> None:
 
 
 svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 1e-3}), pyro.infer.Trace_ELBO())
-for _ in range(scaled(330)):
+for _ in range(scaled(430)):
     loss = sum(map(svi.step, images[torch.randperm(len(images))].split(256)))
 pyro.get_param_store().save("saved.pt")
 finish(loss / len(images))

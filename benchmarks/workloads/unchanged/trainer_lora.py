@@ -18,7 +18,7 @@ data = [tokenizer(text, truncation=True, max_length=128) for text, _ in paragrap
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, lora_dropout=0.05))
 arguments = TrainingArguments(
-    "out", max_steps=scaled(45), per_device_train_batch_size=4, save_strategy="no", use_cpu=True
+    "out", max_steps=scaled(36), per_device_train_batch_size=4, save_strategy="no", use_cpu=True
 )
 collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
 result = Trainer(model, arguments, train_dataset=data, data_collator=collator).train()

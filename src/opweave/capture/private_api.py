@@ -162,6 +162,7 @@ _NEEDED = (
     "torch._guards:TracingContext.try_get",
     "torch._ops:HigherOrderOperator",
     "torch._subclasses.fake_tensor:FakeTensorMode",
+    "torch.autograd:Variable._execution_engine",
     "torch.autograd:_get_sequence_nr",
     "torch.autograd:_is_checkpoint_valid",
     "torch.autograd.forward_ad:_current_level",

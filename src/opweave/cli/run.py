@@ -104,7 +104,7 @@ def _conclude(process: int, is_quiet: bool, html: Path | None, output: Path | No
     if os.getpid() != process or os.environ.get("RANK", "0") != "0":
         return
     try:
-        lines = [] if is_quiet else summary_lines(switch.job)
+        lines = [] if is_quiet else summary_lines(switch.job, switch.problem)
         if html:
             report_of(switch.job).save(html)
         if output:

@@ -1,13 +1,14 @@
 r"""Joins a region's forward pass to the user's autograd graph, so that `backward()` reaches its backward pass.
 
-Outputs that are independent of each other are siblings, of one node. Where one was computed from another, as a loss is
-from logits, each gets a node of its own:
+Outputs that reach the same inputs and are independent of each other are siblings, of one `_Gate`. Otherwise each output
+gets a node of its own, and so does each group of inputs:
 
-    inputs --> _Bridge --> _Output (logits) --> StandIn ---> _Output (loss)
-                      \--------------------------------------/
+    trunk --> _Gate --> _Output (logits) --> StandIn --> _Output (loss)
+    loss's own weights --> _Gate ------------------------/
 
-Usually nobody looks at the gradient of the logits, so each `_Output` only leaves its seed for `_Bridge`, which runs the
-one scheduled backward pass. If someone does look, it works out its own share eagerly, and passes that on.
+Usually nobody looks at the gradient of the logits, so each `_Output` only leaves its seed. Autograd serves newer nodes
+first, so the first `_Gate` finds all seeds, and runs the one scheduled backward pass. If someone does look, the
+`_Output` works out its own share eagerly, and passes that on.
 """
 
 import time
@@ -15,15 +16,22 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from opweave.capture.dynamo.thread_state import backward_is_partial, backward_keeps_graph, backward_number
+from opweave.capture.dynamo.thread_state import (
+    backward_is_partial,
+    backward_keeps_graph,
+    backward_number,
+    when_backward_ends,
+)
 from opweave.capture.hooks import hooks_on_gradient
 from opweave.capture.places import failure_of
-from opweave.capture.record.lineage import Descent
+from opweave.capture.record.wiring import Descent
 from opweave.core.errors import OpweaveError
+from opweave.core.signals import handlers_errors_postponed
 from opweave.jit.node_hooks import with_read_only_hooks
 from opweave.jit.passes import EagerRerun, Pass, ScheduledPass, StandIn, Tensors
 from opweave.runtime.errors import InputsRefusedError
@@ -42,32 +50,35 @@ class Owner(NamedTuple):
 
 def attach(forward: Pass, rerun: EagerRerun | None, inputs: list[torch.Tensor], owner: Owner) -> Sequence[Any]:
     """The pass's outputs, as results of its inputs."""
+    wiring, outputs = forward.wiring, list(forward.outputs)
     if rerun:
-        rerun.forward_has_ended()
-    outputs = list(forward.outputs)
-    positions = [position for position, flag in enumerate(forward.differentiable) if flag]
-    if not positions:
+        rerun.forward_has_ended(wiring)
+    if not wiring.gates:
         return outputs
-    backward = _Backward(owner, forward, rerun, positions, {each.output: each for each in forward.lineage})
-    attached = _Bridge.apply(backward, *inputs)
+    positions = [position for position, flag in enumerate(forward.differentiable) if flag]
+    backward = _Backward(owner, forward, rerun, positions, {each.output: each for each in wiring.lineage})
+    first = _Gate.apply(backward, wiring.gates[0], None, *map(inputs.__getitem__, wiring.gates[0]))
     if not backward.lineage:
-        for position, tensor in zip(positions, attached, strict=True):
+        for position, tensor in zip(positions, first, strict=True):
             outputs[position] = tensor
         return outputs
+    gates = [*first]
+    for gate in wiring.gates[1:]:
+        gates += _Gate.apply(backward, gate, first, *map(inputs.__getitem__, gate))
     stand_ins: Tensors = {}
     for descent in backward.lineage.values():
         for ancestor in descent.ancestors:
             if ancestor not in stand_ins:
                 stand_ins[ancestor] = StandIn.apply(outputs[ancestor])
                 backward.watched.append((weakref.ref(outputs[ancestor]), hooks_on_gradient(outputs[ancestor])))
-        earlier = [stand_ins[ancestor] for ancestor in descent.ancestors]
-        outputs[descent.output] = _Output.apply(backward, descent, outputs[descent.output], *attached, *earlier)
+        earlier = [*map(stand_ins.__getitem__, descent.ancestors), *map(gates.__getitem__, descent.gates)]
+        outputs[descent.output] = _Output.apply(backward, descent, outputs[descent.output], *earlier)
     return outputs
 
 
 @dataclass
 class _Collected:
-    """What the outputs' own nodes have left for the bridge, in one backward pass."""
+    """What the outputs' own nodes have left for the gates, in one backward pass."""
 
     seeds: Tensors = field(default_factory=dict)
     gradients: Tensors = field(default_factory=dict)
@@ -93,34 +104,40 @@ class _Backward:
         return False
 
     def run(self, seeds: Tensors, saved: Callable[[], Sequence[torch.Tensor]]) -> Tensors:
-        if not seeds:
-            return {}
         seeds = {position: _row_major(seeds[position]) for position in sorted(seeds)}
         rerun, create_graph = self._rerun_for(seeds), torch.is_grad_enabled()
         gradients, cause, began = None, _DIFFERENTIATED_AGAIN if create_graph else None, time.perf_counter()
-        if self.forward is not None and not create_graph:
-            tensors = saved()
-            try:
-                gradients = self.forward.backward(seeds, tensors)
-            except InputsRefusedError:
-                pass
-            except Exception as error:
-                if failure_of(error) or isinstance(error, MemoryError | OpweaveError | Warning) or self._may_be_users():
-                    raise
-                cause = f"a fault inside opweave ({error!r:.160})"
-            del tensors
+        forward = None if create_graph else self.forward
+        if isinstance(forward, ScheduledPass):
+            if tuple(seeds) == forward.seeded:
+                with handlers_errors_postponed():
+                    gradients, cause = self._scheduled(forward, seeds, saved)
+        elif forward is not None:
+            gradients = forward.backward(seeds, ())
         if gradients is None:
             self.owner.on_rerun(tuple(seeds), cause)
             gradients = rerun.backward(seeds, create_graph)
         if not backward_keeps_graph():
-            self.forward = None
+            if isinstance(self.forward, ScheduledPass):  # The others have eager's graph, of which a part may be left.
+                self.forward = None
             self._spend(seeds)
         self.owner.on_timed(time.perf_counter() - began)
         return gradients
 
-    def _may_be_users(self) -> bool:
-        """Of an error that no operator of a program has raised."""
-        return not isinstance(self.forward, ScheduledPass)
+    @staticmethod
+    def _scheduled(
+        forward: ScheduledPass, seeds: Tensors, saved: Callable[[], Sequence[torch.Tensor]]
+    ) -> tuple[Tensors | None, str | None]:
+        """The gradients, or else any cause beside the seeds."""
+        tensors = saved()
+        try:
+            return forward.backward(seeds, tensors), None
+        except InputsRefusedError:
+            return None, None
+        except Exception as error:
+            if failure_of(error) or isinstance(error, MemoryError | OpweaveError | Warning):
+                raise
+            return None, f"a fault inside opweave ({error!r:.160})"
 
     def share_of(self, descent: Descent, seed: torch.Tensor, stand_ins: Sequence[torch.Tensor]) -> list[Any]:
         """Returns what the seed gives to each ancestor directly, and keeps what it gives to the inputs."""
@@ -135,7 +152,10 @@ class _Backward:
         return of_ancestors
 
     def collecting(self) -> _Collected:
-        return self.collected.setdefault(backward_number(), _Collected())
+        if (number := backward_number()) not in self.collected:
+            self.collected[number] = _Collected()
+            when_backward_ends(partial(self.collected.pop, number))  # A pass need not come to every gate.
+        return self.collected[number]
 
     def _rerun_for(self, seeds: Tensors) -> EagerRerun:
         if self.rerun is None or not self.spent.isdisjoint(seeds):
@@ -151,7 +171,7 @@ class _Backward:
             if descent.output in self.spent:
                 self.spent.update(descent.ancestors)
         if self.spent.issuperset(self.positions):
-            self.rerun = None
+            self.forward = self.rerun = None
 
 
 def _accumulate(totals: Tensors, gradients: Tensors) -> Tensors:
@@ -166,38 +186,47 @@ def _row_major(gradient: torch.Tensor) -> torch.Tensor:
 
 
 @with_read_only_hooks
-class _Bridge(torch.autograd.Function):
+class _Gate(torch.autograd.Function):
+    """The first one holds the saved tensors. The others are given its result, to find them."""
+
     @staticmethod
-    def forward(ctx: Any, backward: _Backward, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, backward: _Backward, inputs: Sequence[int], first: Sequence[torch.Tensor] | None, *_: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         forward = backward.forward
         assert forward is not None
-        ctx.backward_pass, ctx.input_count = backward, len(tensors)
+        ctx.backward_pass, ctx.inputs, ctx.first = backward, inputs, first
         ctx.set_materialize_grads(False)  # An unused parameter must keep `grad is None`.
         ctx.save_for_backward(*forward.saved)
-        outputs = tuple(forward.outputs[position] for position in backward.positions)
+        outputs = forward.outputs
         forward.outputs = forward.saved = ()  # Holding them would keep the graph alive in a cycle.
-        return (torch.empty(0, dtype=torch.float32, device="cpu"),) if backward.lineage else outputs
+        if backward.lineage:
+            return (torch.empty(0, dtype=torch.float32, device="cpu"),)
+        return tuple(outputs[position] for position in backward.positions)
 
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *output_gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         backward: _Backward = ctx.backward_pass
-        collected = backward.collected.pop(backward_number(), None) or _Collected()
-        if not backward.lineage:
+        if backward.lineage:
+            collected = backward.collecting()
+        else:
             pairs = zip(backward.positions, output_gradients, strict=True)
-            collected.seeds = {position: gradient for position, gradient in pairs if gradient is not None}
-        with backward.owner.lock:
-            gradients = _accumulate(backward.run(collected.seeds, lambda: ctx.saved_tensors), collected.gradients)
-        return (None, *map(gradients.get, range(ctx.input_count)))
+            collected = _Collected({position: gradient for position, gradient in pairs if gradient is not None})
+        if seeds := collected.seeds:
+            collected.seeds, keeper = {}, ctx.first[0].grad_fn if ctx.first else ctx
+            with backward.owner.lock:
+                _accumulate(collected.gradients, backward.run(seeds, lambda: keeper.saved_tensors))
+        return (None, None, None, *[collected.gradients.pop(position, None) for position in ctx.inputs])
 
 
 @with_read_only_hooks
 class _Output(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backward: _Backward, descent: Descent, value: torch.Tensor, _: torch.Tensor, *stand_ins: torch.Tensor
+        ctx: Any, backward: _Backward, descent: Descent, value: torch.Tensor, *earlier: torch.Tensor
     ) -> torch.Tensor:
-        ctx.backward_pass, ctx.descent, ctx.stand_ins = backward, descent, stand_ins
+        ctx.backward_pass, ctx.descent, ctx.stand_ins = backward, descent, earlier[: len(descent.ancestors)]
         ctx.set_materialize_grads(False)
         return value.detach()
 
@@ -211,4 +240,4 @@ class _Output(torch.autograd.Function):
                 of_ancestors = backward.share_of(ctx.descent, seed, ctx.stand_ins)
         elif seed is not None:
             backward.collecting().seeds[ctx.descent.output] = seed
-        return (None, None, None, None, *of_ancestors)
+        return (None, None, None, *of_ancestors, *[None] * len(ctx.descent.gates))

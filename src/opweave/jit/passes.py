@@ -11,25 +11,29 @@ from opweave.capture.draws import mark_draws, private_draws, stop_noting_draws
 from opweave.capture.dynamo.data_writes import may_change_unseen
 from opweave.capture.dynamo.thread_state import backward_keeps_graph, version_of
 from opweave.capture.dynamo.traced import TracedGraph
-from opweave.capture.record.lineage import Descent
 from opweave.capture.record.recording import Capture, Recording
+from opweave.capture.record.wiring import Descent, Wiring
 from opweave.ir.program import Place, Ref
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.interrupts import ctrl_c_raises
 from opweave.search.trial import Trial
 
 Tensors = dict[int, torch.Tensor]  # Seeds by output position, or gradients by input position.
+OnOtherSeeds = Callable[[tuple[int, ...]], None]
 _SMALL_OUTPUT_BYTES = 1 << 20
+_CHANGED_INPUT = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation. opweave needs it "
+    "to run the forward pass again, for a backward pass that is unlike the earlier ones"
+)
 
 
 class Pass(Protocol):
     outputs: Sequence[Any]  # Detached.
     differentiable: Sequence[bool]
-    lineage: Sequence[Descent]
+    wiring: Wiring
     saved: Sequence[torch.Tensor]  # Autograd holds these until the backward pass, and checks their versions.
 
-    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
-        """None if this pass cannot serve these seeds."""
+    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors: ...
 
 
 def _detached(outputs: Sequence[Any]) -> list[Any]:
@@ -53,21 +57,31 @@ def _gradients(outputs: Sequence[Any], inputs: Sequence[torch.Tensor], seeds: Te
     return {position: gradient for position, gradient in zip(wanted, found, strict=True) if gradient is not None}
 
 
+def _batch_among(tensors: Sequence[torch.Tensor]) -> list[int]:
+    plain = (at for at, tensor in enumerate(tensors) if type(tensor) is torch.Tensor and not tensor.requires_grad)
+    return [at for at in plain if tensors[at].is_contiguous()]
+
+
 class RecordedPass:
-    def __init__(self, recording: Recording, on_recorded: Callable[[Recording], None]) -> None:
+    """It has eager's own graph, so it serves any further backward passes as eager would."""
+
+    def __init__(
+        self, recording: Recording, on_recorded: Callable[[Recording], None], on_other_seeds: OnOtherSeeds
+    ) -> None:
         self._recording: Recording | None = recording
-        self._on_recorded = on_recorded
+        self._on_recorded, self._on_other_seeds = on_recorded, on_other_seeds
         self.outputs: Sequence[Any] = _detached(recording.outputs)
-        recording.outputs = _histories(recording.outputs)
+        self._attached = recording.outputs = _histories(recording.outputs)
+        self._leaves, self.wiring = recording.leaves, recording.wiring
         self.differentiable: Sequence[bool] = recording.differentiable
-        self.lineage: Sequence[Descent] = recording.lineage
         self.saved: Sequence[torch.Tensor] = ()
 
-    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
+    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors:
         recording, self._recording = self._recording, None
         if recording is None:
-            return None
-        gradients = recording.backward(seeds)
+            self._on_other_seeds(tuple(seeds))
+            return _gradients(self._attached, self._leaves, seeds, retain_graph=backward_keeps_graph())
+        gradients = recording.backward(seeds, backward_keeps_graph())
         self._on_recorded(recording)
         return gradients
 
@@ -76,11 +90,16 @@ class YardstickPass:
     """Eager, with its backward pass where it can be timed."""
 
     def __init__(
-        self, traced: TracedGraph, args: Sequence[Any], capture: Capture, on_timed: Callable[[float], None]
+        self,
+        traced: TracedGraph,
+        args: Sequence[Any],
+        capture: Capture,
+        on_timed: Callable[[float], None],
+        on_other_seeds: OnOtherSeeds,
     ) -> None:
         began = time.perf_counter()
-        self.lineage: Sequence[Descent] = capture.lineage
-        self._on_timed = on_timed
+        self.wiring = capture.wiring
+        self._seeded, self._on_timed, self._on_other_seeds = capture.seeded, on_timed, on_other_seeds
         self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in traced.tensors(args)]
         outputs = traced.run(traced.with_tensors(args, self._leaves))
         self.outputs: Sequence[Any] = _detached(outputs)
@@ -91,10 +110,13 @@ class YardstickPass:
         if not capture.seeded:
             on_timed(self._forward_s)
 
-    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
+    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors:
         began = time.perf_counter()
         gradients = _gradients(self._attached, self._leaves, seeds, retain_graph=backward_keeps_graph())
-        self._on_timed(self._forward_s + time.perf_counter() - began)
+        if tuple(seeds) == self._seeded:
+            self._on_timed(self._forward_s + time.perf_counter() - began)
+        else:
+            self._on_other_seeds(tuple(seeds))
         return gradients
 
 
@@ -108,12 +130,13 @@ class ScheduledPass:
         on_timed: Callable[[float], None],
     ) -> None:
         self._capture, self._runner, self._trial, self._on_timed = capture, runner, trial, on_timed
+        self.seeded = capture.seeded  # It serves no other backward pass.
         self._plans, self._lengths = runner.load(trial), runner.lengths
         began = time.perf_counter()
         results = iter(self._plans[0].run(tensors, ctrl_c_raises()))
         self.outputs: Sequence[Any] = capture.unpack_outputs(results)
         self.differentiable: Sequence[bool] = capture.differentiable
-        self.lineage: Sequence[Descent] = capture.lineage
+        self.wiring = capture.wiring
         self.saved: Sequence[torch.Tensor] = ()
         if capture.seeded:
             self._save(list(results), tensors)
@@ -132,9 +155,7 @@ class ScheduledPass:
         self._buffer_count = len(buffers)
         self.saved = [*buffers, *(tensor for ref, tensor in visible if type(ref) is Ref and ref.buffer in needed)]
 
-    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors | None:
-        if tuple(seeds) != self._capture.seeded:
-            return None
+    def backward(self, seeds: Tensors, saved: Sequence[torch.Tensor]) -> Tensors:
         began = time.perf_counter()
         self._plans[1].resize(self._lengths)  # Other forward passes may have come between.
         inputs = [*saved[: self._buffer_count], *seeds.values()]
@@ -153,18 +174,27 @@ class EagerRerun:
     """Enough to run the forward pass again eagerly, for a backward pass that was not recorded. Make it first."""
 
     def __init__(
-        self, traced: TracedGraph, args: Sequence[Any], tensors: list[torch.Tensor], may_draw: bool = True
+        self,
+        traced: TracedGraph,
+        args: Sequence[Any],
+        tensors: list[torch.Tensor],
+        may_draw: bool = True,
+        is_first: bool = False,
     ) -> None:
+        """In a graph's first call nothing is known of its backward passes, so the batch is copied."""
         self._traced, self._args, self._tensors = traced, args, list(tensors)
         for position in traced.mutated:
             self._tensors[position] = tensors[position].clone()
-        unseen = [position for position in may_change_unseen(tensors) if position not in traced.mutated]
-        self._old_values = {position: tensors[position].detach().clone() for position in unseen}
+        copied = {*may_change_unseen(tensors), *(_batch_among(tensors) if is_first else ())}.difference(traced.mutated)
+        self._old_values = {position: tensors[position].detach().clone() for position in copied}
         self._versions = list(map(version_of, self._tensors))
+        self._had_history = [tensor.requires_grad for tensor in tensors]  # A weight may be frozen only for this call.
+        self._readers: Sequence[int] = ()
         self._draws = mark_draws() if may_draw else None
         self._autocast = (torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
 
-    def forward_has_ended(self) -> None:
+    def forward_has_ended(self, wiring: Wiring) -> None:
+        self._readers = wiring.readers
         if self._draws is not None:
             stop_noting_draws()
 
@@ -175,12 +205,11 @@ class EagerRerun:
         self, cuts: Sequence[tuple[Descent, torch.Tensor]], seeds: Tensors, create_graph: bool
     ) -> tuple[Tensors, list[torch.Tensor | None]]:
         """The gradients of the inputs, and of some outputs at which they stop. Each has its stand-in's history."""
-        if self._versions != list(map(version_of, self._tensors)):
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation"
-            )
+        changed = [at for at, tensor in enumerate(self._tensors) if version_of(tensor) != self._versions[at]]
+        seeded = sum(1 << output for output in seeds)
+        if any(at not in self._old_values and (not self._readers or self._readers[at] & seeded) for at in changed):
+            raise RuntimeError(_CHANGED_INPUT)
         spliced: Tensors = {}
-        mutated = self._traced.mutated
 
         def cut_off(place: Place, values: dict[Any, Any]) -> None:
             for number, (descent, stand_in) in enumerate(cuts):
@@ -192,21 +221,26 @@ class EagerRerun:
 
         same_draws = nullcontext() if self._draws is None else private_draws(self._draws)
         with torch.enable_grad(), same_draws, torch.autocast("cpu", *self._autocast):
-            # Views stop the gradient at this region's inputs; clones keep buffers from being updated twice.
-            inputs = [
-                tensor.view_as(tensor) if tensor.requires_grad and position not in mutated else tensor.clone()
-                for position, tensor in enumerate(self._tensors)
-            ]
-            for position, old in self._old_values.items():
-                inputs[position] = _Splice.apply(self._tensors[position], old.clone())
+            inputs = [self._input_at(position) for position in range(len(self._tensors))]
             outputs = self._traced.run_stepwise(self._traced.with_tensors(self._args, inputs), cut_off)
-        for position in self._old_values:  # Eager's backward pass reads the old activations, but the new weights.
+        for position in self._old_values:  # Eager's backward pass reads the old activations, but the new inputs.
             inputs[position].data.copy_(self._tensors[position].data)
+            if position in changed:  # Autograd raises if it has saved this one.
+                torch.autograd.graph.increment_version(inputs[position])
         found = _gradients(
             outputs, [*inputs, *map(spliced.__getitem__, range(len(cuts)))], seeds, create_graph=create_graph
         )
         of_cuts = [found.pop(len(inputs) + number, None) for number in range(len(cuts))]
         return found, of_cuts
+
+    def _input_at(self, position: int) -> torch.Tensor:
+        """Views stop the gradient at this region's inputs; clones keep buffers from being updated twice."""
+        tensor, had_history = self._tensors[position], self._had_history[position]
+        if tensor.requires_grad != had_history:
+            tensor = tensor.detach().requires_grad_(had_history)
+        if position in self._old_values:
+            return _Splice.apply(tensor, self._old_values[position].clone())  # type: ignore[no-any-return]
+        return tensor.view_as(tensor) if had_history and position not in self._traced.mutated else tensor.clone()
 
 
 class _Splice(torch.autograd.Function):

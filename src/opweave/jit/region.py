@@ -118,6 +118,8 @@ class Region(CapturedGraph):
         return super().run(args)
 
     def _note_user(self, args: Sequence[Any]) -> None:
+        if self.context.settings.is_unasked:  # No one asks by model, and a weak reference would stop `swap_tensors`.
+            return
         for tensor in self.traced.tensors(args):
             if type(tensor) is torch.nn.Parameter:
                 self.served[id(tensor)] = tensor
@@ -135,9 +137,10 @@ class Region(CapturedGraph):
             return self.traced.run(args)
         self.account.calls += 1
         tensors = self.traced.tensors(args)
-        rerun = EagerRerun(self.traced, args, tensors)
+        rerun = EagerRerun(self.traced, args, tensors, is_first=True)
         recording = Recording(self.traced, args)
-        recorded = RecordedPass(recording, partial(self._keep_with_backward, signature))
+        on_recorded = partial(self._keep_with_backward, signature)
+        recorded = RecordedPass(recording, on_recorded, partial(self._on_rerun, signature))
         self._count_as_setup()
         is_forward_only = not self._has_seen_backward and self._unfinished_recordings >= _RECORDINGS_WITHOUT_BACKWARD
         if is_forward_only or not any(recording.differentiable):
@@ -184,7 +187,7 @@ class Region(CapturedGraph):
         on_timed = partial(self._timed, runner, referee, trial)
         forward: Pass
         if trial is EAGER:
-            forward = YardstickPass(self.traced, args, capture, on_timed)
+            forward = YardstickPass(self.traced, args, capture, on_timed, partial(self._on_rerun, signature))
         else:
             forward = ScheduledPass(capture, runner, trial, tensors, on_timed)
         self.scheduled_ops = 0 if self.eager_won else runner.size
@@ -222,7 +225,7 @@ class Region(CapturedGraph):
         on_timed = partial(self._note_backward, isinstance(forward, ScheduledPass))
         return attach(forward, rerun, tensors, Owner(partial(self._on_rerun, signature), on_timed, self._lock))
 
-    def _on_rerun(self, signature: Signature, seeded: tuple[int, ...], cause: str | None) -> None:
+    def _on_rerun(self, signature: Signature, seeded: tuple[int, ...], cause: str | None = None) -> None:
         """A rerun costs a second forward pass, so a shape that would need it regularly runs eagerly instead."""
         self._expect_backward_passes()
         if cause:

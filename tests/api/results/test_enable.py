@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import pkgutil
 import resource
+import signal
 import sys
 import threading
 import traceback
@@ -243,6 +245,72 @@ def test_the_report_names_the_users_line_for_a_module_that_stays_eager():
     with mock.patch("opweave.api.auto.summary._NOTABLE_SHARE", 0):
         reason = opweave.report().to_dict()["ran_eagerly"][0]
     assert reason.startswith(f"Branching at test_enable.py:{line}: ") and f"at test_enable.py:{line - 5}" in reason
+
+
+@pytest.mark.parametrize(
+    "place", ["jit.region.Region._prepare", "api.auto.bet.Bet.place", "api.auto.update_kernels.UpdateKernels.update"]
+)
+def test_a_handlers_error_reaches_the_script_and_is_no_fault_of_ours(place, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    def signalled(*args):
+        monkeypatch.undo()
+        result = original(*args)
+        signal.raise_signal(signal.SIGUSR1)
+        return result
+
+    model, original = network(), pkgutil.resolve_name(f"opweave.{place}")
+    optimizer, steps = torch.optim.Adam(model.parameters()), []
+    optimizer.register_step_pre_hook(lambda *_: steps.append(None))
+    monkeypatch.setattr(f"opweave.{place}", signalled)
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with enabled_without_waiting(), pytest.raises(TimeoutError):
+            train(model, optimizer=optimizer)
+    finally:
+        assert signal.signal(signal.SIGUSR1, before) is time_out
+    assert optimizer.state[model[0].weight]["step"] == len(steps)
+    assert not any("fault" in reason for reason in opweave.report().to_dict()["ran_eagerly"])
+
+
+def updates_inside_autocast():
+    with torch.autocast("cpu"):
+        model = nn.Sequential(nn.Linear(6, 3))
+        return train(model, 9, torch.optim.SGD(model.parameters(), 0.5), lambda x: model(x.float()))[0]
+
+
+def swaps_a_weight():
+    train(model := network(), optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.ones(8, 6).double()))
+    return train(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+
+
+def reads_gradients_after_nesterov_on_lists():
+    model = network()
+    train(model, optimizer=torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True, foreach=True))
+    return [weight.grad for weight in model.parameters()]
+
+
+def has_odd_modules_and_arguments():
+    class Odd(nn.Linear):
+        __hash__ = named_parameters = None
+
+        def forward(self, x, _):
+            return super().forward(x)
+
+    model, endless = Odd(6, 3).double(), []
+    endless.append(endless)
+    with torch.no_grad():
+        return [model(batch()[0], endless) for _ in range(6)]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [updates_inside_autocast, swaps_a_weight, reads_gradients_after_nesterov_on_lists, has_odd_modules_and_arguments],
+)
+def test_unusual_programs_run_as_in_eager(program):
+    assert_same(program)
 
 
 def test_after_disable_nothing_is_taken(monkeypatch):

@@ -54,6 +54,7 @@ def changing_batch_size(draft):
 def other_layout(draft):
     draft.between_calls(
         draft.pick(
+            "x = torch.from_numpy(x.detach().double().numpy()).to(x.dtype)",
             "x = x.t().contiguous().t()",
             "x = x.repeat(1, 2)[:, ::2]",
             "x = x[:1].expand(rows, 4)",

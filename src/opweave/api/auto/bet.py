@@ -13,6 +13,7 @@ from torch.nn import Module
 from opweave.api.auto.candidate import fault_in_opweave
 from opweave.capture.places import failure_of
 from opweave.capture.size_watch import SizeWatch
+from opweave.core.signals import handlers_errors_postponed
 from opweave.jit.track_record import NO_GAIN, TrackRecord
 
 if TYPE_CHECKING:
@@ -63,17 +64,18 @@ class Bet:
     def call(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         step = self._step
         assert step is not None
-        try:
-            result = step(module, args, kwargs)
-        except Exception as error:
-            if any(frame.f_code is _MODULES_OWN_CALL for frame, _ in traceback.walk_tb(error.__traceback__)):
-                raise
-            was_rejected, fault = failure_of(error) is not None, fault_in_opweave(error)
-        else:
-            self._calls += 1
-            if self._calls < _EARLY_CALLS or self._calls % _CALLS_BETWEEN_LOOKS == 0:
-                self.review()
-            return result
+        with handlers_errors_postponed(_MODULES_OWN_CALL):
+            try:
+                result = step(module, args, kwargs)
+            except Exception as error:
+                if any(frame.f_code is _MODULES_OWN_CALL for frame, _ in traceback.walk_tb(error.__traceback__)):
+                    raise
+                was_rejected, fault = failure_of(error) is not None, fault_in_opweave(error)
+            else:
+                self._calls += 1
+                if self._calls < _EARLY_CALLS or self._calls % _CALLS_BETWEEN_LOOKS == 0:
+                    self.review()
+                return result
         # Outside the handler, so that eager's error does not name ours as its context.
         if was_rejected:
             _raise_as_eager(module, args, kwargs)

@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from opweave.api.auto.budget import Budget
 from opweave.capture.size_watch import SizeWatch
+from opweave.core.signals import handlers_errors_postponed
 
 if TYPE_CHECKING:
     from opweave.api.auto.bet import Bet
@@ -86,16 +87,20 @@ class Candidate:
             self._leave(State.TOO_SHORT, "")
             return
         is_due = self.work_s > self._asked_at_s + _ASK_EVERY_S
-        if self.calls <= _CALLS_BEFORE_THE_CACHE or is_due:
-            self._sizes.note({"args": args, "kwargs": kwargs})
-        is_long = self.calls >= _CALLS_BEFORE_THE_CACHE and min(self._latest_s) > _SHORTEST_CALL_S / 2
-        if not (is_long and self.work_s > _LEAST_WORK_FOR_THE_CACHE_S and (is_due or self.bet is None)):
+        if self.calls > _CALLS_BEFORE_THE_CACHE and not is_due and (self.bet or not self._may_ask()):
             return
-        self._asked_at_s = self.work_s
-        try:
-            self._bet_if_allowed(module)
-        except Exception as error:
-            self._leave(State.HANDED_BACK, fault_in_opweave(error))
+        with handlers_errors_postponed():
+            try:
+                self._sizes.note({"args": args, "kwargs": kwargs})
+                if self._may_ask() and (is_due or self.bet is None):
+                    self._asked_at_s = self.work_s
+                    self._bet_if_allowed(module)
+            except Exception as error:
+                self._leave(State.HANDED_BACK, fault_in_opweave(error))
+
+    def _may_ask(self) -> bool:
+        is_long = self.calls >= _CALLS_BEFORE_THE_CACHE and min(self._latest_s) > _SHORTEST_CALL_S / 2
+        return is_long and self.work_s > _LEAST_WORK_FOR_THE_CACHE_S
 
     def _bet_if_allowed(self, module: Module) -> None:
         if self.bet is None:

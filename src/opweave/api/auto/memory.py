@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from opweave.api.auto.candidate import fault_in_opweave
+from opweave.core.signals import handlers_errors_postponed
 
 _WINDOW_S, _WINDOWS = 0.4, 3
 _LEAST_FAULTS_PER_S, _LEAST_SYSTEM_SHARE = 10_000, 0.02
@@ -56,6 +57,13 @@ class MemoryReuse:
         before = self._latest
         if (before and time.perf_counter() < before.at + _WINDOW_S) or self.reason or sys.platform != "linux":
             return
+        with handlers_errors_postponed():
+            try:
+                self._end_window(before)
+            except Exception as error:
+                self.reason = fault_in_opweave(error)
+
+    def _end_window(self, before: _Usage | None) -> None:
         self._latest = now = _usage()
         if before is None:
             return
@@ -71,15 +79,12 @@ class MemoryReuse:
 
     def _turn_on(self) -> None:
         began = time.perf_counter()
-        try:
-            from opweave.runtime.cpu.build import executor_problem
+        from opweave.runtime.cpu.build import executor_problem
 
-            self.reason = executor_problem() or ""
-            if not self.reason:
-                torch.ops.opweave.recycle_everywhere(True)
-                self.is_on = True
-        except Exception as error:
-            self.reason = fault_in_opweave(error)
+        self.reason = executor_problem() or ""
+        if not self.reason:
+            torch.ops.opweave.recycle_everywhere(True)
+            self.is_on = True
         self._latest = _usage()
         self.own_cost_s += self._latest.at - began
 

@@ -55,11 +55,13 @@ class ModuleWatch:
 
     def _pair_for(self, module: Module) -> Pair | None:
         """Modules of one structure share their graphs, as the folds of a cross-validation or a model's layers can."""
-        weights = [weight for weight in Module.parameters(module) if type(weight) is torch.nn.Parameter]
+        parts = _parts_of(module)
+        own = (weight for part in parts for weight in part._parameters.values())
+        weights = [weight for weight in own if type(weight) is torch.nn.Parameter]
         is_wrapper = any(kind.__module__.startswith(_WRAPPERS) for kind in type(module).__mro__)
         if is_wrapper or not all(weight.is_cpu and not weight.is_nested for weight in weights):
             return None
-        structure = *map(type, Module.modules(module)), *(weight.shape for weight in weights)
+        structure = *map(type, parts), *(weight.shape for weight in weights)
         if structure not in self._by_structure:
             name = type(module).__name__
             self._by_structure[structure] = Candidate(name, False, self._budget), Candidate(name, True, self._budget)
@@ -68,7 +70,7 @@ class ModuleWatch:
     def _call(self, candidate: Candidate, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         self._is_inside = True
         try:
-            if must_stand_aside():
+            if must_stand_aside() or (self._patches.has_stale_casts and torch.is_autocast_enabled("cpu")):
                 return module._call_impl(*args, **kwargs)
             self._patches.before_call()
             return candidate.call(module, args, kwargs)
@@ -77,6 +79,16 @@ class ModuleWatch:
             raise
         finally:
             self._is_inside = False
+
+
+def _parts_of(module: Module) -> list[Module]:
+    """As `modules()`, but it runs none of the user's methods, such as `__hash__`."""
+    found, waiting = {}, [module]
+    while waiting:
+        if id(part := waiting.pop()) not in found:
+            found[id(part)] = part
+            waiting += [child for child in part._modules.values() if isinstance(child, Module)]
+    return list(found.values())
 
 
 class _Lookout:

@@ -21,6 +21,8 @@ class Patches:
     def __init__(self, before_call: Callable[[], None]) -> None:
         self.before_call = before_call  # For those that are taken.
         self.thread = 0  # Only its calls are taken: the executor needs all cores, so other threads would have to wait.
+        # After an update inside autocast, eager goes on with its casts of the old weights. A program would not.
+        self.has_stale_casts = False
         self._made: list[tuple[Any, str, Any, Any]] = []
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:

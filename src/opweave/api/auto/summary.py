@@ -26,6 +26,7 @@ _NOT_LONG_ENOUGH = "it had not run long enough to pay for a trace"
 
 class _Facts(NamedTuple):
     reports: dict[str, "Report"]  # By a name that is unique.
+    running: set[str]  # Those that have not been given up.
     saved_s: float
     interval_s: tuple[float, float]
 
@@ -51,6 +52,7 @@ class _Part(NamedTuple):
 
 def _facts_of(job: "Job") -> _Facts:
     reports: dict[str, Report] = {}
+    running: set[str] = set()
     updates, cost_s = job.updates, sum(each.bet.own_cost_s for each in job.candidates if each.bet)
     doubt_s = _DOUBT_OF_UPDATES * updates.as_eager_s + job.memory.gain_s
     saved_s = updates.saved_s + job.memory.saved_s - cost_s
@@ -60,10 +62,13 @@ def _facts_of(job: "Job") -> _Facts:
         candidate.review()
         if candidate.bet and (report := candidate.bet.report()):
             name = candidate.name
-            reports[f"{name} ({len(reports) + 1})" if name in reports else name] = report
+            name = f"{name} ({len(reports) + 1})" if name in reports else name
+            reports[name] = report
+            if not candidate.reason:
+                running.add(name)
             own = candidate.bet.estimate()
             saved_s, low_s, high_s = saved_s + own.seconds, low_s + own.low_s, high_s + own.high_s
-    return _Facts(reports, saved_s, (low_s, high_s))
+    return _Facts(reports, running, saved_s, (low_s, high_s))
 
 
 def _left_alone(job: "Job") -> list[tuple[str, str]]:
@@ -100,7 +105,9 @@ def _is_mostly_outside_modules(job: "Job") -> bool:
     return looped_s > job.seconds / 2 and known_s < _LEAST_SHARE_IN_MODULES * looped_s
 
 
-def summary_lines(job: "Job | None") -> list[str]:
+def summary_lines(job: "Job | None", problem: str = "") -> list[str]:
+    if problem:
+        return [f"The script ran in eager, because opweave could not start: {problem}"]
     if job is None:
         return ["The script did not use PyTorch, so there was nothing to speed up."]
     facts = _facts_of(job)
@@ -133,7 +140,7 @@ def _gains(report: "Report") -> bool:
 
 
 def _sped_up(job: "Job", facts: _Facts) -> list[str]:
-    gaining = [(name, report) for name, report in facts.reports.items() if _gains(report)]
+    gaining = [(name, report) for name, report in facts.reports.items() if name in facts.running and _gains(report)]
     gaining.sort(key=lambda pair: -(pair[1].saved_s or 0.0))
     found = []
     for name, report in gaining[:_MOST_NAMED]:

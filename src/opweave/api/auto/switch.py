@@ -14,6 +14,7 @@ class _Switch:
     def __init__(self) -> None:
         self.job: Job | None = None  # Made once torch is there. It outlasts `disable()`, for the report.
         self.watch: ImportWatch | None = None  # Set while it is on.
+        self.problem = ""  # Why there is no job, although torch is there.
         self._thread = 0
 
     def turn_on(self) -> None:
@@ -21,8 +22,11 @@ class _Switch:
         self.watch = ImportWatch("torch", self._begin)
 
     def _begin(self) -> None:
-        from opweave.api.auto.job import Job
-
+        try:
+            from opweave.api.auto.job import Job
+        except (ImportError, AttributeError) as error:  # A file of the user's may hide one of Python's modules.
+            self.problem = str(error)
+            return
         self.job = self.job or Job()
         self.job.begin(self._thread)
 

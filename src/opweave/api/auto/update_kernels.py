@@ -32,6 +32,9 @@ class UpdateKernels:
         if caller.f_code is not inspect.unwrap(type(optimizer).step).__code__:  # type: ignore[union-attr]
             return False
         parameters, gradients, *state = lists
+        # With these, torch's operators on whole lists leave another state or other gradients than the loop does.
+        if options.get("foreach") and (options.get("nesterov") or len(set(map(id, parameters))) < len(parameters)):
+            return False
         steps = state.pop() if update.counts_steps else []
         if not all(set(map(type, tensors)) <= {torch.Tensor} for tensors in (steps, *state)):
             return False

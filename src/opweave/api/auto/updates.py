@@ -18,6 +18,7 @@ from torch.nn.utils import clip_grad
 from opweave.api.auto.budget import WAIT_S
 from opweave.api.auto.candidate import fault_in_opweave
 from opweave.api.auto.patches import Patches
+from opweave.core.signals import handlers_errors_postponed
 
 Kwargs = dict[str, Any]
 _DECLINED = object()
@@ -61,16 +62,18 @@ class NativeUpdates:
 
     def _update(self, original: Callable[..., Any], caller: FrameType, args: Sequence[Any], kwargs: Kwargs) -> Any:
         def natively() -> Any:
-            if not (_are_plain(args[0]) and _are_plain(args[1]) and self._kernels.update(caller, args, kwargs)):
+            are_plain = len(args) > 1 and _are_plain(args[0]) and _are_plain(args[1])
+            if not (are_plain and self._kernels.update(caller, args, kwargs)):
                 return _DECLINED
             self.native_steps += 1
             return None
 
+        self._patches.has_stale_casts |= torch.is_autocast_enabled("cpu")
         return self._faster_of(original, natively, args, kwargs)
 
     def _zero_gradients(self, original: Callable[..., Any], _: FrameType, args: Sequence[Any], kwargs: Kwargs) -> Any:
         def natively() -> Any:
-            if not kwargs.get("set_to_none", args[-1]):
+            if not (args and kwargs.get("set_to_none", args[-1])):
                 return _DECLINED
             for group in args[0].param_groups:
                 for parameter in group["params"]:
@@ -103,10 +106,11 @@ class NativeUpdates:
         timing = self._timing_for(original, args)
         if timing.usual_s and not (timing.is_beaten or self.reason or torch.are_deterministic_algorithms_enabled()):
             began = time.perf_counter()
-            try:
-                result = natively()
-            except Exception as error:  # Each checks all its tensors before it writes to any.
-                result, self.reason = _DECLINED, fault_in_opweave(error)
+            with handlers_errors_postponed():
+                try:
+                    result = natively()
+                except Exception as error:  # Each checks all its tensors before it writes to any.
+                    result, self.reason = _DECLINED, fault_in_opweave(error)
             if result is not _DECLINED:
                 self._book(timing, time.perf_counter() - began)
                 return result
@@ -146,12 +150,13 @@ class NativeUpdates:
         is_due = now - self._first_called_at > WAIT_S and self.eager_s > _LEAST_WORK_S
         if not (is_due or hasattr(torch.ops.opweave, "update_all")):
             return False
-        try:
-            from opweave.api.auto.update_kernels import UpdateKernels, problem_with_kernels
+        with handlers_errors_postponed():
+            try:
+                from opweave.api.auto.update_kernels import UpdateKernels, problem_with_kernels
 
-            self.reason, self._kernels = problem_with_kernels() or "", UpdateKernels()
-        except Exception as error:
-            self.reason = fault_in_opweave(error)
+                self.reason, self._kernels = problem_with_kernels() or "", UpdateKernels()
+            except Exception as error:
+                self.reason = fault_in_opweave(error)
         self.own_cost_s += time.perf_counter() - now
         return not self.reason
 

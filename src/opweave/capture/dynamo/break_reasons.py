@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from opweave.capture.places import users_line
 
 _DATA_DEPENDENT = re.compile(r"Could not (guard on|extract specialized integer from) data-dependent")
+_SKIPPED_FUNCTION = re.compile(r"module: ([\w.]+), qualname: ([\w.]+)")
 _RAISES = re.compile(r"[Ee]xception|[A-Z]\w+Error|[Aa]ssert\w* (fail|error)|bind arguments|takes no|[Ww]rong number")
 
 
@@ -41,6 +42,8 @@ def summary(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
         cause = "it branches on a tensor's value"
     elif "trace_numpy" in cause:
         cause = "it calls NumPy"
+    elif "marked as skipped" in cause and (named := _SKIPPED_FUNCTION.search(message)):
+        cause = f"it calls {named[1].lstrip('_')}.{named[2]}, which Dynamo cannot trace"
     origin = f" (called from {own_line})" if own_line not in ("", line) else ""
     return f"{cause[:160]}, at {line}{origin}" if line else cause[:160]
 

@@ -1,4 +1,4 @@
-"""Remembers the tensors that a graph has written through `.data`. Their versions do not show that they change."""
+"""Finds the tensors that can change without their versions showing it: through `.data`, or through NumPy."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -35,5 +35,10 @@ def note_writes(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def may_change_unseen(tensors: list[torch.Tensor]) -> list[int]:
-    """By position."""
-    return [position for position, tensor in enumerate(tensors) if tensor in _written] if _written else []
+    """By position. Weights that are mapped from a file share NumPy's mark, and are too many to copy."""
+    found = [at for at, tensor in enumerate(tensors) if type(tensor) is torch.Tensor and _is_shared(tensor)]
+    return [*found, *(at for at, tensor in enumerate(tensors) if tensor in _written)] if _written else found
+
+
+def _is_shared(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.untyped_storage().resizable() and 0 not in tensor.stride()

@@ -63,5 +63,9 @@ def backward_is_partial() -> bool:
     return not torch.autograd._is_checkpoint_valid()
 
 
+def when_backward_ends(callback: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def backward_number() -> int:
     return int(torch._C._current_graph_task_id())

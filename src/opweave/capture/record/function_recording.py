@@ -21,6 +21,7 @@ from opweave.capture.record.recording import STILL_DIFFERENTIABLE, Capture, Effe
 from opweave.capture.record.separate_gradients import separate_gradients
 from opweave.capture.record.updates import RecordedUpdates
 from opweave.capture.record.versions import bump_after_update
+from opweave.capture.record.wiring import Wiring
 from opweave.ir.program import Program, Ref
 from opweave.ir.prune import prune
 
@@ -137,7 +138,7 @@ class FunctionRecording:
         )
         gradients = tuple(self._gradient_refs.items())
         with_history = tuple(_has_history(output) and not self._detaches for output in self.outputs)
-        return Capture(program, self._output_refs, with_history, (), gradients, (), own)
+        return Capture(program, self._output_refs, with_history, (), gradients, Wiring(), own)
 
     def _repeats(self) -> tuple[tuple[int, int], ...]:
         made = [*self._left.values(), *self._made_leaves.values()]

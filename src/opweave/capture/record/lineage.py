@@ -8,14 +8,6 @@ import torch
 from opweave.capture.record.custom_operators import CustomCall
 
 
-class Descent(NamedTuple):
-    """Of an output that needs a gradient. Outputs are named by position."""
-
-    output: int
-    ancestors: tuple[int, ...]  # The nearest outputs that it was computed from.
-    final_after: int  # The last node of the traced graph that makes it or writes to it.
-
-
 def autograd_nodes(outputs: Sequence[Any]) -> list[Any]:
     """Oldest first, without those of the leaves."""
     found: dict[Any, None] = {}
@@ -60,19 +52,3 @@ def runs_untraced_python(node: Any) -> bool:
     if function is None or function is CustomCall:
         return False
     return not function.__module__.startswith("torch.") or function.__module__.startswith("torch._library")
-
-
-def ancestors_of(outputs: Sequence[Any], nodes: Sequence[Any]) -> dict[int, tuple[int, ...]]:
-    """For each output that has a history, oldest first."""
-    edges = {
-        (output.grad_fn, output.output_nr): position
-        for position, output in enumerate(outputs)
-        if isinstance(output, torch.Tensor) and output.grad_fn is not None
-    }
-    reached: dict[Any, set[int]] = {}
-    for node in nodes:
-        reached[node] = set()
-        for edge in node.next_functions:
-            reached[node] |= {edges[edge]} if edge in edges else reached.get(edge[0], set())
-    in_order = sorted(edges, key=lambda edge: edge[0]._sequence_nr())
-    return {edges[edge]: tuple(sorted(reached.get(edge[0], ()))) for edge in in_order}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,10 @@ from opweave.capture.errors import UncapturableError
 from opweave.capture.optimizers import UpdateKind
 from opweave.capture.places import naming_errors
 from opweave.capture.record.hook_order import hook_order_of
-from opweave.capture.record.lineage import Descent, ancestors_of, autograd_nodes, is_spent, runs_untraced_python
+from opweave.capture.record.lineage import autograd_nodes, is_spent, runs_untraced_python
 from opweave.capture.record.recorder import Recorder, scratch_for
 from opweave.capture.record.separate_gradients import separate_gradients
+from opweave.capture.record.wiring import Wiring, readers_of, wiring_of
 from opweave.ir.program import Program, Ref, row_major
 from opweave.ir.prune import prune
 from opweave.ir.sizes import Lengths, Size, with_sizes
@@ -55,7 +56,7 @@ class Capture:
     differentiable: tuple[bool, ...]  # Per output.
     seeded: tuple[int, ...]  # The outputs that the backward pass starts from.
     gradients: tuple[tuple[int, tuple[Ref, ...]], ...]  # (input, its gradient); unused inputs are absent.
-    lineage: tuple[Descent, ...]  # Oldest first. Empty unless one output was computed from another.
+    wiring: Wiring
     effects: Effects = Effects()  # noqa: RUF009
     hook_order: tuple[int, ...] = ()  # Of the inputs.
 
@@ -105,10 +106,10 @@ class Recording:
         """Run the forward pass."""
         self._recorder = recorder = recorder or Recorder(traced.device)
         tensors = traced.tensors(args)
-        self._leaves = [recorder.add_input(tensor) for tensor in tensors]
+        self.leaves = [recorder.add_input(tensor) for tensor in tensors]
         recorder.name_parameters(traced.names, tensors)
         with naming_errors(lambda: recorder.place):
-            self.outputs = traced.run_recorded(recorder, traced.with_tensors(args, self._leaves))
+            self.outputs = traced.run_recorded(recorder, traced.with_tensors(args, self.leaves))
         self._output_refs = tuple(map(recorder.output_ref, self.outputs))
         self.differentiable = tuple(
             isinstance(output, torch.Tensor) and output.requires_grad for output in self.outputs
@@ -119,8 +120,11 @@ class Recording:
         for node in filter(runs_untraced_python, nodes):
             recorder.place = recorder.place_of(node)
             recorder.refuse(f"Dynamo has not looked inside {node.name()}, so it must run on every call")
-        self.hook_order = hook_order_of(self._leaves, nodes)
-        self.lineage = self._lineage(traced, ancestors_of(self.outputs, nodes))
+        self.hook_order = hook_order_of(self.leaves, nodes)
+        wiring = wiring_of(self.outputs, self.leaves, nodes, self.hook_order, partial(self._final_after, traced))
+        self.wiring = (
+            wiring if self.problem else wiring._replace(readers=readers_of(recorder.program, self._output_refs))
+        )
         self._seeded: tuple[int, ...] = ()
         self._gradients: tuple[tuple[int, tuple[Ref, ...]], ...] = ()
 
@@ -132,7 +136,7 @@ class Recording:
         """Take gradients by output position; return them by input position, laid out as `.grad` would be."""
         recorder = self._recorder
         recorder.phase = "input_grad"
-        wanted = {position: leaf for position, leaf in enumerate(self._leaves) if leaf.requires_grad}
+        wanted = {position: leaf for position, leaf in enumerate(self.leaves) if leaf.requires_grad}
         starts = [self.outputs[position] for position in seeds]
         aliases = [recorder.add_input(seed) for seed in seeds.values()]
         with naming_errors(lambda: recorder.place), torch.autocast(starts[0].device.type, enabled=False), recorder:
@@ -160,22 +164,16 @@ class Recording:
         by_input = {program.inputs[position].buffer: parts for position, parts in self._gradients}
         program.gradient_buffers = {buffer: parts[-1].buffer for buffer, parts in by_input.items()}
         program = separate_gradients(prune(program), by_input)
-        described = self._output_refs, self.differentiable, self._seeded, self._gradients, self.lineage
+        described = self._output_refs, self.differentiable, self._seeded, self._gradients, self.wiring
         return Capture(program, *described, hook_order=self.hook_order)
 
-    def _lineage(self, traced: TracedGraph, ancestors: dict[int, tuple[int, ...]]) -> tuple[Descent, ...]:
-        if not any(ancestors.values()):
-            return ()
-        descents = []
-        for position, own in ancestors.items():
-            made = traced.places[traced.output_nodes[position]]
-            written = self._recorder.place_of(self.outputs[position].grad_fn)
-            descents.append(Descent(position, own, max(made.node, written.node)))
-        return tuple(descents)
+    def _final_after(self, traced: TracedGraph, output: int) -> int:
+        made = traced.places[traced.output_nodes[output]]
+        return max(made.node, self._recorder.place_of(self.outputs[output].grad_fn).node)
 
     def _is_made_leaf(self, output: Any) -> bool:
         is_leaf = isinstance(output, torch.Tensor) and output.requires_grad and output.is_leaf
-        return is_leaf and all(output is not leaf for leaf in self._leaves)
+        return is_leaf and all(output is not leaf for leaf in self.leaves)
 
     def _parts(self, gradient: torch.Tensor) -> tuple[Ref, ...]:
         tensors = (gradient._indices(), gradient._values()) if gradient.is_sparse else (gradient,)

@@ -54,6 +54,7 @@ from opweave.capture.tracing_time import tracing
 
 MOST_GRAPHS = 24  # Per function: training and evaluation, frozen layers, shapes, and so on.
 # It notices a late `mark_dynamic`, which changes no result, at the cost of five failing look-ups for each tensor.
+_CLEARS_WEAK_REFERENCES = "invalidate_compile_context_weakrefs"
 _MARKING_GUARD = "add_dimension_marking_guard"
 _SETTINGS: dict[str, Any] = {
     "enable_dynamo_decompositions": False,  # They round otherwise, through operators that only Inductor has.
@@ -195,6 +196,8 @@ class _FaithfulCallback(CatchErrorsWrapper):
         overrides += safeguards.overrides(is_users, is_whole, isinstance(backend, FunctionBackend))
         if is_users:
             overrides += patience.OVERRIDES
+        if hasattr(config, _CLEARS_WEAK_REFERENCES):  # `swap_tensors` refuses a tensor that has any.
+            settings[_CLEARS_WEAK_REFERENCES] = True
         settings["trace_numpy"] = False  # Dynamo would put torch in the place of NumPy, random stream included.
         with compile_lock, config.patch(settings), quietly(), contextlib.ExitStack() as stack:
             stack.enter_context(overriding(overrides))

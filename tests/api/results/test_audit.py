@@ -4,7 +4,7 @@ import contextlib
 import gc
 import threading
 import warnings
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +15,9 @@ from twins import classify, small_batch, small_network
 import opweave
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.faithful import gradients, session, steps
+from opweave.capture.dynamo.touched_objects import Touched
+from opweave.jit.audit.python_effects import PythonEffects
+from opweave.jit.audit.sketches import Undone
 
 front_ends = pytest.mark.parametrize("route", ["step", "compile"])
 
@@ -237,3 +240,14 @@ def test_a_step_with_python_before_its_update_is_audited(between, is_faulty):
     with pytest.warns(opweave.OpweaveWarning, match="audit") if is_faulty else contextlib.nullcontext():
         audit = assert_same_run(program, "step")["audit"]
     assert (audit["passed"], len(audit["mismatches"]), audit["skipped"]) == (not is_faulty, is_faulty, [])
+
+
+def test_the_note_that_a_warning_leaves_among_globals_is_no_difference():
+    scope = {"__name__": "script", "warnings": warnings}
+    noted = PythonEffects([Touched(scope, "globals", is_changed=False, source=None)], names=())
+    noted.take_back(Undone())
+    with warnings.catch_warnings(action="ignore"):
+        FunctionType(compile("warnings.warn('overflow')", "script", "exec"), scope)()
+    assert "__warningregistry__" in scope and noted.difference(0.0, is_complete=True) is None
+    scope["other"] = 1
+    assert noted.difference(0.0, is_complete=True)

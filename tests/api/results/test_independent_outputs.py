@@ -132,5 +132,20 @@ def test_other_backward_passes_give_eagers_gradients(use, usual_calls, route):
 
 
 @may_fall_back
+def test_a_backward_pass_that_must_raise_leaves_eagers_gradients(route, monkeypatch):
+    def forward(model, x, *_):
+        result = model.actor(x)
+        x.clamp_(-1, 1)
+        return result
+
+    def fails_in_the_first_layer(model, call, log):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            call(*inputs()).sum().backward()
+
+    monkeypatch.setattr(TwoHeads, "forward", forward)
+    assert assert_as_eager([fails_in_the_first_layer] * 7, route)["graphs"]
+
+
+@may_fall_back
 def test_a_batch_that_eager_does_not_save_may_be_refilled(route):
     assert assert_as_eager([refills_a_batch_before_a_penalty] * 7, route)["graphs"]

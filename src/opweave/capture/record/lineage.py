@@ -1,6 +1,7 @@
 """Reads the graph that autograd built during a recording."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +45,24 @@ def is_spent(tensor: torch.Tensor) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def has_changed_what_it_saved(outputs: Sequence[Any]) -> bool:
+    """Of a forward pass. What a checkpoint has dropped is passed over, since reading it would compute it again."""
+    try:
+        for node in autograd_nodes(outputs):
+            for name in _saved_names(type(node)):
+                raw = getattr(node, f"_raw{name}")
+                if not any(getattr(item, "unpack_hook", None) for item in (raw if type(raw) is tuple else [raw])):
+                    getattr(node, name)
+    except RuntimeError:
+        return True
+    return False
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_") and hasattr(kind, f"_raw{name}")]
 
 
 def runs_untraced_python(node: Any) -> bool:

@@ -27,8 +27,14 @@ class _Snapshot:
         if self._base:
             self.items = list(self._base.items(value) if isinstance(value, dict) else self._base.__iter__(value))
 
+    def _own_items(self) -> list[Any]:
+        """A warning leaves a note among the globals of the code that caused it."""
+        if not isinstance(self._value, dict):
+            return self.items
+        return [(key, item) for key, item in self.items if type(key) is not str or key != "__warningregistry__"]
+
     def has_other_items(self, other: "_Snapshot") -> bool:
-        own, its = self.items, other.items
+        own, its = self._own_items(), other._own_items()
         if isinstance(self._value, dict):
             own, its = ([part for pair in items for part in pair] for items in (own, its))
         return list(map(id, own)) != list(map(id, its))
@@ -36,7 +42,7 @@ class _Snapshot:
     def part(self, name: str) -> Any:
         if name != _ITEMS:
             return self.attributes.get(name, _ABSENT)
-        return dict(self.items) if isinstance(self._value, dict) else self._base(self.items)
+        return dict(self._own_items()) if isinstance(self._value, dict) else self._base(self.items)
 
     def changes_since(self, before: "_Snapshot") -> list[str]:
         names = dict.fromkeys([*before.attributes, *self.attributes])

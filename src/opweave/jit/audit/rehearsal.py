@@ -14,6 +14,7 @@ from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.backward_cut import BackwardCut
 from opweave.capture.dynamo.traced import TracedGraph
 from opweave.capture.optimizers import OptimizerView, update_by_optimizer
+from opweave.capture.record.lineage import has_changed_what_it_saved
 from opweave.capture.record.recorder import scratch_for
 from opweave.capture.record.recording import Capture
 from opweave.ir.pieces import GIVEN, Value
@@ -66,6 +67,8 @@ class ForwardRehearsal(Rehearsal):
         super().__init__(traced, args, traced.dtypes)
         scratch = scratch_for(self._tensors, traced.mutated)
         outputs = traced.run(traced.with_tensors(args, scratch))
+        if has_changed_what_it_saved(outputs):  # Eager's backward pass delivers some gradients before it raises.
+            traced.problem = "it changes a tensor in place that its backward pass needs"
         self._outputs = [output.detach() if isinstance(output, torch.Tensor) else output for output in outputs]
         for position, (own, given) in enumerate(zip(scratch, self._tensors, strict=True)):
             if own.data_ptr() != given.data_ptr():

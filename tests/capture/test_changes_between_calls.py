@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -66,6 +67,16 @@ def test_a_setting_that_changes_in_place(name, value):
     for optimizer in twins.optimizers:
         optimizer.param_groups[0][name][0 if name == "betas" else ...] = 0.25
     twins.train(2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("lr", np.float32(0.3)), ("lr", np.float16(0.3)), ("betas", tuple(np.float32([0.9, 0.999])))]
+)
+def test_a_narrow_setting_is_rounded_as_in_eager(name, value):
+    twins = Twins(small_network()).train(6)
+    twins.both(set_setting(name, value))
+    twins.train(4)
+    torch.testing.assert_close(twins.models[1].state_dict(), twins.models[0].state_dict(), rtol=1e-11, atol=1e-12)
 
 
 def test_a_gradient_that_is_the_seed_itself_may_be_changed_in_place():

@@ -22,6 +22,7 @@ from opweave.capture.private_api import dict_versions
 SETTINGS_PER_GROUP = 7  # The fields of `Settings` in update.h.
 _OPTIMIZER_MODULE = sys.modules[Optimizer.__module__]
 _FLOATS = (torch.float32, torch.float64)
+_WIDE_NUMBERS = {float, int, bool, np.float64}
 Group = dict[str, Any]
 State = dict[str, Any]
 Rows = list[list[float]]  # The settings of each group.
@@ -171,9 +172,21 @@ def step_hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:
 
 
 def _settings_of(group: Group, rule: _Rule) -> list[float]:
-    """Raises TypeError, ValueError or RuntimeError if one is not a single number."""
+    """Raises TypeError, ValueError or RuntimeError if one is not a single number that the kernel can take."""
     common = (group["lr"], group["weight_decay"], bool(group["maximize"]), group.get("eps", 0))
-    return list(map(float, common + rule.settings(group)))
+    settings = common + rule.settings(group)
+    if not {*map(type, settings)} <= _WIDE_NUMBERS and _is_rounded_coarsely(group, rule):
+        raise TypeError
+    return list(map(float, settings))
+
+
+def _is_rounded_coarsely(group: Group, rule: _Rule) -> bool:
+    """Eager derives its factors in the settings' own type, such as NumPy's float32. The kernel uses float64."""
+    if rule.counts_steps and any(getattr(rate, "itemsize", 8) < 8 for rate in rule.settings(group)):
+        return True  # Their distance from 1 magnifies the error.
+    factors = [group["lr"], group["weight_decay"]] if rule.counts_steps else [group["dampening"]]
+    narrowest = min(getattr(factor, "itemsize", 8) for factor in factors)
+    return any(parameter.itemsize > narrowest for parameter in group["params"])
 
 
 def settings_rows(optimizer: Optimizer) -> Rows | None:

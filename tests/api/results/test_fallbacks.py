@@ -101,6 +101,22 @@ def test_a_leaf_that_is_made_before_a_graph_break_stays_one(wrap):
         assert moved.is_leaf and torch.equal(moved.grad, model.weight[0])
 
 
+@may_fall_back
+def test_a_leaf_that_is_made_beside_hooked_weights_gets_its_gradient():
+    model = nn.Linear(2, 1)
+    model.weight.register_hook(lambda gradient: gradient * 2)
+
+    @opweave.compile
+    def attack(x):
+        moved = x.clone().requires_grad_()
+        model(moved).sum().backward()
+        return moved
+
+    for _ in range(7):
+        moved = attack(torch.ones(2))
+        assert moved.is_leaf and torch.equal(moved.grad, model.weight[0])
+
+
 @pytest.mark.parametrize(
     ("route", "make_layer"),
     [("step", lambda: nn.LSTM(4, 4, batch_first=True)), ("compile", lambda: nn.GRU(4, 4, bidirectional=True))],

@@ -103,6 +103,7 @@ class TracedGraph:
         part.module, part.places, part._repeats, part._carriers = module, _places_in(module), {}, []
         if not module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
             part.leaves = []
+        part.problem = part.problem or self.made_leaf  # Only the inputs' gradients are delivered.
         flagged = module.graph.find_nodes(op="call_function", target=effects.require_gradient)
         if changed := next((node for node in flagged if self._is_input(node.args[0])), None):
             part.problem = part.problem or self._at(changed, "it changes requires_grad of an input")

@@ -11,6 +11,7 @@ _ROUNDS = frozenset(
     binary_cross_entropy_with_logits native_batch_norm native_layer_norm native_group_norm mkldnn_rnn_layer
     scaled_dot_product_flash_attention_for_cpu""".split()  # noqa: SIM905
 )
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 class OtherRounding(TorchDispatchMode):
@@ -22,6 +23,9 @@ class OtherRounding(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
+        if operator in _PRODUCTS and result.isnan().any():
+            # Terms that overflow both ways give NaN or an infinity, by the order of the sum and by fused multiply-adds.
+            result = operator(*(operand.double() for operand in args), **(kwargs or {})).to(result.dtype)
         if operator.overloadpacket.__name__.strip("_").removesuffix("_backward") in _ROUNDS:
             for tensor in result if isinstance(result, tuple) else (result,):
                 if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.layout is torch.strided:

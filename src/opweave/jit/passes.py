@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -62,12 +63,23 @@ def _batch_among(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [at for at in plain if tensors[at].is_contiguous()]
 
 
+def _note_any(gradients: Tensors, position: int, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        gradients[position] = gradient
+
+
 class RecordedPass:
     """It has eager's own graph, so it serves any further backward passes as eager would."""
 
     def __init__(
-        self, recording: Recording, on_recorded: Callable[[Recording], None], on_other_seeds: OnOtherSeeds
+        self,
+        recording: Recording,
+        on_recorded: Callable[[Recording], None],
+        on_other_seeds: OnOtherSeeds,
+        on_spoiled: Callable[[Tensors], None],
     ) -> None:
+        """If a saved tensor has been changed, `on_spoiled` gets the gradients that were complete before the error."""
+        self._on_spoiled = on_spoiled
         self._recording: Recording | None = recording
         self._on_recorded, self._on_other_seeds = on_recorded, on_other_seeds
         self.outputs: Sequence[Any] = _detached(recording.outputs)
@@ -81,7 +93,17 @@ class RecordedPass:
         if recording is None:
             self._on_other_seeds(tuple(seeds))
             return _gradients(self._attached, self._leaves, seeds, retain_graph=backward_keeps_graph())
-        gradients = recording.backward(seeds, backward_keeps_graph())
+        complete: Tensors = {}
+        with ExitStack() as hooks:
+            for position, leaf in enumerate(self._leaves):
+                if leaf.requires_grad:
+                    hooks.enter_context(leaf.register_hook(partial(_note_any, complete, position)))
+            try:
+                gradients = recording.backward(seeds, backward_keeps_graph())
+            except RuntimeError as error:
+                if "modified by an inplace operation" in str(error):
+                    self._on_spoiled(complete)
+                raise
         self._on_recorded(recording)
         return gradients
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from opweave.capture.dynamo.thread_state import backward_is_partial
 from opweave.capture.dynamo.traced import Signature, TracedGraph
 from opweave.capture.record.hook_order import in_hook_order
 from opweave.capture.record.recording import Capture, Recording, rerecord
@@ -19,7 +20,7 @@ from opweave.ir.program import Ref
 from opweave.jit.account import Account, Role
 from opweave.jit.bridge import Owner, attach
 from opweave.jit.captured_graph import CapturedGraph
-from opweave.jit.passes import EagerRerun, Pass, RecordedPass, ScheduledPass, YardstickPass
+from opweave.jit.passes import EagerRerun, Pass, RecordedPass, ScheduledPass, Tensors, YardstickPass
 from opweave.jit.program_cache import CacheEntry
 from opweave.jit.track_record import TrackRecord
 from opweave.runtime.context import StepContext
@@ -140,7 +141,8 @@ class Region(CapturedGraph):
         rerun = EagerRerun(self.traced, args, tensors, is_first=True)
         recording = Recording(self.traced, args)
         on_recorded = partial(self._keep_with_backward, signature)
-        recorded = RecordedPass(recording, on_recorded, partial(self._on_rerun, signature))
+        on_spoiled = partial(self._on_spoiled, signature, tensors)
+        recorded = RecordedPass(recording, on_recorded, partial(self._on_rerun, signature), on_spoiled)
         self._count_as_setup()
         is_forward_only = not self._has_seen_backward and self._unfinished_recordings >= _RECORDINGS_WITHOUT_BACKWARD
         if is_forward_only or not any(recording.differentiable):
@@ -148,6 +150,13 @@ class Region(CapturedGraph):
         else:
             weakref.finalize(recorded, _note_unfinished, weakref.ref(self)).atexit = False
         return self._attach(signature, recorded, rerun, in_hook_order(tensors, recording.hook_order))
+
+    def _on_spoiled(self, signature: Signature, tensors: list[torch.Tensor], complete: Tensors) -> None:
+        """Eager has delivered these gradients by the time that it raises."""
+        self.cache.retire(signature, "a tensor that its backward pass needs is changed in place before that")
+        leaves = [position for position in complete if tensors[position].is_leaf]
+        if leaves and not backward_is_partial():
+            torch.autograd.backward([tensors[at] for at in leaves], [complete[at] for at in leaves])
 
     def _count_as_setup(self) -> None:
         seconds = time.perf_counter() - self.called_at

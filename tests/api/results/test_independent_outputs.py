@@ -147,5 +147,17 @@ def test_a_backward_pass_that_must_raise_leaves_eagers_gradients(route, monkeypa
 
 
 @may_fall_back
+def test_a_batch_that_is_spoiled_after_the_call_leaves_eagers_gradients(route, monkeypatch):
+    def spoils_the_batch(model, call, log):
+        result = call(x := inputs()[0])
+        x.clamp_(-1, 1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+
+    monkeypatch.setattr(TwoHeads, "forward", lambda model, x: model.actor(x))
+    assert assert_as_eager([spoils_the_batch] * 7, route)["graphs"]
+
+
+@may_fall_back
 def test_a_batch_that_eager_does_not_save_may_be_refilled(route):
     assert assert_as_eager([refills_a_batch_before_a_penalty] * 7, route)["graphs"]

@@ -61,7 +61,7 @@ def has_changed_what_it_saved(outputs: Sequence[Any]) -> bool:
 
 
 @cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_saved_") and hasattr(kind, f"_raw{name}")]
 
 

@@ -51,7 +51,8 @@ def has_changed_what_it_saved(outputs: Sequence[Any]) -> bool:
     """Of a forward pass. What a checkpoint has dropped is passed over, since reading it would compute it again."""
     try:
         for node in autograd_nodes(outputs):
-            for name in _saved_names(type(node)):
+            kind: Any = type(node)
+            for name in _saved_names(kind):
                 raw = getattr(node, f"_raw{name}")
                 if not any(getattr(item, "unpack_hook", None) for item in (raw if type(raw) is tuple else [raw])):
                     getattr(node, name)
@@ -61,7 +62,7 @@ def has_changed_what_it_saved(outputs: Sequence[Any]) -> bool:
 
 
 @cache
-def _saved_names(kind: Any) -> list[str]:
+def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_saved_") and hasattr(kind, f"_raw{name}")]
 
 

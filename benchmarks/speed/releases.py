@@ -28,7 +28,7 @@ from opweave.machine.cores import processor
 from opweave.runtime.cpu.build import executor_problem
 
 _RELEASE = "450e87d"
-_WORKLOADS = MODELS | FAMILIES | {"tiny": partial(square_mlp, 16)}
+WORKLOADS = MODELS | FAMILIES | {"tiny": partial(square_mlp, 16)}
 _DETERMINISTIC_STEPS = 6
 _TURN_S, _FEWEST_TIMED_CALLS = 0.1, 2
 _HANDOVER_S = 0.02  # The other process has had the caches, and its idle threads still spin.
@@ -51,7 +51,7 @@ def turn_s(arm: Arm) -> float:
 def deterministic_losses(model: str) -> list[str]:
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)
-    arm = scheduled(_WORKLOADS[model](), "auto")
+    arm = scheduled(WORKLOADS[model](), "auto")
     return [arm.step(*arm.make_batch()).item().hex() for _ in range(_DETERMINISTIC_STEPS)]
 
 
@@ -60,7 +60,7 @@ def serve(model: str, warm_up: str) -> None:
     if problem := executor_problem():
         raise SystemExit(f"There is no native executor: {problem}")
     torch.manual_seed(0)
-    arm = scheduled(_WORKLOADS[model](), "auto")
+    arm = scheduled(WORKLOADS[model](), "auto")
     answers = {
         "settle": lambda: settle(arm)[1],
         "warm up": lambda: len(calls_s(arm, int(warm_up), _LEAST_WARM_UP_S)),
@@ -141,7 +141,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--version", default=str(ROOT), help="the version that is judged; by default this checkout")
     add("--against", nargs="+", default=[_RELEASE], help="each gets its own columns, and a process beside every pair")
-    add("--models", nargs="+", choices=list(_WORKLOADS), default=list(MODELS))
+    add("--models", nargs="+", choices=list(WORKLOADS), default=list(MODELS))
     add("--pairs", type=int, default=3, help="the fewest for a model")
     add("--seconds", type=float, default=60, help="a model gets more pairs as long as all of them fit in this time")
     add("--rounds", type=int, default=8, help="the turns of each process")

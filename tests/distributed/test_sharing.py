@@ -110,7 +110,7 @@ def slowed(costs):
 
 def test_stages_keep_their_fusions_and_the_report_leads_with_what_was_measured():
     for facts, text in succeed(2, fused_pipeline):
-        assert {"fused batch norm", "fused element-wise"} <= set(facts["rewrites"])
+        assert {"fused batch norm", "generated loops"} <= set(facts["rewrites"])
         assert facts["self_check"]["mismatches"] == []
         assert facts["simulated_peak_bytes"] < facts["peak_resident_bytes"]
         assert text.startswith("Pipeline (auto), rank") and "a call takes" in text.splitlines()[0]

@@ -15,7 +15,7 @@ from twins import Lambda, Twins
 
 from opweave.ir.evaluation import evaluate
 from opweave.ir.program import Instruction, Ref
-from opweave.rewrites.pointwise import _same_or_apart
+from opweave.rewrites.loops.accesses import same_or_apart
 from opweave.search.trial import Trial
 
 
@@ -126,7 +126,7 @@ def test_activations_agree_over_the_whole_range():
 
     twins = Twins(Lambda(None, layer=nn.Linear(1, 1)).float(), loss_fn)
     actual, expected = [twins.step(x) for _ in range(3)][-1][1:], loss_fn(twins.models[0], x)[1:]
-    assert twins.report().to_dict()["rewrites"] == ["fused element-wise"]
+    assert twins.report().to_dict()["rewrites"] == ["generated loops"]
     torch.testing.assert_close(actual[:-2], expected[:-2], rtol=1e-6, atol=1e-44, equal_nan=True)
     finite = x.isfinite()  # At infinity, PyTorch's own kernels differ among themselves.
     torch.testing.assert_close(
@@ -215,7 +215,7 @@ def test_chunks_are_apart_only_if_they_share_no_element():
         sizes, strides = ([generator.randint(1, most) for _ in range(3)] for most in (3, 14))
         a, b = (Ref(0, torch.float32, offset, tuple(sizes), tuple(strides)) for offset in (0, generator.randint(1, 20)))
         places = {sum(map(int.__mul__, index, strides)) for index in itertools.product(*map(range, sizes))}
-        verdicts.add(apart := _same_or_apart(a, b))
+        verdicts.add(apart := same_or_apart(a, b))
         assert not apart or places.isdisjoint(place + b.offset for place in places), (a, b)
     assert verdicts == {True, False}
 

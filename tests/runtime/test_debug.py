@@ -45,7 +45,12 @@ def test_each_stage_and_the_plan_are_written(tmp_path, monkeypatch):
     for _ in range(40):
         step(torch.randn(5, 6))
     (folder,) = (tmp_path / "not there yet").iterdir()
-    assert sorted(path.name for path in folder.iterdir()) == ["0-captured.txt", "1-fused-element-wise.txt", "plan.txt"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "0-captured.txt",
+        "1-generated-loops.txt",
+        "loops.ll",
+        "plan.txt",
+    ]
     captured = (folder / "0-captured.txt").read_text()
     assert "# 0.0.weight" in captured and captured.count(" update(") == 4
     assert (folder / "plan.txt").read_text().count("\n  on ") == step.report().to_dict()["ops"]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from opweave.capture.places import CLIPPING
-from opweave.capture.rejections import leaves_a_trace, rejecting
+from opweave.capture.rejections import leaves_a_trace, may_reject, rejecting
 from opweave.capture.schemas import schema_of
 from opweave.core.estimates import estimate_s
 from opweave.core.graph import Buffer, Graph, Op, Weight
@@ -41,7 +41,9 @@ def with_gate(program: Program) -> Program:
 
 
 def _is_element_wise(instruction: Instruction) -> bool:
-    return schema_of(instruction.op).pointwise or instruction.op is torch.ops.opweave.pointwise.default
+    if instruction.op is torch.ops.opweave.loop.default:
+        return not may_reject(instruction)
+    return schema_of(instruction.op).pointwise
 
 
 def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool) -> Graph:

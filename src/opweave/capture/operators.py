@@ -17,6 +17,7 @@ _HEADS = "Tensor query, Tensor key, Tensor value"
 _SCORES = "float dropout, bool is_causal, Tensor? mask, float? scale"
 _POOL = "Tensor input, int[] kernel, int[] stride, int[] padding, bool ceil_mode, bool counts_padding, int? divisor"
 _ACTIVATION = "float low, float high, float slope"
+_NEST = "int[] sizes, int[] strides, int[] integers, float[] floats, str error"
 _SCHEMAS = (
     "update(Tensor(a!) parameter, Tensor gradient, Tensor(b!)? step, Tensor(c!)? first, Tensor(d!)? second,"
     " Tensor(e!)? third, Tensor settings, int rule) -> ()",
@@ -58,7 +59,8 @@ _SCHEMAS = (
     "log_softmax(Tensor input, int dim, bool half_to_float) -> Tensor",
     "softmax_backward(Tensor gradient, Tensor output, int dim, ScalarType dtype) -> Tensor",
     "log_softmax_backward(Tensor gradient, Tensor output, int dim, ScalarType dtype) -> Tensor",
-    "pointwise(Tensor[] read, Tensor(a!)[] written, int results, int[] code, float[] constants) -> Tensor[]",
+    f"loop(Tensor[] read, Tensor(a!)[] written, str code, {_NEST}) -> Tensor[]",
+    f"call_loop(Tensor[] read, Tensor(a!)[] written, int[] header, {_NEST}) -> ()",
     "bernoulli_(Tensor(a!) mask, float probability, Generator? generator) -> Tensor(a!)",
     "get_random_state() -> Tensor",
     "set_random_state(Tensor state) -> ()",

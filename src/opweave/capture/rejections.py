@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from opweave.ir.loops import LoopArguments
 from opweave.ir.program import Instruction, Program, Ref
 
 # The names fit both PyTorch's functions and the operators that they call.
@@ -64,6 +65,8 @@ def may_reject(instruction: Instruction) -> bool:
     op: Any = instruction.op
     if op.namespace not in ("aten", "opweave"):
         return True
+    if op is torch.ops.opweave.loop.default:
+        return bool(LoopArguments(*instruction.args).error)
     return checks_values(op._opname, [ref.dtype for ref in instruction.operands()])
 
 

@@ -1,1 +1,1 @@
-"""The C++ kernels. They know nothing of plans; the executor's build compiles them."""
+"""The kernels: generated loops, and the C++ that the executor's build compiles. They know nothing of plans."""

@@ -10,9 +10,9 @@
 #include "operators/counters.h"
 #include "operators/edges.h"
 #include "operators/layouts.h"
+#include "operators/loops.h"
 #include "operators/lstm.h"
 #include "operators/normalisation.h"
-#include "operators/pointwise.h"
 #include "operators/products.h"
 #include "operators/random.h"
 #include "operators/update.h"
@@ -54,7 +54,7 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("log_softmax", softmax_of<Softmax::kLog, bool>);
   library.impl("softmax_backward", softmax_gradient<Softmax::kPlain>);
   library.impl("log_softmax_backward", softmax_gradient<Softmax::kLog>);
-  library.impl("pointwise", torch::CppFunction::makeFromBoxedFunction<&pointwise>());
+  library.impl("call_loop", call_loop);
   library.impl("bernoulli_", bernoulli);
   library.impl("require", require);
   library.impl("gate", gate);

@@ -10,8 +10,8 @@ from opweave.rewrites.batch_norm import fuse_batch_norms
 from opweave.rewrites.channels_last import to_channels_last
 from opweave.rewrites.edges import fuse_edges
 from opweave.rewrites.frozen_batch_norm import unfold_frozen_batch_norms
+from opweave.rewrites.loops.fusion import generate_loops
 from opweave.rewrites.lstm import replace_lstm_layers
-from opweave.rewrites.pointwise import fuse_pointwise
 from opweave.rewrites.repeated_weights import merge_weight_gradients, pack_repeated_weights
 
 # In this order. Each returns the very program it was given if it does not apply. The self-check relies on two rules:
@@ -24,7 +24,7 @@ REWRITES: dict[str, Callable[[Program], Program]] = {
     "packed weights": pack_repeated_weights,
     "fused batch norm": fuse_batch_norms,
     "unfolded batch norm": unfold_frozen_batch_norms,
-    "fused element-wise": fuse_pointwise,
+    "generated loops": generate_loops,
 }
 
 

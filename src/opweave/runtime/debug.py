@@ -1,24 +1,32 @@
-"""`OPWEAVE_DEBUG=FOLDER`: writes each program as text, after capture and after each rewrite, and then its plan."""
+"""`OPWEAVE_DEBUG=FOLDER`: writes each program as text, after capture and each rewrite, then its plan and loops."""
 
 import os
 from itertools import count
 from pathlib import Path
 
+import torch
+
 from opweave.capture.user_warnings import warn_user
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
 from opweave.core.plan import Plan
+from opweave.ir.loops import LoopArguments
 from opweave.ir.printer import instruction_text, text_of
 from opweave.ir.program import Program
+from opweave.kernels.loops.operator import llvm_text_of
 
 _serial_numbers = count(1)
+
+
+def debug_root() -> str | None:
+    return os.environ.get("OPWEAVE_DEBUG")
 
 
 class DebugFolder:
     """Of one program. It writes nothing unless the variable is set."""
 
     def __init__(self) -> None:
-        root = os.environ.get("OPWEAVE_DEBUG")
+        root = debug_root()
         self._folder = Path(root).expanduser() / f"{os.getpid()}-{next(_serial_numbers)}" if root else None
         self._stages = count()
 
@@ -39,6 +47,10 @@ class DebugFolder:
             lane, code = ",".join(map(str, plan.lanes[op])), instruction_text(program.instructions[op], bases)
             lines.append(f"  on {lane}: {code}  # {kernels[op]}")
         self._write("plan.txt", "\n".join(lines) + "\n")
+        loops = [item for item in program.instructions if item.op is torch.ops.opweave.loop.default]
+        if labels := {LoopArguments(*item.args).code: item.label for item in loops}:
+            texts = (f"; {label}\n; {code}\n{llvm_text_of(code)}" for code, label in labels.items())
+            self._write("loops.ll", "\n".join(texts))
 
     def _write(self, name: str, text: str) -> None:
         assert self._folder is not None

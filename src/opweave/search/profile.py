@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from opweave.core.graph import Graph
-from opweave.core.plan import Plan
+from opweave.core.plan import PROFILING, Plan
 from opweave.core.topology import Lane, Topology
 from opweave.search.samples import Samples
 from opweave.search.trial import Steps, Trial
@@ -93,7 +93,7 @@ def _measure(samples: Samples, lanes: list[Lane], kernels: list[int] | None) -> 
     chosen = [
         kernels[number] if number in probes else samples.best_kernel(op.signature) for number, op in enumerate(ops)
     ]
-    trial = Trial(Plan(tuple(range(len(lanes))), tuple(lanes), "profile"), samples.variant, tuple(chosen))
+    trial = Trial(Plan(tuple(range(len(lanes))), tuple(lanes), PROFILING), samples.variant, tuple(chosen))
     observation = yield trial
     samples.add(trial, observation.timeline(), probes)
 

@@ -359,7 +359,7 @@ def test_evaluation_in_float32_is_rewritten_and_still_right(small_trainer):
         tensor.copy_(torch.rand(tensor.shape) + 0.5)
     found = CompiledTwins(trainer, tolerance={"rtol": 1e-4, "atol": 1e-5}).train(8).facts["self_check"]
     assert found["mismatches"] == []
-    assert "fused element-wise" in [entry["name"] for entry in found["close"]]
+    assert "generated loops" in [entry["name"] for entry in found["close"]]
 
 
 @pytest.mark.parametrize("obstacle", ["hooks", "sparse gradients"])

@@ -141,17 +141,6 @@ void edges(int64_t nodes, int64_t columns) {
   if (add_over_edges(all, rows, start, sums)) show("add_over_edges", sums);
 }
 
-void formulas(int64_t count) {
-  const int64_t sizes[] = {count}, strides[] = {1}, operations = 12;
-  const View sources[] = {{values(count, -8, 8), strides}, {values(count, 1, 2), strides}};
-  const View targets[] = {{values(count), strides}};
-  for (int64_t operation = 0; operation < operations; ++operation) {
-    const int64_t code[] = {1, 2, operation, 2, 0, 1, 1, 0};
-    evaluate(sizes, sources, targets, code, {});
-    show("evaluate", targets[0].data, count);
-  }
-}
-
 void draws(int64_t count) {
   uint32_t state[624];
   for (uint32_t& word : state) word = generator();
@@ -185,7 +174,6 @@ int main() {
     convolutions(3, size, 3, 1, 1);
     convolutions(size, size, 3, 2, 1);
     convolutions(size, 19, 3, 1, 2);
-    formulas(size * size);
     draws(31 * size);
     updates(size * size * 5);
     memory.clear();

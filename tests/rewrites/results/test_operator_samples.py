@@ -8,34 +8,32 @@ import functools
 import itertools
 import math
 import random
-import types
-from collections import Counter, defaultdict
+from collections import Counter
 
 import pytest
 import torch
+from recorded import record, run_in_order
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from opweave.capture import operators
-from opweave.capture.dependencies import graph_of
-from opweave.capture.record.recorder import CPU
-from opweave.capture.record.recording import Recording
-from opweave.core.plan import Plan
-from opweave.core.topology import Topology
-from opweave.ir.program import Place
-from opweave.rewrites import formulas, known_layouts
+from opweave.rewrites import known_layouts
 from opweave.rewrites.kernels import has_onednn, kernels_for
+from opweave.rewrites.loops import elementwise, stages
 from opweave.rewrites.selfcheck.checker import SelfCheck
 from opweave.rewrites.variants import REWRITES, rewritten
-from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
 
 ACTIVATION_NAMES = "relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu gelu elu mish threshold softplus"
 LAYER_NAMES = """conv2d conv_transpose2d avg_pool2d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d batch_norm linear
     dropout prelu scaled_dot_product_attention interpolate.nearest interpolate.nearest-exact interpolate.bilinear
-    conv1d conv_transpose1d max_pool1d avg_pool1d group_norm"""
-ELEMENTWISE_NAMES = "add sub rsub mul div neg pow exp tanh sigmoid maximum"
-OTHER_NAMES = "clone cat constant_pad_nd to mean sum amax where clamp mm bmm addmm matmul softmax log_softmax"
+    conv1d conv_transpose1d max_pool1d avg_pool1d group_norm layer_norm rms_norm embedding mse_loss nll_loss
+    cross_entropy binary_cross_entropy_with_logits"""
+ELEMENTWISE_NAMES = """add sub rsub mul div neg pow exp tanh sigmoid maximum minimum reciprocal rsqrt sqrt abs sgn floor
+    log log1p expm1 sin cos erf clamp_min clamp_max addcmul addcdiv"""
+OTHER_NAMES = """clone cat constant_pad_nd to mean sum amax where clamp mm bmm addmm matmul softmax log_softmax lt le gt
+    ge eq ne logical_and logical_or logical_not masked_fill index_select full_like zeros_like ones_like new_zeros
+    new_ones fill zero_"""
 EDGE_NAMES = "index_add scatter_add index_put"
 ELEMENTWISE = [*ELEMENTWISE_NAMES.split(), *(f"nn.functional.{name}" for name in ACTIVATION_NAMES.split())]
 LAYERS = [f"nn.functional.{name}" for name in LAYER_NAMES.split()]
@@ -62,45 +60,16 @@ def through_a_convolution(tensor):
     return convolve(tensor, torch.ones(channels, *[1] * (tensor.dim() - 1)), groups=channels)
 
 
-def record(function, tensors):
-    """Returns the program, its inputs, and eager's outputs and gradients."""
-
-    def run_recorded(recorder, leaves):
-        recorder.move_to(Place())
-        with recorder:
-            return [item for item in tree_flatten(function(*leaves))[0] if torch.is_tensor(item)]
-
-    traced = types.SimpleNamespace(device=CPU, names=[""] * len(tensors), run_recorded=run_recorded)
-    traced.output_nodes, traced.places = defaultdict(int), {0: Place()}
-    traced.tensors, traced.with_tensors = lambda args: args, lambda _, leaves: leaves
-    copies = [tensor.detach().clone() for tensor in tensors]
-    pairs = zip(copies, tensors, strict=True)
-    recording = Recording(traced, [nn.Parameter(copy) if tensor.requires_grad else copy for copy, tensor in pairs])
-    generator = torch.Generator().manual_seed(0)
-    seeds = {
-        position: torch.randn(output.shape, dtype=output.dtype, generator=generator)
-        for position, output in enumerate(recording.outputs)
-        if output.requires_grad
-    }
-    gradients = recording.backward(seeds) if seeds else {}
-    if recording.problem:
-        return None
-    return recording.capture().program, [*tensors, *seeds.values()], [*recording.outputs, *gradients.values()]
-
-
 def execute(program, turn, inputs):
-    kernels = [[choices[turn % len(choices)]] for choices in map(kernels_for, program.instructions)]
-    ran.update(f"{kernel.namespace}::{kernel._opname}" for (kernel,) in kernels)
+    kernels = [choices[turn % len(choices)] for choices in map(kernels_for, program.instructions)]
+    ran.update(f"{kernel.namespace}::{kernel._opname}" for kernel in kernels)
     ran.update(part for item in program.instructions if item.label for part in item.label.split("+"))
     ran.update(
         f"relaid {item.type}"
         for item in program.instructions
         if any(ref.buffer in program.relaid for ref in item.operands())
     )
-    graph, topology = graph_of(program, [1] * len(kernels), gate_backward=False), Topology.flat(2)
-    plan = Plan(tuple(range(len(kernels))), (topology.whole,) * len(kernels), "serial")
-    loaded = LoadedPlan(LoadedProgram(program, kernels), graph, plan, [0] * len(kernels), topology)
-    return loaded.run([tensor.detach().clone() for tensor in inputs], interruptible=False)
+    return run_in_order(program, inputs, kernels)
 
 
 def assert_agrees(actual, expected, context):
@@ -389,9 +358,11 @@ def test_the_samples_reach_every_kernel_and_rewritten_operator(request):
     if request.config.option.keyword or "::" in " ".join(request.config.args):
         pytest.skip("it needs all the tests above")
     others = ("update", "gate", "require", "packed_floats", "get_random_state", "set_random_state")
-    others += ("raise_counter", "await_counter", "fill_bucket")  # The tests across ranks use them.
+    others += ("raise_counter", "await_counter", "fill_bucket", "call_loop")  # The tests across ranks use them.
     kernels = {schema.partition("(")[0] for schema in operators._SCHEMAS if not schema.startswith(others)}
     kernels = {name for name in kernels if has_onednn() or not name.startswith("onednn")}
-    wanted = {f"opweave::{name}" for name in kernels} | set(formulas._FORMULAS)
+    wanted = (
+        {f"opweave::{name}" for name in kernels} | elementwise.NAMES | {op._opname for op in stages.OF_FLOAT_TENSORS}
+    )
     wanted |= {f"relaid {name}" for name in (*known_layouts.LAYERS, *known_layouts.COPIES, *known_layouts.ACTIVATIONS)}
     assert wanted - {name.rstrip("_") for name in ran} - set(ran) == set()

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from twins import Lambda, Twins
 
 from opweave.core.plan import Plan
-from opweave.rewrites import channels_last, formulas, known_layouts, variants
+from opweave.rewrites import channels_last, known_layouts, variants
+from opweave.rewrites.loops import elementwise
 from opweave.rewrites.selfcheck.comparison import Outcome, compare
 from opweave.rewrites.selfcheck.digest import digest_of
 from opweave.search.trial import Trial
@@ -71,7 +72,7 @@ def test_the_report_says_what_was_checked_and_the_largest_difference(route):
     report = train(route)
     facts = json.loads(json.dumps(report.to_dict()["self_check"], allow_nan=False))
     checked = {entry["name"] for entry in facts["close"]}
-    assert checked >= {"channels_last", "fused batch norm", "fused element-wise", "convolution kernel", "matmul kernel"}
+    assert checked >= {"channels_last", "fused batch norm", "generated loops", "convolution kernel", "matmul kernel"}
     assert ("update kernel" in checked) == (route == "step")
     assert 0 < max(entry["largest_difference"] for entry in facts["close"]) < 1e-5
     assert facts["where"] and not facts["mismatches"]
@@ -126,7 +127,7 @@ def test_a_faulty_update_kernel_leaves_the_update_to_the_optimizer(plant):
 
 
 def wrong_formula(patch):
-    patch.setitem(formulas._FORMULAS, "tanh_backward", lambda gradient, y: gradient * (1 - y))
+    patch.setitem(elementwise.OF_FLOATS, "tanh_backward", lambda gradient, y: gradient * (1 - y))
 
 
 def wrong_pixels(patch):
@@ -162,7 +163,7 @@ def without_a_write(program):
 @pytest.mark.parametrize(
     ("fault", "name"),
     [
-        (wrong_formula, "fused element-wise"),
+        (wrong_formula, "generated loops"),
         (wrong_layout, "channels_last"),
         (editing("fused batch norm", without_the_activation), "fused batch norm"),
         (editing("fused batch norm", without_a_write), "fused batch norm"),

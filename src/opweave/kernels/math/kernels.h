@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <vector>
 
 namespace opweave {
 
@@ -148,13 +150,30 @@ struct Edges {
 // False, with nothing done, if an index is negative or too large.
 bool add_over_edges(const Edges&, const Matrix& rows, const Matrix& start, const Matrix& sums);
 
-// Runs the element-wise program that rewrites/formulas.py writes. Every view has `sizes`, and a last stride of 0 or 1.
-struct View {
-  float* data;
-  const int64_t* strides;
+// What kernels/loops/source.py generates. `strides` has each tensor's for rows, and then each one's for columns.
+// If it returns 1, it has met an invalid index and left that in `rejected`.
+using LoopCode = int64_t (*)(char* const* data, const int64_t* strides, const int64_t* numbers, int64_t rows,
+                             int64_t columns, void* scratch, int64_t* rejected);
+constexpr size_t kMostLoopTensors = 160;
+
+enum class TotalType { kNone, kFloat, kDouble, kBfloat16 };
+
+struct LoopNest {
+  struct Total {
+    int64_t slot, count;
+    TotalType type;
+  };
+  LoopCode code;
+  bool needs_whole_rows;
+  int64_t scratch_rows, weight;
+  std::vector<int64_t> sizes;    // At least two.
+  std::vector<int64_t> strides;  // In bytes: for each size, one for each tensor. A total's count doubles.
+  std::vector<int64_t> numbers;
+  std::vector<Total> totals;
 };
-void evaluate(std::span<const int64_t> sizes, std::span<const View> sources, std::span<const View> targets,
-              std::span<const int64_t> code, std::span<const double> constants);
+
+// Returns the first invalid index, if there is one.
+std::optional<int64_t> run_loop(const LoopNest&, char* const* data);
 
 // Ones and zeros, as PyTorch draws them from a Mersenne Twister with `unread` words left at the end of its state.
 void draw_bernoulli(uint32_t* state, int& unread, double probability, float* values, int64_t count);

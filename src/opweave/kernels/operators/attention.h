@@ -20,7 +20,11 @@ struct HeldHeads : Heads {
 };
 
 // With heads inside rows, so that joining the heads needs no copy.
-inline Tensor new_heads(Sizes sizes) { return new_floats({sizes[0], sizes[2], sizes[1], sizes[3]}).transpose(1, 2); }
+inline Tensor result_heads(size_t result, Sizes sizes) {
+  const Tensor* offered = Destinations::of(result, sizes);
+  if (offered && offered->stride(3) == 1) return *offered;
+  return new_floats({sizes[0], sizes[2], sizes[1], sizes[3]}).transpose(1, 2);
+}
 
 // Its one column may have any stride, so it is never copied.
 inline Heads column_of(const Tensor& log_sums) {
@@ -39,7 +43,7 @@ class AttentionCall {
 
   std::optional<std::tuple<Tensor, Tensor>> forward() const {
     const int64_t batch = attention_.batch, heads = attention_.heads, rows = query_.first.rows;
-    const HeldHeads output(new_heads({batch, heads, rows, value_.first.columns}));
+    const HeldHeads output(result_heads(0, {batch, heads, rows, value_.first.columns}));
     const Tensor log_sums = new_floats({batch, rows, heads}).transpose(1, 2);
     if (!attend(attention_, output, column_of(log_sums))) return {};
     return {{output.tensor, log_sums}};
@@ -47,8 +51,8 @@ class AttentionCall {
 
   std::optional<std::tuple<Tensor, Tensor, Tensor>> backward(const Tensor& gradient, const Tensor& output,
                                                              const Tensor& log_sums) const {
-    const HeldHeads of_query(new_heads(query_.tensor.sizes())), of_key(new_heads(key_.tensor.sizes()));
-    const HeldHeads of_value(new_heads(value_.tensor.sizes()));
+    const HeldHeads of_query(result_heads(0, query_.tensor.sizes())), of_key(result_heads(1, key_.tensor.sizes()));
+    const HeldHeads of_value(result_heads(2, value_.tensor.sizes()));
     if (!attend_backward(attention_, HeldHeads(gradient), HeldHeads(output), column_of(log_sums), of_query, of_key,
                          of_value)) {
       return {};

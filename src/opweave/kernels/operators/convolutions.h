@@ -26,7 +26,7 @@ class Convolution {
         by_channel_(groups == wide[1] && groups == narrow[1]) {}
 
   Tensor apply(Towards towards, const Pixels& source, const Tensor& bias, Sizes sizes) const {
-    const Pixels target(new_image(sizes));
+    const Pixels target(result_image(0, sizes));
     if (by_channel_) convolve_channels(window_, towards, source, floats(weight_), floats(bias), target);
     for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
       const float* own_bias = bias.defined() ? floats(bias) + i * target.columns / groups_ : nullptr;
@@ -36,7 +36,8 @@ class Convolution {
   }
 
   Tensor weight_gradient(const Pixels& wide, const Pixels& narrow) const {
-    const Tensor result = weight_.is_contiguous() ? new_floats(weight_.sizes()) : new_image(weight_.sizes());
+    const Tensor result =
+        weight_.is_contiguous() ? result_floats(1, weight_.sizes()) : result_image(1, weight_.sizes());
     if (by_channel_) channel_filter_gradient(window_, wide, narrow, floats(result));
     if (!by_channel_ && groups_ == 1 && window_.taps() == 1 && keeps_pixels() && result.numel() >= 1 << 15) {
       multiply(narrow.transposed(), wide, nullptr, {floats(result), narrow.columns, wide.columns, wide.columns, 1});
@@ -125,7 +126,7 @@ inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(const Tensor& gra
           transposed, c10::fromIntArrayRefSlow(output_padding), groups, {false, true, false}));
     }
   }
-  const Tensor of_bias = wanted[2] ? new_floats({after.columns}) : Tensor();
+  const Tensor of_bias = wanted[2] ? result_floats(2, {after.columns}) : Tensor();
   if (wanted[2]) sum_rows(after, floats(of_bias));
   return {of_input, of_weight, of_bias};
 }
@@ -159,7 +160,7 @@ inline Tensor pool(Towards towards, const Tensor& source, Sizes input, Sizes ker
   const int64_t output[] = {input[0], input[1], (input[2] + 2 * padding.front() - kernel.front()) / stride.front() + 1,
                             (input[3] + 2 * padding.back() - kernel.back()) / stride.back() + 1};
   const Window window = window_between(input, output, kernel, stride, padding, {1});
-  const Pixels target(new_image(towards == Towards::kOutput ? Sizes(output) : input));
+  const Pixels target(result_image(0, towards == Towards::kOutput ? Sizes(output) : input));
   average_windows(window, towards, Pixels(source), target);
   return target.tensor;
 }

@@ -31,7 +31,7 @@ inline Tensor scattered(const Tensor& sums, const Tensor& indices, const Tensor&
 inline Tensor sum_over_edges(const Tensor& rows, const MaybeTensor& sources, const MaybeTensor& weights,
                              const Tensor& targets, const MaybeTensor& start, int64_t count, int64_t gathering,
                              int64_t scattering) {
-  const Tensor sums = new_floats({count, rows.size(1)}), from = with_adjacent_columns(rows);
+  const Tensor sums = result_floats(0, {count, rows.size(1)}), from = with_adjacent_columns(rows);
   const Tensor first = start ? with_adjacent_columns(*start) : Tensor();
   const Edges edges{targets.size(0), indices_of(sources), indices_of(targets),
                     weights ? matrix_of(*weights) : Matrix{}};

@@ -9,7 +9,7 @@ namespace opweave {
 // Offered only for a contiguous copy of three dimensions, whose middle one has a stride of 1.
 inline Tensor transposing_clone(const Tensor& source, std::optional<at::MemoryFormat>) {
   constexpr int64_t kBand = 64;
-  const Tensor copy = new_floats(source.sizes());
+  const Tensor copy = result_floats(0, source.sizes());
   const int64_t rows = source.size(1), columns = source.size(2), bands = (columns + kBand - 1) / kBand;
   in_parallel(source.size(0) * bands, rows * kBand, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {

@@ -28,7 +28,8 @@ inline Four lstm(const Tensor& any_input, const Tensor& input_weights, const Ten
                  bool is_reversed) {
   const Tensor input = any_input.contiguous(), weights = packable(any_weights);
   const int64_t steps = input.size(0), batch = input.size(1), width = weights.size(1);
-  const Tensor outputs = new_floats({steps, batch, width}), saved = new_floats({steps, batch, kSavedParts * width});
+  const Tensor outputs = result_floats(0, {steps, batch, width}),
+               saved = result_floats(3, {steps, batch, kSavedParts * width});
   const Tensor hidden = state_from(first_hidden, batch, width), cell = state_from(first_cell, batch, width);
   const Recurrence layer{steps, batch, is_reversed, matrix_of(weights), every_step(saved)};
   multiply(every_step(input), matrix_of(packable(input_weights)).transposed(), floats(input_bias.contiguous()),
@@ -43,7 +44,8 @@ inline Four lstm_backward(const MaybeTensor& of_outputs, const MaybeTensor& of_l
                           bool is_reversed) {
   const Tensor weights = packable(any_weights), saved = any_saved.contiguous();
   const int64_t steps = saved.size(0), batch = saved.size(1), width = weights.size(1);
-  const Tensor of_gates = new_floats({steps, batch, 4 * width}), of_weights = new_floats({4 * width, width});
+  const Tensor of_gates = result_floats(0, {steps, batch, 4 * width}),
+               of_weights = result_floats(1, {4 * width, width});
   const Tensor of_hidden = state_from(of_last_hidden, batch, width), of_cell = state_from(of_last_cell, batch, width);
   const Recurrence layer{steps, batch, is_reversed, matrix_of(weights), every_step(saved)};
   run_lstm_backward(layer, floats(dense_or_none(of_outputs)), floats(of_hidden), floats(of_cell), floats(of_gates));

@@ -6,6 +6,12 @@
 
 namespace opweave {
 
+// The input's gradient takes the place of the output's, if that is not needed again and no other place is offered.
+inline Tensor gradient_image(const Pixels& after, bool is_free) {
+  const Sizes sizes = after.tensor.sizes();
+  return is_free && !Destinations::of(0, sizes) ? after.tensor : result_image(0, sizes);
+}
+
 // The running statistics must be dense.
 inline std::tuple<Tensor, Tensor, Tensor, Tensor> fused_batch_norm(const Tensor& input, const MaybeTensor& weight,
                                                                    const MaybeTensor& bias,
@@ -15,9 +21,9 @@ inline std::tuple<Tensor, Tensor, Tensor, Tensor> fused_batch_norm(const Tensor&
                                                                    double eps, double low, double high, double slope) {
   const int64_t channels = input.size(1);
   const Tensor scales = dense_or_none(weight), shifts = dense_or_none(bias);
-  const Tensor mean = new_floats({channels}), inverse_deviation = new_floats({channels}),
-               affine = new_floats({2, channels});
-  const Pixels output(new_image(input.sizes()));
+  const Tensor mean = result_floats(1, {channels}), inverse_deviation = result_floats(2, {channels}),
+               affine = result_floats(3, {2, channels});
+  const Pixels output(result_image(0, input.sizes()));
   batch_norm(Pixels(input), Pixels(residual.value_or(Tensor())),
              {floats(scales), floats(shifts), floats(running_mean.value_or(Tensor())),
               floats(running_variance.value_or(Tensor())), floats(mean), floats(inverse_deviation), floats(affine)},
@@ -31,9 +37,8 @@ inline std::tuple<Tensor, Tensor, Tensor> fused_batch_norm_backward(const Tensor
                                                                     double slope, bool wants_input) {
   const bool spent = is_spent(gradient);
   const Pixels after(gradient);
-  const bool in_place = spent || !after.tensor.is_same(gradient);
-  const Pixels of_input(!wants_input ? Tensor() : in_place ? after.tensor : new_image(input.sizes()));
-  const Tensor of_weight = new_floats({input.size(1)}), of_bias = new_floats({input.size(1)});
+  const Pixels of_input(wants_input ? gradient_image(after, spent || !after.tensor.is_same(gradient)) : Tensor());
+  const Tensor of_weight = result_floats(1, {input.size(1)}), of_bias = result_floats(2, {input.size(1)});
   batch_norm_backward(after, Pixels(input), {{}, {}, {}, {}, floats(mean), floats(inverse_deviation), floats(affine)},
                       {float(low), float(high), float(slope)}, of_input, floats(of_weight), floats(of_bias));
   return {of_input.tensor, of_weight, of_bias};
@@ -52,8 +57,8 @@ inline std::tuple<Tensor, Tensor, Tensor> group_norm_of(const Tensor& input, con
                                                         const MaybeTensor& bias, int64_t batch, int64_t, int64_t,
                                                         int64_t groups, double eps) {
   const Tensor scales = dense_or_none(weight), shifts = dense_or_none(bias);
-  const Tensor mean = new_floats({batch, groups}), inverse_deviation = new_floats({batch, groups});
-  const Pixels before(input), after(new_image(input.sizes()));
+  const Tensor mean = result_floats(1, {batch, groups}), inverse_deviation = result_floats(2, {batch, groups});
+  const Pixels before(input), after(result_image(0, input.sizes()));
   each_image(input, [&](int64_t i) {
     const Normalisation norm{
         floats(scales), floats(shifts), {}, {}, matrix_of(mean).row(i), matrix_of(inverse_deviation).row(i)};
@@ -69,11 +74,11 @@ inline std::tuple<Tensor, Tensor, Tensor> group_norm_gradient(const Tensor& grad
                                                               std::array<bool, 3> wanted) {
   const bool spent = is_spent(gradient);
   const Pixels after(gradient), before(input);
-  const Pixels of_input(spent || !after.tensor.is_same(gradient) ? after.tensor : new_image(input.sizes()));
+  const Pixels of_input(gradient_image(after, spent || !after.tensor.is_same(gradient)));
   const Tensor scales = dense_or_none(weight), means = mean.contiguous(),
                inverse_deviations = inverse_deviation.contiguous();
-  const Tensor by_image = new_floats({2, batch, channels}), of_weight = new_floats({channels}),
-               of_bias = new_floats({channels});
+  const Tensor by_image = new_floats({2, batch, channels}), of_weight = result_floats(1, {channels}),
+               of_bias = result_floats(2, {channels});
   const Matrix weight_terms = matrix_of(by_image, 0), bias_terms = matrix_of(by_image, 1);
   each_image(input, [&](int64_t i) {
     const Normalisation norm{

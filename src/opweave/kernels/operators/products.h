@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../parallel.h"
-#include "tensors.h"
+#include "direct.h"
 
 namespace at::native {
 // PyTorch uses this for reduced precision only, but in float32 it beats MKL on some processors.
@@ -14,18 +14,57 @@ namespace opweave {
 inline Tensor new_product(const Tensor& left, int64_t columns) {
   at::DimVector sizes(left.sizes());
   sizes.back() = columns;
-  return new_floats(sizes);
+  return result_floats(0, sizes);
 }
+
+// One matrix, or a batch of them.
+struct Matrices {
+  explicit Matrices(const Layout& layout)
+      : count(layout.sizes.size() == 3 ? layout.sizes[0] : 1), step(layout.strides[0]) {
+    const size_t rows = layout.sizes.size() - 2;
+    shape = {nullptr, layout.sizes[rows], layout.sizes[rows + 1], layout.strides[rows], layout.strides[rows + 1]};
+  }
+
+  Matrix at(void* data, int64_t index) const {
+    return {static_cast<float*>(data) + index * step, shape.rows, shape.columns, shape.row_stride, shape.column_stride};
+  }
+
+  int64_t count, step;
+  Matrix shape;
+};
+
+struct Product {
+  void operator()(const void* bias, void* left_data, void* right_data, void* result_data) const {
+    auto some = [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        multiply(left.at(left_data, i), right.at(right_data, i), static_cast<const float*>(bias),
+                 result.at(result_data, i));
+      }
+    };
+    if (left.count == 1 || left.count < thread_count()) return some(0, left.count);
+    in_parallel(left.count, result.shape.rows * result.shape.columns * left.shape.columns / 16, some);
+  }
+
+  Matrices left, right, result;
+};
 
 inline Tensor biased_product(const Tensor& bias, const Tensor& left, const Tensor& any_right) {
   const Tensor right = packable(any_right), result = new_product(left, right.size(-1));
-  auto one = [&](int64_t i) { multiply(matrix_of(left, i), matrix_of(right, i), floats(bias), matrix_of(result, i)); };
-  const int64_t count = left.dim() == 3 ? left.size(0) : 1;
-  in_parallel(count, count < thread_count() ? 0 : result.numel() / count * left.size(-1) / 16,
-              [&](int64_t begin, int64_t end) {
-                for (int64_t i = begin; i < end; ++i) one(i);
-              });
+  const Product product{Matrices(Layout::of(left)), Matrices(Layout::of(right)), Matrices(Layout::of(result))};
+  product(floats(bias), floats(left), floats(right), floats(result));
   return result;
+}
+
+// For matmul and addmm.
+inline DirectCall direct_product(const CallSite& site) {
+  const int first = site.first_result - 2;
+  const Layout* tensors = &site.tensors[first];
+  Product product{Matrices(tensors[0]), Matrices(tensors[1]), Matrices(tensors[2])};
+  const bool is_packable = product.right.shape.row_stride == 1 || product.right.shape.column_stride == 1;
+  if (!is_packable || !tensors[2].has_adjacent_columns() || (first && !site.tensors[0].has_adjacent_columns()))
+    return {};
+  product.result.shape.column_stride = 1;
+  return [=](char* const* data) { product(first ? data[0] : nullptr, data[first], data[first + 1], data[first + 2]); };
 }
 
 inline Tensor matmul(const Tensor& left, const Tensor& right) { return biased_product({}, left, right); }
@@ -36,7 +75,7 @@ inline Tensor addmm(const Tensor& bias, const Tensor& left, const Tensor& right,
 }
 
 inline Tensor pack(const Tensor& right) {
-  const Tensor packed = new_floats({packed_size(right.size(0), right.size(1))});
+  const Tensor packed = result_floats(0, {packed_size(right.size(0), right.size(1))});
   pack_matrix(matrix_of(packable(right)), floats(packed));
   return packed;
 }
@@ -47,6 +86,16 @@ inline Tensor packed_matmul(const MaybeTensor& bias, const Tensor& left, const T
   const Tensor result = new_product(left, columns);
   multiply_packed(matrix_of(left), floats(packed), floats(dense_or_none(bias)), matrix_of(result));
   return result;
+}
+
+inline DirectCall direct_packed_product(const CallSite& site) {
+  const int first = site.first_result - 2;
+  const Matrices left(site.tensors[first]), result(site.tensors[first + 2]);
+  if (result.shape.column_stride != 1 || (first && !site.tensors[0].has_adjacent_columns())) return {};
+  return [=](char* const* data) {
+    const float *packed = reinterpret_cast<float*>(data[first + 1]), *bias = reinterpret_cast<float*>(data[0]);
+    multiply_packed(left.at(data[first], 0), packed, first ? bias : nullptr, result.at(data[first + 2], 0));
+  };
 }
 
 inline Tensor onednn_matmul(const Tensor& left, const Tensor& right) {

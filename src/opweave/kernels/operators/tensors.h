@@ -28,6 +28,34 @@ inline Tensor new_image(Sizes sizes) {
   return at::detail::empty_cpu(sizes, at::kFloat, false, at::MemoryFormat::ChannelsLast);
 }
 
+// While it exists, it offers this thread's kernel the tensors that its results should go to. Some may be undefined.
+class Destinations {
+ public:
+  explicit Destinations(std::span<const Tensor> tensors) : before_(std::exchange(offered_, tensors)) {}
+  ~Destinations() { offered_ = before_; }
+
+  static const Tensor* of(size_t result, Sizes sizes) {
+    const bool fits = result < offered_.size() && offered_[result].defined() && offered_[result].sizes() == sizes;
+    return fits && offered_[result].scalar_type() == at::kFloat ? &offered_[result] : nullptr;
+  }
+
+ private:
+  static inline thread_local std::span<const Tensor> offered_;
+  std::span<const Tensor> before_;
+};
+
+// As `new_floats` and `new_image`, for a kernel's result at that position.
+inline Tensor result_floats(size_t result, Sizes sizes) {
+  const Tensor* offered = Destinations::of(result, sizes);
+  return offered && offered->is_contiguous() ? *offered : new_floats(sizes);
+}
+
+inline Tensor result_image(size_t result, Sizes sizes) {
+  if (sizes.size() == 2) return result_floats(result, sizes);
+  const Tensor* offered = Destinations::of(result, sizes);
+  return offered && offered->is_contiguous(at::MemoryFormat::ChannelsLast) ? *offered : new_image(sizes);
+}
+
 // The executor lets go of a buffer before its last reader runs. Writing over it spares the cache a buffer.
 inline bool is_spent(const Tensor& tensor) {
   return tensor.use_count() == 1 && tensor.storage().use_count() == 1 && tensor.storage_offset() == 0 &&

@@ -14,6 +14,7 @@ from filelock import FileLock
 from opweave.capture import operators
 from opweave.core.errors import OpweaveError
 from opweave.core.version import VERSION
+from opweave.kernels.loops import operator as loop_operator
 from opweave.machine.cache import cache_folder, cached_files
 from opweave.machine.cores import processor
 from opweave.machine.forks import forks_wait
@@ -67,6 +68,7 @@ def load_executor() -> LoadedLibrary:
     with forks_wait:
         if not _loaded:
             operators.declare()
+            loop_operator.implement()
             _loaded.append(_load_best())
         return _loaded[0]
 

@@ -14,12 +14,13 @@ from opweave.core.graph import Graph
 from opweave.core.plan import Plan
 from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
-from opweave.ir.program import Instruction, Program
+from opweave.ir.program import Program
 from opweave.ir.sizes import evaluator_of
 from opweave.machine.forks import call_in_children
 from opweave.runtime.cpu.encode import ProgramEncoder, as_tensor
-from opweave.runtime.cpu.stages import encode_stages
-from opweave.runtime.errors import InputsRefusedError
+from opweave.runtime.cpu.lowered_program import LoweredProgram, is_custom
+from opweave.runtime.cpu.lowering import PlanLowering
+from opweave.runtime.errors import InputsRefusedError, preparing
 
 native = torch.ops.opweave
 _DONE, _REFUSED, _INTERRUPTED = range(3)
@@ -54,18 +55,14 @@ class _Handle:
         weakref.finalize(self, _unload, number).atexit = False
 
 
-def _is_custom(instruction: Instruction) -> bool:
-    op = instruction.op
-    return op._opname.startswith("custom_") if op.namespace == "opweave" else op.namespace != "aten"  # type: ignore[no-any-return]
-
-
 class LoadedProgram:
     def __init__(self, program: Program, kernels: list[list[Any]], first: int = 0) -> None:
         """If it is a stretch of a longer program, `first` is where it starts, and `kernels` are the longer one's."""
         self.instructions = program.instructions
-        self.has_custom_operators = any(map(_is_custom, self.instructions))
+        self.has_custom_operators = any(map(is_custom, self.instructions))
         self.ops = range(first, first + len(self.instructions))
-        encoded = ProgramEncoder(program, kernels[self.ops.start : self.ops.stop])
+        self.lowered = LoweredProgram(program, kernels[self.ops.start : self.ops.stop], first)
+        encoded = ProgramEncoder(self.lowered.program, self.lowered.kernels)
         self.handle = _Handle(native.load_program(as_tensor(encoded.words), encoded.strings, encoded.constants))
         self._sizes_at = evaluator_of(encoded.sizes) if encoded.sizes else None
         self._lengths: tuple[int, ...] = ()
@@ -80,10 +77,15 @@ class LoadedPlan:
     def __init__(
         self, program: LoadedProgram, graph: Graph, plan: Plan, kernels: Sequence[int], topology: Topology
     ) -> None:
-        self._program, self.resize = program, program.resize
-        words, self._lanes = encode_stages(graph, plan, topology, program.ops)
-        chosen = kernels[program.ops.start : program.ops.stop]
-        self._handle = _Handle(native.load_plan(program.handle.number, as_tensor([len(chosen), *chosen, *words])))
+        self._program = program
+        self._lowering = PlanLowering(program.lowered, graph, plan, kernels, topology)
+        self._handle = _Handle(native.load_plan(program.handle.number, as_tensor(self._lowering.words())))
+
+    def resize(self, lengths: tuple[int, ...]) -> None:
+        self._program.resize(lengths)
+        if self._lowering.grows_for(lengths):
+            with preparing():
+                native.lower_again.default(self._handle.number, as_tensor(self._lowering.words()))
 
     def run(self, inputs: Sequence[torch.Tensor], interruptible: bool) -> list[torch.Tensor]:
         return self.run_piece(inputs, (), interruptible)
@@ -131,7 +133,7 @@ class LoadedPlan:
     def timeline(self) -> Timeline:
         """Of the latest run."""
         start_s, end_s, lanes = native.times(self._handle.number).T.tolist()
-        return Timeline(start_s, end_s, [self._lanes[int(lane)] for lane in lanes])
+        return Timeline(start_s, end_s, [self._lowering.lanes[int(lane)] for lane in lanes])
 
     def durations_s(self) -> Floats:
         """Of the latest run; far cheaper than its timeline."""

@@ -9,12 +9,12 @@
 
 #include "allocator.h"
 #include "binding.h"
+#include "call.h"
 #include "draws.h"
 #include "fakes.h"
 #include "kernels/operators.h"  // Built with the rest, since reading PyTorch's headers takes most of the time.
 #include "kernels/operators/lists.h"
 #include "kernels/parallel.h"
-#include "program.h"
 #include "scheduler.h"
 
 extern "C" __attribute__((weak)) int MKL_Set_Num_Threads_Local(int);
@@ -22,13 +22,21 @@ extern "C" __attribute__((weak)) int MKL_Set_Num_Threads_Local(int);
 namespace opweave {
 namespace {
 
-struct BoundPlan {
-  BoundPlan(std::shared_ptr<const Program> program, Reader reader)
-      : program(std::move(program)), kernels(reader.list<int>()), scheduler(reader) {}
+// A plan as calls over a block of memory. The encoding is written by lowering.py.
+struct LoweredPlan {
+  LoweredPlan(const Program& program, Reader reader) : buffers(program, reader), scheduler(reader) {
+    calls.reserve(program.instructions.size());
+    for (const auto& instruction : program.instructions) calls.emplace_back(instruction, reader.next(), buffers);
+  }
 
-  std::shared_ptr<const Program> program;
-  std::vector<int> kernels;  // Per instruction.
+  Buffers buffers;
   Scheduler scheduler;
+  std::vector<Call> calls;
+};
+
+struct BoundPlan {
+  std::shared_ptr<const Program> program;
+  std::unique_ptr<LoweredPlan> lowered;
   Binding binding;
   Outcome outcome;            // Of the latest run.
   std::vector<double> times;  // Of the latest run that finished.
@@ -64,9 +72,9 @@ class TorchHost final : public Host {
  public:
   static inline thread_local bool is_in_lane = false;
 
-  TorchHost(const BoundPlan& plan, Frame& frame) : plan_(plan), frame_(frame) {}
+  explicit TorchHost(const BoundPlan& plan) : plan_(*plan.lowered), resizings_(plan.program->resizings) {}
 
-  void run_task(int task) override { frame_.run(plan_.program->instructions[task], plan_.kernels[task]); }
+  void run_task(int task) override { plan_.calls[task].run(plan_.buffers, resizings_); }
 
   int processors() override { return omp_get_num_procs(); }
 
@@ -100,8 +108,8 @@ class TorchHost final : public Host {
   }
 
  private:
-  const BoundPlan& plan_;
-  Frame& frame_;
+  LoweredPlan& plan_;
+  const int64_t resizings_;
   Draws* const draws_ = Draws::current();  // The caller's.
 };
 
@@ -147,9 +155,18 @@ int64_t load_program(const at::Tensor& words, std::vector<std::string> strings, 
 
 int64_t load_plan(int64_t program, const at::Tensor& words) {
   std::lock_guard lock(registry()->mutex);
-  auto plan = std::make_unique<BoundPlan>(registry()->programs.at(program), reader_of(words));
+  auto plan = std::make_unique<BoundPlan>();
+  plan->program = registry()->programs.at(program);
+  plan->lowered = std::make_unique<LoweredPlan>(*plan->program, reader_of(words));
   registry()->plans[registry()->next_handle] = std::move(plan);
   return registry()->next_handle++;
+}
+
+// For a plan whose buffers have outgrown their rooms.
+void lower_again(int64_t handle, const at::Tensor& words) {
+  std::lock_guard lock(registry()->mutex);
+  BoundPlan& plan = *registry()->plans.at(handle);
+  plan.lowered = std::make_unique<LoweredPlan>(*plan.program, reader_of(words));
 }
 
 void resize(int64_t program, std::vector<int64_t> sizes) {
@@ -171,9 +188,20 @@ using Ran = std::tuple<int64_t, std::vector<at::Tensor>>;
 void bump_versions(const BoundPlan& plan, const std::vector<at::Tensor>& inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const int writer = plan.program->versioned_from[i];
-    if (writer < 0 || inputs[i].is_inference() || !plan.scheduler.has_started(writer)) continue;
+    if (writer < 0 || inputs[i].is_inference() || !plan.lowered->scheduler.has_started(writer)) continue;
     inputs[i].unsafeGetTensorImpl()->bump_version();
   }
+}
+
+struct Recycling {
+  bool before = std::exchange(RecyclingAllocator::active, true);
+  ~Recycling() { RecyclingAllocator::active = before; }
+};
+
+// It comes from the arena for each run, so programs share it, and it is released with the other idle pages.
+c10::DataPtr new_block(int64_t bytes) {
+  const Recycling recycling;
+  return RecyclingAllocator::installed().allocate(bytes);
 }
 
 Ran run_plan(int64_t handle, std::vector<at::Tensor>& inputs, c10::IntArrayRef donated, bool interruptible,
@@ -186,15 +214,17 @@ Ran run_plan(int64_t handle, std::vector<at::Tensor>& inputs, c10::IntArrayRef d
   const auto began = std::chrono::steady_clock::now();
   if ((is_bound && !plan.binding.complete(inputs)) || !plan.program->accepts(inputs)) return {kRefused, {}};
   if (is_bound) plan.binding.drop_gradients(inputs);
-  Frame frame(*plan.program, inputs, donated);
-  TorchHost host(plan, frame);
+  auto& [buffers, scheduler, _] = *plan.lowered;
+  const std::unique_ptr<Buffers, decltype([](Buffers* own) { own->end(); })> in_use(&buffers);
+  buffers.begin(inputs, donated, new_block(buffers.block_bytes()));
+  TorchHost host(plan);
   {
     InterruptWatch watch(interruptible);
     IdlePages& idle_pages = RecyclingAllocator::installed().idle_pages;
     const size_t private_depth = Draws::current()->depth();
     known.running = true;
     idle_pages.note_run(true);
-    plan.outcome = plan.scheduler.run(host, InterruptWatch::seen);
+    plan.outcome = scheduler.run(host, InterruptWatch::seen);
     idle_pages.note_run(false);
     known.running = false;
     if (plan.outcome.error || plan.outcome.interrupted) Draws::current()->end_private_down_to(private_depth);
@@ -202,8 +232,10 @@ Ran run_plan(int64_t handle, std::vector<at::Tensor>& inputs, c10::IntArrayRef d
   bump_versions(plan, inputs);
   if (plan.outcome.error) std::rethrow_exception(std::exchange(plan.outcome.error, nullptr));
   if (plan.outcome.interrupted) return {kInterrupted, {}};
-  plan.scheduler.write_times(plan.times);
-  auto outputs = frame.outputs();
+  scheduler.write_times(plan.times);
+  std::vector<at::Tensor> outputs;
+  outputs.reserve(plan.program->outputs.size());
+  for (const Ref& ref : plan.program->outputs) outputs.push_back(buffers.new_view(ref));
   if (is_bound) {
     plan.binding.deliver_gradients(inputs, outputs);
     plan.binding.note_run(std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
@@ -246,10 +278,7 @@ at::Tensor times(int64_t handle) {
 // For buffers that Python fills on every step; fresh pages would fault each time.
 at::Tensor recycled_bytes(int64_t count) {
   registry();  // It prepares the arena for a fork.
-  struct Restore {
-    bool before = std::exchange(RecyclingAllocator::active, true);
-    ~Restore() { RecyclingAllocator::active = before; }
-  } restore;
+  const Recycling recycling;
   return at::detail::empty_cpu({count}, at::kByte);
 }
 
@@ -257,6 +286,12 @@ at::Tensor recycled_bytes(int64_t count) {
 bool set_recycling(bool is_on) {
   registry();  // It prepares the arena for a fork.
   return std::exchange(RecyclingAllocator::active, is_on);
+}
+
+std::vector<std::string> placing_kernel_names() {
+  std::vector<std::string> names;
+  for (const auto& [name, _] : placing_kernels()) names.push_back(name);
+  return names;
 }
 
 void trim() { RecyclingAllocator::installed().arena.trim(); }
@@ -272,6 +307,8 @@ void recycle_everywhere(bool is_on) {
 TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("load_program", load_program);
   library.def("load_plan", load_plan);
+  library.def("lower_again", lower_again);
+  library.def("placing_kernels", placing_kernel_names);
   library.def("resize", resize);
   library.def("unload", unload);
   library.def("run", run);

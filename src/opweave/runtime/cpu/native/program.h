@@ -1,4 +1,4 @@
-// A captured program, and the buffers of one run of it. The encoding is written by encode.py.
+// A captured program. The encoding is written by encode.py.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -73,6 +73,7 @@ struct Instruction {
   std::vector<Operand> operands;
   std::vector<Ref> results;  // One per returned tensor.
   std::vector<int> buffers;  // All that it touches, once each.
+  bool changes_size = false;
 };
 
 class Program {
@@ -101,6 +102,7 @@ class Program {
 
   // Gives new values to the sizes that are expressions in a call's lengths.
   void resize(c10::IntArrayRef sizes) {
+    ++resizings;
     for (auto [position, size] : size_at_word_) stream_->overwrite(position, sizes.at(size));
     for (Ref* ref : changing_refs_) ref->read_again(*stream_);
     for (auto [argument, position] : changing_arguments_) {
@@ -136,6 +138,7 @@ class Program {
   std::vector<bool> written;        // Per input.
   std::vector<int> versioned_from;  // Per input: the first instruction whose write bumps its version, or -1.
   std::vector<Instruction> instructions;
+  int64_t resizings = 0;
 
  private:
   enum Tag { kNone, kBool, kInt, kDouble, kString, kInts, kDoubles, kBools, kCpu, kNumber, kScalars, kOperand };
@@ -155,6 +158,7 @@ class Program {
     note(inputs);
     note(outputs);
     for (auto& instruction : instructions) {
+      const size_t before = changing_refs_.size() + changing_arguments_.size();
       note(instruction.results);
       for (auto& operand : instruction.operands) note(operand.refs);
       for (size_t i = 0; i < instruction.arguments.size(); ++i) {
@@ -162,6 +166,7 @@ class Program {
         auto& argument = instruction.arguments[i];
         if (!argument.isNone() && changes(begin, end)) changing_arguments_.emplace_back(&argument, begin);
       }
+      instruction.changes_size = changing_refs_.size() + changing_arguments_.size() > before;
     }
   }
 
@@ -226,111 +231,6 @@ class Program {
   std::vector<std::pair<size_t, size_t>> size_at_word_;  // In the stream's order.
   std::vector<Ref*> changing_refs_;
   std::vector<std::pair<c10::IValue*, size_t>> changing_arguments_;  // With their first words.
-};
-
-// The plan's edges order every access to a slot: its producer writes it, users read it, the last one clears it.
-class Frame {
- public:
-  // The `donated` inputs are left empty, so that their memory can be used again as soon as the program is done with it.
-  Frame(const Program& program, const std::vector<at::Tensor>& inputs, c10::IntArrayRef donated)
-      : program_(program), slots_(program.uses.size()), uses_left_(program.uses.size()) {
-    for (size_t i = 0; i < slots_.size(); ++i) uses_left_[i].store(program.uses[i], std::memory_order_relaxed);
-    input_storages_.reserve(inputs.size());
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      slots_[program.inputs[i].buffer] = inputs[i];
-      input_storages_.push_back(inputs[i].storage());
-    }
-    for (int64_t i : donated) {
-      slots_[program.inputs.at(i).buffer] = new_view(program.inputs[i]);
-      input_storages_[i] = {};
-      inputs[i].set_();
-    }
-  }
-
-  void run(const Instruction& instruction, int kernel) {
-    torch::jit::Stack stack = instruction.arguments;
-    for (const auto& operand : instruction.operands) stack[operand.position] = gather(operand);
-    for (int buffer : instruction.buffers) {
-      if (uses_left_[buffer] == 1) slots_[buffer].reset();  // So that the kernel may write its result there.
-    }
-    instruction.kernels[kernel].callBoxed(stack);
-    auto result = instruction.results.begin();
-    auto keep = [&](at::Tensor tensor) {
-      TORCH_CHECK(result != instruction.results.end(), "an operator returned more tensors than when it was captured");
-      if (result->buffer >= 0) slots_[result->buffer] = conform(std::move(tensor), *result);
-      ++result;
-    };
-    for (auto& value : stack) {
-      if (value.isList()) {
-        for (const auto& item : value.toListRef()) keep(item.isTensor() ? item.toTensor() : at::Tensor());
-      } else {
-        keep(value.isTensor() ? std::move(value).toTensor() : at::Tensor());
-      }
-    }
-    TORCH_CHECK(result == instruction.results.end(), "an operator returned fewer tensors than when it was captured");
-    for (int buffer : instruction.buffers) {
-      if (--uses_left_[buffer] == 0) slots_[buffer].reset();
-    }
-  }
-
-  std::vector<at::Tensor> outputs() const {
-    std::vector<at::Tensor> tensors;
-    tensors.reserve(program_.outputs.size());
-    for (const Ref& ref : program_.outputs) tensors.push_back(new_view(ref));
-    return tensors;
-  }
-
- private:
-  c10::IValue gather(const Instruction::Operand& operand) const {
-    auto item = [&](size_t i) {
-      if (operand.refs[i].buffer >= 0) return view(operand.refs[i]);
-      // An empty constant is an output that the operator will resize, so each run needs its own.
-      const auto& constant = operand.constants[i];
-      return constant.defined() && constant.numel() == 0 ? constant.clone() : constant;
-    };
-    if (operand.kind == Instruction::kTensor) return item(0);
-    if (operand.kind == Instruction::kTensorList) {
-      c10::List<at::Tensor> tensors;
-      for (size_t i = 0; i < operand.refs.size(); ++i) tensors.push_back(item(i));
-      return tensors;
-    }
-    c10::List<std::optional<at::Tensor>> tensors;
-    for (size_t i = 0; i < operand.refs.size(); ++i) {
-      auto tensor = item(i);
-      tensors.push_back(tensor.defined() ? std::optional(tensor) : std::nullopt);
-    }
-    return tensors;
-  }
-
-  at::Tensor view(const Ref& ref) const {
-    const at::Tensor& base = slots_[ref.buffer];
-    bool whole = ref.offset == 0 && base.scalar_type() == ref.dtype && base.sizes() == ref.sizes &&
-                 base.strides() == ref.strides;
-    return whole ? base : new_view(ref);
-  }
-
-  at::Tensor new_view(const Ref& ref) const {
-    const at::Tensor& base = slots_[ref.buffer];
-    auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-        c10::Storage(base.storage()), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(ref.dtype));
-    int64_t start = base.storage_offset() * base.itemsize() / tensor.itemsize();
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(ref.sizes, ref.strides, start + ref.offset);
-    return tensor;
-  }
-
-  // Every view assumes the declared strides and a storage of its own, whatever the kernel chose to return.
-  static at::Tensor conform(at::Tensor tensor, const Ref& declared) {
-    TORCH_CHECK(tensor.defined() && tensor.sizes() == declared.sizes && tensor.scalar_type() == declared.dtype,
-                "an operator's result no longer has the shape and type it was captured with");
-    if (declared.describes(tensor) && tensor.storage().use_count() == 1) return tensor;
-    at::Tensor copy = at::detail::empty_strided_cpu(declared.sizes, declared.strides, declared.dtype);
-    return copy.copy_(tensor);
-  }
-
-  const Program& program_;
-  std::vector<at::Tensor> slots_;
-  std::vector<std::atomic<int>> uses_left_;
-  std::vector<c10::Storage> input_storages_;  // A storage's first extra reference may take the GIL; take it once.
 };
 
 }  // namespace opweave

@@ -4,6 +4,9 @@
 // run by the caller, or lanes side by side. One-core lanes are served by the caller's own OpenMP team,
 // which would otherwise spin idly on those very cores; each wider lane has a Team.
 //
+// A run of small tasks on one lane is claimed, and waited for, as one: its first task stands for it in queues and
+// edges.
+//
 // Tasks are numbered in eager's order. When one fails, those before it still run and those after it are passed
 // over, so the error and the work that is done are the same under every plan.
 #pragma once
@@ -51,6 +54,7 @@ class Scheduler {
     }
     for (auto& task : tasks_) {
       task.commits = reader.next();
+      task.next = reader.next();
       task.successors = reader.list<int>();
       for (int successor : task.successors) ++tasks_.at(successor).predecessors;
     }
@@ -83,8 +87,9 @@ class Scheduler {
           run_side_by_side(stage);
           continue;
         }
+        auto now = Clock::now();
         for (int task : stage[0].tasks) {
-          if (!execute(task, *stage[0].lane)) break;
+          if (!execute(task, *stage[0].lane, now)) break;
         }
       }
     });
@@ -126,6 +131,7 @@ class Scheduler {
   struct alignas(64) Task {
     std::atomic<int> pending{0};  // Unfinished predecessors within the stage.
     int predecessors = 0, ran_on = 0;
+    int next = -1;  // In its run.
     bool commits = false;
     Lane* lane = nullptr;
     std::vector<int> successors;
@@ -196,12 +202,14 @@ class Scheduler {
       }
       if (task >= 0) {
         mine.attended.store(false, std::memory_order_relaxed);
-        if (!execute(task, *mine.lane)) break;
+        idle_since = Clock::now();
+        for (int own = task; own >= 0; own = tasks_[own].next) {
+          if (!execute(own, *mine.lane, idle_since)) return;
+        }
         mine.attended.store(true, std::memory_order_relaxed);
         for (int successor : tasks_[task].successors) {
           if (--tasks_[successor].pending == 0) wake(*tasks_[successor].lane);
         }
-        idle_since = tasks_[task].end;
       } else if (work_left) {
         idle(mine, Clock::now() - idle_since, watched > 0);
       } else {
@@ -241,7 +249,8 @@ class Scheduler {
     lane.woken.notify_one();
   }
 
-  bool execute(int number, const Lane& lane) {
+  // Reading the clock costs as much as a small task, so `now` passes from one task's end to the next one's start.
+  bool execute(int number, const Lane& lane, Clock::time_point& now) {
     if (number > first_failed_.load(std::memory_order_relaxed)) return true;
     Task& task = tasks_[number];
     // Whichever comes first wins: after an update has begun, an interrupt waits for the whole step.
@@ -251,7 +260,7 @@ class Scheduler {
       if (progress_ == kInterrupted) return stop();
     }
     task.ran_on = &lane - lanes_.data();
-    task.start = Clock::now();
+    task.start = now;
     try {
       host_->run_task(number);
     } catch (...) {
@@ -261,7 +270,7 @@ class Scheduler {
         first_failed_ = outcome_.failed_task = number;
       }
     }
-    task.end = Clock::now();
+    task.end = now = Clock::now();
     return true;
   }
 

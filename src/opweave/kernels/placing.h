@@ -1,0 +1,82 @@
+// The kernels that write their results where the executor says, by their operators' names.
+#pragma once
+
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/avg_pool2d_backward_ops.h>
+#include <ATen/ops/avg_pool2d_ops.h>
+#include <ATen/ops/baddbmm_ops.h>
+#include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/cat_ops.h>
+#include <ATen/ops/gather_ops.h>
+#include <ATen/ops/max_pool2d_with_indices_backward_ops.h>
+#include <ATen/ops/max_pool2d_with_indices_ops.h>
+#include <ATen/ops/mm_ops.h>
+#include <ATen/ops/upsample_nearest2d_backward_ops.h>
+#include <ATen/ops/upsample_nearest2d_ops.h>
+
+#include <map>
+
+#include "operators/loops.h"
+#include "operators/products.h"
+#include "operators/unboxed.h"
+#include "operators/update.h"
+
+namespace opweave {
+
+// With neither, the kernel is called through the dispatcher and takes its results from `destinations`.
+struct Placing {
+  DirectCall (*direct)(const CallSite&) = nullptr;
+  TensorCall (*unboxed)(const CallSite&) = nullptr;
+};
+
+inline DirectCall direct_nothing(const CallSite&) {
+  return [](char* const*) {};
+}
+
+inline const std::map<std::string, Placing>& placing_kernels() {
+  using namespace at::_ops;
+  static const auto* kernels = new std::map<std::string, Placing>{
+      {"opweave::call_loop", {direct_loop}},
+      {"opweave::matmul", {direct_product}},
+      {"opweave::addmm", {direct_product}},
+      {"opweave::packed_matmul", {direct_packed_product}},
+      {"opweave::update", {direct_update}},
+      {"opweave::gate", {direct_nothing}},
+      {"aten::empty.memory_format", {direct_nothing}},
+      {"aten::empty_like", {direct_nothing}},
+      {"aten::empty_strided", {direct_nothing}},
+      {"aten::new_empty", {direct_nothing}},
+      {"aten::mm", {nullptr, unboxed<mm_out>}},
+      {"aten::addmm", {nullptr, unboxed<addmm_out>}},
+      {"aten::bmm", {nullptr, unboxed<bmm_out>}},
+      {"aten::baddbmm", {nullptr, unboxed<baddbmm_out>}},
+      {"aten::cat", {nullptr, unboxed<cat_out>}},
+      {"aten::gather", {nullptr, unboxed<gather_out>}},
+      {"aten::avg_pool2d", {nullptr, unboxed<avg_pool2d_out>}},
+      {"aten::avg_pool2d_backward", {nullptr, unboxed<avg_pool2d_backward_grad_input>}},
+      {"aten::max_pool2d_with_indices", {nullptr, unboxed<max_pool2d_with_indices_out>}},
+      {"aten::max_pool2d_with_indices_backward", {nullptr, unboxed<max_pool2d_with_indices_backward_grad_input>}},
+      {"aten::upsample_nearest2d", {nullptr, unboxed<upsample_nearest2d_out>}},
+      {"aten::upsample_nearest2d_backward", {nullptr, unboxed<upsample_nearest2d_backward_grad_input>}},
+      {"opweave::attention", {}},
+      {"opweave::attention_backward", {}},
+      {"opweave::avg_pool2d", {}},
+      {"opweave::avg_pool2d_backward", {}},
+      {"opweave::batch_norm", {}},
+      {"opweave::batch_norm_backward", {}},
+      {"opweave::convolution", {}},
+      {"opweave::convolution_backward", {}},
+      {"opweave::group_norm", {}},
+      {"opweave::group_norm_backward", {}},
+      {"opweave::lstm", {}},
+      {"opweave::lstm_backward", {}},
+      {"opweave::onednn_addmm", {}},
+      {"opweave::onednn_matmul", {}},
+      {"opweave::pack", {}},
+      {"opweave::sum_over_edges", {}},
+      {"opweave::transposing_clone", {}},
+  };
+  return *kernels;
+}
+
+}  // namespace opweave

@@ -99,10 +99,10 @@ def test_the_self_check_accepts_them(name, dtype):
     assert variant.rewrites == ("generated loops",)
 
 
-@pytest.mark.parametrize(("name", "passes"), [("gated", 2), ("rms norm", 2), ("softmax", 2)])
-def test_forward_and_backward_are_one_pass_each(name, passes):
+@pytest.mark.parametrize("name", ["gated", "rms norm", "softmax"])
+def test_forward_and_backward_are_one_pass_each(name):
     fused = generate_loops(record(FUNCTIONS[name], operands_of((130, 33), torch.float32))[0])
-    assert [item.type for item in fused.instructions][passes:] == []
+    assert [item.phase for item in fused.instructions if item.type != "empty_strided"] == ["forward", "input_grad"]
 
 
 def test_an_empty_tensor_stays_with_eagers_operators():

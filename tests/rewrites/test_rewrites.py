@@ -83,7 +83,7 @@ def test_the_benchmarks_architectures(name, expected, small_workload):
 def test_ordinary_layers_stay_in_channels_last(make_layer):
     model = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), make_layer(), nn.Conv2d(16, 4, 1))
     types = compare(model, lambda model, x: model(x).square().mean(), lambda: [torch.randn(2, 3, 8, 8)])
-    assert types.count("clone") == 2  # Of the batch, and of the loss's gradient.
+    assert "+".join(types).split("+").count("clone") == 2  # Of the batch, and of the loss's gradient.
 
 
 CHAINS = [

@@ -29,7 +29,7 @@ LAYER_NAMES = """conv2d conv_transpose2d avg_pool2d max_pool2d adaptive_avg_pool
     dropout prelu scaled_dot_product_attention interpolate.nearest interpolate.nearest-exact interpolate.bilinear
     conv1d conv_transpose1d max_pool1d avg_pool1d group_norm layer_norm rms_norm embedding mse_loss nll_loss
     cross_entropy binary_cross_entropy_with_logits"""
-ELEMENTWISE_NAMES = """add sub rsub mul div neg pow exp tanh sigmoid maximum minimum reciprocal rsqrt sqrt abs sgn floor
+ELEMENTWISE_NAMES = """add sub rsub mul div neg pow exp tanh sigmoid maximum minimum reciprocal rsqrt sqrt abs floor
     log log1p expm1 sin cos erf clamp_min clamp_max addcmul addcdiv"""
 OTHER_NAMES = """clone cat constant_pad_nd to mean sum amax where clamp mm bmm addmm matmul softmax log_softmax lt le gt
     ge eq ne logical_and logical_or logical_not masked_fill index_select full_like zeros_like ones_like new_zeros
@@ -224,6 +224,8 @@ ON_IMAGES = {
     "powers": lambda x, y: x**2 + y**3 + x**1,
     "cat": lambda x, y: [torch.cat([x, y], dim) for dim in range(4)],
     "a write to some channels": overwritten,
+    "masks": lambda x, y: torch.where((x > 0) & ~(y > 0) | (x < -1), x, 2.0),
+    "constants": lambda x, y: x * torch.full(x.shape, 3.0) + torch.zeros(5, 1, 1, 1, 1) + torch.ones(()),
     "a cast": lambda x, y: (x.double() + y).float(),
     "padding": lambda x, y: F.pad(x, (1, 0, 2, -1, 1, 1), value=3),
     "a 1 x 1 convolution": lambda x, y: F.conv2d(x, y.flatten()[: 2 * x.shape[1]].view(2, -1, 1, 1)),

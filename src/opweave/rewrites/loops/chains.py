@@ -1,8 +1,9 @@
 """Join stages into chains, each of which becomes one pass over memory.
 
-A stage joins the open chains whose results it reads, if it visits the same places in the same order, or one place for
-each of their rows. A chain stays open until anything else needs one of its results or overwrites one of its operands,
-and runs where its last member stood. O(operators). Greedy: it never computes a value twice.
+A stage joins the open chains whose results or operands it reads, if it visits the same places in the same order, or one
+place for each of their rows. A chain stays open until anything else needs one of its results or overwrites one of its
+operands, and runs where its last member stood.
+O(operators). Greedy: it never computes a value twice.
 """
 
 from collections.abc import Sequence
@@ -96,13 +97,19 @@ def chains_of(items: Sequence[Item], given: set[int]) -> list[Chain]:
                 close(chain)
         touched = {ref.buffer for ref in (own.read | own.changed if own else instruction.operands())}
         written = set(instruction.writes)
-        nearby = {chain for buffer in touched for chain in open_on.get(buffer, ())}
-        for chain in sorted(nearby, key=lambda chain: chain.members[0].item):
+        nearby = sorted({chain for buffer in touched for chain in open_on.get(buffer, ())}, key=_first_item)
+        for chain in nearby:
             if any(ref.buffer in touched for ref in chain.changed) or any(ref.buffer in written for ref in chain.read):
                 close(chain)
                 if own and (joined := _joined(chain, own, given)):
                     del chains[chain]
                     own = joined
+        for chain in nearby:
+            is_open = chain in open_on[next(iter(chain.changed)).buffer]
+            if own and is_open and _share_a_read(chain, own) and (joined := _joined(chain, own, given)):
+                close(chain)
+                del chains[chain]
+                own = joined
         if own:
             chains[own] = None
             for ref in own.read | own.changed:
@@ -110,6 +117,15 @@ def chains_of(items: Sequence[Item], given: set[int]) -> list[Chain]:
             if own.checks or _writes_to(own, given):
                 exposed[own] = None
     return list(chains)
+
+
+def _first_item(chain: Chain) -> int:
+    return chain.members[0].item
+
+
+def _share_a_read(a: Chain, b: Chain) -> bool:
+    """Of a whole tensor, so that one pass would save memory traffic."""
+    return a.count == b.count and any(0 not in ref.strides for ref in a.read & b.read)
 
 
 def _writes_to(chain: Chain, buffers: set[int]) -> bool:

@@ -128,6 +128,8 @@ def _layer_norm(instruction: Instruction, _: NewBuffer) -> list[Stage]:
 def _layer_norm_backward(instruction: Instruction, _: NewBuffer) -> list[Stage]:
     after, source, shape, mean, inverse_deviation, weight, *_ = instruction.args
     rows = Rows(source, range(-len(shape), 0))
+    if rows.size == 1:  # The weight's gradient is then nothing but rounding.
+        return []
     gradient, scale = rows.term(after), rows.term(inverse_deviation)
     normalised = (rows.term(source) - rows.term(mean)) * scale
     weighted = gradient * rows.term(weight) if weight else gradient

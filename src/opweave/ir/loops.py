@@ -18,6 +18,7 @@ The other steps are element-wise, and `kernels/loops/arithmetic.py` has them. A 
 """
 
 import enum
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -72,6 +73,15 @@ class LoopArguments(NamedTuple):
 
     def strides_of(self, slot: int) -> list[int]:
         return self.strides[slot :: len(self.strides) // len(self.sizes)]
+
+
+def needs_whole_rows(steps: Iterable[Step]) -> bool:
+    """Otherwise threads may share a row."""
+    return any(
+        step.operation in (*ROW_REDUCTIONS, "row_total", "column")
+        or (step.operation == "store" and step.walk in (Walk.ONCE, Walk.ROW))
+        for step in steps
+    )
 
 
 def code_of(steps: list[Step]) -> str:

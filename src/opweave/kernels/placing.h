@@ -23,11 +23,17 @@
 
 namespace opweave {
 
-// With neither, the kernel is called through the dispatcher and takes its results from `destinations`.
+// With none of these, the kernel is called through the dispatcher and takes its results from `destinations`.
 struct Placing {
   DirectCall (*direct)(const CallSite&) = nullptr;
   TensorCall (*unboxed)(const CallSite&) = nullptr;
+  std::unique_ptr<TiledCall> (*tiled)(const CallSite&) = nullptr;
 };
+
+template <typename Kind>
+std::unique_ptr<TiledCall> tiled(const CallSite& site) {
+  return std::make_unique<Kind>(site);
+}
 
 inline DirectCall direct_nothing(const CallSite&) {
   return [](char* const*) {};
@@ -36,9 +42,9 @@ inline DirectCall direct_nothing(const CallSite&) {
 inline const std::map<std::string, Placing>& placing_kernels() {
   using namespace at::_ops;
   static const auto* kernels = new std::map<std::string, Placing>{
-      {"opweave::call_loop", {direct_loop}},
-      {"opweave::matmul", {direct_product}},
-      {"opweave::addmm", {direct_product}},
+      {"opweave::call_loop", {direct_loop, nullptr, tiled<TiledLoop>}},
+      {"opweave::matmul", {direct_product, nullptr, tiled<TiledProduct>}},
+      {"opweave::addmm", {direct_product, nullptr, tiled<TiledProduct>}},
       {"opweave::packed_matmul", {direct_packed_product}},
       {"opweave::update", {direct_update}},
       {"opweave::gate", {direct_nothing}},

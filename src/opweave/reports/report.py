@@ -134,6 +134,7 @@ class Report:
     def save_profile(self, path: FilePath) -> None:
         """Write the graph with its measured costs; of several captured regions, the longest."""
         run = self._main_run("profile")
+        run = run.untiled or run
         cores = len(run.topology.cores)
         profile = Profile(
             batch_size=self.batch_size,

@@ -1,11 +1,12 @@
 """One scheduled program as it last ran."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opweave.core.costs import Costs
 from opweave.core.graph import Graph
 from opweave.core.picture import Picture
 from opweave.core.plan import Plan
+from opweave.core.tiles import TiledGraph
 from opweave.core.timeline import Sample, Timeline
 from opweave.core.topology import Topology
 from opweave.simulator.simulate import simulate
@@ -20,6 +21,18 @@ class Run:
     costs: Costs | None  # None until the search for this very shape has ended.
     rewrites: tuple[str, ...] = ()
     samples: tuple[Sample, ...] = ()  # Of recent settled steps.
+    untiled: "Run | None" = None  # If it ran in tiles: the same with each operator whole, as a profile has it.
+
+    def in_tiles(self, tiled: TiledGraph) -> "Run":
+        """So far its costs are those of whole operators."""
+        whole, count = self.topology.whole, len(tiled.whole.ops)
+        samples = [
+            own._replace(durations_s=tiled.whole_durations_s(own.durations_s, len(whole))) for own in self.samples
+        ]
+        timeline = tiled.whole_timeline(self.timeline, whole)
+        plan = Plan(tuple(range(count)), tuple(timeline.lanes), self.plan.made_by)
+        untiled = replace(self, graph=tiled.whole, plan=plan, timeline=timeline, samples=tuple(samples))
+        return replace(self, costs=self.costs and tiled.costs(self.costs), untiled=untiled)
 
     @property
     def picture(self) -> Picture:

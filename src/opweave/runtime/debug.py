@@ -1,6 +1,7 @@
 """`OPWEAVE_DEBUG=FOLDER`: writes each program as text, after capture and each rewrite, then its plan and loops."""
 
 import os
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from opweave.capture.user_warnings import warn_user
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
 from opweave.core.plan import Plan
+from opweave.core.tiles import OPENING, TileTask
 from opweave.ir.loops import LoopArguments
 from opweave.ir.printer import instruction_text, text_of
 from opweave.ir.program import Program
@@ -37,15 +39,20 @@ class DebugFolder:
         if self:
             self._write(f"{next(self._stages)}-{stage.replace(' ', '-')}.txt", text_of(program.as_now()))
 
-    def write_plan(self, program: Program, plan: Plan, kernels: list[str]) -> None:
+    def write_plan(self, program: Program, tasks: Sequence[TileTask], plan: Plan, kernels: list[str]) -> None:
         """Its operators in the order that they start, each with its cores and its kernel."""
         if not self:
             return
         program = program.as_now()
         bases, lines = program.bases(), [f"made by {plan.made_by}"]
-        for op in plan.order:
-            lane, code = ",".join(map(str, plan.lanes[op])), instruction_text(program.instructions[op], bases)
-            lines.append(f"  on {lane}: {code}  # {kernels[op]}")
+        for number in plan.order:
+            op, chain, tile = tasks[number]
+            lane, code = ",".join(map(str, plan.lanes[number])), instruction_text(program.instructions[op], bases)
+            if tile == OPENING:
+                lines.append(f"  on {lane}: make the results of chain {chain}")
+            else:
+                share = f", tile {tile} of chain {chain}" if chain >= 0 else ""
+                lines.append(f"  on {lane}{share}: {code}  # {kernels[op]}")
         self._write("plan.txt", "\n".join(lines) + "\n")
         loops = [item for item in program.instructions if item.op is torch.ops.opweave.loop.default]
         if labels := {LoopArguments(*item.args).code: item.label for item in loops}:

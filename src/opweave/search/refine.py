@@ -1,4 +1,4 @@
-"""Races the choices that a search had too few steps to tell apart: close kernels, and then the finalists.
+"""Races the choices that a search had too few steps to tell apart: close kernels, then the finalists and tiles.
 
 It runs after the step has settled. Since the arms are close, its steps are nearly as fast as the winner's.
 """
@@ -20,6 +20,7 @@ def refine(request: Request, verdict: Verdict) -> Steps[Verdict]:
     finalists = []
     for trial in verdict.finalists:
         finalists.append((yield from _with_raced_kernels(graph, trial, decided)))
+    finalists += request.trials_in_tiles(finalists[0], verdict.costs)
     arms = sorted(finalists, key=lambda trial: not _is_serial(trial))  # Ties go to it.
     race = Race(arms, Pace.for_calls_of(verdict.step_s))
     while not race.is_over:

@@ -1,15 +1,19 @@
 """What a search is asked to plan, and what it answers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
+from opweave.core.tiles import RowOp, TiledGraph, check_tiling
 from opweave.core.topology import Topology
 from opweave.planners.auto import NAMED_PLANNERS, ranked_plans
 from opweave.planners.problem import Problem
+from opweave.planners.tiles import tiled_plans
 from opweave.search.trial import Trial
+from opweave.simulator.simulate import simulate
 
 MOST_PLANS_RACED = 4
 NEARBY_FACTOR = 4.0  # Shapes whose work differs by less than this share one search.
@@ -25,6 +29,7 @@ class Request:
     schedule: str
     memory_limit_bytes: int | None
     family: str = ""  # If the program serves many lengths: its inputs' sizes, as expressions.
+    row_ops: Callable[[int], Mapping[int, RowOp]] = lambda _: {}  # Of a variant. Few searches get as far as to ask.
 
     @property
     def estimate_s(self) -> float:
@@ -43,6 +48,29 @@ class Request:
         ranked = ranked_plans(problem)
         close = [plan for seconds, plan in ranked if seconds <= _WORTH_RACING * ranked[0][0]]
         return _unlike_each_other(close, costs)
+
+    def trials_in_tiles(self, best: Trial, costs: Costs) -> list[Trial]:
+        """Those worth racing against it."""
+        if self.schedule != "auto" or len(self.topology.cores) == 1 or best.plan is None:
+            return []
+        problem, row_ops = self.problem(best.variant, costs), self.row_ops(best.variant)
+        best_s, trials = simulate(problem.graph, costs, best.plan, self.topology).makespan_s, []
+        for seconds, tiling, plan in tiled_plans(problem, row_ops):
+            needed = {op: row_ops[op].kernel for chain in tiling for op in chain.ops}
+            kernels = tuple(needed.get(op, kernel) for op, kernel in enumerate(best.kernels))
+            if seconds <= _WORTH_RACING * best_s:
+                trials.append(replace(best, plan=plan, kernels=kernels, runners_up=kernels, tiling=tiling))
+        return trials
+
+    def checked_graph(self, trial: Trial) -> TiledGraph:
+        """The one that its plan is for. Raises `InvalidPlanError`."""
+        assert trial.plan is not None
+        problem = self.problem(trial.variant, Costs(()))
+        if trial.tiling:
+            check_tiling(problem.graph, self.row_ops(trial.variant), trial.tiling, trial.kernels)
+        tiled = TiledGraph(problem.graph, trial.tiling)
+        check_plan(tiled.graph, trial.plan, self.topology, problem.memory_limit_bytes)
+        return tiled
 
 
 @dataclass(frozen=True)

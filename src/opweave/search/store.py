@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.files import write_atomically
@@ -16,7 +15,7 @@ from opweave.machine.cores import processor
 from opweave.search.request import NEARBY_FACTOR, Request, Verdict
 from opweave.search.trial import Trial
 
-_VERSION = 5
+_VERSION = 6
 _LEAST_S = 1e-9  # A program may have no operators.
 
 
@@ -83,9 +82,7 @@ def _scaled(verdict: Verdict, ratio: float) -> Verdict:
 def _is_sound(trial: Trial, costs: Costs, request: Request) -> bool:
     if trial.plan is None:
         return False
-    problem = request.problem(trial.variant, costs)
-    check_plan(problem.graph, trial.plan, request.topology, problem.memory_limit_bytes)
-    by_op = zip(problem.graph.ops, trial.kernels, trial.runners_up, costs.curves, strict=True)
+    by_op = zip(request.checked_graph(trial).whole.ops, trial.kernels, trial.runners_up, costs.curves, strict=True)
     return all(
         0 <= kernel < op.kernels and 0 <= runner_up < op.kernels and curve and min(curve) > 0
         for op, kernel, runner_up, curve in by_op

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from opweave.core.plan import Plan
+from opweave.core.tiles import Tiling
 from opweave.core.timeline import Timeline
 
 
@@ -14,6 +15,7 @@ class Trial:
     variant: int = 0  # Which of the equivalent graphs.
     kernels: tuple[int, ...] = ()  # Per operator.
     runners_up: tuple[int, ...] = ()  # Per operator: a kernel that was about as fast, or else the same one.
+    tiling: Tiling = ()  # If it has chains, the plan is for the tiled graph.
 
 
 class Observation(NamedTuple):

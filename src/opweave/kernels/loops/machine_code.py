@@ -5,7 +5,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from opweave.ir.loops import ROW_REDUCTIONS, TOTALS, Step, Walk, steps_of
+from opweave.ir.loops import TOTALS, Step, needs_whole_rows, steps_of
 from opweave.kernels.loops.functions import sleef_addresses
 from opweave.kernels.loops.passes import schedule_of, weight_of
 from opweave.kernels.loops.source import source_of
@@ -75,11 +75,6 @@ def loader() -> Loader:
 
 def _facts_of(steps: tuple[Step, ...]) -> list[int]:
     """Whether threads must take whole rows; the scratch rows; the weight; and by slot, the type of a total or 0."""
-
-    def needs_whole_rows(step: Step) -> bool:
-        stores_for_the_row = step.operation == "store" and step.walk in (Walk.ONCE, Walk.ROW)
-        return stores_for_the_row or step.operation in (*ROW_REDUCTIONS, "row_total", "column")
-
     slots = {step.slot: step for step in steps if step.operation == "load" or step.writes}
     totals = [_TOTAL_TYPES[step.type] if step.operation in TOTALS else 0 for _, step in sorted(slots.items())]
-    return [any(map(needs_whole_rows, steps)), len(schedule_of(steps).kept), weight_of(steps), *totals]
+    return [needs_whole_rows(steps), len(schedule_of(steps).kept), weight_of(steps), *totals]

@@ -175,6 +175,12 @@ struct LoopNest {
 // Returns the first invalid index, if there is one.
 std::optional<int64_t> run_loop(const LoopNest&, char* const* data);
 
+// The same in parts, for a loop that checks no index. Each part covers some rows, or some columns of a single row, and
+// has `totals_pitch` doubles of its own in `sums`. `finish_totals` comes after all of them.
+int64_t totals_pitch(const LoopNest&);
+void run_loop_part(const LoopNest&, char* const* data, int64_t begin, int64_t end, double* sums);
+void finish_totals(const LoopNest&, char* const* data, double* sums, int64_t parts);
+
 // Ones and zeros, as PyTorch draws them from a Mersenne Twister with `unread` words left at the end of its state.
 void draw_bernoulli(uint32_t* state, int& unread, double probability, float* values, int64_t count);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <numeric>
 
 #include "../parallel.h"
 #include "kernels.h"
@@ -24,13 +25,22 @@ struct Share {
   int64_t first_row, end_row, first_column, end_column;
 };
 
-// `starts` are the tensors' first elements.
-inline Rejection run_share(const LoopNest& nest, char* const* starts, const Share& share) {
+inline int64_t rows_of(const LoopNest& nest) {
+  return std::reduce(nest.sizes.begin(), nest.sizes.end() - 1, int64_t{1}, std::multiplies());
+}
+
+// Its totals go to `sums`.
+inline Rejection run_share(const LoopNest& nest, char* const* firsts, const Share& share, double* sums) {
   const int64_t rank = nest.sizes.size(), tensors = nest.strides.size() / rank, height = nest.sizes[rank - 2];
   const int64_t columns = share.end_column - share.first_column;
   const int64_t* inner = &nest.strides[(rank - 2) * tensors];
   float* kept = nest.scratch_rows ? scratch<LoopScratch>(2 * nest.scratch_rows * (columns + kScratchPadding)) : nullptr;
-  char* data[kMostLoopTensors];
+  char *starts[kMostLoopTensors], *data[kMostLoopTensors];
+  std::copy_n(firsts, tensors, starts);
+  for (const auto& total : nest.totals) {
+    starts[total.slot] = reinterpret_cast<char*>(sums);
+    sums = std::fill_n(sums, whole_vectors(total.count), 0.0);
+  }
   Rejection rejection;
   for (int64_t row = share.first_row; row < share.end_row && !rejection.has_happened;) {
     for (int64_t i = 0; i < tensors; ++i) data[i] = starts[i] + share.first_column * inner[tensors + i];
@@ -57,38 +67,14 @@ inline void write_totals(const LoopNest::Total& total, const double* sums, char*
   }
 }
 
-std::optional<int64_t> run_loop(const LoopNest& nest, char* const* data) {
-  const int64_t tensors = nest.strides.size() / nest.sizes.size(), columns = nest.sizes.back();
-  int64_t rows = 1, pitch = 0;
-  for (size_t dim = 0; dim + 1 < nest.sizes.size(); ++dim) rows *= nest.sizes[dim];
+int64_t totals_pitch(const LoopNest& nest) {
+  int64_t pitch = 0;
   for (const auto& total : nest.totals) pitch += whole_vectors(total.count);
-  const int64_t worth = rows * columns * nest.weight / kWeightWorthAThread;
-  const int64_t threads = worth < 2 ? 1 : std::min<int64_t>(worth, thread_count());
-  const int64_t stretches = ceil_div(columns, kColumnsTogether);
-  const bool by_rows = nest.needs_whole_rows || rows >= std::min(kRowsForFairShares * threads, stretches);
-  const int64_t parts = std::min(threads, by_rows ? rows : stretches);
-  double* sums = pitch ? reinterpret_cast<double*>(scratch<LoopTotals>(2 * parts * pitch)) : nullptr;
+  return pitch;
+}
 
-  auto run_part = [&](int64_t part) {
-    char* starts[kMostLoopTensors];
-    std::copy_n(data, tensors, starts);
-    double* own = std::fill_n(sums + part * pitch, pitch, 0.0) - pitch;
-    for (const auto& total : nest.totals) {
-      starts[total.slot] = reinterpret_cast<char*>(std::exchange(own, own + whole_vectors(total.count)));
-    }
-    auto border = [&](int64_t at) { return std::min(stretches * at / parts * kColumnsTogether, columns); };
-    if (by_rows) return run_share(nest, starts, {rows * part / parts, rows * (part + 1) / parts, 0, columns});
-    return run_share(nest, starts, {0, rows, border(part), border(part + 1)});
-  };
-  if (parts == 1) {
-    if (const Rejection own = run_part(0); own.has_happened) return own.index;
-  } else {
-    std::vector<Rejection> rejections(parts);
-    in_parts(parts, [&](int64_t part) { rejections[part] = run_part(part); });
-    for (const Rejection& own : rejections) {
-      if (own.has_happened) return own.index;
-    }
-  }
+void finish_totals(const LoopNest& nest, char* const* data, double* sums, int64_t parts) {
+  const int64_t pitch = totals_pitch(nest);
   for (int64_t part = 1; part < parts; ++part) {
 #pragma omp simd
     for (int64_t i = 0; i < pitch; ++i) sums[i] += sums[part * pitch + i];
@@ -96,6 +82,35 @@ std::optional<int64_t> run_loop(const LoopNest& nest, char* const* data) {
   for (const auto& total : nest.totals) {
     write_totals(total, std::exchange(sums, sums + whole_vectors(total.count)), data[total.slot]);
   }
+}
+
+void run_loop_part(const LoopNest& nest, char* const* data, int64_t begin, int64_t end, double* sums) {
+  run_share(nest, data, rows_of(nest) == 1 ? Share{0, 1, begin, end} : Share{begin, end, 0, nest.sizes.back()}, sums);
+}
+
+std::optional<int64_t> run_loop(const LoopNest& nest, char* const* data) {
+  const int64_t rows = rows_of(nest), columns = nest.sizes.back(), pitch = totals_pitch(nest);
+  const int64_t worth = rows * columns * nest.weight / kWeightWorthAThread;
+  const int64_t threads = worth < 2 ? 1 : std::min<int64_t>(worth, thread_count());
+  const int64_t stretches = ceil_div(columns, kColumnsTogether);
+  const bool by_rows = nest.needs_whole_rows || rows >= std::min(kRowsForFairShares * threads, stretches);
+  const int64_t parts = std::min(threads, by_rows ? rows : stretches);
+  double* sums = pitch ? reinterpret_cast<double*>(scratch<LoopTotals>(2 * parts * pitch)) : nullptr;
+  if (parts == 1) {
+    if (const Rejection own = run_share(nest, data, {0, rows, 0, columns}, sums); own.has_happened) return own.index;
+  } else {
+    std::vector<Rejection> rejections(parts);
+    in_parts(parts, [&](int64_t part) {
+      auto border = [&](int64_t at) { return std::min(stretches * at / parts * kColumnsTogether, columns); };
+      const Share some_rows{rows * part / parts, rows * (part + 1) / parts, 0, columns};
+      const Share some_columns{0, rows, border(part), border(part + 1)};
+      rejections[part] = run_share(nest, data, by_rows ? some_rows : some_columns, sums + part * pitch);
+    });
+    for (const Rejection& own : rejections) {
+      if (own.has_happened) return own.index;
+    }
+  }
+  finish_totals(nest, data, sums, parts);
   return {};
 }
 

@@ -39,4 +39,21 @@ struct CallSite {
 // It takes the first element of each of the site's tensors. A kernel that cannot serve a site returns an empty one.
 using DirectCall = std::function<void(char* const* data)>;
 
+// A share of a chain's rows. Each of its operators has a multiple of `rows`, so all cut at the same places.
+struct Tile {
+  int64_t index, count, rows;
+
+  int64_t begin(int64_t own_rows) const { return own_rows / rows * (rows * index / count); }
+  int64_t end(int64_t own_rows) const { return Tile{index + 1, count, rows}.begin(own_rows); }
+};
+
+// A direct call in tiles, which may run side by side between `open` and `finish`. rows.py says what its rows are.
+struct TiledCall {
+  virtual ~TiledCall() = default;
+  virtual int64_t rows() const = 0;
+  virtual void open(int64_t /*tiles*/) {}
+  virtual void run(char* const* data, const Tile&) = 0;
+  virtual void finish(char* const* /*data*/) {}
+};
+
 }  // namespace opweave

@@ -43,6 +43,8 @@ class LoopCall {
     TORCH_CHECK_INDEX(false, message);
   }
 
+  const LoopNest& nest() const { return nest_; }
+
  private:
   static constexpr size_t kFacts = 4;
 
@@ -50,11 +52,36 @@ class LoopCall {
   std::string error_;
 };
 
-inline DirectCall direct_loop(const CallSite& site) {
+inline LoopCall loop_at(const CallSite& site) {
   const auto& given = site.arguments;
   return LoopCall(site.tensors, given[2].toIntVector(), given[3].toIntVector(), given[4].toIntVector(),
                   given[5].toIntVector(), given[6].toDoubleVector(), given[7].toStringView());
 }
+
+inline DirectCall direct_loop(const CallSite& site) { return loop_at(site); }
+
+class TiledLoop final : public TiledCall {
+ public:
+  explicit TiledLoop(const CallSite& site) : nest_(loop_at(site).nest()), pitch_(totals_pitch(nest_)) {
+    rows_ = c10::multiply_integers(nest_.sizes.begin(), nest_.sizes.end() - 1);
+    TORCH_CHECK(rows_ > 1 || !nest_.needs_whole_rows, "a loop cannot run in tiles");
+    if (rows_ == 1) rows_ = nest_.sizes.back();
+  }
+
+  int64_t rows() const override { return rows_; }
+  void open(int64_t tiles) override { sums_.resize((tiles_ = tiles) * pitch_); }
+  void finish(char* const* data) override { finish_totals(nest_, data, sums_.data(), tiles_); }
+
+  void run(char* const* data, const Tile& tile) override {
+    run_loop_part(nest_, data, tile.begin(rows_), tile.end(rows_), sums_.data() + tile.index * pitch_);
+  }
+
+ private:
+  const LoopNest nest_;
+  const int64_t pitch_;
+  int64_t rows_, tiles_ = 0;
+  std::vector<double> sums_;  // Each tile writes its own stretch.
+};
 
 inline void call_loop(at::TensorList read, at::TensorList written, Sizes header, Sizes sizes, Sizes strides,
                       Sizes integers, at::ArrayRef<double> floats, std::string_view error) {

@@ -67,6 +67,37 @@ inline DirectCall direct_product(const CallSite& site) {
   return [=](char* const* data) { product(first ? data[0] : nullptr, data[first], data[first + 1], data[first + 2]); };
 }
 
+class TiledProduct final : public TiledCall {
+ public:
+  explicit TiledProduct(const CallSite& site)
+      : first_(site.first_result - 2),
+        is_batch_(site.tensors[first_].sizes.size() == 3),
+        whole_{Matrices(site.tensors[first_]), Matrices(site.tensors[first_ + 1]), Matrices(site.tensors[first_ + 2])} {
+    TORCH_CHECK(direct_product(site), "a product cannot run in tiles");
+    whole_.result.shape.column_stride = 1;
+  }
+
+  int64_t rows() const override { return is_batch_ ? whole_.left.count : whole_.left.shape.rows; }
+
+  void run(char* const* data, const Tile& tile) override {
+    const int64_t begin = tile.begin(rows()), count = tile.end(rows()) - begin;
+    Product own = whole_;
+    if (is_batch_) {
+      own.left.count = count;
+    } else {
+      own.left.shape.rows = own.result.shape.rows = count;
+    }
+    auto from = [&](int tensor, const Matrices& matrices) { return matrices.at(data[first_ + tensor], begin).data; };
+    void* right = is_batch_ ? static_cast<void*>(from(1, own.right)) : data[first_ + 1];
+    if (count) own(first_ ? data[0] : nullptr, from(0, own.left), right, from(2, own.result));
+  }
+
+ private:
+  const int first_;  // The left matrix, which follows any bias.
+  const bool is_batch_;
+  Product whole_;
+};
+
 inline Tensor matmul(const Tensor& left, const Tensor& right) { return biased_product({}, left, right); }
 
 // Both kinds of addmm are offered only where the bias is a row, and beta = alpha = 1.

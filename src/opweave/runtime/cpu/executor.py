@@ -12,6 +12,7 @@ from opweave.capture.private_api import unseen_by_modes
 from opweave.core.arrays import Floats
 from opweave.core.graph import Graph
 from opweave.core.plan import Plan
+from opweave.core.tiles import TiledGraph
 from opweave.core.timeline import Timeline
 from opweave.core.topology import Topology
 from opweave.ir.program import Program
@@ -75,10 +76,11 @@ class LoadedProgram:
 
 class LoadedPlan:
     def __init__(
-        self, program: LoadedProgram, graph: Graph, plan: Plan, kernels: Sequence[int], topology: Topology
+        self, program: LoadedProgram, graph: Graph | TiledGraph, plan: Plan, kernels: Sequence[int], topology: Topology
     ) -> None:
+        tiled = graph if isinstance(graph, TiledGraph) else TiledGraph(graph, ())
         self._program = program
-        self._lowering = PlanLowering(program.lowered, graph, plan, kernels, topology)
+        self._lowering = PlanLowering(program.lowered, tiled, plan, kernels, topology)
         self._handle = _Handle(native.load_plan(program.handle.number, as_tensor(self._lowering.words())))
 
     def resize(self, lengths: tuple[int, ...]) -> None:

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from opweave.core.check import check_plan
 from opweave.core.costs import Costs
 from opweave.core.errors import InvalidPlanError
 from opweave.core.plan import Plan
+from opweave.core.tiles import TiledGraph
 from opweave.core.timeline import Sample, Timeline
 from opweave.ir.pieces import cut_at_gate
 from opweave.ir.program import Program
 from opweave.ir.sizes import Size, evaluator_of
 from opweave.machine.collector import collector_paused
 from opweave.machine.heap import release_malloc_memory
+from opweave.planners.serial import plan_serial
 from opweave.reports.run import Run
 from opweave.rewrites.variants import rewritten
 from opweave.runtime.context import StepContext
@@ -42,6 +43,8 @@ _LARGE_ACTIVATION_BYTES = 2**17  # Handing a smaller one over would cost a notic
 @dataclass
 class _LoadedTrial:
     trial: Trial
+    tiled: TiledGraph
+    plan: Plan  # The trial's, unless that does not suit this shape.
     plans: list[LoadedPlan]  # One for each part.
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=_MOST_SAMPLES))
     calls: int = 0
@@ -76,7 +79,9 @@ class CpuRunner(Runner):
             self._write_programs(program)
         graphs, settings = self.variants.graphs, context.settings
         family = repr([ref.sizes for ref in program.inputs]) if program.lengths else ""
-        self.request = Request(graphs, context.topology, settings.schedule, settings.memory_limit_bytes, family)
+        self.request = Request(
+            graphs, context.topology, settings.schedule, settings.memory_limit_bytes, family, self.variants.row_ops
+        )
         self.tuner = context.tuner_for(self.request)
         self.size = len(graphs[0].ops)
         self.may_draw = any(instruction.ordered for instruction in program.instructions)
@@ -151,7 +156,7 @@ class CpuRunner(Runner):
                 self._loaded.clear()
             elif len(self._loaded) == _MOST_LOADED_PLANS:
                 del self._loaded[next(other for other in self._loaded if other is not self.winner)]
-            loaded = self._loaded[trial] = _LoadedTrial(trial, self._load(trial))
+            loaded = self._loaded[trial] = self._load(trial)
         if self._lengths:
             loaded.plans[0].resize(self._lengths.values)
         return loaded.plans
@@ -167,7 +172,7 @@ class CpuRunner(Runner):
         else:  # A later plan has displaced it between a region's two passes.
             return
         if trial is tuner.winner and trial is not self._written_trial and self._debug:
-            self._write_plan(trial)
+            self._write_plan(loaded)
         tuner.observe(trial, Observation(self.as_tuned_s(step_s), self._timeline_as_tuned))
 
     def _write_programs(self, program: Program) -> None:
@@ -176,11 +181,11 @@ class CpuRunner(Runner):
         for number, name in enumerate(applied, 1):
             self._debug.write_program(name, rewritten(program, applied[:number]).program)
 
-    def _write_plan(self, trial: Trial) -> None:
-        assert trial.plan is not None
+    def _write_plan(self, loaded: _LoadedTrial) -> None:
+        trial = loaded.trial
         choices = zip(self.variants.kernels[trial.variant], trial.kernels, strict=True)
         kernels = [str(own[number]) for own, number in choices]
-        self._debug.write_plan(self.variants.programs[trial.variant], trial.plan, kernels)
+        self._debug.write_plan(self.variants.programs[trial.variant], loaded.tiled.tasks, loaded.plan, kernels)
         self._written_trial = trial
 
     def as_tuned_s(self, step_s: float) -> float:
@@ -207,41 +212,33 @@ class CpuRunner(Runner):
             return None
         if (winner := self.winner) in self._loaded and self._loaded[winner].calls:  # It has just won a race.
             loaded = self._loaded[winner]
-        trial, verdict = loaded.trial, self.tuner.verdict
-        assert trial.plan is not None
-        return Run(
-            graph=self.request.graphs[trial.variant],
-            plan=trial.plan,
-            timeline=_joined_timeline(loaded.plans),
-            topology=self.request.topology,
-            costs=verdict.costs if verdict and self._is_tuned_shape and trial in verdict.finalists else None,
-            rewrites=self.variants.rewrites[trial.variant],
-            samples=tuple(loaded.samples),
-        )
+        trial, tiled, verdict = loaded.trial, loaded.tiled, self.tuner.verdict
+        costs = verdict.costs if verdict and self._is_tuned_shape and trial in verdict.finalists else None
+        timeline, rewrites = _joined_timeline(loaded.plans), self.variants.rewrites[trial.variant]
+        run = Run(tiled.graph, loaded.plan, timeline, self.request.topology, costs, rewrites, tuple(loaded.samples))
+        return run.in_tiles(tiled) if tiled.tiling else run
 
     @preparing()
-    def _load(self, trial: Trial) -> list[LoadedPlan]:
+    def _load(self, trial: Trial) -> _LoadedTrial:
         if trial.variant not in self._loaded_programs:
             parts, kernels = self.parts(trial), self.variants.kernels[trial.variant]
             firsts = accumulate((len(part.instructions) for part in parts), initial=0)
             loaded = [LoadedProgram(part, kernels, first) for part, first in zip(parts, firsts, strict=False)]
             self._loaded_programs[trial.variant] = loaded
-        graph, plan = self.request.graphs[trial.variant], self._checked_plan(trial)
-        programs = self._loaded_programs[trial.variant]
-        return [LoadedPlan(program, graph, plan, trial.kernels, self.request.topology) for program in programs]
+        (tiled, plan), programs = self._checked(trial), self._loaded_programs[trial.variant]
+        plans = [LoadedPlan(program, tiled, plan, trial.kernels, self.request.topology) for program in programs]
+        return _LoadedTrial(trial, tiled, plan, plans)
 
-    def _checked_plan(self, trial: Trial) -> Plan:
+    def _checked(self, trial: Trial) -> tuple[TiledGraph, Plan]:
         assert trial.plan is not None
-        problem, plan = self.request.problem(trial.variant, Costs(())), trial.plan
         try:
-            check_plan(problem.graph, plan, problem.topology, problem.memory_limit_bytes)
+            return self.request.checked_graph(trial), trial.plan
         except InvalidPlanError:
             if self._is_tuned_shape:
                 raise
-            # The plan was made for a nearby shape, and this one needs more memory under it.
-            plan = Plan(tuple(range(len(plan.order))), (problem.topology.whole,) * len(plan.order), "serial")
-            check_plan(problem.graph, plan, problem.topology, problem.memory_limit_bytes)
-        return plan
+        # The plan was made for a nearby shape. This one needs more memory under it, or has other rows.
+        plan = plan_serial(self.request.problem(trial.variant, Costs(())))
+        return self.request.checked_graph(replace(trial, plan=plan, tiling=())), plan
 
     def _timeline_as_tuned(self) -> Timeline:
         """Of the latest scheduled call, scaled to the shape that the search was started on."""

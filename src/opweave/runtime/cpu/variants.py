@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from opweave.capture.dependencies import graph_of, with_gate
+from opweave.core.tiles import RowOp
 from opweave.ir.program import Program
 from opweave.machine.heap import release_malloc_memory
 from opweave.rewrites.recomputation import Recomputation, ordinary_peak_bytes
@@ -13,6 +14,7 @@ from opweave.rewrites.selfcheck.dry_run import DryRunError
 from opweave.rewrites.variants import REWRITES, Variant
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.executor import in_recycled_memory
+from opweave.runtime.cpu.rows import row_ops_of
 from opweave.runtime.errors import preparing
 
 MEMORY_FACTOR = 1.25
@@ -33,6 +35,7 @@ class TrustedVariants:
         self._check, self._gate_backward = context.self_check, gate_backward
         self._allowed: Collection[str] = () if torch.are_deterministic_algorithms_enabled() else REWRITES
         self._calls, self._is_checked = 0, False
+        self._row_ops: dict[int, dict[int, RowOp]] = {}
         # Between the passes of a region, its caller may change what a recomputation would read.
         self._limit_bytes = None if gate_backward else context.settings.memory_limit_bytes
         self._program, least_bytes = self._fitted(program)
@@ -90,6 +93,11 @@ class TrustedVariants:
             graph_of(program.as_now(), list(map(len, kernels)), self._gate_backward)
             for program, kernels in zip(self.programs, self.kernels, strict=True)
         ]
+
+    def row_ops(self, variant: int) -> dict[int, RowOp]:
+        if variant not in self._row_ops:
+            self._row_ops[variant] = row_ops_of(self.programs[variant], self.graphs[variant], self.kernels[variant])
+        return self._row_ops[variant]
 
     def _rewritten(self, operands: Sequence[torch.Tensor] | None) -> Variant:
         if operands is None or torch.are_deterministic_algorithms_enabled():  # That mode runs eager's own kernels.

@@ -21,10 +21,8 @@ class Call {
     }
   }
 
-  // `resizings` counts how often the program's sizes have changed.
   void run(Buffers& buffers, int64_t resizings) {
-    if (prepared_at_ < 0 || (instruction_.changes_size && prepared_at_ != resizings)) prepare(buffers, resizings);
-    if (buffers.has_guards()) for_each_in_block(buffers, first_result_, &Buffers::set_guard);
+    begin(buffers, resizings);
     if (direct_) {
       run_directly(buffers);
     } else if (unboxed_) {
@@ -32,11 +30,52 @@ class Call {
     } else {
       run_boxed(buffers);
     }
-    if (buffers.has_guards()) for_each_in_block(buffers, 0, &Buffers::check_guard);
-    for (int buffer : counted_) buffers.count_use(buffer);
+    end(buffers);
+  }
+
+  // Makes its results, and returns how many rows it has.
+  int64_t open_tiles(Buffers& buffers, int64_t resizings, int tiles) {
+    is_in_tiles_ = true;
+    begin(buffers, resizings);
+    TORCH_CHECK(tiled_, "an operator cannot run in tiles");
+    for (size_t i = first_result_; i < refs_.size(); ++i) {
+      if (!overwrites_an_operand(i)) buffers.allocate(*refs_[i]);
+    }
+    tiled_->open(tiles);
+    tiles_left_ = tiles;
+    return tiled_->rows();
+  }
+
+  void run_tile(Buffers& buffers, const Tile& tile) {
+    const Pointers data = pointers(buffers);
+    tiled_->run(data.data(), tile);
+    if (--tiles_left_ > 0) return;
+    tiled_->finish(data.data());
+    end(buffers);
   }
 
  private:
+  using Pointers = c10::SmallVector<char*, 32>;
+
+  void begin(Buffers& buffers, int64_t resizings) {
+    if (prepared_at_ < 0 || (instruction_.changes_size && prepared_at_ != resizings)) prepare(buffers, resizings);
+    for (size_t i = first_result_; i < refs_.size() && buffers.has_guards(); ++i) {
+      if (buffers.is_in_block(refs_[i]->buffer) && !overwrites_an_operand(i)) buffers.set_guard(refs_[i]->buffer);
+    }
+  }
+
+  void end(Buffers& buffers) const {
+    for (size_t i = 0; i < refs_.size() && buffers.has_guards(); ++i) {
+      if (buffers.is_in_block(refs_[i]->buffer)) buffers.check_guard(refs_[i]->buffer);
+    }
+    for (int buffer : counted_) buffers.count_use(buffer);
+  }
+
+  bool overwrites_an_operand(size_t result) const {
+    auto is_its_buffer = [&](const Ref* ref) { return ref->buffer == refs_[result]->buffer; };
+    return std::any_of(refs_.begin(), refs_.begin() + first_result_, is_its_buffer);
+  }
+
   void prepare(const Buffers& buffers, int64_t resizings) {
     CallSite site{instruction_.arguments, {}, std::vector<int>(instruction_.arguments.size(), -1), int(first_result_)};
     int first = 0;
@@ -55,21 +94,20 @@ class Call {
     const Placing placing = has_only_buffers && found != placing_kernels().end() ? found->second : Placing{};
     direct_ = placing.direct ? placing.direct(site) : DirectCall();
     unboxed_ = placing.unboxed ? placing.unboxed(site) : TensorCall();
-    data_.resize(refs_.size());
+    tiled_ = placing.tiled && is_in_tiles_ ? placing.tiled(site) : nullptr;
     views_.clear();
     prepared_at_ = resizings;
   }
 
-  void for_each_in_block(const Buffers& buffers, size_t first, void (Buffers::*visit)(int) const) const {
-    for (size_t i = first; i < refs_.size(); ++i) {
-      if (buffers.is_in_block(refs_[i]->buffer)) (buffers.*visit)(refs_[i]->buffer);
-    }
+  Pointers pointers(const Buffers& buffers) const {
+    Pointers data;
+    for (size_t i = 0; i < refs_.size(); ++i) data.push_back(buffers.start_of(refs_[i]->buffer) + offsets_bytes_[i]);
+    return data;
   }
 
   void run_directly(Buffers& buffers) {
     for (const Ref& result : instruction_.results) buffers.allocate(result);
-    for (size_t i = 0; i < data_.size(); ++i) data_[i] = buffers.start_of(refs_[i]->buffer) + offsets_bytes_[i];
-    direct_(data_.data());
+    direct_(pointers(buffers).data());
   }
 
   void run_unboxed(Buffers& buffers) {
@@ -169,9 +207,11 @@ class Call {
   int64_t prepared_at_ = -1;
   DirectCall direct_;
   TensorCall unboxed_;
-  std::vector<int64_t> offsets_bytes_;  // By ref, as are the next two.
-  std::vector<char*> data_;
-  std::vector<Tensor> views_;  // Undefined outside the block.
+  bool is_in_tiles_ = false;
+  std::unique_ptr<TiledCall> tiled_;
+  std::atomic<int> tiles_left_{0};
+  std::vector<int64_t> offsets_bytes_;  // By ref, as is the next.
+  std::vector<Tensor> views_;           // Undefined outside the block.
   const char* viewed_block_ = nullptr;
 };
 

@@ -9,30 +9,17 @@
 
 #include "allocator.h"
 #include "binding.h"
-#include "call.h"
 #include "draws.h"
 #include "fakes.h"
 #include "kernels/operators.h"  // Built with the rest, since reading PyTorch's headers takes most of the time.
 #include "kernels/operators/lists.h"
 #include "kernels/parallel.h"
-#include "scheduler.h"
+#include "lowered_plan.h"
 
 extern "C" __attribute__((weak)) int MKL_Set_Num_Threads_Local(int);
 
 namespace opweave {
 namespace {
-
-// A plan as calls over a block of memory. The encoding is written by lowering.py.
-struct LoweredPlan {
-  LoweredPlan(const Program& program, Reader reader) : buffers(program, reader), scheduler(reader) {
-    calls.reserve(program.instructions.size());
-    for (const auto& instruction : program.instructions) calls.emplace_back(instruction, reader.next(), buffers);
-  }
-
-  Buffers buffers;
-  Scheduler scheduler;
-  std::vector<Call> calls;
-};
 
 struct BoundPlan {
   std::shared_ptr<const Program> program;
@@ -74,7 +61,7 @@ class TorchHost final : public Host {
 
   explicit TorchHost(const BoundPlan& plan) : plan_(*plan.lowered), resizings_(plan.program->resizings) {}
 
-  void run_task(int task) override { plan_.calls[task].run(plan_.buffers, resizings_); }
+  void run_task(int task) override { plan_.run_task(task, resizings_); }
 
   int processors() override { return omp_get_num_procs(); }
 
@@ -188,7 +175,7 @@ using Ran = std::tuple<int64_t, std::vector<at::Tensor>>;
 void bump_versions(const BoundPlan& plan, const std::vector<at::Tensor>& inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const int writer = plan.program->versioned_from[i];
-    if (writer < 0 || inputs[i].is_inference() || !plan.lowered->scheduler.has_started(writer)) continue;
+    if (writer < 0 || inputs[i].is_inference() || !plan.lowered->has_started(writer)) continue;
     inputs[i].unsafeGetTensorImpl()->bump_version();
   }
 }
@@ -214,7 +201,8 @@ Ran run_plan(int64_t handle, std::vector<at::Tensor>& inputs, c10::IntArrayRef d
   const auto began = std::chrono::steady_clock::now();
   if ((is_bound && !plan.binding.complete(inputs)) || !plan.program->accepts(inputs)) return {kRefused, {}};
   if (is_bound) plan.binding.drop_gradients(inputs);
-  auto& [buffers, scheduler, _] = *plan.lowered;
+  Buffers& buffers = plan.lowered->buffers;
+  Scheduler& scheduler = plan.lowered->scheduler;
   const std::unique_ptr<Buffers, decltype([](Buffers* own) { own->end(); })> in_use(&buffers);
   buffers.begin(inputs, donated, new_block(buffers.block_bytes()));
   TorchHost host(plan);
@@ -263,8 +251,8 @@ std::vector<double> take_runs_s(int64_t handle) {
 
 std::tuple<int64_t, bool> failure(int64_t handle) {
   std::lock_guard lock(registry()->mutex);
-  const Outcome& outcome = registry()->plans.at(handle)->outcome;
-  return {outcome.failed_task, outcome.committed};
+  const BoundPlan& plan = *registry()->plans.at(handle);
+  return {plan.lowered->instruction_of(plan.outcome.failed_task), plan.outcome.committed};
 }
 
 at::Tensor times(int64_t handle) {

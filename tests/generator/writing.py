@@ -14,7 +14,7 @@ for _module in pkgutil.iter_modules(rules.__path__):
 # A program has one rule of each of these topics, with this probability.
 BACKGROUND = {"precision": 0.25, "layers": 0.35, "optimizers": 0.6, "losses": 0.3, "batches": 0.35, "options": 0.35}
 # And a few rules of the other topics, which have a weight of 1 unless they are here.
-TOPIC_WEIGHTS = {"numbers": 2.5, "operands": 1.5, "control": 2, "containers": 1.5, "gradients": 1.5}
+TOPIC_WEIGHTS = {"numbers": 2.5, "loops": 2, "operands": 1.5, "control": 2, "containers": 1.5, "gradients": 1.5}
 # Most have one, since each rule's graph breaks and new traces multiply those of the others.
 FOREGROUND_COUNTS = (1, 1, 1, 1, 1, 1, 1, 2, 2, 3)
 RERUNS, SHARE_THAT_RUNS_TWICE = "reruns", 0.25

@@ -28,7 +28,7 @@ _STYLES = (Style(price=0.1, cover=2), Style(price=0.0, cover=1e6, prompt_updates
 def tiled_plans(problem: Problem, row_ops: Mapping[int, RowOp]) -> Iterator[tuple[float, Tiling, Plan]]:
     """Each with its simulated makespan. The plan is for the tiled graph."""
     graph, cores = problem.graph, len(problem.topology.cores)
-    chains = [(ops, rows) for ops, rows in _chains(graph, row_ops, cores) if len(ops) > 1]
+    chains = [(ops, rows) for ops, rows in chains_of_rows(graph, row_ops, cores) if len(ops) > 1]
     by_core = tuple(TiledChain(ops, cores, cores) for ops, _ in chains)
     by_cache = tuple(
         TiledChain(ops, cores * _tiles_for_each_core(graph, ops, rows // cores, cores), cores) for ops, rows in chains
@@ -43,7 +43,7 @@ def tiled_plans(problem: Problem, row_ops: Mapping[int, RowOp]) -> Iterator[tupl
         yield min(seconds), tiling, plans[seconds.index(min(seconds))]
 
 
-def _chains(graph: Graph, row_ops: Mapping[int, RowOp], cores: int) -> Iterator[tuple[tuple[int, ...], int]]:
+def chains_of_rows(graph: Graph, row_ops: Mapping[int, RowOp], cores: int) -> Iterator[tuple[tuple[int, ...], int]]:
     """Each with the rows that all its operators' rows are a multiple of."""
     fewest_rows, most_bytes = _FEWEST_ROWS_IN_A_TILE * cores, _HELD_SHARE * graph.ordinary_peak_bytes + _HELD_BYTES
     members: dict[int, None] = {}

@@ -155,8 +155,8 @@ class TiledGraph:
         if task.chain < 0:
             return replace(op, inputs=needed(op.inputs), after=needed(op.after))
         if task.tile == OPENING:  # It waits for the first operator's operands, so its memory is not taken early.
-            after = needed((*op.inputs, *op.after))
-            return Op(f"{op.name}/tiles", "tiles", op.phase, after=after, layer=op.layer, estimate_s=estimate_s())
+            operands = needed((*op.inputs, *op.after))
+            return Op(f"{op.name}/tiles", "tiles", op.phase, after=operands, layer=op.layer, estimate_s=estimate_s())
         chain, after = self.tiling[task.chain], [*needed(op.after), self._openings[task.chain]]
         if task.tile >= chain.at_once and task.op == chain.ops[0]:
             after.append(self._tiles[chain.ops[-1]][task.tile - chain.at_once])

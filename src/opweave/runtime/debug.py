@@ -39,14 +39,14 @@ class DebugFolder:
         if self:
             self._write(f"{next(self._stages)}-{stage.replace(' ', '-')}.txt", text_of(program.as_now()))
 
-    def write_plan(self, program: Program, tasks: Sequence[TileTask], plan: Plan, kernels: list[str]) -> None:
+    def write_plan(self, program: Program, plan: Plan, kernels: list[str], tasks: Sequence[TileTask] = ()) -> None:
         """Its operators in the order that they start, each with its cores and its kernel."""
         if not self:
             return
         program = program.as_now()
         bases, lines = program.bases(), [f"made by {plan.made_by}"]
         for number in plan.order:
-            op, chain, tile = tasks[number]
+            op, chain, tile = tasks[number] if tasks else TileTask(number)
             lane, code = ",".join(map(str, plan.lanes[number])), instruction_text(program.instructions[op], bases)
             if tile == OPENING:
                 lines.append(f"  on {lane}: make the results of chain {chain}")

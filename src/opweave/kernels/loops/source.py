@@ -155,7 +155,9 @@ class _LoopFunction:
         operands = [values[operand] for operand in step.operands]
         if step.operation == "check":
             return self._checked(*operands)
-        return converted(*operands, step.type) if step.operation == "convert" else OPERATIONS[step.operation](*operands)
+        return (
+            converted(operands[0], step.type) if step.operation == "convert" else OPERATIONS[step.operation](*operands)
+        )
 
     def _checked(self, is_valid: Value, index: Value) -> Value:
         writer = self._writer

@@ -78,9 +78,8 @@ def nest_of(borders: set[int], row_size: int | None) -> list[int] | None:
     ascending = sorted(borders - {row_size}, key=value_now)
     ascending = [row_size, *ascending] if row_size else [border for border in ascending if border != 1]
     sizes = [exact_ratio(outer, inner) for inner, outer in zip([1, *ascending], ascending, strict=False)]
-    if any(size is None for size in sizes):
-        return None
-    return [1] * (2 - len(sizes)) + sizes[::-1]  # type: ignore[return-value]
+    known = [size for size in reversed(sizes) if size is not None]
+    return [1] * (2 - len(known)) + known if len(known) == len(sizes) else None
 
 
 def strides_in(nest: Sequence[int], access: Ref) -> list[int]:

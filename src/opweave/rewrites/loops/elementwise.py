@@ -72,7 +72,7 @@ def _smaller(a: Term, b: Any) -> Term:
     return a if b is None else where((a > b) | a.like(b).is_nan, b, a)
 
 
-def _scaled(x: Term, other: Any, alpha: Any) -> Term:
+def _scaled(x: Term, other: Term | float, alpha: float) -> Term:
     return x.like(other) * alpha
 
 
@@ -99,7 +99,7 @@ OF_FLOATS: Formulas = OF_NUMBERS | {
     "addcmul": lambda x, a, b, value: x + a * value * b,
     "addcdiv": lambda x, a, b, value: x + a * value / b,
     **{
-        name: lambda x, name=name: x.apply(name)  # type: ignore[misc]
+        name: lambda x, name=name: x.apply(name)
         for name in ("exp", "tanh", "sqrt", "floor", "log", "log1p", "expm1", "sin", "cos", "erf")
     },
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),

@@ -126,7 +126,7 @@ def _layer_norm(instruction: Instruction, _: NewBuffer) -> list[Stage]:
 
 
 def _layer_norm_backward(instruction: Instruction, _: NewBuffer) -> list[Stage]:
-    after, source, shape, mean, inverse_deviation, weight, *_ = instruction.args
+    after, source, shape, mean, inverse_deviation, weight = instruction.args[:6]
     rows = Rows(source, range(-len(shape), 0))
     if rows.size == 1:  # The weight's gradient is then nothing but rounding.
         return []

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from opweave.core.block import Block, check_block
 from opweave.core.graph import Buffer
@@ -27,7 +28,7 @@ class PlanLowering:
         self._ops = range(program.first, program.first + len(program.kernels))
         self._chosen = kernels[self._ops.start : self._ops.stop]
         self._has_block = plan.made_by != PROFILING
-        sizes = (buffer.size_bytes for buffer in program.buffers.values()) if self._has_block else ()
+        sizes: list[Any] = [buffer.size_bytes for buffer in program.buffers.values()] if self._has_block else []
         self._rooms_bytes: dict[Size, int] = {size: size.value for size in sizes if type(size) is Size}
         self._sizes_at = evaluator_of(list(self._rooms_bytes)) if self._rooms_bytes else None
         self._lengths: tuple[int, ...] = ()

@@ -185,7 +185,7 @@ class CpuRunner(Runner):
         trial = loaded.trial
         choices = zip(self.variants.kernels[trial.variant], trial.kernels, strict=True)
         kernels = [str(own[number]) for own, number in choices]
-        self._debug.write_plan(self.variants.programs[trial.variant], loaded.tiled.tasks, loaded.plan, kernels)
+        self._debug.write_plan(self.variants.programs[trial.variant], loaded.plan, kernels, loaded.tiled.tasks)
         self._written_trial = trial
 
     def as_tuned_s(self, step_s: float) -> float:

@@ -47,8 +47,10 @@ def _instructions_for(chain: Chain, items: Sequence[Item], users: dict[int, set[
         return []
     arguments, results = loop
     phases = [item.instruction.phase for item in members]
+    # An error must name the operator that checks, since the user's handlers are found by its place.
+    named = next((item for item in members if item.stage and item.stage.error), members[-1])
     fused = replace(
-        members[-1].instruction,
+        named.instruction,
         op=torch.ops.opweave.loop.default,
         args=tuple(arguments),
         results=tuple(made[buffer]._replace(sizes=(made[buffer].numel,), strides=(1,)) for buffer in results),

@@ -1,5 +1,6 @@
 """What `enable()` has done: a few lines for the end of a script, and the full report."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 
 _DOUBT_OF_UPDATES = 0.3  # Their eager time comes from a few calls.
 _WATCHING_S = 1e-5  # What a watched call may cost.
-_UNSEEN_SHARE = 0.1  # No call shows what we cost the rest of the job, and scripts have lost this much.
+_UNSEEN_SHARE = 0.1  # Of the job. No call shows what we do to the rest of it, through caches, threads and the heap.
+_UNSEEN_FAULT_COST = 3  # Page faults also take other threads' time and empty the caches, which is not measured.
 _MOST_NAMED, _LEAST_SPEEDUP = 3, 1.05
 _NOTABLE_SHARE, _NOTABLE_LOADING, _NOTABLE_GAIN = 0.05, 0.15, 0.02
 _SHORT_CALLS = "its calls take under 0.15 ms each, too little to gain on. A larger batch would help"
@@ -53,11 +55,7 @@ class _Part(NamedTuple):
 def _facts_of(job: "Job") -> _Facts:
     reports: dict[str, Report] = {}
     running: set[str] = set()
-    updates, cost_s = job.updates, sum(each.bet.own_cost_s for each in job.candidates if each.bet)
-    doubt_s = _DOUBT_OF_UPDATES * updates.as_eager_s + job.memory.gain_s
-    saved_s = updates.saved_s + job.memory.saved_s - cost_s
-    low_s, high_s = saved_s - doubt_s - _WATCHING_S * sum(each.calls for each in job.candidates), saved_s + doubt_s
-    low_s -= _UNSEEN_SHARE * job.seconds
+    of_modules = []
     for candidate in job.candidates:
         candidate.review()
         if candidate.bet and (report := candidate.bet.report()):
@@ -66,9 +64,15 @@ def _facts_of(job: "Job") -> _Facts:
             reports[name] = report
             if not candidate.reason:
                 running.add(name)
-            own = candidate.bet.estimate()
-            saved_s, low_s, high_s = saved_s + own.seconds, low_s + own.low_s, high_s + own.high_s
-    return _Facts(reports, running, saved_s, (low_s, high_s))
+            of_modules.append(candidate.bet.estimate())
+    cost_s = sum(each.bet.own_cost_s for each in job.candidates if each.bet)
+    saved_s = sum(own.seconds for own in of_modules) + job.updates.saved_s + job.memory.saved_s - cost_s
+    # The modules' errors go together. The other doubts are independent of them and of each other.
+    doubts_s, faults_s = (_DOUBT_OF_UPDATES * job.updates.as_eager_s, _UNSEEN_SHARE * job.seconds), job.memory.gain_s
+    watching_s = _WATCHING_S * sum(each.calls for each in job.candidates)
+    below_s = math.hypot(sum(own.seconds - own.low_s for own in of_modules), watching_s, faults_s, *doubts_s)
+    above_s = math.hypot(sum(own.high_s - own.seconds for own in of_modules), _UNSEEN_FAULT_COST * faults_s, *doubts_s)
+    return _Facts(reports, running, saved_s, (saved_s - below_s, saved_s + above_s))
 
 
 def _left_alone(job: "Job") -> list[tuple[str, str]]:

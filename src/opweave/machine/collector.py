@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_has_seen_frozen = False
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -20,7 +22,14 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.collect(0)
-        if not gc.get_freeze_count():
+        if not _has_frozen_objects():
             gc.freeze()
             gc.unfreeze()
         gc.enable()
+
+
+def _has_frozen_objects() -> bool:
+    """Whether the program has ever been seen to call `gc.freeze()`. Counting them visits each, so it is done once."""
+    global _has_seen_frozen
+    _has_seen_frozen = _has_seen_frozen or gc.get_freeze_count() > 0
+    return _has_seen_frozen

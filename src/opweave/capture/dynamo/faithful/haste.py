@@ -20,8 +20,14 @@ def _describe_guard(original: Any, code: str, guard: Any) -> Any:
     return original(code, guard if guard is not None and guard.user_stack else None)
 
 
+def _time_guards(*_: Any) -> float:
+    """Dynamo would flush the processor's caches to time each graph's guards, only for its log."""
+    return 0.0
+
+
 OVERRIDES: tuple[Override, ...] = (
     (FakeTensorMode, "dispatch", fake_results.dispatch),
     (convert_frame, "_compile", _compile),
     (guards, "get_verbose_code_part", _describe_guard),
+    (guards, "profile_guard_manager", _time_guards),
 )

@@ -1,7 +1,8 @@
 """Times unchanged scripts from the start of the process to its exit, under `python` and twice under `opweave run`.
 
 It checks the summary's interval against that stopwatch, and that nothing which a script saves mentions opweave. The
-scripts need the `bench` extra. `--short` times two that are too short to gain. Run nothing else meanwhile.
+scripts need the `bench` extra. `--short` times two that are too short to gain, and `--where` samples eager to find how
+much of its time is in PyTorch. Run nothing else meanwhile.
 """
 
 import argparse
@@ -15,13 +16,12 @@ from statistics import median
 from typing import Any
 
 from benchmarks.measuring.harness import empty_cache, print_table
+from benchmarks.measuring.time_in_torch import shares_of
 from benchmarks.speed.whole_jobs import forget_jobs, prepare_as_installed
 from opweave.machine.cores import processor
 
 FOLDER = Path(__file__).parents[1] / "workloads" / "unchanged"
 SCRIPTS = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "common")
-OPERATOR_TIME = Path(__file__).parents[1] / "measuring" / "operator_time.py"
-PROFILED_SHARE = 0.05  # Of a script's length.
 SHORT = {"a GPT for 3 s": [FOLDER / "plain_gpt.py", "0.03"], "without torch": [FOLDER / "common.py"]}
 
 
@@ -41,14 +41,6 @@ def run(script: str, scale: float, through_opweave: bool) -> dict[str, Any]:
     summary = [line for line in done.stderr.splitlines() if line.startswith("opweave:")]
     print(f"{script}: {facts['seconds']:.1f} s", *summary, sep="\n", file=sys.stderr)
     return report | facts | json.loads(done.stdout.splitlines()[-1])
-
-
-def operators_s(script: str, scale: float) -> float:
-    """In eager, from a short run. The profiler's own cost adds to it."""
-    command = [sys.executable, OPERATOR_TIME, FOLDER / f"{script}.py", str(scale * PROFILED_SHARE)]
-    with tempfile.TemporaryDirectory() as folder:
-        printed = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
-    return float(printed.splitlines()[-1]) / PROFILED_SHARE
 
 
 def compare_short(command: list[Any], rounds: int, cache: Path) -> dict[str, float]:
@@ -78,7 +70,6 @@ def compare(script: str, options: argparse.Namespace, cache: Path) -> dict[str, 
         "second run": eager_s / median(one["seconds"] for one in second),
         "in the interval": sum(held) / len(held),
         "false gains": sum(one["saved_s_interval"][0] > 0 and one["seconds"] > eager_s for one in ours),
-        "in operators": operators_s(script, options.scale) / eager_s,
         "loading data": second[0]["loading_s"] / second[0]["seconds"],
         "loss off by": max(abs(one["loss"] / eager[0]["loss"] - 1) for one in ours),
     }
@@ -90,7 +81,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1.0, help="of each script's length")
     parser.add_argument("--short", action="store_true")
+    parser.add_argument("--where", action="store_true")
     options, table = parser.parse_args(), {}
+    if options.where:
+        print_table({name: shares_of([FOLDER / f"{name}.py", str(options.scale)]) for name in options.scripts}, [])
+        return
     with empty_cache("OPWEAVE_CACHE") as cache:
         prepare_as_installed()
         if options.short:

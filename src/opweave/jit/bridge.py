@@ -24,10 +24,10 @@ import torch
 from opweave.capture.dynamo.thread_state import (
     backward_is_partial,
     backward_keeps_graph,
-    backward_number,
     when_backward_ends,
 )
 from opweave.capture.hooks import hooks_on_gradient
+from opweave.capture.node_numbers import backward_number
 from opweave.capture.places import failure_of
 from opweave.capture.record.wiring import Descent
 from opweave.core.errors import OpweaveError

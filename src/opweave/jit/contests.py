@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from opweave.jit.backward_timer import BackwardTimer
 from opweave.runtime.batches import Shapes
 from opweave.search.referee import Referee
 from opweave.search.request import NEARBY_FACTOR
@@ -21,6 +22,7 @@ class Contest:
     elements: int  # In the arguments of its first call.
     kind: str = ""  # What its latest captured call did, as are the graphs.
     graphs: "Sequence[CapturedGraph]" = ()
+    backward_passes: BackwardTimer = field(default_factory=BackwardTimer)
 
     def scale_for(self, shapes: Shapes) -> float:
         """Makes the time of a call comparable with that of the first."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from opweave.capture.node_numbers import number_of_next_node
 from opweave.capture.private_api import moved_api
 from opweave.capture.size_watch import SizeWatch
 from opweave.capture.tracing_time import tracing
@@ -91,7 +92,11 @@ class FunctionStep:
                 self._record.note_race(None, is_decisive=True, reason=reason)
             return reason
         standings = [contest.referee.standing() for contest in self._contests.all()]
-        return NO_GAIN if any(standings) and not any(map(is_a_gain, filter(None, standings))) else None
+        if not any(standings) or any(map(is_a_gain, filter(None, standings))):
+            return None
+        if self._record and not self._ledger.has_saved_time():
+            self._record.note_loss()
+        return NO_GAIN
 
     def __call__(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         if self.takes_unwatched_call() or is_in_lane():
@@ -99,7 +104,7 @@ class FunctionStep:
         with self.lock:
             began = time.perf_counter()
             ran = self.streak and self.run_in_streak(function, args, kwargs, began)
-            result, outcome = ran or self.run(function, args, kwargs, began)
+            result, outcome = ran or self._run_and_watch_backward(function, args, kwargs, began)
             if outcome:
                 self.book(outcome, args, kwargs, began, self.settled)
                 self.step_aside_if_beaten(outcome)
@@ -150,6 +155,16 @@ class FunctionStep:
                 return self._run_alone(function, args, kwargs, began)
         finally:
             self._is_running = False
+
+    def _run_and_watch_backward(self, function: Function, args: Args, kwargs: Kwargs, began: float) -> Ran:
+        if self.ladder is None:
+            return self.run(function, args, kwargs, began)
+        first_node = number_of_next_node()
+        result, outcome = self.run(function, args, kwargs, began)
+        if outcome and outcome.arm and outcome.is_steady and (contest := outcome.contest) and self._may_time():
+            made, scale = range(first_node, number_of_next_node()), contest.scale_for(batch_shapes(args, kwargs))
+            contest.backward_passes.watch(outcome.arm, result, made, scale, contest.referee.is_racing)
+        return result, outcome
 
     def _end_streak(self) -> None:
         if streak := self.streak:
@@ -215,7 +230,8 @@ class FunctionStep:
     def _new_referee(self, ladder: "Ladder") -> Referee:
         settings = self.context.settings
         eager_may_win = not (settings.strict or (settings.parallel and ladder.is_whole))
-        return Referee(eager_may_win, is_final=settings.parallel or self.context.gpu is not None)
+        is_final = settings.parallel or self.context.gpu is not None
+        return Referee(eager_may_win, is_final, is_patient=settings.is_unasked)
 
     def _outcome_of(
         self, ladder: "Ladder", contest: Contest | None, captured: Function | None, began: float, flags: tuple[str, ...]
@@ -246,7 +262,7 @@ class FunctionStep:
         role = Role.STEADY if outcome.is_steady else Role.SETUP
         if contest and outcome.arm:
             self._latest, role = contest, Role.of(outcome.arm, contest.referee, outcome.is_steady)
-            outcome = self._with_backward_passes(outcome, contest)
+            outcome = self._with_backward_passes(outcome, contest, contest.scale_for(shapes))
             self._observe(contest, outcome, contest.scale_for(shapes))
         self._ledger.batch_size = self._ledger.batch_size or batch_size(args, kwargs)
         account = self._ledger.book(outcome, role, shapes, began, is_setup=not (was_settled and outcome.is_steady))
@@ -257,11 +273,13 @@ class FunctionStep:
         if may_begin_streak and account and contest and outcome.captured and self.ladder:
             self.streak = self.ladder.streak_after(outcome.captured, contest, account, contest.scale_for(shapes))
 
-    def _with_backward_passes(self, outcome: Outcome, contest: Contest) -> Outcome:
-        """A region's come after its call. The account gets their measured times one call late."""
+    def _with_backward_passes(self, outcome: Outcome, contest: Contest, scale: float) -> Outcome:
+        """A region's come after its call, so the race and the account get their times one call late."""
         self._ledger.add_later(sum(graph.claim_backward_s() for graph in self.ladder.graphs) if self.ladder else 0.0)
-        usual_s = sum(graph.usual_backward_s(outcome.arm is EAGER) for graph in contest.graphs)
-        return outcome._replace(raced_s=outcome.raced_s + usual_s, later_s=usual_s if outcome.arm is EAGER else 0.0)
+        is_eager = outcome.arm is EAGER
+        timed_s = contest.backward_passes.usual_s(outcome.arm or CAPTURED, contest.referee.is_racing)
+        usual_s = timed_s / scale if timed_s else sum(graph.usual_backward_s(is_eager) for graph in contest.graphs)
+        return outcome._replace(raced_s=outcome.raced_s + usual_s, later_s=usual_s if is_eager else 0.0)
 
     def _keep_track(self, record: TrackRecord, contest: Contest | None, account: Account | None) -> None:
         standing = contest.referee.standing() if contest else None

@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     is_steady: bool = True  # It did no one-off work.
     used_autograd: bool = True  # Otherwise a program made the gradients.
     captured: Callable[..., Any] | None = None  # Dynamo's code for it, if that was known beforehand.
-    later_s: float = 0.0  # A guess at its eager backward pass, which nothing times.
+    later_s: float = 0.0  # The usual time of its eager backward pass.
 
     def with_update(self, by_kernel: int, by_optimizer: int, raced_s: float, seconds: float) -> "Outcome":
         """For an update that has followed the call. It took `seconds`, of which `raced_s` count in the race."""

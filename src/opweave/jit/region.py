@@ -83,7 +83,7 @@ class Region(CapturedGraph):
         return self.referee if standing and standing.step_s > _LONG_PASSES_S else None
 
     def usual_backward_s(self, in_eager: bool) -> float:
-        """Eager's is not timed apart, so it is taken to be slower by as much as both passes are."""
+        """Until a caller has timed eager's, that is taken to be slower by as much as both passes are."""
         if not self._scheduled_backward_s:
             return 0.0
         seconds = median(self._scheduled_backward_s) / self._as_tuned_s(1.0)

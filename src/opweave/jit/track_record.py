@@ -82,6 +82,10 @@ class TrackRecord:
         elif is_decisive:
             self._note_no_gain(reason or NO_GAIN)
 
+    def note_loss(self) -> None:
+        """The job has been handed back without ever repaying its set-up, whatever an early race has said."""
+        write_trusted(_FOLDER, self.name, NO_GAIN.encode())
+
     def _note_no_gain(self, reason: str) -> None:
         if not (self.has_paid or self._is_written):
             self._is_written = True

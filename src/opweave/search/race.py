@@ -35,6 +35,12 @@ class Pace(NamedTuple):
         timed = min(max(round(_VISIT_S / seconds), 2), _MOST_TIMED)
         return cls(1 + timed // 4, timed)
 
+    @classmethod
+    def warm_for_calls_of(cls, seconds: float) -> "Pace":
+        """After a pause, eager needs several short calls to get its memory and its caches back."""
+        timed = cls.for_calls_of(max(seconds, _CLOCK_TICK_S)).timed
+        return cls(timed - 1, timed)
+
     @property
     def calls(self) -> int:
         return self.warm_ups + self.timed

@@ -14,7 +14,6 @@ CAPTURED = Trial(None)
 _MOST_CALLS_TO_WAIT = 60  # Some graphs never finish their search.
 _MOST_SKIPS, _SKIPS_EARNED = 40, 0.5
 _MOST_SAVES = 4
-_PACE = Pace()
 
 
 class Contender(Protocol):
@@ -44,8 +43,9 @@ class Contender(Protocol):
 class Referee:
     """Run the arm that `begin_call` gives, and `observe` it."""
 
-    def __init__(self, eager_may_win: bool = True, is_final: bool = False) -> None:
-        """If `is_final`, the race's winner is never questioned."""
+    def __init__(self, eager_may_win: bool = True, is_final: bool = False, is_patient: bool = False) -> None:
+        """If `is_final`, the race's winner is never questioned. If `is_patient`, no one waits for it to settle."""
+        self._is_patient = is_patient
         self.arm = self.winner = CAPTURED
         self.settled = False
         self._yardsticks, self._is_final = () if eager_may_win else (EAGER,), is_final
@@ -91,7 +91,7 @@ class Referee:
     def observe(self, arm: Trial, seconds: float, graphs: Sequence[Contender], is_steady: bool = True) -> None:
         """`graphs` are those of the latest captured call. A call is not steady if it did one-off work."""
         if self._judge is None:
-            self._wait(graphs)
+            self._wait(graphs, seconds)
         elif arm is self.arm and (is_steady or not self._may_skip()):
             self._judge_call(self._judge, seconds, graphs)
         self.arm = self._judge.arm if self._judge else CAPTURED
@@ -107,7 +107,7 @@ class Referee:
     def _has_waited_for(self, graphs: Sequence[Contender]) -> bool:
         return self._calls_waited >= _MOST_CALLS_TO_WAIT or not any(graph.is_searching for graph in graphs)
 
-    def _wait(self, graphs: Sequence[Contender]) -> None:
+    def _wait(self, graphs: Sequence[Contender], call_s: float) -> None:
         self._calls_waited += 1
         self._stand_in = (graphs[0].own_race if len(graphs) == 1 else None) or self._stand_in
         self.settled |= self._stand_in is not None
@@ -115,7 +115,8 @@ class Referee:
             return
         remembered_s = graphs[0].remembered_s if len(graphs) == 1 and not (self._restarts or self._is_final) else None
         if remembered_s is None:
-            self._judge = Race([CAPTURED, EAGER], _PACE, self._yardsticks)
+            pace = Pace.warm_for_calls_of(call_s) if self._is_patient else Pace()
+            self._judge = Race([CAPTURED, EAGER], pace, self._yardsticks)
             self.settled |= not any(graph.has_program for graph in graphs)
             return
         captured_s, eager_s = remembered_s

@@ -20,6 +20,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from twins import FLOAT64
 
 import opweave
+from opweave.api.auto.job import Job
+from opweave.api.auto.summary import report_of, summary_lines
 from opweave.jit.function_step import FunctionStep
 
 
@@ -320,3 +322,14 @@ def test_after_disable_nothing_is_taken(monkeypatch):
     monkeypatch.setattr(FunctionStep, "__call__", None)
     train(model)
     assert calls and opweave.report().to_dict()["calls"] == calls
+
+
+@pytest.mark.parametrize(
+    ("as_eager_s", "native_s", "begins"), [(60.0, 10.0, "Saved 50.0 s"), (10.0, 60.0, "Lost 50.0 s"), (12, 10, "No")]
+)
+def test_the_summary_claims_only_what_exceeds_its_doubts(as_eager_s, native_s, begins):
+    job = Job()
+    job.updates.as_eager_s, job.updates.native_s = as_eager_s, native_s
+    assert summary_lines(job)[0].startswith(begins)
+    low_s, high_s = report_of(job).saved_s_interval
+    assert low_s < as_eager_s - native_s < high_s

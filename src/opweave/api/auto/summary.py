@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from opweave.reports.report import Report
 
 _DOUBT_OF_UPDATES = 0.3  # Their eager time comes from a few calls.
-_WATCHING_S = 1e-5  # What a watched call may cost.
+_WATCHING_S = 3e-5  # What a watched call costs in a real loop, where our code has left the caches.
 _UNSEEN_SHARE = 0.1  # Of the job. No call shows what we do to the rest of it, through caches, threads and the heap.
 _UNSEEN_FAULT_COST = 3  # Page faults also take other threads' time and empty the caches, which is not measured.
 _MOST_NAMED, _LEAST_SPEEDUP = 3, 1.05
@@ -65,12 +65,13 @@ def _facts_of(job: "Job") -> _Facts:
             if not candidate.reason:
                 running.add(name)
             of_modules.append(candidate.bet.estimate())
-    cost_s = sum(each.bet.own_cost_s for each in job.candidates if each.bet)
+    watching_s = _WATCHING_S * (sum(each.calls for each in job.candidates) + job.updates.calls)
+    cost_s = watching_s + sum(each.bet.own_cost_s for each in job.candidates if each.bet)
     saved_s = sum(own.seconds for own in of_modules) + job.updates.saved_s + job.memory.saved_s - cost_s
     # The modules' errors go together. The other doubts are independent of them and of each other.
-    doubts_s, faults_s = (_DOUBT_OF_UPDATES * job.updates.as_eager_s, _UNSEEN_SHARE * job.seconds), job.memory.gain_s
-    watching_s = _WATCHING_S * sum(each.calls for each in job.candidates)
-    below_s = math.hypot(sum(own.seconds - own.low_s for own in of_modules), watching_s, faults_s, *doubts_s)
+    doubts_s = _DOUBT_OF_UPDATES * job.updates.as_eager_s, _UNSEEN_SHARE * job.seconds, watching_s
+    faults_s = job.memory.gain_s
+    below_s = math.hypot(sum(own.seconds - own.low_s for own in of_modules), faults_s, *doubts_s)
     above_s = math.hypot(sum(own.high_s - own.seconds for own in of_modules), _UNSEEN_FAULT_COST * faults_s, *doubts_s)
     return _Facts(reports, running, saved_s, (saved_s - below_s, saved_s + above_s))
 

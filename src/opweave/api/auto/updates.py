@@ -46,7 +46,7 @@ class NativeUpdates:
         self._first_called_at: float | None = None
         self._kernels: Any = None  # Set once the native code is loaded.
         self.eager_s = self.as_eager_s = self.native_s = self.own_cost_s = 0.0
-        self.native_steps = 0
+        self.calls = self.native_steps = 0
         self.reason = ""  # Why nothing runs natively.
 
     @property
@@ -103,6 +103,7 @@ class NativeUpdates:
     def _faster_of(
         self, original: Callable[..., Any], natively: Callable[[], Any], args: Sequence[Any], kwargs: Kwargs
     ) -> Any:
+        self.calls += 1
         timing = self._timing_for(original, args)
         if timing.usual_s and not (timing.is_beaten or self.reason or torch.are_deterministic_algorithms_enabled()):
             began = time.perf_counter()

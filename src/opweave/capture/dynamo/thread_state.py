@@ -65,7 +65,3 @@ def backward_is_partial() -> bool:
 
 def when_backward_ends(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def backward_number() -> int:
-    return int(torch._C._current_graph_task_id())

@@ -28,6 +28,11 @@ def rms_norm(x, weight):
     return weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
 
 
+def batch_norm(x, y, row):
+    running = torch.zeros_like(row), torch.ones_like(row)
+    return F.batch_norm(torch.cat([x, y, x * y]) + 3, *running, row, row * 2, training=True).tanh(), *running
+
+
 def overwriting(x, y, row):
     result = x * 2
     result += y
@@ -46,6 +51,8 @@ FUNCTIONS = {
     "in place": overwriting,
     "rms norm": lambda x, y, row: rms_norm(x + y, row),
     "layer norm": lambda x, y, row: F.layer_norm(x + y, row.shape, row, row * 2),
+    "batch norm": batch_norm,
+    "group norm": lambda x, y, row: F.group_norm(torch.stack([x, y, x * y, x + 1], 1), 2, row[:1].repeat(4)),
     "softmax": lambda x, y, row: (x * 3 + row).softmax(-1) * y,
     "sums": lambda x, y, row: ((x * y).sum(), (x + 1).mean(0), y.sum(1), x.mean(), x.amax(1)),
     "squared error": lambda x, y, row: (F.mse_loss(x, y), F.mse_loss(x + 1, y, reduction="none")),

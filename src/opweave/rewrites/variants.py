@@ -12,6 +12,7 @@ from opweave.rewrites.edges import fuse_edges
 from opweave.rewrites.frozen_batch_norm import unfold_frozen_batch_norms
 from opweave.rewrites.loops.fusion import generate_loops
 from opweave.rewrites.lstm import replace_lstm_layers
+from opweave.rewrites.parts_in_place import write_parts_in_place
 from opweave.rewrites.repeated_weights import merge_weight_gradients, pack_repeated_weights
 
 # In this order. Each returns the very program it was given if it does not apply. The self-check relies on two rules:
@@ -24,6 +25,7 @@ REWRITES: dict[str, Callable[[Program], Program]] = {
     "packed weights": pack_repeated_weights,
     "fused batch norm": fuse_batch_norms,
     "unfolded batch norm": unfold_frozen_batch_norms,
+    "parts in place": write_parts_in_place,
     "generated loops": generate_loops,
 }
 

@@ -16,6 +16,9 @@ FORMS = (
     *("{a}.reshape(-1, 2).softmax(1).view(-1, 4)", "{a}.T.contiguous().T", "{a}.flip(0)", "({a} @ self.mix)"),
     *("({a} + F.embedding(x.argmax(1), self.mix))", "{a}.index_select(0, x[:, 0].argsort())"),
     *("{a}.clone().mul_({b})", "({a} + 1).add_({b}, alpha=0.5).tanh_()", "torch.cat([{a}[:, 2:], -{b}[:, :2]], 1)"),
+    *("F.pad({a}, (1, -1), value=0.5)", "F.pad({a}[:, ::2] * {b}[:, 1:3], (0, 2))", "torch.cat([{a}, {b}])[1::2]"),
+    *("torch.stack([{a}[:, i % 3] * {b}[:, i] for i in range(4)], 1)", "F.group_norm({a}, 1, self.mix[0], eps=0.1)"),
+    "F.batch_norm(torch.cat([{a}, {b}]), None, None, self.mix[1], training=True, eps=0.1)[::2]",
 )
 
 

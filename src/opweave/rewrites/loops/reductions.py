@@ -14,7 +14,6 @@ from opweave.rewrites.loops.stage import NewBuffer, Stage, Store, stores_of
 from opweave.rewrites.loops.terms import Term, arithmetic_type, loaded, row_max, row_sum, where
 
 aten = torch.ops.aten
-# Each thread has totals of its own, which must stay small beside its work.
 _FEW_TOTALS, _TERMS_FOR_EACH_TOTAL = 4096, 32
 
 
@@ -40,6 +39,11 @@ class Rows:
 
     def giving(self, instruction: Instruction, result: Term) -> list[Stage]:
         return self.stages(Store(self.domain.access(instruction.target), result))
+
+
+def suits_totals(count: int, terms_in_each: int) -> bool:
+    """Each thread has totals of its own, which must stay small beside its work."""
+    return value_now(count) <= _FEW_TOTALS or value_now(terms_in_each) >= _TERMS_FOR_EACH_TOTAL
 
 
 def summed(
@@ -68,7 +72,7 @@ def _sum(instruction: Instruction, new_buffer: NewBuffer, is_mean: bool = False)
     if is_along_rows and target.numel != 1:
         x = rows.term(source)
         return rows.stages(Store(rows.domain.access(target, dims), rows.mean(x) if is_mean else row_sum(x)))
-    if value_now(target.numel) > _FEW_TOTALS and value_now(rows.size) < _TERMS_FOR_EACH_TOTAL:
+    if not suits_totals(target.numel, rows.size):
         return []
     return summed(domain, dims, loaded(domain.access(source)), target, rows.size if is_mean else None, new_buffer)
 

@@ -7,13 +7,14 @@ import torch
 from opweave.ir.loops import TYPES
 from opweave.ir.program import Instruction, Ref
 from opweave.rewrites.loops.accesses import borders_of, nest_of, same_or_apart, strides_in, value_now
+from opweave.rewrites.loops.channel_norms import CHANNEL_NORMS
 from opweave.rewrites.loops.elementwise import NAMES, elementwise_stage
 from opweave.rewrites.loops.gathers import GATHERS
 from opweave.rewrites.loops.losses import LOSSES
 from opweave.rewrites.loops.reductions import REDUCTIONS
 from opweave.rewrites.loops.stage import NewBuffer, Stage
 
-OF_FLOAT_TENSORS = REDUCTIONS | LOSSES | GATHERS
+OF_FLOAT_TENSORS = REDUCTIONS | CHANNEL_NORMS | LOSSES | GATHERS
 _SMALL_COUNT = 4096  # Up to here, a call of PyTorch's costs more than a poor walk through memory.
 _NEAR_STRIDE = 4
 

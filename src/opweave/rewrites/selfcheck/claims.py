@@ -82,13 +82,13 @@ def claims_of(eager: Dataflow, rewritten: Dataflow, kernels_for: KernelsFor) -> 
     for operation in rewritten.operations:
         instruction = operation.instruction
         original, kernels = eager.operations[instruction.origin], kernels_for(instruction)[1:]
-        results = [value for value in operation.makes.values() if value.buffer in eager.bases]
+        results = [value for value in operation.makes.values() if eager.has(value)]
         same_call = relaid.keys().isdisjoint(operation.makes) and _is_same_call(original.instruction, instruction)
         same_operands = relaid.keys().isdisjoint(operation.reads) and original.reads == operation.reads
         is_changed = bool(results) and not (same_call and same_operands)
         if not is_changed and not kernels:
             continue
-        preparation = rewritten.leading_to(operation.reads.values(), lambda value: value.buffer not in eager.bases)
+        preparation = rewritten.leading_to(operation.reads.values(), lambda value: not eager.has(value))
         needs = needs_of([*preparation, operation])
         reference: list[Operation] = []
         alike: list[tuple[Look, Look]] = []

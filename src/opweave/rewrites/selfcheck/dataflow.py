@@ -33,16 +33,30 @@ class Dataflow:
         self.maker: dict[Value, int] = {}
         self._writers: dict[int, list[int]] = defaultdict(list)
         self.latest = {ref.buffer: Value(ref.buffer) for ref in program.inputs}
+        shared = eager._names_for(program) if eager else {}
+        first_own = len(eager.operations) if eager else 0
         for number, instruction in enumerate(program.instructions):
             reads = {ref.buffer: self.latest[ref.buffer] for ref in instruction.operands()}
             makes = {}
-            for buffer in (*instruction.writes, *(ref.buffer for ref in instruction.results if ref)):
-                is_shared = eager is not None and buffer in eager.bases
-                value = eager._after(buffer, instruction.origin) if eager and is_shared else Value(buffer, number)
-                makes[buffer] = self.latest[buffer] = value
+            for buffer in _changed_by(instruction):
+                value = makes[buffer] = self.latest[buffer] = shared.get((buffer, number), Value(buffer, first_own + number))
                 self.maker[value] = number
                 self._writers[buffer].append(number)
             self.operations.append(Operation(instruction, reads, makes))
+
+    def has(self, value: Value) -> bool:
+        return value in self.maker or (value.writer == GIVEN and value.buffer in self.bases)
+
+    def _names_for(self, rewritten: Program) -> dict[tuple[int, int], Value]:
+        """By buffer and position there. Of several writes that lead to one of our values, the last has its name."""
+        given = {ref.buffer for ref in self.program.inputs}
+        last: dict[Value, tuple[int, int]] = {}
+        for number, instruction in enumerate(rewritten.instructions):
+            for buffer in self.bases.keys() & _changed_by(instruction):
+                value = self._after(buffer, instruction.origin)
+                if value.writer != GIVEN or buffer in given:
+                    last[value] = buffer, number
+        return {place: value for value, place in last.items()}
 
     def _after(self, buffer: int, number: int) -> Value:
         writers = self._writers[buffer]
@@ -59,6 +73,10 @@ class Dataflow:
                 numbers.add(self.maker[value])
                 waiting += self.operations[self.maker[value]].reads.values()
         return [self.operations[number] for number in sorted(numbers)]
+
+
+def _changed_by(instruction: Instruction) -> list[int]:
+    return [*instruction.writes, *(ref.buffer for ref in instruction.results if ref)]
 
 
 def needs_of(operations: Sequence[Operation]) -> list[Value]:

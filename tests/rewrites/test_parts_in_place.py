@@ -33,7 +33,7 @@ def changed_meanwhile(x, y):
 
 FUNCTIONS = {
     "cat": lambda x, y: [torch.cat([x * 2, y, x], dim) for dim in (0, 1, -1)],
-    "cat of other layouts": lambda x, y: torch.cat([x.mT, y[:1].mT.expand(4, -1, -1)], 1),
+    "cat of other layouts": lambda x, y: torch.cat([x.mT, y.mT, y[:1].detach().mT.expand(4, -1, -1)], 1),
     "cat with an empty part or another type": lambda x, y: (torch.cat([x, y[:0]]), torch.cat([x, y.double()]), x[1]),
     "a part that changes": changed_meanwhile,
     "padding": lambda x, y: (F.pad(x * y, (2, 0)), F.pad(x, (1, -2, -1, 3), value=7)),

@@ -90,7 +90,10 @@ class _Norm:
             return [adding, Stage(cells.count, totals)]
         offset, tilt = self._new(self._type, kept), self._new(self._type, kept)
         share = (loaded(by_cell(weight)).to("f64") if weight else own_sum.like(1)) / self.size
-        totals += [Store(by_cell(offset, kept), own_sum * share, True), Store(by_cell(tilt, kept), own_product * share, True)]
+        totals += [
+            Store(by_cell(offset, kept), own_sum * share, True),
+            Store(by_cell(tilt, kept), own_product * share, True),
+        ]
         weighted = gradient * self._term(weight, channels) if weight else gradient
         result = (weighted - self._term(offset, kept) - normalised * self._term(tilt, kept)) * scale
         return [

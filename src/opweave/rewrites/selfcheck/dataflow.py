@@ -39,7 +39,9 @@ class Dataflow:
             reads = {ref.buffer: self.latest[ref.buffer] for ref in instruction.operands()}
             makes = {}
             for buffer in _changed_by(instruction):
-                value = makes[buffer] = self.latest[buffer] = shared.get((buffer, number), Value(buffer, first_own + number))
+                value = makes[buffer] = self.latest[buffer] = shared.get(
+                    (buffer, number), Value(buffer, first_own + number)
+                )
                 self.maker[value] = number
                 self._writers[buffer].append(number)
             self.operations.append(Operation(instruction, reads, makes))

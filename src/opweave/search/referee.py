@@ -14,6 +14,7 @@ CAPTURED = Trial(None)
 _MOST_CALLS_TO_WAIT = 60  # Some graphs never finish their search.
 _MOST_SKIPS, _SKIPS_EARNED = 40, 0.5
 _MOST_SAVES = 4
+_PACE = Pace()
 
 
 class Contender(Protocol):
@@ -115,7 +116,7 @@ class Referee:
             return
         remembered_s = graphs[0].remembered_s if len(graphs) == 1 and not (self._restarts or self._is_final) else None
         if remembered_s is None:
-            pace = Pace.warm_for_calls_of(call_s) if self._is_patient else Pace()
+            pace = Pace.warm_for_calls_of(call_s) if self._is_patient else _PACE
             self._judge = Race([CAPTURED, EAGER], pace, self._yardsticks)
             self.settled |= not any(graph.has_program for graph in graphs)
             return

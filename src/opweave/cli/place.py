@@ -68,7 +68,8 @@ def place(
     graph, notes = with_training_memory(workload, bytes_per_parameter)
     is_timed = partitioner == AUTO and iterations is None
     with blamed_on(f"{file} on {cluster}"), Console(stderr=True).status("Placing."), compiling_aside(is_timed) as late:
-        blocks = Blocks(graph, workload.file.profile.tensors) if device_map else None
+        first_uses = {weight.name: weight.first_use for weight in workload.file.profile.weights}
+        blocks = Blocks(graph, workload.file.profile.tensors, first_uses) if device_map else None
         instance = Instance(blocks.colocated() if blocks else graph, workload.costs, machines)
         placer = Placer(instance)
         compared = placer.every_pair() if compare else []

@@ -15,15 +15,16 @@ from opweave.core.plan import Plan
 
 
 class Blocks:
-    def __init__(self, graph: Graph, tensor_names: Sequence[str]) -> None:
-        """`tensor_names` are the keys of the model's `state_dict`."""
+    def __init__(self, graph: Graph, tensor_names: Sequence[str], first_uses: Mapping[str, str]) -> None:
+        """`tensor_names` are the keys of the model's `state_dict`. `first_uses` names an operator for each weight."""
         modules = {op.layer for op in graph.ops} | {name.rpartition(".")[0] for name in tensor_names}
         if not any(op.layer for op in graph.ops):
             raise OpweaveError("A device_map needs a profile of a PyTorch model, whose operators name their modules.")
-        self._graph, self._tensor_names = graph, tensor_names
+        self._graph, self._tensor_names, self._first_uses = graph, tensor_names, first_uses
         self._outer = {module.rsplit(".", depth)[0] for module in modules for depth in range(1, module.count(".") + 1)}
+        unfused = (op for op in graph.ops if "+" not in op.type)
         self._outer -= {  # One that reads its children's weights itself, as attention does, cannot be split.
-            op.layer for op in graph.ops if op.colocate.removeprefix(f"{op.layer}.").count(".") and op.parameter_bytes
+            op.layer for op in unfused if op.colocate.removeprefix(f"{op.layer}.").count(".") and op.parameter_bytes
         }
 
     def colocated(self) -> Graph:
@@ -48,13 +49,20 @@ class Blocks:
             gpus.index(number) if number in gpus else "cpu" if device.kind == "cpu" else device.name
             for number, device in enumerate(cluster.devices)
         ]
+        of_op = {op.name: labels[device] for op, (device,) in zip(self._graph.ops, plan.lanes, strict=True)}
         placed: dict[str, int | str] = {}
         of_group: dict[str, int | str] = {}
-        for op, (device,) in zip(self._graph.ops, plan.lanes, strict=True):
-            of_group.setdefault(op.colocate, labels[device])
-            of_group.setdefault(op.layer, labels[device])
+        for op in self._graph.ops:
+            of_group.setdefault(op.colocate, of_op[op.name])
+            of_group.setdefault(op.layer, of_op[op.name])
             if block := self._block(op.layer):
-                placed[block] = labels[device]
+                placed[block] = of_op[op.name]
+        # A fused operator may read the weights of several modules, and is named after only one of them.
+        has_forward = {self._block(op.layer) for op in self._graph.ops if op.phase == "forward"} - {""}
+        for name, user in self._first_uses.items():
+            block = self._block(name.rpartition(".")[0]) or name
+            if block not in has_forward and user in of_op:
+                placed[block] = of_op[user]
         first = labels[plan.lanes[0][0]]
         for name in self._tensor_names:
             module = name.rpartition(".")[0]

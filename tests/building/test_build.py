@@ -60,13 +60,14 @@ def test_the_kernels_are_right_under_clang():
 
 @pytest.mark.timeout(420)
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
-def test_the_kernels_stay_within_their_memory_with_avx2():
+def test_the_kernels_and_the_executor_stay_within_their_memory_with_avx2():
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     compiler = "g++ -mno-avx512f -fsanitize=address"
-    assert_kernels_are_right(CXX=compiler, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+    lowered = "tests/runtime/test_tiles.py", "tests/rewrites/test_loops.py", "tests/rewrites/test_parts_in_place.py"
+    assert_kernels_are_right(*lowered, CXX=compiler, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
 
 
 def copy_of(cache, folder):

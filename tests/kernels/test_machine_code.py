@@ -5,6 +5,7 @@ import platform
 
 import llvmlite.binding as llvm
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -95,3 +96,12 @@ def test_code_comes_from_the_cache_unless_it_is_damaged(monkeypatch, tmp_path):
     stored.write_bytes(stored.read_bytes()[:-9])
     check_in_a_new_run()
     assert len(compiled) == 2
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="only Linux has an executor")
+def test_the_compilers_code_does_not_stay_in_memory(monkeypatch, tmp_path):
+    load_executor()
+    monkeypatch.setenv("OPWEAVE_CACHE", str(tmp_path))
+    Loader(loader().processor).header_of(SOFTMAX)
+    own = [item.rss for item in psutil.Process().memory_maps() if "libllvmlite" in item.path]
+    assert 0 < sum(own) < 8 << 20

@@ -7,6 +7,7 @@ import math
 
 import pytest
 import torch
+from recorded import in_a_loop
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -219,7 +220,8 @@ FILLS = [-1e4, -1e9, torch.finfo().min, -math.inf]
 def test_softmax(name, last, fill, kind):
     x, gradient = kind(12, 45), kind(12, 45)
     x[:6, 20:], x[0] = fill, fill
-    expected, actual = getattr(aten, f"_{name}")(x.double(), -1, last), getattr(ours, name)(x, -1, last)
+    forward = getattr(aten, f"_{name}")
+    expected, actual = forward(x.double(), -1, last), in_a_loop(forward, x, arguments=(-1, last))
     floor = 1e-6 if name == "log_softmax" else 1e-37
     torch.testing.assert_close(actual, expected.float(), rtol=2e-5, atol=floor, equal_nan=True)
     if kind is ties:
@@ -227,14 +229,15 @@ def test_softmax(name, last, fill, kind):
     if name == "safe_softmax":
         return
     output, gradient = actual[1:], gradient[1:]
-    wanted = getattr(aten, f"_{name}_backward_data")(gradient.double(), output.double(), 1, torch.float64)
+    backward = getattr(aten, f"_{name}_backward_data")
+    wanted = backward(gradient.double(), output.double(), 1, torch.float64)
     sizes = gradient.double().abs()
     if name == "softmax":
         terms = output * (sizes + (sizes * output).sum(1, keepdim=True))
     else:
         terms = sizes + output.double().exp() * sizes.sum(1, keepdim=True)
     limit = 64 * ROUNDING * terms + 1e-44 * (1 + sizes.sum(1, keepdim=True))
-    assert_within(getattr(ours, f"{name}_backward")(gradient, output, 1, torch.float32), wanted, limit)
+    assert_within(in_a_loop(backward, gradient, output, arguments=(1, torch.float32)), wanted, limit)
 
 
 def eager_attention(*arguments):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
+from recorded import in_a_loop
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -228,12 +229,14 @@ def test_softmax(columns):
     x[0], x[1, ::2], x[2, -1], x[3, 0], x[4, 1:] = -math.inf, -math.inf, math.nan, math.inf, torch.finfo().min
     gradient = torch.randn(columns, 9).t()
     for name, last in (("softmax", False), ("safe_softmax", None), ("log_softmax", False)):
-        expected = getattr(aten, f"_{name}")(x.double(), -1, last)
-        actual = getattr(ours, name)(x, -1, last)
+        forward = getattr(aten, f"_{name}")
+        expected = forward(x.double(), -1, last)
+        actual = in_a_loop(forward, x, arguments=(-1, last))
         torch.testing.assert_close(actual, expected.float(), rtol=2e-5, atol=2e-6, equal_nan=True)
         if last is False:
-            wanted = getattr(aten, f"_{name}_backward_data")(gradient.double(), expected, 1, torch.float64)
-            close(getattr(ours, f"{name}_backward")(gradient, actual, 1, torch.float32), wanted)
+            backward = getattr(aten, f"_{name}_backward_data")
+            wanted = backward(gradient.double(), expected, 1, torch.float64)
+            close(in_a_loop(backward, gradient.contiguous(), actual, arguments=(1, torch.float32)), wanted)
 
 
 @pytest.mark.parametrize("probability", [0, 1e-3, 0.9, 1])

@@ -13,6 +13,7 @@ from opweave.capture.record.recording import Recording
 from opweave.core.plan import Plan
 from opweave.core.topology import Topology
 from opweave.ir.program import Place
+from opweave.rewrites.loops.fusion import generate_loops
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
 
 
@@ -49,3 +50,12 @@ def run_in_order(program, inputs, kernels=None):
     plan = Plan(tuple(range(len(choices))), (topology.whole,) * len(choices), "serial")
     loaded = LoadedPlan(LoadedProgram(program, choices), graph, plan, [0] * len(choices), topology)
     return loaded.run([tensor.detach().clone() for tensor in inputs], interruptible=False)
+
+
+def in_a_loop(operator, *tensors, arguments=()):
+    """Its one result, from generated code."""
+    tensors = [tensor.clone() for tensor in tensors]
+    program = generate_loops(record(lambda *own: operator(*own, *arguments), tensors)[0])
+    assert [item.op for item in program.instructions] == [torch.ops.opweave.loop.default]
+    (result,) = run_in_order(program, tensors)
+    return result

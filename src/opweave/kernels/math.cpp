@@ -8,5 +8,4 @@
 #include "math/loop_driver.h"
 #include "math/lstm.h"
 #include "math/products.h"
-#include "math/softmax.h"
 #include "math/twister.h"

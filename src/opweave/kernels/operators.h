@@ -49,11 +49,6 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("sum_over_edges", sum_over_edges);
   library.impl("transposing_clone", transposing_clone);
   library.impl("column_sum", column_sum);
-  library.impl("softmax", softmax_of<Softmax::kPlain, bool>);
-  library.impl("safe_softmax", softmax_of<Softmax::kSafe, std::optional<at::ScalarType>>);
-  library.impl("log_softmax", softmax_of<Softmax::kLog, bool>);
-  library.impl("softmax_backward", softmax_gradient<Softmax::kPlain>);
-  library.impl("log_softmax_backward", softmax_gradient<Softmax::kLog>);
   library.impl("call_loop", call_loop);
   library.impl("bernoulli_", bernoulli);
   library.impl("require", require);

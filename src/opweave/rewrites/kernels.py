@@ -8,13 +8,6 @@ import torch
 from opweave.ir.program import Instruction, Ref, row_major
 
 aten, ours = torch.ops.aten, torch.ops.opweave
-_SOFTMAXES = {  # Ours, and the position of the dimension.
-    aten._softmax.default: ("softmax", 1),
-    aten._safe_softmax.default: ("safe_softmax", 1),
-    aten._log_softmax.default: ("log_softmax", 1),
-    aten._softmax_backward_data.default: ("softmax_backward", 2),
-    aten._log_softmax_backward_data.default: ("log_softmax_backward", 2),
-}
 _ATTENTIONS = {  # Ours, and the position of the queries.
     aten._scaled_dot_product_flash_attention_for_cpu.default: ("attention", 0),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: ("attention_backward", 1),
@@ -62,9 +55,6 @@ def _alternatives(instruction: Instruction) -> list[str]:
         image, _, _, padding, ceil_mode, counts_padding, divisor = args[-7:]
         one_divisor = not ceil_mode and divisor is None and (counts_padding or not any(padding))
         return [instruction.type] * (one_divisor and _is_image(image))
-    if op in _SOFTMAXES and type(args[0]) is Ref and args[0].sizes:
-        name, position = _SOFTMAXES[op]
-        return [name] * (args[position] in (-1, len(args[0].sizes) - 1))
     if op is aten.bernoulli_.float and args[0].has_strides(row_major(args[0].sizes)) and _draws_alike():
         return ["bernoulli_"]
     return []

@@ -101,13 +101,6 @@ void normalisations(int64_t rows, int64_t columns) {
   group_norm_backward(gradient, input, groups, state, output, of_parameters.row(0), of_parameters.row(1));
   show("group_norm_backward", output);
   show("group_norm_backward", of_parameters);
-  for (Softmax kind : {Softmax::kPlain, Softmax::kSafe, Softmax::kLog}) {
-    softmax(kind, input, output);
-    show("softmax", output);
-    const Matrix of_input = matrix(rows, columns);
-    softmax_backward(kind, gradient, output, of_input);
-    show("softmax_backward", of_input);
-  }
 }
 
 void attention(int64_t length, int64_t width, bool is_causal) {

@@ -223,6 +223,8 @@ def overwritten(x, y):
 ON_IMAGES = {
     "powers": lambda x, y: x**2 + y**3 + x**1,
     "cat": lambda x, y: [torch.cat([x, y], dim) for dim in range(4)],
+    "cat with an empty part": lambda x, y: torch.cat([x, y[:, :0], y], 1),
+    "cat of two types": lambda x, y: torch.cat([x, y.double()], 1).float(),
     "a write to some channels": overwritten,
     "masks": lambda x, y: torch.where((x > 0) & ~(y > 0) | (x < -1), x, 2.0),
     "constants": lambda x, y: x * torch.full(x.shape, 3.0) + torch.zeros(5, 1, 1, 1, 1) + torch.ones(()),
@@ -344,6 +346,10 @@ def test_lstm_layers(steps, batch, width, options, used):
 
     operands = leaf(steps, batch, 4), leaf(*states), leaf(*states), *weights.values()
     assert check_sample(recur, (operands, {}), "lstm")
+
+
+def test_a_large_bias_gradient():
+    assert check_sample(F.linear, ((leaf(700, 3), leaf(50, 3), leaf(50)), {}), "bias")
 
 
 def test_a_weight_that_many_steps_use():

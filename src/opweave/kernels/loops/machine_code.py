@@ -11,6 +11,7 @@ from opweave.kernels.loops.passes import schedule_of, weight_of
 from opweave.kernels.loops.source import source_of
 from opweave.machine.cache import cache_folder
 from opweave.machine.forks import forks_wait
+from opweave.machine.heap import release_library_pages
 from opweave.machine.software import digest_of, own_key
 from opweave.machine.trusted_files import read_trusted, write_trusted
 
@@ -50,6 +51,7 @@ class Loader:
             with forks_wait:
                 if code not in self._headers:
                     self._headers[code] = [self._address_of(code), *_facts_of(steps_of(code))]
+                    release_library_pages("libllvmlite.so")  # They would add 60 MiB to the job's peak.
         return self._headers[code]
 
     def _address_of(self, code: str) -> int:

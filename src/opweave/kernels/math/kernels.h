@@ -86,11 +86,6 @@ void sum_rows(const Matrix&, float* sums);
 // Both have a column stride of 1.
 void copy_transposed(const Matrix& from, const Matrix& to);
 
-// Over each row; `result` may be the first argument itself. kSafe gives zeros for a row that is all minus infinity.
-enum class Softmax { kPlain, kSafe, kLog };
-void softmax(Softmax, const Matrix& input, const Matrix& result);
-void softmax_backward(Softmax, const Matrix& gradient, const Matrix& output, const Matrix& result);
-
 // A matrix for each sample and head. One of its strides is 1; in results, that is the columns'.
 struct Heads {
   Matrix first;

@@ -1,4 +1,4 @@
-// Batch normalisation with its activation, group normalisation, and softmax over the last dimension.
+// Batch normalisation with its activation, and group normalisation.
 #pragma once
 
 #include "../parallel.h"
@@ -89,29 +89,6 @@ inline std::tuple<Tensor, Tensor, Tensor> group_norm_gradient(const Tensor& grad
   sum_rows(weight_terms, floats(of_weight));
   sum_rows(bias_terms, floats(of_bias));
   return {wanted[0] ? of_input.tensor : Tensor(), wanted[1] ? of_weight : Tensor(), wanted[2] ? of_bias : Tensor()};
-}
-
-inline Matrix last_dimension(const Tensor& dense) {
-  return {floats(dense), dense.numel() / dense.size(-1), dense.size(-1), dense.size(-1), 1};
-}
-
-inline Tensor result_for(const Tensor& operand) {
-  return is_spent(operand) && operand.is_contiguous() ? operand : new_floats(operand.sizes());
-}
-
-template <Softmax Kind, typename Unused>
-Tensor softmax_of(const Tensor& input, int64_t, Unused) {
-  const Tensor result = result_for(input);
-  softmax(Kind, last_dimension(input.contiguous()), last_dimension(result));
-  return result;
-}
-
-template <Softmax Kind>
-Tensor softmax_gradient(const Tensor& gradient, const Tensor& output, int64_t, at::ScalarType) {
-  const Tensor result = result_for(gradient);
-  softmax_backward(Kind, last_dimension(gradient.contiguous()), last_dimension(output.contiguous()),
-                   last_dimension(result));
-  return result;
 }
 
 }  // namespace opweave

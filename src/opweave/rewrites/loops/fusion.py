@@ -7,10 +7,14 @@ from dataclasses import replace
 import torch
 
 from opweave.ir.program import Instruction, Program, Ref
+from opweave.rewrites.kernels import kernels_for
+from opweave.rewrites.loops.accesses import value_now
 from opweave.rewrites.loops.assembly import Assembly
 from opweave.rewrites.loops.chains import Chain, Item, chains_of
 from opweave.rewrites.loops.stages import stages_of
 from opweave.rewrites.uses import with_replaced
+
+_LARGE_SUM = 1 << 15
 
 
 def generate_loops(program: Program) -> Program:
@@ -19,6 +23,7 @@ def generate_loops(program: Program) -> Program:
         stages = stages_of(instruction, changed.new_buffer)
         items += [Item(number, instruction, stage) for stage in stages] or [Item(number, instruction, None)]
     chains = chains_of(items, {ref.buffer for ref in program.inputs})
+    chains = [chain for chain in chains if not _has_a_faster_kernel(chain, items)]
     if not chains:
         return program
     users: dict[int, set[int]] = defaultdict(set)  # By buffer: the items that touch it.
@@ -27,10 +32,19 @@ def generate_loops(program: Program) -> Program:
             users[ref.buffer].add(position)
     for ref in program.outputs:
         users[ref.buffer].add(len(items))
-    replacements: dict[int, list[Instruction]] = {item.number: [] for item in items if item.stage}
+    replacements: dict[int, list[Instruction]] = {
+        items[member.item].number: [] for chain in chains for member in chain.members
+    }
     for chain in sorted(chains, key=lambda chain: chain.members[-1].item):
         replacements[items[chain.members[-1].item].number] += _instructions_for(chain, items, users)
     return with_replaced(changed, replacements)
+
+
+def _has_a_faster_kernel(chain: Chain, items: Sequence[Item]) -> bool:
+    """A bias gradient that joins nothing. Our kernel adds short stretches in float32, and a loop all in float64."""
+    instruction = items[chain.members[0].item].instruction
+    is_alone_and_large = len(chain.members) == 1 and value_now(chain.count) >= _LARGE_SUM
+    return is_alone_and_large and torch.ops.opweave.column_sum.default in kernels_for(instruction)
 
 
 def _instructions_for(chain: Chain, items: Sequence[Item], users: dict[int, set[int]]) -> list[Instruction]:

@@ -178,6 +178,16 @@ def test_a_fault_inside_opweave_does_not_end_the_job(place, monkeypatch):
     assert any("a fault inside opweave" in reason for reason in opweave.report().to_dict()["ran_eagerly"])
 
 
+def test_a_module_whose_first_calls_all_raise_gives_its_own_errors():
+    model = network()
+    with opweave.enable():
+        for _ in range(40):
+            with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+                model(torch.ones(5, 7).double())
+        train(model)
+    assert not any("a fault inside opweave" in reason for reason in opweave.report().to_dict()["ran_eagerly"])
+
+
 def test_other_front_ends_and_other_threads_are_left_alone():
     with enabled_without_waiting():
         step = opweave.TrainStep(

@@ -7,7 +7,7 @@ from generator.program import Place
 FORMS = (
     *("({a} + {b})", "({a} * {b})", "({a} - 0.3 * {b})", "({a} / ({b}.abs() + 1))", "torch.addcmul({a}, {b}, x)"),
     *("{a}.tanh()", "{a}.sigmoid()", "F.silu({a})", "F.gelu({a})", "F.softplus({a})", "{a}.sin()", "{a}.erf()"),
-    *("({a}.square() + 1).rsqrt()", "({a}.abs() + 1).log()", "({a}.abs() + 0.5) ** 1.5", "{a}.clamp(-0.5, 0.8)"),
+    *("({a}.square() + 1).rsqrt()", "({a}.abs() + 1).log()", "(({a}.abs() + 0.5) ** 1.5)", "{a}.clamp(-0.5, 0.8)"),
     *("torch.where(x > 0, {a}, {b})", "{a}.masked_fill((x < -1) | (x > 1), 2)", "({a} * (x > 0))"),
     *("{a}.float().to(x.dtype)", "{a}.double().exp().to(x.dtype).log1p()", "({a} + (x > 0).long() * 2)"),
     *("({a} - {b}.mean(1, keepdim=True))", "({a} - {b}.mean(0))", "({a} * {b}.mean())", "({a} + {b}.sum(1)[:, None])"),

@@ -42,7 +42,8 @@ class Candidate:
         self.bet: Bet | None = None
         self.calls, self.first_called_at, self.work_s = 0, 0.0, 0.0
         self._budget, self._work_factor = budget, _WITH_BACKWARD if has_gradients else 1
-        self._sizes, self._latest_s = SizeWatch(), deque[float](maxlen=_CALLS_TO_JUDGE_LENGTH)
+        self._sizes = SizeWatch()
+        self._latest_s = deque[float](maxlen=_CALLS_TO_JUDGE_LENGTH)  # Calls that raised are not among them.
         self._asked_at_s = 0.0  # Its work when it last asked for a bet.
         self.last_called_at = 0.0
 
@@ -83,7 +84,7 @@ class Candidate:
             self.first_called_at = time.perf_counter()
             self.callers = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
             self._budget.bidders.append(self)
-        if self.calls == _CALLS_TO_JUDGE_LENGTH and median(self._latest_s) < _SHORTEST_CALL_S:
+        if self.calls == _CALLS_TO_JUDGE_LENGTH and self._latest_s and median(self._latest_s) < _SHORTEST_CALL_S:
             self._leave(State.TOO_SHORT, "")
             return
         is_due = self.work_s > self._asked_at_s + _ASK_EVERY_S
@@ -99,7 +100,7 @@ class Candidate:
                 self._leave(State.HANDED_BACK, fault_in_opweave(error))
 
     def _may_ask(self) -> bool:
-        is_long = self.calls >= _CALLS_BEFORE_THE_CACHE and min(self._latest_s) > _SHORTEST_CALL_S / 2
+        is_long = len(self._latest_s) >= _CALLS_BEFORE_THE_CACHE and min(self._latest_s) > _SHORTEST_CALL_S / 2
         return is_long and self.work_s > _LEAST_WORK_FOR_THE_CACHE_S
 
     def _bet_if_allowed(self, module: Module) -> None:

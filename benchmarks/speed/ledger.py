@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import Any
 
 import torch
 
@@ -27,7 +28,7 @@ from opweave.machine.cores import processor
 ENTRIES = ("products", "other kernels", "dispatch", "waiting", "Python")
 _PRODUCT_WORDS = ("mm", "matmul", "convolution", "attention", "lstm", "rnn_layer")
 _WARM_UP_CALLS, _WARM_UP_S, _HANDOVER_S = 40, 1.0, 0.03
-_TINY_LAYERS = 32
+_TINY_LAYERS, _MOST_ATTEMPTS = 32, 50
 
 
 def is_product(kind: str) -> bool:
@@ -56,10 +57,25 @@ def tiny_operator_s() -> float:
     return median(means_s)
 
 
+def timed_run(arm: Arm) -> tuple[float, Any]:
+    """A call's time, and its run. While plans race, the report keeps the leader's latest run, so others are skipped."""
+
+    def latest_run() -> Any:
+        (run,) = arm.step.report().runs
+        return run
+
+    for _ in range(_MOST_ATTEMPTS):
+        before = latest_run()
+        step_s, run = calls_s(arm, 2, _HANDOVER_S)[-1], latest_run()
+        arm.timed_step_s()
+        if before.timeline.makespan_s != run.timeline.makespan_s != latest_run().timeline.makespan_s:
+            return step_s, run
+    raise SystemExit("The winning plan never ran twice in a row.")
+
+
 def one_step(arm: Arm) -> dict[str, dict[str, float]]:
     """Seconds, by entry and by kind of operator."""
-    floor_s, step_s = tiny_operator_s(), calls_s(arm, 2, _HANDOVER_S)[-1]
-    (run,) = arm.step.report().runs
+    floor_s, (step_s, run) = tiny_operator_s(), timed_run(arm)
     entries, kinds = Counter(dict.fromkeys(ENTRIES, 0.0)), Counter()
     for op, seconds, lane in zip(run.graph.ops, run.timeline.durations_s, run.timeline.lanes, strict=True):
         share, dispatch_s = len(lane) / len(run.topology.cores), min(seconds, floor_s)

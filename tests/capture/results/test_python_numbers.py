@@ -82,6 +82,8 @@ ON_NUMPY_SCALARS = {
     "no errors": lambda v: (1 / (v - v), np.sqrt(-v), np.sqrt(64), np.float32(0.1) * 3),
     "with tensors": lambda v: (torch.ones(3).mean() * v, v * torch.ones(()), v < torch.ones(1), v / torch.ones(1)),
     "as a count": lambda v: ([0] * np.int64(v > 0.5), torch.arange(2) * (v > 0.5)),
+    "as a method's size": lambda v: torch.ones(4).split(np.int64(v > 0) + 1)[0],
+    "as a function's size": lambda v: torch.split(torch.ones(4), np.int64(v > 0) + 1)[0],
     "as a tensor": lambda v: (torch.tensor(v), torch.full((1,), v), torch.tensor([v, v])),
 }
 

@@ -83,7 +83,16 @@ def _call_torch_function(original: Any, function: Any, tx: Any, args: Args, kwar
             kwargs = {**kwargs, "dtype": ConstantVariable.create(getattr(torch, value.dtype.name))}
         elif _has_numpy_scalars(data):
             raise DepartureError("it makes a tensor of a list with NumPy scalars")
+    if function.value is torch.split:
+        _check_split_size(args, kwargs)
     return original(function, tx, args, kwargs)
+
+
+def _check_split_size(args: Args, kwargs: Kwargs) -> None:
+    """`split` is written in Python, and takes anything but Python's own int for a list."""
+    given = (item.realize() for item in (*args, *kwargs.values()))
+    if any(type(item) is NumberVariable and _has_numpy_scalars(item) for item in given):
+        raise DepartureError("it gives split() a NumPy scalar")
 
 
 def _has_numpy_scalars(variable: Any) -> bool:
@@ -109,6 +118,8 @@ def _create_symbolic_number(original: Any, tx: Any, proxy: Any, *args: Any, **kw
 def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     if name == "item":
         raise DepartureError("it calls .item()")
+    if name == "split":
+        _check_split_size(args, kwargs)
     return original(tensor, tx, name, args, kwargs)
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import opweave
 from opweave.capture.node_numbers import number_of_next_node
 from opweave.jit import backward_timer
 from opweave.jit.backward_timer import BackwardTimer
@@ -62,3 +63,17 @@ def test_an_output_that_the_loss_ignores_does_not_count(used, seconds, taking):
 
     watched(timer, call)[used].sum().backward()
     assert timer.usual_s(EAGER, is_racing=True) == seconds
+
+
+class WithItsLoss(torch.nn.Linear):
+    def forward(self, x):
+        logits = super().forward(x).tanh()
+        return logits, logits.square().mean()
+
+
+def test_timing_a_pass_does_not_count_as_looking_at_the_logits():
+    model = opweave.compile(WithItsLoss(4, 3))
+    for _ in range(40):
+        _logits, loss = model(torch.randn(5, 4))
+        loss.backward()
+    assert set(model.report().to_dict()["ran_eagerly"]) <= {"plain eager won the race"}

@@ -62,6 +62,10 @@ class _Sample:
             self.seconds = (ended - self._began) * self._scale
 
 
+def only_reads_the_clock(hook: Any) -> bool:
+    return type(getattr(hook, "__self__", None)) is _Sample
+
+
 def _is_among(node: Any, made: range) -> bool:
     return node is not None and number_of_node(node) in made
 

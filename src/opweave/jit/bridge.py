@@ -32,6 +32,7 @@ from opweave.capture.places import failure_of
 from opweave.capture.record.wiring import Descent
 from opweave.core.errors import OpweaveError
 from opweave.core.signals import handlers_errors_postponed
+from opweave.jit.backward_timer import only_reads_the_clock
 from opweave.jit.node_hooks import with_read_only_hooks
 from opweave.jit.passes import EagerRerun, Pass, ScheduledPass, StandIn, Tensors
 from opweave.runtime.errors import InputsRefusedError
@@ -97,9 +98,10 @@ class _Backward:
 
     def is_looked_into(self) -> bool:
         """Whether anyone can see the gradient of an output that others were computed from."""
-        for reference, hooks in self.watched:
+        for reference, tables in self.watched:
             output = reference()
-            if any(hooks) or (output is not None and (output.retains_grad or backward_is_partial())):
+            has_hooks = not all(only_reads_the_clock(hook) for table in tables for hook in table.values())
+            if has_hooks or (output is not None and (output.retains_grad or backward_is_partial())):
                 return True
         return False
 

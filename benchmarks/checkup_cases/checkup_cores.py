@@ -65,6 +65,7 @@ def raced(model: str, cores: int) -> dict[str, Any]:
         "auto vs serial": seconds["serial"] / seconds["auto"],
         **{f"{kind} difference": max(own[kind] for own in differences) for kind in _MOST_DIFFERENCE},
         **losses_of(arms["auto"]),
+        "auto runs in tiles": any(run.untiled for run in arms["auto"].step.report().runs),
         "auto's settling s": settling_s["auto"],
     }
 

@@ -8,6 +8,7 @@ import torch
 from opweave.capture.dependencies import graph_of, with_gate
 from opweave.core.tiles import RowOp
 from opweave.ir.program import Program
+from opweave.machine.collector import collector_paused
 from opweave.machine.heap import release_malloc_memory
 from opweave.rewrites.recomputation import Recomputation, ordinary_peak_bytes
 from opweave.rewrites.selfcheck.dry_run import DryRunError
@@ -67,7 +68,7 @@ class TrustedVariants:
     @preparing()
     def still_hold_on(self, operands: Sequence[torch.Tensor]) -> bool:
         if self._check_is_due():
-            with contextlib.suppress(DryRunError):  # The step itself is about to raise that error.
+            with collector_paused(), contextlib.suppress(DryRunError):  # The step itself is about to raise that error.
                 self._rewritten(operands)
         return self._are_trusted()
 

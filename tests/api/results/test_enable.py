@@ -180,7 +180,7 @@ def test_a_fault_inside_opweave_does_not_end_the_job(place, monkeypatch):
 
 def test_a_module_whose_first_calls_all_raise_gives_its_own_errors():
     model = network()
-    with opweave.enable():
+    with enabled_without_waiting():
         for _ in range(40):
             with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
                 model(torch.ones(5, 7).double())

@@ -28,15 +28,19 @@ _LOOKUPS = re.compile(r"embedding(bag(forwardonly)?|lookup)?")
 
 def average_width(graph: Graph) -> float:
     forward_types = [op.type if op.phase == "forward" else "" for op in graph.ops]
-    names = {name: name.lower().rpartition("::")[2].replace("_", "") for name in set(forward_types)}
+    parts = {name: name.lower().rpartition("::")[2].replace("_", "").split("+") for name in set(forward_types)}
     convolutions, products, lookups = (
-        {name for name, plain in names.items() if pattern.fullmatch(plain)}
+        {name for name, own in parts.items() if any(map(pattern.fullmatch, own))}
         for pattern in (_CONVOLUTIONS, _PRODUCTS, _LOOKUPS)
     )
     heavy_types = convolutions | (lookups or products)
     depth: list[int] = []
     for op, op_type in zip(graph.ops, forward_types, strict=True):
-        depth.append((op_type in heavy_types) + max((depth[source] for source in op.inputs), default=0))
+        before = max((depth[source] for source in op.inputs), default=0)
+        if op_type in lookups and "+" in op_type:  # It waits for what it adds the rows to, but the lookup would not.
+            depth.append(max(before, 1))
+        else:
+            depth.append(before + (op_type in heavy_types))
     heavy = sum(op_type in heavy_types for op_type in forward_types)
     return heavy / max(depth) if heavy else 1.0
 

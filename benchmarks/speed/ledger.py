@@ -64,7 +64,8 @@ def timed_run(arm: Arm) -> tuple[float, Any]:
         (run,) = arm.step.report().runs
         return run
 
-    for _ in range(_MOST_ATTEMPTS):
+    for attempt in range(_MOST_ATTEMPTS):
+        calls_s(arm, attempt % 3, 0)  # So that the attempts do not fall in step with the race.
         before = latest_run()
         step_s, run = calls_s(arm, 2, _HANDOVER_S)[-1], latest_run()
         arm.timed_step_s()

@@ -40,7 +40,7 @@ inline DirectCall direct_nothing(const CallSite&) {
 }
 
 inline const std::map<std::string, Placing>& placing_kernels() {
-  using namespace at::_ops;
+  namespace ops = at::_ops;  // It has a `std` of its own, so it cannot be opened.
   static const auto* kernels = new std::map<std::string, Placing>{
       {"opweave::call_loop", {direct_loop, nullptr, tiled<TiledLoop>}},
       {"opweave::matmul", {direct_product, nullptr, tiled<TiledProduct>}},
@@ -52,18 +52,18 @@ inline const std::map<std::string, Placing>& placing_kernels() {
       {"aten::empty_like", {direct_nothing}},
       {"aten::empty_strided", {direct_nothing}},
       {"aten::new_empty", {direct_nothing}},
-      {"aten::mm", {nullptr, unboxed<mm_out>}},
-      {"aten::addmm", {nullptr, unboxed<addmm_out>}},
-      {"aten::bmm", {nullptr, unboxed<bmm_out>}},
-      {"aten::baddbmm", {nullptr, unboxed<baddbmm_out>}},
-      {"aten::cat", {nullptr, unboxed<cat_out>}},
-      {"aten::gather", {nullptr, unboxed<gather_out>}},
-      {"aten::avg_pool2d", {nullptr, unboxed<avg_pool2d_out>}},
-      {"aten::avg_pool2d_backward", {nullptr, unboxed<avg_pool2d_backward_grad_input>}},
-      {"aten::max_pool2d_with_indices", {nullptr, unboxed<max_pool2d_with_indices_out>}},
-      {"aten::max_pool2d_with_indices_backward", {nullptr, unboxed<max_pool2d_with_indices_backward_grad_input>}},
-      {"aten::upsample_nearest2d", {nullptr, unboxed<upsample_nearest2d_out>}},
-      {"aten::upsample_nearest2d_backward", {nullptr, unboxed<upsample_nearest2d_backward_grad_input>}},
+      {"aten::mm", {nullptr, unboxed<ops::mm_out>}},
+      {"aten::addmm", {nullptr, unboxed<ops::addmm_out>}},
+      {"aten::bmm", {nullptr, unboxed<ops::bmm_out>}},
+      {"aten::baddbmm", {nullptr, unboxed<ops::baddbmm_out>}},
+      {"aten::cat", {nullptr, unboxed<ops::cat_out>}},
+      {"aten::gather", {nullptr, unboxed<ops::gather_out>}},
+      {"aten::avg_pool2d", {nullptr, unboxed<ops::avg_pool2d_out>}},
+      {"aten::avg_pool2d_backward", {nullptr, unboxed<ops::avg_pool2d_backward_grad_input>}},
+      {"aten::max_pool2d_with_indices", {nullptr, unboxed<ops::max_pool2d_with_indices_out>}},
+      {"aten::max_pool2d_with_indices_backward", {nullptr, unboxed<ops::max_pool2d_with_indices_backward_grad_input>}},
+      {"aten::upsample_nearest2d", {nullptr, unboxed<ops::upsample_nearest2d_out>}},
+      {"aten::upsample_nearest2d_backward", {nullptr, unboxed<ops::upsample_nearest2d_backward_grad_input>}},
       {"opweave::attention", {}},
       {"opweave::attention_backward", {}},
       {"opweave::avg_pool2d", {}},

@@ -37,6 +37,11 @@ def layout_of(tensor: FakeTensor) -> Hashable | None:
     return tensor.dtype, tensor.fake_device, *map(expression_of, numbers)
 
 
+def noted_layout(tensor: torch.Tensor) -> Hashable | None:
+    """`layout_of`, if that has been worked out already."""
+    return vars(tensor).get(_LAYOUT)
+
+
 def dispatch(original: Callable[..., Any], mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """It takes the place of `FakeTensorMode.dispatch`."""
     if op.namespace != "aten" or torch.is_inference_mode_enabled() or not hasattr(torch.ops.opweave, "laid_out_like"):

@@ -7,13 +7,12 @@ explicit, and a rewrite can change a buffer's layout without knowing what the ke
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from opweave.core.graph import Phase
-from opweave.ir.sizes import Lengths, Size, with_sizes
+from opweave.ir.sizes import Lengths, SizeChange
 
 
 class Ref(NamedTuple):
@@ -120,14 +119,13 @@ class Program:
 
     def as_now(self) -> "Program":
         """With ints for sizes."""
-        return self if self.lengths is None else self.with_sizes(cache(lambda size: size.value), None)
+        return self if self.lengths is None else self.with_sizes(SizeChange(lambda size: size.value), None)
 
-    def with_sizes(self, change: Callable[[Size], Any], lengths: Lengths | None) -> "Program":
+    def with_sizes(self, changed: SizeChange, lengths: Lengths | None) -> "Program":
         instructions = [
-            replace(item, args=with_sizes(item.args, change), results=with_sizes(item.results, change))
-            for item in self.instructions
+            replace(item, args=changed(item.args), results=changed(item.results)) for item in self.instructions
         ]
-        inputs, outputs, relaid = with_sizes((self.inputs, self.outputs, self.relaid), change)
+        inputs, outputs, relaid = changed((self.inputs, self.outputs, self.relaid))
         return replace(self, instructions=instructions, inputs=inputs, outputs=outputs, relaid=relaid, lengths=lengths)
 
     def copy(self) -> "Program":

@@ -29,6 +29,7 @@ class Lengths:
     def __init__(self, values: tuple[int, ...], conditions: Iterable[str] = ()) -> None:
         self.values = values
         self.conditions = dict.fromkeys(conditions)
+        self.worked_out: dict[tuple[str, str, str | int], Any] = {}  # Every layer of a model does the same few sums.
         self._test: Callable[..., bool] | None = None
 
     def admits(self, values: tuple[int, ...]) -> bool:
@@ -56,6 +57,21 @@ class Lengths:
         return Size((((source,), 1),), self)
 
 
+def _remembered(operation: Callable[["Size", Any], Any]) -> Callable[["Size", Any], Any]:
+    name = operation.__name__
+
+    def look_up(size: "Size", other: Any) -> Any:
+        kind = type(other)
+        if kind is not int and kind is not Size:
+            return operation(size, other)
+        key, worked_out = (size.source, name, other if kind is int else other.source), size.lengths.worked_out
+        if key not in worked_out:
+            worked_out[key] = operation(size, other)
+        return worked_out[key]
+
+    return look_up
+
+
 class Size:
     __slots__ = ("_hash", "lengths", "source", "terms")
 
@@ -71,9 +87,11 @@ class Size:
     def _of(self, terms: Terms | int) -> Any:
         return Size(terms, self.lengths) if type(terms) is tuple else terms
 
+    @_remembered
     def __add__(self, other: Any) -> Any:
         return self._of(_sum_of(self.terms, _terms_of(other)))
 
+    @_remembered
     def __mul__(self, other: Any) -> Any:
         return self._of(_product_of(self.terms, _terms_of(other)))
 
@@ -82,6 +100,7 @@ class Size:
     def __neg__(self) -> Any:
         return self * -1
 
+    @_remembered
     def __sub__(self, other: Any) -> Any:
         return self + other * -1
 
@@ -91,9 +110,11 @@ class Size:
     def __abs__(self) -> Any:
         return -self if self < 0 else self
 
+    @_remembered
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self._divided(self, other)
 
+    @_remembered
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return self._divided(other, self)
 
@@ -166,13 +187,10 @@ def _collected(terms: Iterable[tuple[tuple[str, ...], int]]) -> Terms | int:
     return left if any(product for product, _ in left) else factors[()]
 
 
-# Every layer of a model asks for the same few.
-@lru_cache(maxsize=4096)
 def _sum_of(first: Terms, second: Terms) -> Terms | int:
     return _collected((*first, *second))
 
 
-@lru_cache(maxsize=4096)
 def _product_of(first: Terms, second: Terms) -> Terms | int:
     return _collected((own + other, a * b) for own, a in first for other, b in second)
 
@@ -195,14 +213,31 @@ def evaluator_of(sizes: Sequence[Size]) -> Callable[..., list[int]]:
     return function_of_lengths(f"[{', '.join(size.source for size in sizes)}]", len(sizes[0].lengths.values))
 
 
-def with_sizes(item: Any, change: Callable[[Size], Any]) -> Any:
-    """A copy of a tuple, named tuple, list or dictionary, at any depth."""
-    kind = type(item)
-    if kind is Size:
-        return change(item)
-    if kind is dict:
-        return {key: with_sizes(value, change) for key, value in item.items()}
-    if isinstance(item, tuple | list):
-        parts = [with_sizes(part, change) for part in item]
-        return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
-    return item
+class SizeChange:
+    """Copies tuples, named tuples, lists and dictionaries, at any depth, with each `Size` changed.
+
+    A tuple that several items share is copied once, and stays shared.
+    """
+
+    def __init__(self, change: Callable[[Size], Any]) -> None:
+        self._change = change
+        self._sizes: dict[str, Any] = {}
+        self._tuples: dict[int, tuple[Any, Any]] = {}  # The original is kept, so that its id is not used again.
+
+    def __call__(self, item: Any) -> Any:
+        kind = type(item)
+        if kind is Size:
+            if item.source not in self._sizes:
+                self._sizes[item.source] = self._change(item)
+            return self._sizes[item.source]
+        if kind is dict:
+            return {key: self(value) for key, value in item.items()}
+        if not isinstance(item, tuple | list):
+            return item
+        if known := self._tuples.get(id(item)):
+            return known[1]
+        parts = [part if type(part) is int else self(part) for part in item]
+        copy = kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+        if isinstance(item, tuple):
+            self._tuples[id(item)] = item, copy
+        return copy

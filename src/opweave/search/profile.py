@@ -19,6 +19,7 @@ from opweave.search.samples import Samples
 from opweave.search.trial import Steps, Trial
 
 _REPEATS = 2
+_LONG_STEP_S = 0.3  # Its operators outlast most noise, and a second try on each narrow lane would cost seconds.
 _RUNGS = 4
 _KERNELS_CLIMBING = 2
 _FEWEST_PROBES, _ENOUGH_PROBING_S = 2, 2e-3  # For one choice in one step.
@@ -54,14 +55,15 @@ def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[S
         return samples
     lanes = [rungs[0]] * len(ops)
     finalists = [[kernel for _, kernel in samples.ranked(op.signature, cores)[:_KERNELS_CLIMBING]] for op in ops]
-    for kernels in _in_turns(samples.graph, finalists) * _REPEATS:
+    repeats = 1 if sum(samples.costs().at(cores)) > _LONG_STEP_S else _REPEATS
+    for kernels in _in_turns(samples.graph, finalists) * repeats:
         yield from _measure(samples, lanes, kernels)
     for rung in rungs[1:]:
         lanes = [
             rung if _still_gaining(samples.curve(op.signature), len(lane), len(rung)) else lane
             for op, lane in zip(ops, lanes, strict=True)
         ]
-        for _ in range(_REPEATS):
+        for _ in range(repeats):
             yield from _measure(samples, lanes, kernels=None)
     return samples
 

@@ -149,7 +149,9 @@ class Recorder(TorchDispatchMode):
         offset, misaligned = divmod(
             self.number(tensor.storage_offset()) * tensor.itemsize - first_byte, tensor.itemsize
         )
-        ref = self.view_like(tensor, buffer, offset if tensor.numel() else 0)
+        ref = self.view_like(tensor, buffer, offset)
+        if 0 in ref.sizes:
+            return None if misaligned else ref._replace(offset=0)
         return None if ref.offset < 0 or misaligned or ref.extent_bytes > size_bytes else ref
 
     def number(self, size: Any) -> Any:

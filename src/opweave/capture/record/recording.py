@@ -18,7 +18,7 @@ from opweave.capture.record.separate_gradients import separate_gradients
 from opweave.capture.record.wiring import Wiring, readers_of, wiring_of
 from opweave.ir.program import Program, Ref, row_major
 from opweave.ir.prune import prune
-from opweave.ir.sizes import Lengths, Size, with_sizes
+from opweave.ir.sizes import Lengths, Size, SizeChange
 
 STILL_DIFFERENTIABLE = "it returns or keeps a tensor that can still be differentiated, beside a backward pass"
 
@@ -86,8 +86,9 @@ class Capture:
         return self if self.program.lengths is None else self.with_sizes(lambda size: size.value, None)
 
     def with_sizes(self, change: Callable[[Size], Any], lengths: Lengths | None) -> "Capture":
-        outputs, gradients = with_sizes((self.outputs, self.gradients), change)
-        return replace(self, program=self.program.with_sizes(change, lengths), outputs=outputs, gradients=gradients)
+        changed = SizeChange(change)
+        outputs, gradients = changed((self.outputs, self.gradients))
+        return replace(self, program=self.program.with_sizes(changed, lengths), outputs=outputs, gradients=gradients)
 
     def unpack_gradients(self, tensors: Iterator[torch.Tensor]) -> list[Any]:
         """In the order of `gradient_positions`; None where a function leaves no gradient."""

@@ -7,7 +7,7 @@ recording.
 
 import logging
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -98,6 +98,7 @@ class _SymbolicRecorder(Recorder):
         self._own: dict[Any, Any] = {}  # By Dynamo's symbol.
         self._names: dict[Any, Any] = {}  # By our own symbol.
         self._sizes: dict[Any, Any] = {}  # By expression.
+        self._views: dict[Hashable, list[tuple[Any, ...]]] = {}  # Sizes and strides, by layout.
         for number, (position, theirs) in enumerate(symbols.lengths.items()):
             if theirs.is_Symbol and theirs not in self._own:
                 source = ConstantSource(f"n{number}")
@@ -154,8 +155,11 @@ class _SymbolicRecorder(Recorder):
         return self._sizes[expression]
 
     def view_like(self, tensor: torch.Tensor, buffer: int, offset: int = 0) -> Ref:
-        sizes, strides = (tuple(map(self.number, numbers)) for numbers in (tensor.shape, tensor.stride()))
-        return Ref(buffer, tensor.dtype, offset, sizes, strides)
+        """Asking a fake tensor for its symbolic sizes is slow, and a model has few layouts."""
+        layout = fake_results.noted_layout(tensor)
+        if layout is None or layout not in self._views:
+            self._views[layout] = [tuple(map(self.number, numbers)) for numbers in (tensor.shape, tensor.stride())]
+        return Ref(buffer, tensor.dtype, offset, *self._views[layout])
 
     def output_ref(self, output: Any) -> Any:
         return self.number(output) if isinstance(output, torch.SymInt) else super().output_ref(output)
@@ -235,6 +239,10 @@ def _merged_instruction(general: Instruction, real: Instruction) -> Instruction:
 
 
 def _merged_value(general: Any, real: Any) -> Any:
+    if general is real or (type(general) is type(real) is int and general == real):
+        return real
+    if type(general) is Size and type(real) is int and general.value == real:
+        return general
     if type(real) is Ref and type(general) is Ref:
         # No element depends on the stride of a dimension of 1, and kernels differ in what they put there.
         sizes = _merged_value(general.sizes, real.sizes)
@@ -246,8 +254,6 @@ def _merged_value(general: Any, real: Any) -> Any:
         return Ref(buffer, dtype, offset, sizes, tuple(strides))
     if isinstance(real, tuple | list) and isinstance(general, tuple | list) and len(general) == len(real):
         return type(real)(map(_merged_value, general, real))
-    if type(general) is Size and type(real) is int and general.value == real:
-        return general
     if isinstance(real, torch.Tensor) and isinstance(general, torch.Tensor):  # A length in it would have been fixed.
         return real
     if type(general) is not type(real) or repr(general) != repr(real):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch._dynamo import convert_frame, guards
+from torch._dynamo import convert_frame, guards, symbolic_convert
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opweave.capture import fake_results
@@ -25,9 +25,14 @@ def _time_guards(*_: Any) -> float:
     return 0.0
 
 
+def _name_function(*_: Any) -> None:
+    """Dynamo would tokenize each source file that it enters, only for its log."""
+
+
 OVERRIDES: tuple[Override, ...] = (
     (FakeTensorMode, "dispatch", fake_results.dispatch),
     (convert_frame, "_compile", _compile),
     (guards, "get_verbose_code_part", _describe_guard),
     (guards, "profile_guard_manager", _time_guards),
+    (symbolic_convert, "get_funcname", _name_function),
 )

@@ -194,6 +194,22 @@ def test_a_shape_with_a_fault_of_its_own_is_checked_too(plant):
     assert mismatches(twins.report()) == ["addmm kernel"]
 
 
+def test_a_weight_of_zeros_hides_no_fault_from_the_first_check(plant):
+    plant("matmul", lambda left, right: left @ right * 2)
+    model = nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 4, bias=False), nn.Linear(4, 3, bias=False))
+    for layer in model:
+        nn.init.zeros_(layer.weight)
+    twins = Twins(model, make_optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.0), tolerance=FLOAT32)
+    twins.train(4, lambda: (torch.zeros(4, 6), torch.randint(3, (4,))))
+    assert mismatches(twins.report()) == ["matmul kernel"]
+
+
+def test_a_mask_of_zeros_and_infinities_counts_as_tested():
+    mask = torch.tensor([0.0, -torch.inf])
+    assert compare([mask], [mask], None, {torch.float32}).outcome is Outcome.CLOSE
+    assert compare([mask[:1]], [mask[:1]], None, {torch.float32}).outcome is Outcome.UNTESTED
+
+
 def test_a_check_that_met_only_zeros_is_made_again(plant):
     plant("matmul", lambda left, right: left @ right * 2)
     model = nn.Linear(6, 3, bias=False)

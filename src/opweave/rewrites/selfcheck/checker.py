@@ -100,7 +100,7 @@ class SelfCheck:
             if found.outcome is Outcome.WRONG:
                 is_right = False
                 self.findings.reject(_name_of(kernel), _with_error(_place_of(claim), found), found.difference)
-            elif found.outcome is Outcome.UNTESTED:
+            elif found.outcome is Outcome.UNTESTED and claim.own_needs:  # A constant can never show more.
                 is_tested = False
             else:
                 is_sensitive = found.outcome is Outcome.SENSITIVE

@@ -80,7 +80,9 @@ def _measure(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> 
         return _Measured(0.0, None, False)
     gap = (actual - expected).abs_()
     gap_norm, norm = (float(torch.linalg.vector_norm(tensor)) for tensor in (gap, expected))
+    is_mask = False
     if not gap_norm + norm < torch.inf:
+        is_mask = bool(expected.isneginf().any() and expected.isfinite().any())
         gap = _gap(actual, expected)
         if expected.isnan().any():  # PyTorch's own kernels differ in how far a NaN spreads.
             gap.nan_to_num_(posinf=0.0)
@@ -89,7 +91,7 @@ def _measure(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> 
     difference = gap_norm / norm if norm and gap_norm < torch.inf else float(gap_norm > 0)
     floor = tolerance * _typical_size(expected) + torch.finfo(expected.dtype).tiny
     if float(gap.amax()) <= floor:
-        return _Measured(difference, None, norm > 0)
+        return _Measured(difference, None, norm > 0 or is_mask)
     excess = gap.sub_(expected.abs(), alpha=tolerance).sub_(floor)
     return _Measured(difference, excess.clamp_(min=0) if float(excess.amax()) > 0 else None, True)
 

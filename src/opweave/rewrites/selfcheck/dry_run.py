@@ -17,6 +17,7 @@ from opweave.rewrites.selfcheck.dataflow import Dataflow, Memory, Operation, per
 
 _WITHOUT_EFFECTS = ("get_random_state", "set_random_state", "update")  # Of ours, on copies and with private draws.
 _NEGLIGIBLE_BYTES = 16 << 20  # Beside torch itself.
+_NEW_WEIGHT_SIZE = 0.01
 
 
 class DryRunError(Exception):
@@ -25,13 +26,18 @@ class DryRunError(Exception):
 
 class DryRun:
     def __init__(self, eager: Dataflow, inputs: Sequence[torch.Tensor]) -> None:
-        """Use it with private draws. Inputs that are not given, such as a region's seeds, are drawn."""
+        """Use it with private draws. Weights of zeros, and inputs not given, such as a region's seeds, are drawn."""
         program = eager.program
         self._eager = eager
         self._given = {
             Value(ref.buffer): flat_view(tensor, ref) for ref, tensor in zip(program.inputs, inputs, strict=False)
         }
         self._drawn_inputs = {Value(ref.buffer): ref for ref in program.inputs[len(inputs) :]}
+        self._blank_weights = {
+            Value(ref.buffer): ref
+            for ref, tensor in zip(program.inputs, inputs, strict=False)
+            if _is_blank_weight(tensor, self._given[Value(ref.buffer)])
+        }
         given_bytes = sum(ref.extent_bytes for ref in program.inputs[: len(inputs)])
         self._budget_bytes = ordinary_peak_bytes(program) - given_bytes + _NEGLIGIBLE_BYTES
         self._generator = torch.Generator().manual_seed(0)
@@ -84,7 +90,9 @@ class DryRun:
         for value in wanted:
             if value in self._drawn_inputs and value not in self._made:
                 self._made[value] = _drawn(self._drawn_inputs[value], self._generator)
-            if (flat := self._given.get(value, self._made.get(value))) is not None:
+            if value in self._blank_weights and value not in self._made:
+                self._made[value] = _drawn(self._blank_weights[value], self._generator).mul_(_NEW_WEIGHT_SIZE)
+            if (flat := self._made.get(value, self._given.get(value))) is not None:
                 found[value] = flat
         return found
 
@@ -108,6 +116,12 @@ class DryRun:
 def may_have_effects(instruction: Instruction) -> bool:
     """A custom operator must run once for each call, so a dry run makes its results up."""
     return instruction.op.namespace != "aten" and instruction.type not in _WITHOUT_EFFECTS
+
+
+def _is_blank_weight(tensor: torch.Tensor, flat: torch.Tensor) -> bool:
+    """Such as half of each LoRA pair. Until it is trained, the operators after it would meet only zeros."""
+    is_weight = type(tensor) is torch.nn.Parameter and tensor.requires_grad and tensor.is_floating_point()
+    return is_weight and not flat[:1].any() and not flat.any()
 
 
 def _needs(claim: Claim) -> list[Value]:

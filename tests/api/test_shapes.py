@@ -11,6 +11,7 @@ from twins import Lambda, Twins, small_batch, small_network
 
 import opweave
 from opweave.jit.shapes import MOST_SHAPES, ShapeTable
+from opweave.runtime.cpu.runner import CpuRunner
 
 both_routes = pytest.mark.parametrize("route", ["step", "backend"])
 # Multiples of 8 come first, so that a rule which rounds would look like a polynomial.
@@ -76,6 +77,26 @@ def test_padded_text_is_scheduled_at_lengths_never_seen(name, small_workload):
     facts = twins.train(70, make_batch).report().to_dict()
     assert facts["settled"]
     assert facts["hit_rate"] > 0.75
+
+
+@both_routes
+def test_lengths_far_from_the_usual_get_a_plan_only_once_they_recur(route, monkeypatch):
+    monkeypatch.setattr("opweave.jit.program_cache._SLOW_TO_PREPARE", 0)
+    prepared, prepare = [], CpuRunner.__init__
+    monkeypatch.setattr(CpuRunner, "__init__", lambda *args: prepared.append(prepare(*args)))
+    twins = Twins(
+        nn.Sequential(nn.Linear(64, 64), nn.Tanh()).double(), lambda m, x: m(x).sum(), sgd, route, strict=False
+    )
+
+    def plans_after(*rows):
+        for count in rows:
+            twins(torch.randn(count, 64, dtype=torch.float64))
+        return len(prepared)
+
+    usual = plans_after(*range(20, 30))
+    assert plans_after(3000, 3001, 3002) == usual
+    assert plans_after(3003, 3004) == usual + 1
+    twins.assert_alike()
 
 
 @both_routes

@@ -13,7 +13,7 @@ from opweave.capture.dynamo.traced import Signature, TracedGraph
 from opweave.capture.record.recording import Capture
 from opweave.capture.record.symbolic import Rerecord
 from opweave.capture.tracing_time import tracing
-from opweave.jit.program_cache import NEW_SHAPES, OVERLAPPING_INPUTS, CacheEntry, ProgramCache
+from opweave.jit.program_cache import NEW_SHAPES, NOT_YET, OVERLAPPING_INPUTS, CacheEntry, ProgramCache
 from opweave.machine.forks import recover_after_forks, was_abandoned
 from opweave.reports.report import Report
 from opweave.rewrites.selfcheck.dry_run import DryRunError
@@ -134,7 +134,10 @@ class CapturedGraph(ABC):
     def run(self, args: Sequence[Any]) -> Outputs:
         """Finds the program for these inputs, or records one, and runs it."""
         signature = self.traced.signature(args)
-        entry = self.cache.find(signature, args)
+        entry = self.cache.find(signature, args, may_wait=not self.context.settings.strict)
+        if entry is NOT_YET:
+            self.is_steady = False
+            return self._run_eagerly(args)
         if entry is None:
             if not self._should_record(signature):
                 return self._run_rare_shape(args)

@@ -19,6 +19,7 @@ from opweave.runtime.cuda.updates import DeviceUpdates
 OVERLAPPING_INPUTS = "a tensor that it writes shares memory with another input"
 NEW_SHAPES = "nearly every call brings new shapes, and one of its operators has no form for any sizes"
 _MOST_FAMILIES = 16
+_SLOW_TO_PREPARE, _MISSES_PER_RESIZABLE = 200, 4  # With so many operators, it costs more than so many calls gain.
 _RECORDINGS_BEFORE_GENERALISING, _MOST_ATTEMPTS, _MOST_RESIZABLE = 2, 3, 12
 
 
@@ -47,6 +48,9 @@ class CacheEntry:
         return known, self.is_derived
 
 
+NOT_YET = CacheEntry(None)  # For lengths far from the usual ones, which run eagerly until they recur.
+
+
 @dataclass
 class _Family:
     """The calls that differ only in their lengths."""
@@ -54,6 +58,7 @@ class _Family:
     recordings: dict[tuple[int, ...], Capture] = field(default_factory=dict)  # The latest few.
     general: list[GeneralCapture] = field(default_factory=list)
     resizable: list[CacheEntry] = field(default_factory=list)  # Each for a range of lengths that its rewrites suit.
+    misses: int = 0  # Since the latest of those was made.
     attempts: int = 0
     has_new_recording: bool = False
 
@@ -66,7 +71,8 @@ class ProgramCache:
         self.table: ShapeTable[CacheEntry] = ShapeTable()
         self._families: OrderedDict[Hashable, _Family] = OrderedDict()
 
-    def find(self, signature: Signature, args: Sequence[Any]) -> CacheEntry | None:
+    def find(self, signature: Signature, args: Sequence[Any], may_wait: bool = False) -> CacheEntry | None:
+        """If the call `may_wait`, it may get `NOT_YET`."""
         if (entry := self.table.find(signature)) is not None:
             return entry
         family = self._families.get(signature.settings)
@@ -83,6 +89,11 @@ class ProgramCache:
         if family is None or (general := self._general_for(family, signature, args)) is None:
             return self._loaded(signature)
         if self._resizes and len(family.resizable) < _MOST_RESIZABLE:
+            family.misses += 1
+            is_costly = family.resizable and len(general.capture.program.instructions) >= _SLOW_TO_PREPARE
+            if may_wait and is_costly and family.misses < _MISSES_PER_RESIZABLE:
+                return NOT_YET
+            family.misses = 0
             family.resizable.append(entry := CacheEntry(general.at(signature.lengths)))
             self.table.hits += 1
         elif self.table.should_derive():

@@ -105,6 +105,8 @@ def _conclude(process: int, is_quiet: bool, html: Path | None, output: Path | No
         return
     try:
         lines = [] if is_quiet else summary_lines(switch.job, switch.problem)
+        if switch.job and switch.watch:
+            switch.job.remember_run()
         if html:
             report_of(switch.job).save(html)
         if output:

@@ -3,12 +3,13 @@
 The record lapses when opweave, torch, the processor, the size of the batch or any file of the user's own changes.
 """
 
+import json
 import math
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -29,6 +30,11 @@ _LEAST_SPEEDUP = 1.05
 
 def is_a_gain(standing: "Standing") -> bool:
     return standing.eager_s > _LEAST_SPEEDUP * standing.step_s
+
+
+class EarlierRun(NamedTuple):
+    calls: int
+    speedup: float | None  # None if it has never been raced.
 
 
 class TrackRecord:
@@ -67,6 +73,13 @@ class TrackRecord:
 
     def has_paid_before(self) -> bool:
         return self._read() == _PAID
+
+    def earlier_run(self) -> EarlierRun | None:
+        content = next(filter(None, map(read_trusted, newest_files(_FOLDER, digest_of(self.name, "run")))), None)
+        return EarlierRun(*json.loads(content)) if content else None
+
+    def note_run(self, run: EarlierRun) -> None:
+        write_trusted(_FOLDER, digest_of(self.name, "run"), json.dumps(run).encode())
 
     def _read(self) -> bytes | None:
         return next(filter(None, map(read_trusted, newest_files(_FOLDER, self.name))), None)

@@ -14,7 +14,7 @@ from opweave.api.auto.candidate import fault_in_opweave
 from opweave.capture.places import failure_of
 from opweave.capture.size_watch import SizeWatch
 from opweave.core.signals import handlers_errors_postponed
-from opweave.jit.track_record import NO_GAIN, TrackRecord
+from opweave.jit.track_record import NO_GAIN, EarlierRun, TrackRecord
 
 if TYPE_CHECKING:
     from opweave.jit.account import Estimate
@@ -35,6 +35,7 @@ class Bet:
         """It only looks in the cache. `began` is when work for it began."""
         self._sizes, self._record = sizes, TrackRecord.of_job((name, sys.argv), module)
         self.has_paid_before = self._record is not None and self._record.has_paid_before()
+        self.earlier_run = self._record.earlier_run() if self._record else None
         reason = self._record and self._record.reason()
         self.ending = Ending(reason, tries_inside=reason != NO_GAIN) if reason else None
         self._step: FunctionStep | None = None
@@ -85,6 +86,12 @@ class Bet:
     def review(self) -> None:
         if self._step and not self.ending and (reason := self._step.why_it_cannot_gain()):
             self.ending = Ending(reason, tries_inside=reason != NO_GAIN)
+
+    def remember_run(self, calls: int) -> None:
+        report = self.report()
+        speedup = report.eager_s / report.step_s if report and report.eager_s and report.step_s else None
+        if self._record:
+            self._record.note_run(EarlierRun(calls, speedup or (self.earlier_run and self.earlier_run.speedup)))
 
     def close(self) -> None:
         if self._step:

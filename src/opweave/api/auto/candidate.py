@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn import Module
 
 from opweave.api.auto.budget import Budget
+from opweave.api.auto.forecast import set_up_s, would_save
 from opweave.capture.size_watch import SizeWatch
 from opweave.core.signals import handlers_errors_postponed
 
@@ -34,15 +35,16 @@ class State(enum.Enum):
 
 
 class Candidate:
-    def __init__(self, class_name: str, has_gradients: bool, budget: Budget) -> None:
+    def __init__(self, class_name: str, weights: int, budget: Budget, has_gradients: bool) -> None:
         self.name = class_name if has_gradients else f"{class_name} without gradients"
         self.state, self.takes_calls = State.WATCHED, True
         self.reason = ""  # Why it runs eagerly.
+        self.unpaid_s = 0.0  # The set-up, if its bet was kept back because the job would end too soon.
         self.callers: list[tuple[str, int]] = []  # Of its first call: files and lines, the innermost first.
         self.bet: Bet | None = None
         self.calls, self.first_called_at, self.work_s = 0, 0.0, 0.0
         self._budget, self._work_factor = budget, _WITH_BACKWARD if has_gradients else 1
-        self._sizes = SizeWatch()
+        self._sizes, self._weights = SizeWatch(), weights
         self._latest_s = deque[float](maxlen=_CALLS_TO_JUDGE_LENGTH)  # Calls that raised are not among them.
         self._asked_at_s = 0.0  # Its work when it last asked for a bet.
         self.last_called_at = 0.0
@@ -110,9 +112,34 @@ class Candidate:
 
             self.bet = Bet(module, self.name, self._sizes, began)
         self._leave_if_ended()
-        if self.state is State.WATCHED and (self.bet.has_paid_before or self._budget.allows_bet_on(self)):
+        if self.state is not State.WATCHED:
+            return
+        was_paid = self.bet.has_paid_before
+        if (was_paid or self._budget.allows_bet_on(self)) and self._may_pay_in_time(self.bet):
             self.bet.place()
             self.state = State.HANDED_OVER
+            self._budget.bets += 0 if was_paid else 1
+
+    def _may_pay_in_time(self, bet: "Bet") -> bool:
+        earlier, watched_s = bet.earlier_run, time.perf_counter() - self.first_called_at
+        left_s = self._budget.rates.seconds_left()
+        if earlier and earlier.calls > self.calls:
+            left_s = (earlier.calls - self.calls) * watched_s / self.calls
+        if left_s is None and not self.unpaid_s:
+            return True
+        share = min(self.work_s / watched_s, 1.0)
+        cost_s = set_up_s(self._weights, share * watched_s / self.calls, is_cached=bet.has_paid_before)
+        needed_s = cost_s - self._budget.bearable_loss_s(left_s or 0.0, is_first_run=earlier is None)
+        # What has run counts in part, since more may follow a forecast's end, as another fold or trial does.
+        work_s = share * ((left_s or 0.0) + watched_s / 2)
+        may_pay = would_save(needed_s, work_s, earlier.speedup if earlier else None)
+        if not may_pay and left_s:
+            self.unpaid_s = cost_s
+        return may_pay
+
+    def remember_run(self) -> None:
+        if self.bet and self.state in (State.WATCHED, State.HANDED_OVER):
+            self.bet.remember_run(self.calls)
 
     def review(self) -> None:
         """Before a report."""

@@ -20,7 +20,8 @@ class Job:
     def __init__(self) -> None:
         self.memory, self.budget = MemoryReuse(), Budget()
         self.patches = Patches(self.memory.look)
-        self.updates, self._modules = NativeUpdates(self.patches), ModuleWatch(self.patches, self.budget)
+        self.updates = NativeUpdates(self.patches, self.budget.rates)
+        self._modules = ModuleWatch(self.patches, self.budget)
         self.budget.other_parts += [self.updates, self.memory]
         self.loading_s = 0.0  # Waiting for data loaders.
         self._earlier_s = 0.0  # Before the latest `begin`.
@@ -47,9 +48,14 @@ class Job:
         for candidate in self.candidates:
             candidate.review()
             candidate.close()
+        self.remember_run()
         self.memory.turn_off()
         if session := sys.modules.get("opweave.capture.dynamo.faithful.session"):
             session.uninstall()
+
+    def remember_run(self) -> None:
+        for candidate in self.candidates:
+            candidate.remember_run()
 
     def _next_batch(self, original: Callable[..., Any], _: FrameType, args: Sequence[Any], __: Any) -> Any:
         began, before_s = time.perf_counter(), self.loading_s

@@ -7,7 +7,7 @@ them. No arithmetic changes, so this also serves the code that cannot be capture
 import sys
 import time
 from collections import deque
-from statistics import median
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from opweave.core.signals import handlers_errors_postponed
 
 _WINDOW_S, _WINDOWS = 0.4, 3
 _LEAST_FAULTS_PER_S, _LEAST_SYSTEM_SHARE = 10_000, 0.02
+_MOST_NEW_PAGES = 0.25  # Of the faults. Those of a process that is still growing will end by themselves.
 
 
 class _Usage(NamedTuple):
@@ -25,13 +26,15 @@ class _Usage(NamedTuple):
     at: float
     system_s: float
     faults: int
+    resident_pages: int  # Of the process.
 
 
 def _usage() -> _Usage:
     import resource  # Windows lacks it.
 
     own = resource.getrusage(resource.RUSAGE_THREAD)
-    return _Usage(time.perf_counter(), own.ru_stime, own.ru_minflt)
+    resident_pages = int(Path("/proc/self/statm").read_bytes().split()[1])
+    return _Usage(time.perf_counter(), own.ru_stime, own.ru_minflt, resident_pages)
 
 
 class MemoryReuse:
@@ -40,6 +43,7 @@ class MemoryReuse:
         self.reason = ""  # Why it cannot be turned on.
         self.own_cost_s = 0.0
         self._gain_s = 0.0
+        self._most_pages = 0
         self._latest: _Usage | None = None
         self._shares: deque[float] = deque(maxlen=_WINDOWS)  # Of system time, in successive windows with many faults.
 
@@ -68,9 +72,11 @@ class MemoryReuse:
         if before is None:
             return
         seconds, system_s = now.at - before.at, now.system_s - before.system_s
+        faults, self._most_pages = now.faults - before.faults, max(self._most_pages, before.resident_pages)
+        is_growing = now.resident_pages - self._most_pages > _MOST_NEW_PAGES * faults
         if self.is_on:
-            self._gain_s += median(self._shares) * seconds - system_s
-        elif now.faults - before.faults < _LEAST_FAULTS_PER_S * seconds or system_s < _LEAST_SYSTEM_SHARE * seconds:
+            self._gain_s += min(self._shares) * seconds - system_s
+        elif is_growing or faults < _LEAST_FAULTS_PER_S * seconds or system_s < _LEAST_SYSTEM_SHARE * seconds:
             self._shares.clear()
         else:
             self._shares.append(system_s / seconds)

@@ -63,8 +63,8 @@ class ModuleWatch:
             return None
         structure = *map(type, parts), *(weight.shape for weight in weights)
         if structure not in self._by_structure:
-            name = type(module).__name__
-            self._by_structure[structure] = Candidate(name, False, self._budget), Candidate(name, True, self._budget)
+            new = partial(Candidate, type(module).__name__, len(weights), self._budget)
+            self._by_structure[structure] = new(has_gradients=False), new(has_gradients=True)
         return self._by_structure[structure]
 
     def _call(self, candidate: Candidate, module: Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -85,7 +85,10 @@ def _left_alone(job: "Job") -> list[tuple[str, str]]:
     for each in job.candidates:
         if each.state is not State.HANDED_OVER:
             seconds = each.work_s if each.takes_calls else each.share_of_work * job.seconds
-            parts.append(_Part(seconds, each.name, each.reason or reasons[each.state], each.callers))
+            reason = each.reason or reasons[each.state]
+            if each.unpaid_s and each.state is State.WATCHED:
+                reason = f"the job is too short to repay about {each.unpaid_s:.0f} s of set-up. A longer one may gain"
+            parts.append(_Part(seconds, each.name, reason, each.callers))
     if job.updates.reason:
         parts.append(_Part(job.updates.eager_s, "the optimizer", job.updates.reason))
     if job.memory.reason:

@@ -17,6 +17,7 @@ from torch.nn.utils import clip_grad
 
 from opweave.api.auto.budget import WAIT_S
 from opweave.api.auto.candidate import fault_in_opweave
+from opweave.api.auto.forecast import RateWatch
 from opweave.api.auto.patches import Patches
 from opweave.core.signals import handlers_errors_postponed
 
@@ -40,8 +41,8 @@ class _Timing:
 
 
 class NativeUpdates:
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
+    def __init__(self, patches: Patches, rates: RateWatch) -> None:
+        self._patches, self._rates = patches, rates
         self._timings: dict[Hashable, _Timing] = {}
         self._first_called_at: float | None = None
         self._kernels: Any = None  # Set once the native code is loaded.
@@ -68,6 +69,7 @@ class NativeUpdates:
             self.native_steps += 1
             return None
 
+        self._rates.note(args and args[0], kwargs.get("lr"))
         self._patches.has_stale_casts |= torch.is_autocast_enabled("cpu")
         return self._faster_of(original, natively, args, kwargs)
 

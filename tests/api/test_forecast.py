@@ -81,14 +81,14 @@ def test_other_schedules_say_nothing(jobs, schedule):
 
 
 def test_many_short_trials_get_their_bet(jobs):
-    assert 20 < jobs.first_bet(20, to_zero, phases=8) < 120
+    assert 20 < jobs.first_bet(20, to_zero, phases=12) < 180
 
 
 def test_an_earlier_run_says_how_long_the_job_is(jobs):
     assert jobs.first_bet(12, constant) == 2
     assert jobs.first_bet(12, constant) is None
-    assert 12 < jobs.first_bet(200, constant) < 150  # As after a run that was stopped early.
-    assert jobs.first_bet(200, constant) == 2
+    assert 12 < jobs.first_bet(300, constant) < 250  # As after a run that was stopped early.
+    assert jobs.first_bet(300, constant) == 2
 
 
 def test_the_race_of_products_leaves_the_generator_alone():

@@ -24,6 +24,7 @@ _CALLS_TO_JUDGE_LENGTH, _CALLS_BEFORE_THE_CACHE = 24, 2
 _WITH_BACKWARD = 3  # A forward and a backward pass, over the forward pass alone.
 _ASK_EVERY_S, _MOST_IDLE_S = 0.1, 1.0
 _LEAST_WORK_FOR_THE_CACHE_S = 0.05  # Looking there takes about as long.
+_MARGIN_AFTER_REFUSAL = 1.5  # Forecasts are noisy, and a bet late in the job would lose most.
 
 
 class State(enum.Enum):
@@ -132,7 +133,8 @@ class Candidate:
         needed_s = cost_s - self._budget.bearable_loss_s(left_s or 0.0, is_first_run=earlier is None)
         # What has run counts in part, since more may follow a forecast's end, as another fold or trial does.
         work_s = share * ((left_s or 0.0) + watched_s / 2)
-        may_pay = would_save(needed_s, work_s, earlier.speedup if earlier else None)
+        margin = _MARGIN_AFTER_REFUSAL if self.unpaid_s else 1.0
+        may_pay = would_save(margin * needed_s, work_s, earlier.speedup if earlier else None)
         if not may_pay and left_s:
             self.unpaid_s = cost_s
         return may_pay

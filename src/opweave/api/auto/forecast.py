@@ -6,55 +6,64 @@ gain are rough estimates, fitted to `benchmarks/speed/unchanged.py`. They only k
 
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 
-_FIXED_S, _PER_WEIGHT_S, _CALLS_SPENT = 3.0, 0.025, 7  # Of the set-up. Checks, profile and race cost so many calls.
+_FIXED_S, _PER_WEIGHT_S, _CALLS_SPENT = 3.0, 0.025, 9  # Of the set-up. Checks, profile and race cost so many calls.
 _SHARE_WITH_CACHE = 0.35
 _SHARE_IN_PRODUCTS, _REST_SHRINKS_TO = 0.65, 0.45
 _PRODUCT_SIZE, _PRODUCT_ROUNDS = 640, 4
-_MOST_GROUPS = 64
+_MOST_GROUPS, _MOST_MISSED_STEPS = 64, 6
+
+
+class _Rates:
+    """Of one group of parameters."""
+
+    def __init__(self) -> None:
+        self._first_at = self._latest_at = time.perf_counter()
+        self._latest: deque[float] = deque(maxlen=3)
+        self._steps = 0
+
+    def add(self, rate: float) -> None:
+        self._latest.append(rate)
+        self._latest_at = time.perf_counter()
+        self._steps += 1
+
+    @property
+    def _step_s(self) -> float:
+        return (self._latest_at - self._first_at) / (self._steps - 1)
+
+    def is_in_use(self) -> bool:
+        return self._steps > 1 and time.perf_counter() - self._latest_at < _MOST_MISSED_STEPS * self._step_s
+
+    def seconds_until_zero(self) -> float | None:
+        falls = [before - after for before, after in pairwise(self._latest)]
+        if falls[0] <= 0 or not math.isclose(falls[0], falls[-1], rel_tol=1e-6):
+            return None
+        return self._latest[-1] / falls[0] * self._step_s if falls[1:] else 0.0
 
 
 class RateWatch:
     """Follows the learning rate of each group of parameters."""
 
     def __init__(self) -> None:
-        self._steps: dict[int, deque[tuple[float, float]]] = {}  # The latest times and rates, by a parameter's id.
+        self._groups: defaultdict[int, _Rates] = defaultdict(_Rates)  # By the id of its first parameter.
 
     def note(self, parameters: Any, rate: Any) -> None:
         if type(rate) is float and type(parameters) is list and parameters:
-            if len(self._steps) > _MOST_GROUPS:
-                self._steps.clear()
-            self._steps.setdefault(id(parameters[0]), deque(maxlen=3)).append((time.perf_counter(), rate))
+            if len(self._groups) > _MOST_GROUPS:
+                self._groups.clear()
+            self._groups[id(parameters[0])].add(rate)
 
     def seconds_left(self) -> float | None:
         """None unless every rate in use is on its way to zero. It is 0 until a third step shows whether it is."""
-        now = time.perf_counter()
-        in_use = [steps for steps in self._steps.values() if len(steps) > 1 and _is_in_use(steps, now)]
-        forecasts = [_seconds_until_zero(steps) for steps in in_use]
+        forecasts = [rates.seconds_until_zero() for rates in self._groups.values() if rates.is_in_use()]
         known = [seconds for seconds in forecasts if seconds is not None]
         return max(known) if known and len(known) == len(forecasts) else None
-
-
-def _is_in_use(steps: deque[tuple[float, float]], now: float) -> bool:
-    latest_at = steps[-1][0]
-    return now - latest_at < 3 * (latest_at - steps[0][0])
-
-
-def _seconds_until_zero(steps: deque[tuple[float, float]]) -> float | None:
-    times, rates = zip(*steps, strict=True)
-    fall = rates[0] - rates[1]
-    if fall <= 0:
-        return None
-    if len(steps) < 3:
-        return 0.0
-    if not math.isclose(fall, rates[1] - rates[2], rel_tol=1e-6):
-        return None
-    return float(rates[2] / fall * (times[2] - times[0]) / 2)
 
 
 def set_up_s(weights: int, call_s: float, is_cached: bool) -> float:

@@ -29,6 +29,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "floor": lambda x: x.intrinsic("floor"),
     "exp": functions.exp,
     "tanh": functions.tanh,
+    "bell": functions.bell,
     "normal_cdf": functions.normal_cdf,
     **{name: partial(functions.from_library, name) for name in functions.LIBRARY_FUNCTIONS},
 }

@@ -15,6 +15,7 @@ import torch
 
 from opweave.kernels.loops.writer import Value
 
+OWN_FUNCTIONS = ("exp", "tanh", "bell", "normal_cdf")
 LIBRARY_FUNCTIONS = ("log", "log1p", "expm1", "sin", "cos", "erf", "pow")
 _SLEEF_VECTORS = ("f4", "f8", "f16", "d2", "d4", "d8")
 
@@ -32,6 +33,8 @@ class _Format(NamedTuple):
 _FORMATS = {"float": _Format("i32", 23, 127, 7, -104, 89, 10), "double": _Format("i64", 52, 1023, 13, -746, 710, 20)}
 # Abramowitz and Stegun's formula 7.1.26 for erf, highest power first. Its error of 1e-7 is absolute, which suits GELU.
 _ERF_SCALE, _ERF_SERIES = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
+_BELL_TERMS, _LEAST_BELL_POWER = 6, -100  # Of two. Products with smaller numbers could underflow, which is slow.
 
 
 def _polynomial(x: Value, coefficients: list[float] | tuple[float, ...]) -> Value:
@@ -79,11 +82,24 @@ def tanh(x: Value) -> Value:
     return (size > saturating).choose(x.like(1), less_one / (less_one + 2)).intrinsic("copysign", x)
 
 
+def bell(x: Value) -> Value:
+    """e^(-x^2 / 2). In float32 its error is small against 1, not against itself, which suits GELU and is cheaper."""
+    if x.element == "double":
+        return exp(x * x * -0.5)
+    own = _FORMATS[x.element]
+    rounder, power = x.like(3 << own.fraction_bits - 1), x * x * (-0.5 / math.log(2))
+    shifted = power + rounder
+    coefficients = [math.log(2) ** term / math.factorial(term) for term in range(_BELL_TERMS, -1, -1)]
+    fraction = _polynomial(power - (shifted - rounder), coefficients)
+    bits = fraction.cast("bitcast", own.integer) + (shifted.cast("bitcast", own.integer) << own.fraction_bits)
+    return (power < _LEAST_BELL_POWER).choose(x.like(0), bits.cast("bitcast", x.element))
+
+
 def normal_cdf(x: Value) -> Value:
     if x.element == "double":
         return (from_library("erf", x * math.sqrt(0.5)) + 1) * 0.5
     t = x.like(1) / x.intrinsic("fabs").times_plus(_ERF_SCALE * math.sqrt(0.5), 1)
-    tail = _polynomial(t, [coefficient / 2 for coefficient in _ERF_SERIES]) * t * exp(x * x * -0.5)
+    tail = _polynomial(t, [coefficient / 2 for coefficient in _ERF_SERIES]) * t * bell(x)
     return (x < 0).choose(tail, x.like(1) - tail)
 
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opweave.ir.loops import ROW_REDUCTIONS, Step, Walk
-from opweave.kernels.loops.functions import LIBRARY_FUNCTIONS
+from opweave.kernels.loops.functions import LIBRARY_FUNCTIONS, OWN_FUNCTIONS
 
-_COSTLY = frozenset({"divide", "sqrt", "exp", "tanh", "normal_cdf", *LIBRARY_FUNCTIONS})
+_COSTLY = frozenset({"divide", "sqrt", *OWN_FUNCTIONS, *LIBRARY_FUNCTIONS})
 _COSTLY_WEIGHT, _STEPS_PER_WEIGHT = 8, 8
 
 

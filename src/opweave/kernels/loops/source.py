@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 
 from opweave.ir.loops import ROW_REDUCTIONS, TOTALS, Step, Walk
 from opweave.kernels.loops.arithmetic import IN_MEMORY, IN_REGISTERS, OPERATIONS, converted, for_memory, from_memory
+from opweave.kernels.loops.functions import LIBRARY_FUNCTIONS, OWN_FUNCTIONS
 from opweave.kernels.loops.memory import Stretch, lane_numbers, load, store
 from opweave.kernels.loops.passes import Level, Pass, schedule_of
 from opweave.kernels.loops.writer import Value, Writer
 
 _ARGUMENTS = "ptr %data, ptr %strides, ptr %numbers, i64 %rows, i64 %columns, ptr %scratch, ptr %rejected"
 _SCRATCH_PADDING = 16  # A scratch row has this many more doubles than a row has elements.
+_WIDEST_IN_PAIRS = 32  # In bytes.
 
 Running = dict[int, Value]  # By step: what each reduction has gathered so far, lane by lane.
 
@@ -30,6 +32,8 @@ class _LoopFunction:
         of_elements = [step for step, level in zip(steps, self._schedule.levels, strict=True) if level is Level.ELEMENT]
         has_doubles = any(step.type == "f64" and step.operation not in TOTALS for step in of_elements)
         self._lanes = vector_bytes // (8 if has_doubles else 4)
+        if vector_bytes <= _WIDEST_IN_PAIRS and not has_doubles and _waits_on_polynomials(steps, of_elements):
+            self._lanes *= 2  # LLVM interleaves the two halves.
         self._columns = Value(self._writer, "%columns", "i64", 1)
         self._scalars: dict[int, Value] = {}  # By step.
         self._elements = {
@@ -190,6 +194,13 @@ class _LoopFunction:
 
     def _add_to_total(self, pointer: Value, value: Value, mask: Value | None) -> None:
         store(pointer, load(pointer, "double", value.lanes, mask) + value, mask)
+
+
+def _waits_on_polynomials(steps: Sequence[Step], of_elements: Sequence[Step]) -> bool:
+    """Each term needs the one before. Sums gain nothing from wider vectors, and SLEEF may have none."""
+    operations = {step.operation for step in of_elements}
+    is_element_wise = not any(step.operation in (*ROW_REDUCTIONS, *TOTALS) for step in steps)
+    return is_element_wise and operations.isdisjoint(LIBRARY_FUNCTIONS) and not operations.isdisjoint(OWN_FUNCTIONS)
 
 
 def _element_in_memory(step: Step) -> str:

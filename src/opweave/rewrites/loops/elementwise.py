@@ -34,7 +34,7 @@ def _gelu(x: Term, approximate: str) -> Term:
 
 def _gelu_backward(gradient: Term, x: Term, approximate: str) -> Term:
     if approximate != "tanh":
-        density = (x * x * -0.5).apply("exp") * (_ROOT_TWO_OVER_PI / 2)
+        density = x.apply("bell") * (_ROOT_TWO_OVER_PI / 2)
         return gradient * (x.apply("normal_cdf") + x * density)
     gate = _tanh_gate(x)
     slope = (1 - gate * gate) * (x * x * (1.5 * _CUBIC * _ROOT_TWO_OVER_PI) + _ROOT_TWO_OVER_PI / 2)

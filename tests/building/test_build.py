@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from programs import assert_kernels_are_right, finish, opweave_build, run, start
+from programs import assert_kernels_are_right, assert_tests_pass, finish, opweave_build, run, start
 
 TRAIN = "print(Twins(small_network(), strict=False).train(4).scheduled_fraction)"
 
@@ -68,6 +68,14 @@ def test_the_kernels_and_the_executor_stay_within_their_memory_with_avx2():
     compiler = "g++ -mno-avx512f -fsanitize=address"
     lowered = "tests/runtime/test_tiles.py", "tests/rewrites/test_loops.py", "tests/rewrites/test_parts_in_place.py"
     assert_kernels_are_right(*lowered, CXX=compiler, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+
+
+@pytest.mark.timeout(420)
+def test_the_executor_shares_its_block_among_lanes_and_tiles_without_a_race():
+    """The sanitizer cannot follow OpenMP's barriers, so every lane gets one thread."""
+    runtime = subprocess.check_output(["g++", "-print-file-name=libtsan.so"], text=True).strip()
+    sanitized = {"CXX": "g++ -fsanitize=thread", "LD_PRELOAD": runtime, "TSAN_OPTIONS": "halt_on_error=1"}
+    assert_tests_pass("tests/runtime/test_tiles.py", "-k", "eagers", OMP_THREAD_LIMIT="1", **sanitized)
 
 
 def copy_of(cache, folder):

@@ -45,7 +45,10 @@ def opweave_build(*flags, status=0, **variables):
 
 
 def assert_kernels_are_right(*more_tests, **variables):
-    tests = "tests/rewrites/test_kernels.py", *more_tests
+    assert_tests_pass("tests/rewrites/test_kernels.py", *more_tests, **variables)
+
+
+def assert_tests_pass(*tests, **variables):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

@@ -1,8 +1,10 @@
 import hashlib
 import json
 import platform
+import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,9 +74,10 @@ def test_the_kernels_and_the_executor_stay_within_their_memory_with_avx2():
 
 @pytest.mark.timeout(420)
 def test_the_executor_shares_its_block_among_lanes_and_tiles_without_a_race():
-    """The sanitizer cannot follow OpenMP's barriers, so every lane gets one thread."""
+    """torch's own kernels are not instrumented, and get one thread each."""
     runtime = subprocess.check_output(["g++", "-print-file-name=libtsan.so"], text=True).strip()
-    sanitized = {"CXX": "g++ -fsanitize=thread", "LD_PRELOAD": runtime, "TSAN_OPTIONS": "halt_on_error=1"}
+    compiler = shlex.join(["g++", "-fsanitize=thread", "-include", str(Path(__file__).with_name("visible_threads.h"))])
+    sanitized = {"CXX": compiler, "LD_PRELOAD": runtime, "TSAN_OPTIONS": "halt_on_error=1"}
     assert_tests_pass("tests/runtime/test_tiles.py", "-k", "eagers", OMP_THREAD_LIMIT="1", **sanitized)
 
 

@@ -4,8 +4,10 @@ import enum
 import math
 from collections import deque
 from dataclasses import dataclass
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from opweave.reports.report import GraphRow
 from opweave.search.referee import Referee
@@ -50,7 +52,7 @@ class Estimate(NamedTuple):
     def of_eager(cls, seconds: float, standing: Standing) -> "Estimate":
         doubt = _DOUBT_OF_A_RACE
         if (count := len(standing.speedups)) > 1:
-            spread = stdev(map(math.log, standing.speedups))
+            spread = float(np.log(standing.speedups).std(ddof=1))  # `statistics` would take 0.1 ms, in fractions.
             doubt = math.hypot(_LEAST_DOUBT, 2 * spread / math.sqrt(count))
         elif count:
             doubt = fmean([_DOUBT_OF_A_RACE, _LEAST_DOUBT])

@@ -7,6 +7,7 @@ on a batch of several times the size, of which opweave is not told.
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ MIB = 2**20
 ROUTES = ("eager", "TrainStep", "compile", "backend")
 VALIDATION_BATCHES, VALIDATIONS = 3, 2
 EAGER_STEPS = 5  # Its steps are all alike from the second on.
+SETTLED_STEPS, _FORGET_THE_PEAK = 7, "5"
 
 
 class Decoder(nn.Module):
@@ -92,16 +94,24 @@ def validate(workload: Workload) -> None:
     workload.model.train()
 
 
+def peak_of_call(step: Callable[..., Any], workload: Workload) -> int:
+    Path("/proc/self/clear_refs").write_text(_FORGET_THE_PEAK)
+    step(*workload.make_batch())
+    return peak_resident_bytes()
+
+
 def train(model: str, route: str, steps: int) -> dict[str, float]:
     workload = WORKLOADS[model]()
     step = step_through(route, workload)
     for _ in range(min(steps, EAGER_STEPS) if route == "eager" else steps):
         step(*workload.make_batch())
     training_bytes = peak_resident_bytes()
+    settled_bytes = [peak_of_call(step, workload) for _ in range(SETTLED_STEPS)]
     for _ in range(VALIDATIONS):
         validate(workload)
         step(*workload.make_batch())
-    return {"training": training_bytes / MIB, "whole": peak_resident_bytes() / MIB}
+    whole_bytes = max(training_bytes, *settled_bytes, peak_resident_bytes())
+    return {"training": training_bytes / MIB, "settled": median(settled_bytes) / MIB, "whole": whole_bytes / MIB}
 
 
 def main() -> None:
@@ -115,7 +125,11 @@ def main() -> None:
                 shutil.rmtree(Path(cache) / "plans", ignore_errors=True)
                 peaks[route] = in_child("train", model, route, options.steps)
                 print(model, route, peaks[route], flush=True)
-            for part, name in (("training", model), ("whole", f"{model}, with validation")):
+            for part, name in (
+                ("training", model),
+                ("settled", f"{model}, settled"),
+                ("whole", f"{model}, with validation"),
+            ):
                 eager_mib = peaks["eager"][part]
                 rows[name] = {"eager MiB": round(eager_mib)} | {
                     route: peaks[route][part] / eager_mib for route in ROUTES[1:]

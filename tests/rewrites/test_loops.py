@@ -112,6 +112,17 @@ def test_forward_and_backward_are_one_pass_each(name):
     assert [item.phase for item in fused.instructions if item.type != "empty_strided"] == ["forward", "input_grad"]
 
 
+@pytest.mark.parametrize("value", [1e6 + 0.3, 1e12 + 0.3, 1e160, 1e307])
+@pytest.mark.parametrize(
+    "norm", [lambda x: F.layer_norm(x, (37,)), lambda x: F.group_norm(x, 3)], ids=["layer", "group"]
+)
+def test_a_norm_of_equal_doubles_is_zero(norm, value):
+    program, inputs, _ = record(lambda x: norm(x * 1.0) * 2, [torch.full((5, 6, 37), value, dtype=torch.float64)])
+    fused = generate_loops(program)
+    assert loops_in(fused) == fused.instructions
+    assert not run_in_order(fused, inputs)[0].any()
+
+
 def test_an_empty_tensor_stays_with_eagers_operators():
     program = record(FUNCTIONS["gated"], operands_of((0, 3), torch.float32))[0]
     assert not loops_in(generate_loops(program))

@@ -41,7 +41,9 @@ class _Norm:
         results: Sequence[Any],
         running: Sequence[Ref | None] = (None, None),
         momentum: float = 0.0,
+        is_about_first: bool = False,
     ) -> list[Stage]:
+        """If it `is_about_first`, the sums are of differences from each first element, so equal values give 0."""
         kept, x = self._kept, self._term(self._source)
         sums, squares, centre, scale = (self._new(kind, kept) for kind in ("f64", "f64", self._type, self._type))
         if self.size == 1 or not suits_totals(sums.numel, self.size):
@@ -49,6 +51,11 @@ class _Norm:
         places = Domain.of(sums)
         access = places.access
         mean, variance = (loaded(access(total)) / self.size for total in (sums, squares))
+        summed = x
+        if is_about_first:
+            sizes, strides = (tuple(own[dim] for dim in kept) for own in (self._source.sizes, self._source.strides))
+            first = self._source._replace(sizes=sizes, strides=strides)
+            summed, mean = x - self._term(first, kept), mean + loaded(access(first))
         inverse_deviation, unbiased = 1 / (variance + eps).apply("sqrt"), loaded(access(squares)) / (self.size - 1)
         followed = [
             (ref, value * momentum + loaded(access(ref)).to("f64") * (1 - momentum))
@@ -60,7 +67,7 @@ class _Norm:
         factor = self._term(scale, kept) * (self._term(weight, self._channels) if weight else 1)
         result = centred * factor + self._term(bias, self._channels) if bias else centred * factor
         return [
-            self._adding(kept, (sums, x)),
+            self._adding(kept, (sums, summed)),
             Stage(places.count, [Store(access(centre), mean)], private=[centre]),
             self._adding(kept, (squares, centred * centred)),
             Stage(places.count, stores_of(access, *statistics), private=[scale]),
@@ -133,7 +140,8 @@ def _in_groups(ref: Any, groups: int) -> Any:
 def _group_norm(instruction: Instruction, new_buffer: NewBuffer) -> list[Stage]:
     groups, eps = instruction.args[-2:]
     source, weight, bias, result = (_in_groups(ref, groups) for ref in (*instruction.args[:3], instruction.target))
-    return _Norm(source, [0, 1], [1, 2], new_buffer).forward((weight, bias), eps, (result, *instruction.results[1:]))
+    norm, results = _Norm(source, [0, 1], [1, 2], new_buffer), (result, *instruction.results[1:])
+    return norm.forward((weight, bias), eps, results, is_about_first=source.dtype is torch.float64)
 
 
 def _group_norm_backward(instruction: Instruction, new_buffer: NewBuffer) -> list[Stage]:

@@ -120,6 +120,9 @@ def _layer_norm(instruction: Instruction, _: NewBuffer) -> list[Stage]:
     rows = Rows(source, range(-len(shape), 0))
     x = rows.term(source)
     mean = rows.mean(x)
+    if rows.type == "f64":  # Its sum has no spare bits, and the mean of equal values must be exact, as eager's is.
+        largest = row_max(x)
+        mean = largest + rows.mean(x - largest)
     centred = x - mean
     inverse_deviation = 1 / (rows.mean(centred * centred) + eps).apply("sqrt")
     result = centred * inverse_deviation

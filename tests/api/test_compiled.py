@@ -6,6 +6,7 @@ import json
 import pickle
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -227,3 +228,13 @@ def test_a_cause_comes_with_its_line_and_a_remedy():
 def test_bad_arguments(arguments, message):
     with pytest.raises(OpweaveError, match=message):
         opweave.compile(**{"fn": abs} | arguments)
+
+
+def test_short_early_calls_are_not_valued_as_long_later_ones():
+    judge, account = (
+        SimpleNamespace(standing=lambda: Standing(eager_s=0.02, step_s=0.01, eager_won=False)),
+        Account("training"),
+    )
+    for role, seconds in [(Role.SETUP, 0.01)] * 50 + [(Role.STEADY, 1.0)] * 5:
+        account.add(role, seconds, judge)
+    assert account.saved().seconds == pytest.approx(50 * 0.01 + 5 * 1.0)

@@ -123,11 +123,16 @@ class Account:
         spent = Estimate(-spent_s, -spent_s - _UNSEEN_SHARE * self.one_off_s, -spent_s)
         if standing is None:
             return None if self._steady.calls else spent.plus(self._setup_before_any_race())
-        setup = Estimate.of_eager(self._setup.calls * (self.row().eager_s or 0.0), standing)
+        setup = Estimate.of_eager(self._setup.calls * self._setup_call_as_eager_s(standing), standing)
         return self._steady_as_eager(standing).plus(setup).plus(spent)
 
     def has_saved_time(self) -> bool:
         return (saved := self.saved()) is not None and saved.seconds > 0
+
+    def _setup_call_as_eager_s(self, standing: Standing) -> float:
+        """As a later call. But those may be far larger, and none has gained more than the race has shown."""
+        later_s, speedup = self.row().eager_s or 0.0, max(standing.eager_s / standing.step_s, 1.0)
+        return fmean([min(later_s, seconds * speedup) for seconds in self._setup_calls_s] or [later_s])
 
     def _setup_before_any_race(self) -> Estimate:
         """As eager. No gain is claimed, but eager may be slower: as in the first, cold calls, or as in most races."""

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -20,14 +21,14 @@ class Jobs:
     def __init__(self, name):
         self.now, self.name = 0.0, name
 
-    def first_bet(self, steps, schedule, phases=1):
+    def first_bet(self, steps, schedule, phases=1, rate=0.01):
         """The step in which it is placed, or None."""
         switch.job, self.placed_in, self.step = None, None, 0
         model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(100)))
         model.register_forward_hook(lambda *_: self.wait(0.5))
         with opweave.enable():
             for _ in range(phases):
-                optimizer = torch.optim.SGD(model.parameters(), 0.01)
+                optimizer = torch.optim.SGD(model.parameters(), rate)
                 scheduler = schedule(optimizer, steps)
                 for _ in range(steps):
                     model(torch.ones(2)).sum().backward()
@@ -61,8 +62,9 @@ def constant(optimizer, _):
     return ConstantLR(optimizer, 1.0)
 
 
-def test_a_rate_that_will_soon_be_zero_keeps_the_bet_back(jobs):
-    assert jobs.first_bet(30, to_zero) is None
+@pytest.mark.parametrize("kind", [float, np.float64, np.float32, torch.tensor])
+def test_a_rate_that_will_soon_be_zero_keeps_the_bet_back(jobs, kind):
+    assert jobs.first_bet(30, to_zero, rate=kind(0.01)) is None
     assert "too short to repay" in summary_lines(switch.job)[-1]
 
 
@@ -89,6 +91,11 @@ def test_an_earlier_run_says_how_long_the_job_is(jobs):
     assert jobs.first_bet(12, constant) is None
     assert 12 < jobs.first_bet(300, constant) < 250  # As after a run that was stopped early.
     assert jobs.first_bet(300, constant) == 2
+
+
+def test_a_falling_rate_outweighs_a_run_that_was_stopped_early(jobs):
+    jobs.first_bet(12, constant)
+    assert jobs.first_bet(200, to_zero) == 3
 
 
 def test_the_race_of_products_leaves_the_generator_alone():

@@ -100,6 +100,13 @@ def test_the_summary_and_the_files_come_at_the_end(tmp_path):
     assert "Sequential" in (tmp_path / "r.html").read_text()
 
 
+@pytest.mark.parametrize(("ending", "is_remembered"), [("pass", True), ("raise KeyboardInterrupt", False)])
+def test_only_a_run_that_reaches_its_end_is_remembered(ending, is_remembered, tmp_path):
+    spy = "from opweave.api.auto.job import Job; Job.remember_run = lambda _: print('remembered')"
+    (tmp_path / "train.py").write_text(f"import torch\n{spy}\n{ending}\n")
+    assert ("remembered" in outcome([OPWEAVE, "run", "train.py"], tmp_path)[1]) == is_remembered
+
+
 def test_a_notebook_redefines_its_model_and_goes_on_after_an_error(tmp_path):
     definition = "class Model(nn.Sequential):\n    def forward(self, x): return super().forward(x) * {}"
     cells = [

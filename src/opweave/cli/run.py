@@ -105,7 +105,8 @@ def _conclude(process: int, is_quiet: bool, html: Path | None, output: Path | No
         return
     try:
         lines = [] if is_quiet else summary_lines(switch.job, switch.problem)
-        if switch.job and switch.watch:
+        has_raised = hasattr(sys, "last_value")  # Then its length says nothing of the next run's.
+        if switch.job and switch.watch and not has_raised:
             switch.job.remember_run()
         if html:
             report_of(switch.job).save(html)

@@ -124,8 +124,8 @@ class Candidate:
     def _may_pay_in_time(self, bet: "Bet") -> bool:
         earlier, watched_s = bet.earlier_run, time.perf_counter() - self.first_called_at
         left_s = self._budget.rates.seconds_left()
-        if earlier and earlier.calls > self.calls:
-            left_s = (earlier.calls - self.calls) * watched_s / self.calls
+        if earlier and earlier.calls > self.calls:  # It may have been stopped early, so the longer forecast counts.
+            left_s = max(left_s or 0.0, (earlier.calls - self.calls) * watched_s / self.calls)
         if left_s is None and not self.unpaid_s:
             return True
         share = min(self.work_s / watched_s, 1.0)

@@ -11,6 +11,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
 _FIXED_S, _PER_WEIGHT_S, _CALLS_SPENT = 3.0, 0.025, 9  # Of the set-up. Checks, profile and race cost so many calls.
@@ -18,6 +19,7 @@ _SHARE_WITH_CACHE = 0.35
 _SHARE_IN_PRODUCTS, _REST_SHRINKS_TO = 0.65, 0.45
 _PRODUCT_SIZE, _PRODUCT_ROUNDS = 640, 4
 _MOST_GROUPS, _MOST_MISSED_STEPS = 64, 6
+_ROUNDING_OF_FALLS = 1e-3  # A rate may be a float32.
 
 
 class _Rates:
@@ -42,7 +44,7 @@ class _Rates:
 
     def seconds_until_zero(self) -> float | None:
         falls = [before - after for before, after in pairwise(self._latest)]
-        if falls[0] <= 0 or not math.isclose(falls[0], falls[-1], rel_tol=1e-6):
+        if falls[0] <= 0 or not math.isclose(falls[0], falls[-1], rel_tol=_ROUNDING_OF_FALLS):
             return None
         return self._latest[-1] / falls[0] * self._step_s if falls[1:] else 0.0
 
@@ -54,10 +56,11 @@ class RateWatch:
         self._groups: defaultdict[int, _Rates] = defaultdict(_Rates)  # By the id of its first parameter.
 
     def note(self, parameters: Any, rate: Any) -> None:
-        if type(rate) is float and type(parameters) is list and parameters:
+        is_number = isinstance(rate, float | np.floating) or (type(rate) is torch.Tensor and rate.is_cpu)
+        if is_number and type(parameters) is list and parameters:
             if len(self._groups) > _MOST_GROUPS:
                 self._groups.clear()
-            self._groups[id(parameters[0])].add(rate)
+            self._groups[id(parameters[0])].add(rate.item() if type(rate) is torch.Tensor else float(rate))
 
     def seconds_left(self) -> float | None:
         """None unless every rate in use is on its way to zero. It is 0 until a third step shows whether it is."""

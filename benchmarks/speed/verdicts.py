@@ -10,10 +10,11 @@ from pathlib import Path
 
 from benchmarks.measuring.arms import Arm, Tuning, finish_close_races, interleave, plain_loop, scheduled, settle
 from benchmarks.measuring.harness import empty_cache, in_child, print_table, serve_if_child
+from benchmarks.workloads.families import FAMILIES
 from benchmarks.workloads.models import MODELS, Workload, square_mlp
 from opweave.machine.cores import processor
 
-WORKLOADS = {"mlp 64": lambda: square_mlp(64), "mlp 256": lambda: square_mlp(256), **MODELS}
+WORKLOADS = {"mlp 64": lambda: square_mlp(64), "mlp 256": lambda: square_mlp(256), **MODELS, **FAMILIES}
 
 
 def settled_afresh(workload: Workload, schedule: str) -> Arm:

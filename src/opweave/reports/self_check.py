@@ -60,7 +60,8 @@ class Findings:
         rows = []
         if self.close:
             found = sum(self.close.values(), Agreement())
-            rows.append(("self-check", f"{found.operators} results agree with eager's; {_largest(found)}"))
+            agreeing = "1 result agrees" if found.operators == 1 else f"{found.operators} results agree"
+            rows.append(("self-check", f"{agreeing} with eager's; {_largest(found)}"))
             rows.append(("checked", ", ".join(self.close | self.sensitive)))
         if self.sensitive:
             found = sum(self.sensitive.values(), Agreement())

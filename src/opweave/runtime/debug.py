@@ -56,7 +56,7 @@ class DebugFolder:
         self._write("plan.txt", "\n".join(lines) + "\n")
         loops = [item for item in program.instructions if item.op is torch.ops.opweave.loop.default]
         if labels := {LoopArguments(*item.args).code: item.label for item in loops}:
-            texts = (f"; {label}\n; {code}\n{llvm_text_of(code)}" for code, label in labels.items())
+            texts = (_loop_text(f"loop_{number}", *pair) for number, pair in enumerate(labels.items()))
             self._write("loops.ll", "\n".join(texts))
 
     def _write(self, name: str, text: str) -> None:
@@ -67,3 +67,8 @@ class DebugFolder:
         except (OSError, OpweaveError) as error:  # That must not stop training.
             self._folder = None
             warn_user(f"opweave cannot write to the folder in OPWEAVE_DEBUG: {error}")
+
+
+def _loop_text(name: str, code: str, label: str) -> str:
+    comments = [f"; {line}" for line in (label, *code.split("; "))]
+    return "\n".join([*comments, llvm_text_of(name, code)])

@@ -15,10 +15,10 @@ def header_of(code: str) -> list[int]:
     return loader().header_of(code)
 
 
-def llvm_text_of(code: str) -> str:
+def llvm_text_of(name: str, code: str) -> str:
     from opweave.kernels.loops.machine_code import loader
 
-    return source_of("loop", steps_of(code), loader().processor.vector_bytes)
+    return source_of(name, steps_of(code), loader().processor.vector_bytes)
 
 
 def _run(*args: Any) -> list[torch.Tensor]:

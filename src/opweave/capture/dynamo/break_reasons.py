@@ -12,6 +12,7 @@ from opweave.capture.places import users_line
 
 _DATA_DEPENDENT = re.compile(r"Could not (guard on|extract specialized integer from) data-dependent")
 _SKIPPED_FUNCTION = re.compile(r"module: ([\w.]+), qualname: ([\w.]+)")
+_FAILED_ON_FAKE_TENSORS = re.compile(r"failed to run FX node with fake tensors: .*?: got (\w+Error\(.*)", re.DOTALL)
 _RAISES = re.compile(r"[Ee]xception|[A-Z]\w+Error|[Aa]ssert\w* (fail|error)|bind arguments|takes no|[Ww]rong number")
 
 
@@ -40,6 +41,8 @@ def summary(message: str, stack: Iterable[traceback.FrameSummary]) -> str:
     cause = message.strip().partition("\n")[0]
     if _DATA_DEPENDENT.search(cause):
         cause = "it branches on a tensor's value"
+    elif failure := _FAILED_ON_FAKE_TENSORS.search(message):
+        cause = "tracing raised " + failure[1].partition("\n")[0]
     elif "trace_numpy" in cause:
         cause = "it calls NumPy"
     elif "marked as skipped" in cause and (named := _SKIPPED_FUNCTION.search(message)):

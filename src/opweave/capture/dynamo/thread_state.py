@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -16,16 +16,30 @@ WATCHED = (
     "calls under anomaly detection, forward-mode AD, a dispatch or function mode, "
     "saved-tensor hooks (such as an outer checkpoint), or a replaced backward()"
 )
+# These choose operators or kernels without Dynamo's guards knowing.
+_KERNEL_SETTINGS: tuple[Callable[[], Any], ...] = (
+    os.getpid,  # A forked child has no loaded programs.
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_cudnn_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_math_sdp_allow_fp16_bf16_reduction,
+    torch._C._get_sdp_priority_order,
+)
 _SETTINGS_OF_THE_THREAD: tuple[Callable[[], Any], ...] = (
     partial(torch._C._autograd._top_saved_tensors_default_hooks, True),
     torch._C._len_torch_dispatch_stack,
     torch._C._len_torch_function_stack,
     torch.is_anomaly_enabled,
-    torch._C._get_flash_sdp_enabled,
-    torch._C._get_math_sdp_enabled,
-    torch._C._get_mkldnn_enabled,
-    os.getpid,
+    *_KERNEL_SETTINGS,
 )
+
+
+def kernel_settings() -> tuple[Hashable, ...]:
+    *switches, attention_order = map(operator.call, _KERNEL_SETTINGS)
+    return *switches, *attention_order
 
 
 def backward_keeps_graph() -> bool:

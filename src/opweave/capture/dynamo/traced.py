@@ -2,7 +2,6 @@
 
 import copy
 import linecache
-import os
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,6 +19,7 @@ from opweave.capture.dynamo.data_writes import inputs_written_through_data
 from opweave.capture.dynamo.modes import SET_MODES, ambient_modes, modes_restored
 from opweave.capture.dynamo.obstacles import obstacle_in
 from opweave.capture.dynamo.substitutes import graphs_in, name_of, restore_eager_behaviour
+from opweave.capture.dynamo.thread_state import kernel_settings
 from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.places import dotted_name, name_place, place_of_node
 from opweave.capture.record.custom_operators import is_custom_operator
@@ -284,12 +284,6 @@ class TracedGraph:
     def _at(node: Node, problem: str) -> str:
         place = str(place_of_node(node))
         return f"{problem}, at {place}" if place else problem
-
-
-def kernel_settings() -> tuple[Hashable, ...]:
-    """These choose operators or kernels without Dynamo's guards knowing. A forked child has no loaded programs."""
-    attention = torch._C._get_flash_sdp_enabled(), torch._C._get_math_sdp_enabled()
-    return os.getpid(), torch._C._get_mkldnn_enabled(), *attention
 
 
 def _is_made_empty(node: Any) -> bool:

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.utils.serialization import config as serialization_config
 
 from opweave.core.errors import OpweaveError
-from opweave.distributed.checkpoint.allow_list import NotAllowedError
+from opweave.distributed.checkpoint.allow_list import NotAllowedError, unpickled
 from opweave.distributed.checkpoint.folder import METADATA
 from opweave.distributed.checkpoint.portions import Portion
 from opweave.distributed.checkpoint.reading import MAPPINGS, OURS, KeyPath
@@ -114,6 +114,7 @@ def metadata_of(storage: Storage, subfolder: str, parts: Sequence[Written]) -> d
     results = [result for part in parts for result in part.results]
     for result in results:
         result.storage_data.relative_path = f"{subfolder}/{result.storage_data.relative_path}"
-    storage.writer(subfolder).finish(metadata, [results])  # It fills in the rest, and writes a copy that is of no use.
+    storage.writer(subfolder).finish(metadata, [results])  # It fills in the rest: on torch 2.11, only in its file.
+    finished: dcp.Metadata = unpickled(storage.read(f"{subfolder}/{METADATA}"), f"its {METADATA}")
     storage.remove_file(f"{subfolder}/{METADATA}")
-    return metadata
+    return finished

@@ -31,7 +31,7 @@ void sum_windows(const Window& window, Towards towards, const Matrix& source, co
             const Vec factor = load(by_tap + tap.number * pitch + at);
 #pragma GCC unroll 4
             for (size_t r = 0; r < kPixelsAtOnce; ++r)
-              sums[r] += lanes.load(own[r].source + tap.distance + at) * factor;
+              sums[r] = multiply_add(lanes.load(own[r].source + tap.distance + at), factor, sums[r]);
           }
 #pragma GCC unroll 4
           for (size_t r = 0; r < kPixelsAtOnce; ++r) lanes.store(own[r].target + at, finish(sums[r]));

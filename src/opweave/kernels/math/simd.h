@@ -35,6 +35,17 @@ OPWEAVE_INLINE Vec splat(float value) { return value - Vec{}; }
 OPWEAVE_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
 OPWEAVE_INLINE void store(float* to, Vec value) { *reinterpret_cast<LooseVec*>(to) = value; }
 
+// Left to itself, a compiler may fuse only some of a loop's sums, and equal terms would then give unequal results.
+OPWEAVE_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, sum);
+#else
+  return a * b + sum;
+#endif
+}
+
 template <int... Lane>
 constexpr Ints lane_numbers(std::integer_sequence<int, Lane...>) {
   return Ints{Lane...};

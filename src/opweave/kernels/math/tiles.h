@@ -90,7 +90,7 @@ __attribute__((noinline)) void multiply_tile(const Row* rows, int count, const P
       for (int r = 0; r < Height; ++r) {
         const Vec term = splat(sources[r][at]);
 #pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) totals[r][v] += term * factors[v];
+        for (int v = 0; v < Vectors; ++v) totals[r][v] = multiply_add(term, factors[v], totals[r][v]);
       }
       // No hardware prefetcher follows a long stride. The next rows' terms lie beside these.
       if constexpr (Strided && Vectors > 1) __builtin_prefetch(sources[Height - 1] + at + 16, 0, 2);

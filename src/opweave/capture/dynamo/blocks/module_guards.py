@@ -12,6 +12,7 @@ import torch
 from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, Source
 
+from opweave.capture.dynamo.attribute_guards import subject_of
 from opweave.capture.dynamo.blocks.reach import OtherNames, is_under, objects_seen
 from opweave.capture.dynamo.blocks.values import UnrepeatableError
 from opweave.capture.dynamo.faithful.changes import notes_on
@@ -76,7 +77,8 @@ class ModuleGuards:
                     self._add(Guard(renaming.source_for(guard.originating_source), guard.create_fn), scope)
 
     def _add(self, guard: Guard, scope: Scope) -> None:
-        kind, source = guard.create_fn_name(), guard.originating_source
+        kind = guard.create_fn_name()
+        source, keywords = subject_of(kind, guard.originating_source, guard.create_fn)
         value = scope.value_at(source)
         if isinstance(value, np.generic | np.ndarray):  # Only its type has a guard of its own.
             raise UnrepeatableError
@@ -85,7 +87,7 @@ class ModuleGuards:
         elif kind == "DUPLICATE_INPUT":
             self._checks.append((guard, None))
         elif kind in _FACTS:
-            self._checks.append((guard, _FACTS[kind](value, **_keywords_of(guard))))
+            self._checks.append((guard, _FACTS[kind](value, **keywords)))
         else:
             raise UnrepeatableError
 
@@ -135,7 +137,8 @@ class MovedGuards:
         return dataclasses.replace(source, **moved) if moved and self._old_name in source.name else source  # type: ignore[no-any-return]
 
     def check(self, guard: Guard, fact: Any, scope: Scope) -> bool:
-        source, create, keywords = self.source_for(guard.originating_source), guard.create_fn, _keywords_of(guard)
+        kind, source, create = guard.create_fn_name(), self.source_for(guard.originating_source), guard.create_fn
+        subject, keywords = subject_of(kind, source, create)
         if "source_b" in keywords:
             other = self.source_for(keywords["source_b"])
             create, holds = (
@@ -145,7 +148,7 @@ class MovedGuards:
             if other.name == source.name:
                 return True
         else:
-            holds = _FACTS[guard.create_fn_name()](scope.value_at(source), **keywords) == fact
+            holds = _FACTS[kind](scope.value_at(subject), **keywords) == fact
         self._guards.append(Guard(source, create, user_stack=traceback.StackSummary()))
         return holds
 
@@ -168,10 +171,6 @@ def _name_of(source: Source) -> str:
         return source.name
     except NotImplementedError:  # As for a cell.
         return ""
-
-
-def _keywords_of(guard: Guard) -> dict[str, Any]:
-    return getattr(guard.create_fn, "keywords", {})
 
 
 def _scope_of(tx: Any) -> Scope:

@@ -1,13 +1,12 @@
 """Guards that Dynamo leaves out on a dictionary's keys: their order, a missing one, and those of `vars()`."""
 
 from collections import OrderedDict
-from functools import partial
 from typing import Any
 
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import ConstDictVariable, UserDefinedObjectVariable, builder, dicts
 
+from opweave.capture.dynamo.attribute_guards import guard_presence
 from opweave.capture.dynamo.faithful.departure import Args, DepartureError, Kwargs, Override
 from opweave.capture.dynamo.faithful.numbers.expectations import expect
 from opweave.capture.dynamo.faithful.numbers.terms import Given
@@ -53,7 +52,7 @@ def _guard_attribute(original: Any, table: Any, tx: Any, args: Args) -> None:
     owner, name = table.items.item, args[0].as_python_constant() if args[0].is_python_constant() else None
     if _is_guardable_object(owner) and isinstance(name, str):
         if name in vars(owner.value):
-            install_guard(owner.source.make_guard(partial(GuardBuilder.HASATTR, attr=name)))
+            guard_presence(owner.source, name)
         else:
             guard_absent_from_instance(owner, name)
     original(table, tx, args)

@@ -21,6 +21,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
+from opweave.capture.dynamo.attribute_guards import guard_presence
 from opweave.capture.dynamo.faithful import function_names
 from opweave.capture.dynamo.faithful.departure import Args, DepartureError, Kwargs, Override, function_behind
 from opweave.capture.dynamo.faithful.logs import LogVariable
@@ -85,7 +86,7 @@ def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> 
     if (called is getattr or called is hasattr) and len(args) > 1 and args[1].is_python_constant():
         owner = args[0].realize()
         if type(owner) is UserFunctionVariable and owner.source and can_be_guarded(owner.source):
-            install_guard(owner.source.make_guard(partial(GuardBuilder.HASATTR, attr=args[1].as_python_constant())))
+            guard_presence(owner.source, args[1].as_python_constant())
     original(tx, function, args, kwargs)
 
 

@@ -19,6 +19,7 @@ from torch._guards import Guard, GuardsSet, Source
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from opweave.capture.descriptions import Describer, UnstorableError
+from opweave.capture.dynamo.attribute_guards import subject_of
 
 BY_VALUE = ("BOOL_MATCH", "NONE_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH")
 BY_IDENTITY = ("ID_MATCH", "NN_MODULE", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH")
@@ -96,14 +97,14 @@ class StoredGuards:
 
     @property
     def sources(self) -> list[Source]:
-        return [guard.source for guard in self.guards if guard.kind in _FACTS]
+        return [subject_of(kind, source, create)[0] for source, kind, create in self.guards if kind in _FACTS]
 
     def facts(self, scope: Scope, describe: Describer) -> Iterable[Any]:
         """One for each guard that has a source, in the order in which they are safe to ask for."""
         for source, kind, create in self.guards:
             if kind in _FACTS:
-                keywords = create.keywords if kind == "HASATTR" else {}  # type: ignore[attr-defined]
-                yield _FACTS[kind](describe, scope.value_at(source), **keywords)
+                subject, keywords = subject_of(kind, source, create)
+                yield _FACTS[kind](describe, scope.value_at(subject), **(keywords if kind == "HASATTR" else {}))
 
     def have_their_sizes(self, scope: Scope) -> bool:
         """A quick test, before any guard is built."""

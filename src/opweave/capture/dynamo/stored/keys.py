@@ -6,8 +6,7 @@ import torch
 from torch.utils import _device
 
 from opweave.capture.descriptions import Describer, UnstorableError
-from opweave.capture.dynamo.thread_state import is_being_watched
-from opweave.capture.dynamo.traced import kernel_settings
+from opweave.capture.dynamo.thread_state import is_being_watched, kernel_settings
 from opweave.capture.first_look import first_look, software_key
 from opweave.machine.software import digest_of
 

@@ -14,6 +14,6 @@ from gpu_twins import train_both
 )
 def test_a_graph_gives_eagers_results_and_draws(name, schedule, small_workload):
     workload = small_workload(name)
-    facts = train_both(workload.model, workload.loss_fn, workload.make_batch, schedule)
+    facts = train_both(workload.model, workload.loss_fn, workload.make_batch, schedule, calls=48)
     assert facts["cuda_graph"], facts
     assert schedule == "auto" or (facts["ops_on_second_stream"] > 0) == (schedule == "multi-stream")

@@ -31,7 +31,9 @@ def touched_objects() -> list[Touched]:
         path = _path_of(variable.source)
         source = variable.source if path.startswith(("L[", "G[")) else None
         found[id(value)] = Touched(value, dotted_name(path) or type(value).__name__, is_changed, source)
-    return list(found.values())
+    # Before torch 2.13, an object's `__dict__` may be tracked too, and miss the changes made through the object.
+    tables = {id(getattr(item.value, "__dict__", None)) for item in found.values() if item.is_changed}
+    return [item for key, item in found.items() if item.is_changed or key not in tables]
 
 
 def _path_of(source: Any) -> str:

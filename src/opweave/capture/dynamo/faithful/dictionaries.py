@@ -48,13 +48,18 @@ def _look_up(original: Any, table: Any, tx: Any, key: Any) -> Any:
     return original(table, tx, key)
 
 
-def _guard_attribute(original: Any, table: Any, tx: Any, args: Args) -> None:
-    owner, name = table.items.item, args[0].as_python_constant() if args[0].is_python_constant() else None
+def guard_attribute(owner: Any, key: Any) -> None:
+    """On whether it is in the owner's `__dict__`."""
+    name = key.as_python_constant() if key.is_python_constant() else None
     if _is_guardable_object(owner) and isinstance(name, str):
         if name in vars(owner.value):
             guard_presence(owner.source, name)
         else:
             guard_absent_from_instance(owner, name)
+
+
+def _guard_attribute(original: Any, table: Any, tx: Any, args: Args) -> None:
+    guard_attribute(table.items.item, args[0])
     original(table, tx, args)
 
 
@@ -84,7 +89,7 @@ OVERRIDES: tuple[Override, ...] = (
     (ConstDictVariable, "install_dict_keys_match_guard", _guard_keys),
     (ConstDictVariable, "getitem_const_raise_exception_if_absent", _look_up),
 )
-if hasattr(dicts, "DunderDictVariable"):  # Older releases trace `vars()` as any other dictionary.
+if hasattr(dicts, "DunderDictVariable"):  # From torch 2.12 on.
     OVERRIDES += (
         (dicts.DunderDictVariable, "install_dict_contains_guard", _guard_attribute),
         (dicts.DunderDictVariable, "install_dict_keys_match_guard", _guard_all_attributes),

@@ -125,13 +125,14 @@ def _note_first_items(original: Any, sequence: Any, tx: Any, name: str, args: Ar
     effects = tx.output.side_effects
     is_users = type(sequence) is ListVariable and sequence.source and type(sequence.source) is not EndSource
     if name in ("append", "extend") and is_users and sequence.mutation_type and not effects.is_modified(sequence):
-        vars(tx.output).setdefault(_FIRST_ITEMS, []).append((sequence, list(sequence.items)))
+        # `extend` may come here once more, through `append`.
+        vars(tx.output).setdefault(_FIRST_ITEMS, {}).setdefault(id(sequence), (sequence, list(sequence.items)))
     return original(sequence, tx, name, args, kwargs)
 
 
 def _write_back_only_new_items(original: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
     """Dynamo would write the whole list, and so drop what another thread appends while the graph runs."""
-    for sequence, first in vars(output).pop(_FIRST_ITEMS, ()):
+    for sequence, first in vars(output).pop(_FIRST_ITEMS, {}).values():
         if len(sequence.items) >= len(first) and all(map(operator.is_, first, sequence.items)):
             end = ListVariable(sequence.items[len(first) :], source=EndSource(sequence.source))
             output.side_effects.track_mutable([], end)

@@ -37,6 +37,7 @@ from opweave.capture.dynamo.faithful import (
     identities,
     logs,
     objects,
+    older_releases,
     patience,
     protocols,
     safeguards,
@@ -73,6 +74,7 @@ _ON_OBJECTS = (
     *identities.OVERRIDES,
     *dictionaries.OVERRIDES,
     *protocols.OVERRIDES,
+    *older_releases.OVERRIDES,
     *logs.APPEND_OVERRIDES,
 )
 _FOR_SPEED = (*stamping.OVERRIDES, *haste.OVERRIDES)

@@ -60,7 +60,7 @@ class TraceNotes:
 
     def _note_marked_call(self, original: Any, tx: Any, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
         """Of a function under `assume_constant_result`."""
-        result = original(tx, function, name, args, kwargs)
+        result = original(tx, function, name, args, kwargs).realize()
         if kwargs or not all(type(item) is ConstantVariable for item in (result, *args)):
             self.problem = f"the result of {name}() is taken for a constant"
         else:

@@ -26,6 +26,7 @@ from opweave.runtime.cpu.build import load_executor
 
 _ROUNDS, _BLOCKS, _REPORTS = 7, 3, 5
 _MOST_DIFFERENCE = {"loss": 1e-3, "gradient": 0.1}  # Of the norm. Batch norm magnifies rounding in a deep network.
+_CALLS_FOR_CLOSE_RACES = {"auto": 130, "serial": 30, "width": 30, "hill-climb": 30}  # They follow settling.
 _BATCHES = 4  # For each update, however many ranks share them.
 
 
@@ -41,9 +42,14 @@ def built() -> dict[str, Any]:
 
 
 def confine_to(first: int, count: int) -> None:
-    """Physical cores, with their hyper-threads. Call it before torch starts its threads."""
+    """Physical cores, with their hyper-threads.
+
+    The process starts again, since OpenMP decides how long its idle threads spin from the cores that it first saw.
+    """
     cores = sorted(read_cores(os.sched_getaffinity(0)), key=lambda core: (-core.speed, core.node))
-    os.sched_setaffinity(0, {cpu for core in cores[first : first + count] for cpu in core.cpus})
+    if len(cores) > count:
+        os.sched_setaffinity(0, {cpu for core in cores[first : first + count] for cpu in core.cpus})
+        os.execv(sys.executable, sys.orig_argv)
     torch.set_num_threads(count)
 
 
@@ -52,6 +58,9 @@ def raced(model: str, cores: int) -> dict[str, Any]:
     workload = MODELS[model]()
     arms = {schedule: replace(scheduled(workload, schedule), threads=cores) for schedule in SCHEDULES}
     settling_s = {schedule: settle(arm)[1] for schedule, arm in arms.items()}
+    for schedule, arm in arms.items():
+        for _ in range(_CALLS_FOR_CLOSE_RACES[schedule]):
+            arm.timed_step_s()
     differences = [differences_from_eager(arm, workload) for arm in arms.values()]
     counts = {max(cores >> halvings, 1) for halvings in range(3)}
     eager = {threads: plain_loop(workload, Tuning(threads=threads)) for threads in counts}

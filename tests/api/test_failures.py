@@ -9,6 +9,7 @@ from torch import nn
 from twins import Lambda, Twins, adam, classify, settle, small_batch, small_network
 
 import opweave
+from opweave.capture.dynamo.break_reasons import summary_of
 from opweave.capture.record.recorder import Recorder
 from opweave.runtime.cpu.executor import release_recycled_memory
 
@@ -163,6 +164,12 @@ def test_a_wrong_shape_raises_eagers_error_and_does_not_end_scheduling():
     with pytest.raises(RuntimeError, match=r"(?s)shapes cannot be multiplied.*module 0"):
         twins.step(torch.zeros(5, 7, dtype=torch.float64), small_batch()[1])
     assert twins.train(3).scheduled_fraction == 1
+
+
+def test_the_reason_for_a_failed_trace_has_torchs_own_error():
+    with pytest.raises(Exception, match="fake tensor") as failure:
+        torch.compile(torch.mm, backend="eager", fullgraph=True)(torch.ones(2, 3), torch.ones(2, 3))
+    assert "must have same reduction dim" in summary_of(failure.value)
 
 
 def reads_a_value(model, x, y):

@@ -90,6 +90,14 @@ def test_climbing_stops_where_an_operator_gets_slower():
     assert tried == [{8, 16, 64}, {8, 16, 32, 64}]
 
 
+@pytest.mark.parametrize("cores", [4, 16])
+def test_lanes_that_are_slow_only_side_by_side_never_become_the_first_winner(cores):
+    machine = Machine(cores)
+    while machine.is_searching:
+        step(machine, scaling, 100.0, interference=30.0)
+    assert machine.winner.plan.made_by == "serial"
+
+
 def test_it_measures_interference():
     assert play(2, scaling, interference=0.15)[0].verdict.costs.interference == pytest.approx(0.15)
 

@@ -18,6 +18,8 @@ def search(request: Request) -> Steps[Verdict]:
     samples = yield from profile(request.graphs, request.topology, climb=request.schedule != "serial")
     plans = request.plans(samples.variant, samples.costs())
     if any(lane != request.topology.whole for plan in plans for lane in plan.lanes):
+        if request.schedule == "auto":  # The simulator cannot foresee what else competes for the lanes' cores.
+            plans = _distinct([*plans, plan_serial(request.problem(samples.variant, samples.costs()))])
         fastest = yield from _heat(samples, plans)
         plans = request.plans(samples.variant, samples.costs())  # Now it is known how operators slow each other.
         if request.schedule == "auto":

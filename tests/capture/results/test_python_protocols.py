@@ -121,7 +121,12 @@ def weight_or_default(world):
         return 1
 
 
+class Settings:
+    factor = 1
+
+
 READS_AND_CHANGES = {
+    "a class's attribute": (lambda _: Settings.factor, lambda _, patch: patch.setattr(Settings, "factor", 3)),
     "a missing key": (weight_or_default, lambda world, _: world.weights.update(late=3)),
     "the environment": (
         lambda _: int(os.getenv("LATE_FACTOR", "1")),

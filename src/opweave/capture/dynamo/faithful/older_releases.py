@@ -1,14 +1,24 @@
 """Departures from Python that only torch 2.11 or 2.12 has."""
 
+import inspect
+from enum import Enum
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ConstantVariable, RangeVariable, UserDefinedObjectVariable
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import (
+    ConstantVariable,
+    RangeVariable,
+    UserDefinedClassVariable,
+    UserDefinedObjectVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.misc import GetAttrVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
 from opweave.capture.dynamo.faithful.departure import Args, Kwargs, Override
 from opweave.capture.dynamo.faithful.dictionaries import guard_attribute
+from opweave.capture.dynamo.faithful.objects import can_be_guarded
 
 
 def _call_range_method(original: Any, numbers: Any, tx: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
@@ -32,6 +42,14 @@ def _call_method_of_attributes(original: Any, read: Any, tx: Any, name: str, arg
     return original(read, tx, name, args, kwargs)
 
 
+def _read_from_class(original: Any, kind: Any, tx: Any, name: str) -> Any:
+    """Nothing would guard a number, a text or a member of an enum that a class holds."""
+    found = inspect.getattr_static(kind.value, name, kind)
+    if can_be_guarded(kind.source) and (ConstantVariable.is_literal(found) or isinstance(found, Enum)):
+        return VariableTracker.build(tx, found, AttrSource(kind.source, name))
+    return original(kind, tx, name)
+
+
 OVERRIDES: tuple[Override, ...] = ()
 if torch.__version__ < "2.13":
     OVERRIDES += ((RangeVariable, "call_method", _call_range_method),)
@@ -39,4 +57,5 @@ if torch.__version__ < "2.12":
     OVERRIDES += (
         (TorchInGraphFunctionVariable, "call_function", _call_torch),
         (GetAttrVariable, "call_method", _call_method_of_attributes),
+        (UserDefinedClassVariable, "var_getattr", _read_from_class),
     )

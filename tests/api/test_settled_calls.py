@@ -8,8 +8,10 @@ import pytest
 import torch
 from three_ways import assert_same_run, stepper
 from torch import nn
+from torch._dynamo.guards import DeletedGuardManagerWrapper
 from twins import Twins, classify, small_batch, small_network
 
+from opweave.capture.dynamo.entrance import CompiledCall
 from opweave.search.race import Pace
 
 front_ends = pytest.mark.parametrize("route", ["step", "compile"])
@@ -119,3 +121,18 @@ def test_a_step_is_whole_again_after_a_spell_in_deterministic_mode():
     finally:
         torch.use_deterministic_algorithms(False)
     assert twins.train(3).scheduled_fraction == 1
+
+
+def test_the_latest_guards_go_with_their_entry_in_dynamos_cache():
+    """Another object may get the address that a guard knew."""
+    compiled = CompiledCall(lambda graph: graph, whole=True, earlier=(), stored_as=None)
+    arguments = (lambda x: x * 2), (torch.ones(2),), {}
+    compiled.through_dynamo(*arguments)
+    assert compiled.find(*arguments)
+    torch.compiler.reset()
+    assert compiled.find(*arguments) is None
+    compiled.through_dynamo(*arguments)
+    assert compiled.find(*arguments)
+    guards = compiled._shortcut._latest_guards
+    guards.extra_state.invalidate(guards.cache_entry, DeletedGuardManagerWrapper("an object has died"))
+    assert compiled.find(*arguments) is None

@@ -267,3 +267,14 @@ def test_the_backend_remembers_whether_a_job_gained(least_speedup, graphs, tmp_p
     assert first["captures"]["traced"] == 1
     assert second["captures"]["traced"] + second["captures"]["loaded"] == graphs
     assert any("gained nothing" in reason for reason in second["ran_eagerly"]) == (not graphs)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="there Dynamo always imports the exporter")
+def test_a_trace_imports_neither_aotautograd_nor_the_exporter(tmp_path):
+    """They would add a quarter of a second, and 20 MiB."""
+    (tmp_path / "train.py").write_text(SCRIPT)
+    code = f"import runpy, sys; runpy.run_path({str(tmp_path / 'train.py')!r}); print(*sys.modules)"
+    (tmp_path / "helper.py").write_text("def loss_fn(model, x):\n    return model(x).mean()\n")
+    report, modules = subprocess.check_output([sys.executable, "-Bc", code], cwd=tmp_path, text=True).splitlines()
+    assert json.loads(report)["captures"]["traced"] == 1
+    assert {"torch._functorch.aot_autograd", "torch.export._trace"}.isdisjoint(modules.split())

@@ -75,6 +75,7 @@ class CpuRunner(Runner):
         self.variants = TrustedVariants(program, context, operands, gate_backward=gate is not None)
         self._debug = DebugFolder()
         self._written_trial: Trial | None = None
+        self._has_tidied_up = False
         if self._debug:
             self._write_programs(program)
         graphs, settings = self.variants.graphs, context.settings
@@ -174,6 +175,16 @@ class CpuRunner(Runner):
         if trial is tuner.winner and trial is not self._written_trial and self._debug:
             self._write_plan(loaded)
         tuner.observe(trial, Observation(self.as_tuned_s(step_s), self._timeline_as_tuned))
+        if not self._has_tidied_up and tuner.watch:
+            self._has_tidied_up = True
+            self._forget_losers()
+
+    def _forget_losers(self) -> None:
+        """The races are over. Their plans, and what eager's turns left in the heap, would stay for the whole job."""
+        finalists = self.tuner.verdict.finalists if self.tuner.verdict else ()
+        self._loaded = {trial: loaded for trial, loaded in self._loaded.items() if trial in finalists}
+        if self._is_tuned_shape:
+            release_malloc_memory()
 
     def _write_programs(self, program: Program) -> None:
         self._debug.write_program("captured", program)

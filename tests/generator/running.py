@@ -5,11 +5,13 @@ import io
 import itertools
 import linecache
 import logging
+import os
 import random
 import sys
 import types
 import warnings
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 import torch
@@ -137,7 +139,7 @@ def _fresh_process():
     np.random.seed(0)
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad(), mock.patch.dict(os.environ):
             yield
     finally:
         logging.disable(logging.NOTSET)

@@ -32,7 +32,7 @@ class Machine:
 
     def __init__(self, cores, strict=False, build="test"):
         request = Request([GRAPH, REWRITTEN], Topology.flat(cores), "auto", None)
-        self.tuner, self.referee = Tuner(request, build, is_timed=True, is_final=False), Referee(not strict)
+        self.tuner, self.referee = Tuner(request, build, is_final=False), Referee(not strict)
         self.remember, self.search_again = self.tuner.remember, self.tuner.search_again
 
     is_searching = property(lambda self: self.tuner.is_searching)

@@ -32,6 +32,7 @@ from opweave.runtime.cpu.build import executor_problem
 from opweave.runtime.cpu.executor import is_in_lane
 from opweave.runtime.cpu.release import release_leftovers
 from opweave.runtime.interrupts import InterruptShield
+from opweave.runtime.untimed import timing_may_decide
 from opweave.search.referee import CAPTURED, Referee
 from opweave.search.trial import EAGER
 
@@ -224,8 +225,7 @@ class FunctionStep:
         return self.ladder
 
     def _may_time(self) -> bool:
-        """In deterministic mode no timing may decide which kernels run."""
-        return not (torch.are_deterministic_algorithms_enabled() or self.context.recomputes)
+        return timing_may_decide() and not self.context.recomputes
 
     def _new_referee(self, ladder: "Ladder") -> Referee:
         settings = self.context.settings

@@ -25,6 +25,7 @@ from opweave.jit.program_cache import CacheEntry
 from opweave.jit.track_record import TrackRecord
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.runner import CpuRunner
+from opweave.runtime.untimed import timing_may_decide
 from opweave.search.referee import CAPTURED, Referee
 from opweave.search.trial import EAGER, Trial
 from opweave.search.tuner import Tuner
@@ -214,10 +215,10 @@ class Region(CapturedGraph):
             self._eager_s = tuned_s
         else:
             runner.finished(trial, seconds)
-        if torch.are_deterministic_algorithms_enabled():
-            referee.settle_without_race([runner])
-        else:
+        if timing_may_decide():
             referee.observe(arm, tuned_s, [runner])
+        else:
+            referee.settle_without_race([runner])
         self.account.add(role, seconds, referee)
         if (record := self._record_of_job) and referee.settled and not record.has_paid:
             record.note_race(referee.standing(), all(region.settled for region in record.regions), None)

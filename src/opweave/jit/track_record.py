@@ -15,6 +15,7 @@ import torch
 
 from opweave.capture.first_look import first_look, software_key
 from opweave.capture.places import is_own_code
+from opweave.machine.reproducibility import is_reproducible
 from opweave.machine.software import digest_of, file_stamp
 from opweave.machine.trusted_files import newest_files, read_trusted, write_trusted
 from opweave.runtime.batches import batch_shapes
@@ -60,7 +61,7 @@ class TrackRecord:
     @classmethod
     def of_job(cls, description: Any, function: Callable[..., Any] | CodeType) -> "TrackRecord | None":
         """None where no timing may decide, or where code can change without a file, as in a notebook."""
-        if torch.are_deterministic_algorithms_enabled() or not _file_of(sys.modules["__main__"]):
+        if torch.are_deterministic_algorithms_enabled() or is_reproducible() or not _file_of(sys.modules["__main__"]):
             return None
         files = sorted(file for file in map(_file_of, list(sys.modules.values())) if file and is_own_code(file))
         job = description, first_look(function), torch.get_num_threads()

@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 
 from opweave.machine.cache import cache_folder, cached_files, keep_within_bound
+from opweave.machine.reproducibility import is_reproducible
 
 _DIGEST_BYTES = 16
 _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
@@ -30,6 +31,9 @@ def write_trusted(folder_name: str, name: str, content: bytes) -> None:
 
 
 def newest_files(folder_name: str, pattern: str) -> list[Path]:
+    """None in a reproducible run, since what it found would change which of its calls run eagerly."""
+    if is_reproducible():
+        return []
     written_at = {}
     for path in cached_files(folder_name, pattern):
         with contextlib.suppress(OSError):  # Another process may have removed it.

@@ -18,7 +18,9 @@ from opweave.rewrites.selfcheck.checker import SelfCheck
 from opweave.runtime.cpu.build import build_name
 from opweave.runtime.cuda.device import Gpu
 from opweave.runtime.interrupts import InterruptShield
-from opweave.search.request import NEARBY_FACTOR, Request
+from opweave.runtime.untimed import prepare_to_repeat, timing_may_decide
+from opweave.search.request import NEARBY_FACTOR, Request, Verdict
+from opweave.search.search import decide_without_timing
 from opweave.search.tuner import Tuner
 
 if TYPE_CHECKING:  # They import only if torch's private parts are in place.
@@ -56,6 +58,7 @@ class Interleaver(Protocol):
 
 class StepContext:
     def __init__(self, settings: Settings, warned: set[str] | None = None) -> None:
+        prepare_to_repeat()
         self.warned = set() if warned is None else warned
         self.settings = settings
         self.quiet = settings.is_unasked  # Or one warning has already said that the step runs partly eagerly.
@@ -130,8 +133,9 @@ class StepContext:
 
     def tuner_for(self, request: Request) -> Tuner:
         """Graphs with the same operators and edges, and nearby shapes, are tuned as one."""
-        if torch.are_deterministic_algorithms_enabled():
-            return self._new_tuner(request, is_timed=False)
+        if not timing_may_decide():
+            as_eager = torch.are_deterministic_algorithms_enabled()
+            return self._new_tuner(request, decide_without_timing(request, as_eager))
         structure = tuple(
             tuple((op.type, op.inputs, op.after, op.kernels) for op in graph.ops) for graph in request.graphs
         )
@@ -139,12 +143,12 @@ class StepContext:
         for tuner in family:
             if 1 / NEARBY_FACTOR < request.estimate_s / tuner.request.estimate_s < NEARBY_FACTOR:
                 return tuner
-        family.append(self._new_tuner(request, is_timed=True))
+        family.append(self._new_tuner(request))
         return family[-1]
 
-    def _new_tuner(self, request: Request, is_timed: bool) -> Tuner:
+    def _new_tuner(self, request: Request, fixed: Verdict | None = None) -> Tuner:
         may_refine = (lambda: True) if self.settings.strict else self.has_saved_time
-        return Tuner(request, build_name(), is_timed=is_timed, is_final=self.settings.parallel, may_refine=may_refine)
+        return Tuner(request, build_name(), fixed, is_final=self.settings.parallel, may_refine=may_refine)
 
     def close(self) -> None:
         self._tuners.clear()

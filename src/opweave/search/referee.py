@@ -14,6 +14,7 @@ CAPTURED = Trial(None)
 _MOST_CALLS_TO_WAIT = 60  # Some graphs never finish their search.
 _MOST_SKIPS, _SKIPS_EARNED = 40, 0.5
 _MOST_SAVES = 4
+_UNRACED_VISIT = 24
 _PACE = Pace()
 
 
@@ -48,7 +49,7 @@ class Referee:
         """If `is_final`, the race's winner is never questioned. If `is_patient`, no one waits for it to settle."""
         self._is_patient = is_patient
         self.arm = self.winner = CAPTURED
-        self.settled = False
+        self.settled = self._is_unraced = False
         self._yardsticks, self._is_final = () if eager_may_win else (EAGER,), is_final
         self._judge: Race[Trial] | Watch[Trial] | None = None
         self._latest_arms = CAPTURED, CAPTURED
@@ -64,6 +65,8 @@ class Referee:
     @property
     def calls_left_in_visit(self) -> int:
         """Until then `arm` stays as it is. It is 0 while the graphs are searching, and after a final race."""
+        if self._is_unraced:
+            return _UNRACED_VISIT * self.settled
         is_judging = isinstance(self._judge, Watch) or self.is_racing
         return self._judge.calls_left_in_visit if self._judge and is_judging else 0
 
@@ -87,10 +90,12 @@ class Referee:
     def settle_without_race(self, graphs: Sequence[Contender]) -> None:
         """Count a call for which eager must not be timed."""
         self._calls_waited += 1
+        self._is_unraced = self._judge is None
         self.settled |= self._has_waited_for(graphs)
 
     def observe(self, arm: Trial, seconds: float, graphs: Sequence[Contender], is_steady: bool = True) -> None:
         """`graphs` are those of the latest captured call. A call is not steady if it did one-off work."""
+        self._is_unraced = False
         if self._judge is None:
             self._wait(graphs, seconds)
         elif arm is self.arm and (is_steady or not self._may_skip()):
@@ -99,6 +104,8 @@ class Referee:
 
     def observe_visit(self, calls_s: Sequence[float], graphs: Sequence[Contender]) -> None:
         """Takes at most `calls_left_in_visit` steady, captured calls."""
+        if self._is_unraced:
+            return
         if isinstance(self._judge, Watch) and not self._judge.is_racing:
             self._judge.pass_over(calls_s[:-1])
             calls_s = calls_s[-1:]

@@ -8,7 +8,7 @@ from opweave.search.profile import profile
 from opweave.search.race import Pace, Race
 from opweave.search.request import MOST_PLANS_RACED, Request, Verdict
 from opweave.search.samples import Samples
-from opweave.search.trial import Steps, Trial
+from opweave.search.trial import OWN_KERNEL, Steps, Trial
 from opweave.simulator.simulate import simulate
 
 _SHORTEST_S = 1e-6  # A program may have no operators.
@@ -32,14 +32,16 @@ def search(request: Request) -> Steps[Verdict]:
     return Verdict(finalists, costs, step_s=max(simulated_s, _SHORTEST_S), profiled_s=max(simulated_s, _SHORTEST_S))
 
 
-def decide_without_timing(request: Request) -> Verdict:
-    """For deterministic mode: eager's variant, kernels and thread count, which give eager's bits.
+def decide_without_timing(request: Request, as_eager: bool) -> Verdict:
+    """In order, on all threads, with every rewrite and opweave's own kernels.
 
-    A step that is being recorded, or has a rare shape, runs eagerly; so results cannot depend on which ones did.
+    `as_eager`, with eager's program and kernels instead. Then results cannot depend on which calls ran eagerly.
     """
-    graph = request.graphs[0]
-    costs = Costs(tuple({1: op.estimate_s} for op in graph.ops))
-    return Verdict((Trial(plan_serial(request.problem(0, costs)), 0, (0,) * len(graph.ops)),), costs)
+    variant, kernel = (0, 0) if as_eager else (len(request.graphs) - 1, OWN_KERNEL)
+    ops = request.graphs[variant].ops
+    costs = Costs(tuple({1: op.estimate_s} for op in ops))
+    kernels = tuple(min(kernel, op.kernels - 1) for op in ops)
+    return Verdict((Trial(plan_serial(request.problem(variant, costs)), variant, kernels),), costs)
 
 
 def _heat(samples: Samples, plans: list[Plan]) -> Steps[Plan]:

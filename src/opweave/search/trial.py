@@ -33,5 +33,6 @@ class Standing(NamedTuple):
 
 
 EAGER = Trial(None)
+OWN_KERNEL = 1  # Where an operator has several: opweave's follows eager's.
 Result = TypeVar("Result")
 Steps = Generator[Trial, Observation, Result]

@@ -7,7 +7,7 @@ from typing import NoReturn
 from opweave.search.race import typical_s
 from opweave.search.refine import refine
 from opweave.search.request import Request, Verdict
-from opweave.search.search import decide_without_timing, search
+from opweave.search.search import search
 from opweave.search.store import load_verdict, save_verdict, verdict_path
 from opweave.search.trial import Observation, Steps, Trial
 from opweave.search.watch import Watch
@@ -23,24 +23,25 @@ class Tuner:
         self,
         request: Request,
         build: str,
+        fixed: Verdict | None = None,
         *,
-        is_timed: bool,
         is_final: bool,
         may_refine: Callable[[], bool] = lambda: True,
     ) -> None:
         """`build` names the software, for the store. If `is_final`, the first verdict is never questioned.
 
+        With a `fixed` verdict, nothing is searched.
         Close choices are raced once `may_refine` says that the job can afford it.
         """
         self.request, self._may_refine = request, may_refine
-        self._is_final = is_final or not is_timed
+        self._is_final = is_final or fixed is not None
         self._path = verdict_path(request, build)
         self._watch: Watch[Trial] | None = None
         self._restarts = 0
         self.trial: Trial
         self.winner: Trial | None = None
-        self.verdict = load_verdict(self._path, request) if is_timed else decide_without_timing(request)
-        self.from_cache = is_timed and self.verdict is not None
+        self.verdict = fixed or load_verdict(self._path, request)
+        self.from_cache = fixed is None and self.verdict is not None
         self.is_searching = self.verdict is None
         self._start()
 

@@ -23,6 +23,12 @@ def deterministic(draft):
 
 
 @rule()
+def reproducible(draft):
+    """Every rewrite and kernel then runs from the first scheduled call on."""
+    draft.add(Place.SETTINGS, "import os", 'os.environ["OPWEAVE_REPRODUCIBLE"] = "1"')
+
+
+@rule()
 def backend_on_the_model(draft):
     draft.add(Place.BACKEND_TARGET, "model")
 

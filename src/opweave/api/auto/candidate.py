@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from torch.nn import Module
 
 from opweave.api.auto.budget import Budget
-from opweave.api.auto.forecast import set_up_s, would_save
+from opweave.api.auto.forecast import set_up_s, weights_times_rows, would_save
 from opweave.capture.size_watch import SizeWatch
 from opweave.core.signals import handlers_errors_postponed
+from opweave.machine.reproducibility import is_reproducible
 
 if TYPE_CHECKING:
     from opweave.api.auto.bet import Bet
@@ -25,6 +26,7 @@ _WITH_BACKWARD = 3  # A forward and a backward pass, over the forward pass alone
 _ASK_EVERY_S, _MOST_IDLE_S = 0.1, 1.0
 _LEAST_WORK_FOR_THE_CACHE_S = 0.05  # Looking there takes about as long.
 _MARGIN_AFTER_REFUSAL = 1.5  # Forecasts are noisy, and a bet late in the job would lose most.
+_LEAST_UNTIMED_WORK = 2_000_000  # Weights times rows. It stands for the shortest call where nothing may be timed.
 
 
 class State(enum.Enum):
@@ -87,6 +89,31 @@ class Candidate:
             self.first_called_at = time.perf_counter()
             self.callers = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
             self._budget.bidders.append(self)
+        if is_reproducible():
+            self._consider_by_counts(module, args, kwargs)
+        else:
+            self._consider_by_times(module, args, kwargs)
+
+    def _consider_by_counts(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        with handlers_errors_postponed():
+            try:
+                from opweave.api.auto.bet import Bet
+                from opweave.runtime.untimed import prepare_to_repeat
+
+                prepare_to_repeat()
+                self._sizes.note({"args": args, "kwargs": kwargs})
+                if self.calls < _CALLS_TO_JUDGE_LENGTH:
+                    return
+                if weights_times_rows(module, (args, dict(kwargs))) < _LEAST_UNTIMED_WORK:
+                    self._leave(State.TOO_SHORT, "")
+                    return
+                self.bet = Bet(module, self.name, self._sizes, time.perf_counter())
+                self.bet.place()
+                self.state = State.HANDED_OVER
+            except Exception as error:
+                self._leave(State.HANDED_BACK, fault_in_opweave(error))
+
+    def _consider_by_times(self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if self.calls == _CALLS_TO_JUDGE_LENGTH and self._latest_s and median(self._latest_s) < _SHORTEST_CALL_S:
             self._leave(State.TOO_SHORT, "")
             return

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 _FIXED_S, _PER_WEIGHT_S, _CALLS_SPENT = 3.0, 0.025, 9  # Of the set-up. Checks, profile and race cost so many calls.
 _SHARE_WITH_CACHE = 0.35
@@ -103,3 +104,10 @@ def _product_speedup() -> float:
 
     with torch.autocast("cpu", enabled=False):
         return max(least_s(torch.mm) / least_s(torch.ops.opweave.matmul.default), 1.0)
+
+
+def weights_times_rows(module: torch.nn.Module, arguments: Any) -> int:
+    """A call's work without a timing. An integer is taken for a token, and so for a row."""
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor) and not leaf.is_nested]
+    rows = [math.prod(tensor.shape[:-1] if tensor.is_floating_point() else tensor.shape) for tensor in tensors]
+    return sum(map(torch.numel, torch.nn.Module.parameters(module))) * max(rows, default=1)

@@ -20,6 +20,7 @@ from opweave.api.auto.candidate import fault_in_opweave
 from opweave.api.auto.forecast import RateWatch
 from opweave.api.auto.patches import Patches
 from opweave.core.signals import handlers_errors_postponed
+from opweave.machine.reproducibility import is_reproducible
 
 Kwargs = dict[str, Any]
 _DECLINED = object()
@@ -141,7 +142,7 @@ class NativeUpdates:
         self.native_s += seconds
         if len(timing.native_s) < _NATIVE_SAMPLES:
             timing.native_s.append(seconds)
-            is_judged = len(timing.native_s) == _NATIVE_SAMPLES
+            is_judged = len(timing.native_s) == _NATIVE_SAMPLES and not is_reproducible()
             timing.is_beaten = is_judged and median(timing.native_s) > _MUST_TAKE_UNDER * timing.usual_s
 
     def _is_ready(self) -> bool:
@@ -150,7 +151,7 @@ class NativeUpdates:
             return not self.reason
         now = time.perf_counter()
         self._first_called_at = self._first_called_at or now
-        is_due = now - self._first_called_at > WAIT_S and self.eager_s > _LEAST_WORK_S
+        is_due = now - self._first_called_at > WAIT_S and self.eager_s > _LEAST_WORK_S and not is_reproducible()
         if not (is_due or hasattr(torch.ops.opweave, "update_all")):
             return False
         with handlers_errors_postponed():

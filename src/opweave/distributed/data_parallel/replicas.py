@@ -55,6 +55,7 @@ from opweave.runtime.cpu.pieces import ProfiledProgram
 from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.cpu.variants import MEMORY_FACTOR
 from opweave.runtime.errors import preparing
+from opweave.runtime.untimed import timing_may_decide
 from opweave.search.race import Pace, Race
 
 _MOST_CALLS_BEFORE_PLANNING = 100
@@ -352,7 +353,7 @@ class Replicas(Ranks):
 
     def _planned(self) -> list[BucketPlan]:
         # With three ranks or more, buckets decide the order of sums; so no timing may decide the buckets.
-        timed = self._basis is not None and self._parameters and not torch.are_deterministic_algorithms_enabled()
+        timed = self._basis is not None and self._parameters and timing_may_decide()
         if not self.peers.shared(bool(timed)):
             return [self._exchange]
         settings, cores = self.setup.context.settings, len(self.setup.context.topology.cores)

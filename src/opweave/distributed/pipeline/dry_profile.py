@@ -15,6 +15,7 @@ from opweave.core.costs import Costs
 from opweave.core.timeline import Timeline
 from opweave.ir.program import Program
 from opweave.machine.heap import release_malloc_memory
+from opweave.machine.reproducibility import is_reproducible
 from opweave.planners.serial import plan_serial
 from opweave.reports.run import Run
 from opweave.rewrites.selfcheck.dry_run import DryRunError
@@ -28,13 +29,14 @@ from opweave.runtime.cpu.runner import CpuRunner
 from opweave.runtime.errors import InputsRefusedError
 from opweave.search.profile import profile
 from opweave.search.samples import Samples
-from opweave.search.trial import Observation, Trial
+from opweave.search.trial import OWN_KERNEL, Observation, Trial
 
 
 class _Choices(NamedTuple):
     variant: int = 0
     kernels: tuple[int, ...] = ()
     costs: Costs | None = None
+    fallback_kernel: int = 0
 
 
 class DryProfiles:
@@ -58,7 +60,9 @@ class DryProfiles:
             with self._absent_weights.with_drawn_values():
                 if not self._passes_check(program, inputs := [*scratch, *seeds]):
                     return _with_choices(program, _Choices(), self._context)
-                if structure not in self._choices:
+                if is_reproducible():
+                    self._choices[structure] = _Choices(variant=1, fallback_kernel=OWN_KERNEL)
+                elif structure not in self._choices:
                     self._choices[structure] = self._measure(program, inputs, is_first=trains and self.run is None)
         return _with_choices(program, self._choices.get(structure, _Choices()), self._context)
 
@@ -123,12 +127,12 @@ def _profile_dry(runner: CpuRunner, inputs: Sequence[torch.Tensor]) -> tuple[Tri
 
 
 def _with_choices(program: Program, choices: _Choices, context: StepContext) -> ProfiledProgram:
-    """They were made for a program like it. If they do not fit: eager's kernels, and estimated costs."""
-    (variant, kernels, costs), check = choices, context.self_check
+    """They were made for a program like it. If they do not fit: one kernel number for all, and estimated costs."""
+    (variant, kernels, costs, fallback_kernel), check = choices, context.self_check
     program = with_gate(check.variant_of(program, REWRITES).program if variant else program)
     graph = graph_of(program, [1] * len(program.instructions), gate_backward=False)
     if costs is None or len(kernels) != len(graph.ops):
-        kernels, costs = (0,) * len(graph.ops), Costs(tuple({1: op.estimate_s} for op in graph.ops))
+        kernels, costs = (fallback_kernel,) * len(graph.ops), Costs(tuple({1: op.estimate_s} for op in graph.ops))
     offered = map(check.kernels_for, program.instructions)
     chosen = [own[min(kernel, len(own) - 1)] for own, kernel in zip(offered, kernels, strict=True)]
     schedule, limit_bytes = context.settings.schedule, context.settings.memory_limit_bytes

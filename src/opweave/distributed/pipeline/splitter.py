@@ -35,6 +35,7 @@ from opweave.runtime.comm.bucket import SPARSE_REFUSED
 from opweave.runtime.comm.links import measure_transfer
 from opweave.runtime.comm.peers import Peers
 from opweave.runtime.context import StepContext
+from opweave.runtime.untimed import timing_may_decide
 
 _MOST_PLANS, _MOST_TIGHTENINGS = 32, 4
 _TYPICAL_TRANSFER_BYTES = 2**20
@@ -65,7 +66,7 @@ class Splitter:
 
     @cached_property
     def _link(self) -> Link:
-        if torch.are_deterministic_algorithms_enabled():
+        if not timing_may_decide():
             return Link()
         return measure_transfer(self._peers, _TYPICAL_TRANSFER_BYTES)
 

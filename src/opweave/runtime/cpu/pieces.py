@@ -17,6 +17,7 @@ from opweave.ir.pieces import Cut, Piece, Value, bytes_held_beside
 from opweave.ir.program import Program, Ref, flat_view, view_of
 from opweave.runtime.cpu.executor import LoadedPlan, LoadedProgram
 from opweave.runtime.errors import InputsRefusedError
+from opweave.runtime.untimed import timing_may_decide
 from opweave.search.request import Request
 
 _NO_ROOM = 1  # As a limit in bytes: planners raise it to what eager's order needs.
@@ -63,7 +64,7 @@ def _load(tuned: ProfiledProgram, piece: Piece, limit_bytes: int | None) -> Load
         return None
     graph = graph_of(piece.program, [1] * len(piece.instructions), gate_backward=False)
     costs = replace(tuned.costs, curves=tuple(tuned.costs.curves[number] for number in piece.instructions))
-    plain = len(tuned.topology.cores) == 1 or torch.are_deterministic_algorithms_enabled()
+    plain = len(tuned.topology.cores) == 1 or not timing_may_decide()
     request = Request([graph], tuned.topology, "serial" if plain else tuned.schedule, limit_bytes)
     plan = request.plans(0, costs)[0]
     check_plan(graph, plan, tuned.topology, request.problem(0, costs).memory_limit_bytes)

@@ -34,6 +34,7 @@ from opweave.runtime.cuda.updates import DeviceUpdates, UpdateBatch
 from opweave.runtime.debug import DebugFolder
 from opweave.runtime.errors import NO_GPU_MEMORY, UnschedulableError, preparing
 from opweave.runtime.runner import Runner
+from opweave.runtime.untimed import timing_may_decide
 from opweave.search.race import Pace, Race
 from opweave.search.trial import EAGER, Standing, Trial
 from opweave.simulator.streams import run_on_streams
@@ -64,7 +65,7 @@ class CudaRunner(Runner):
         self._debug = DebugFolder()
         self._debug.write_program("captured", updates.program)
         self._debug.write_program("batched updates", program)
-        self._race = Race(trials[-1:] if torch.are_deterministic_algorithms_enabled() else trials, _PACE)
+        self._race = Race(trials if timing_may_decide() else trials[-1:], _PACE)
 
     def _refuse_hidden_state(self) -> None:
         for number, item in enumerate(self._interpreter.program.instructions):

@@ -11,6 +11,7 @@
 #include "binding.h"
 #include "draws.h"
 #include "fakes.h"
+#include "indexed_writes.h"
 #include "kernels/operators.h"  // Built with the rest, since reading PyTorch's headers takes most of the time.
 #include "kernels/operators/lists.h"
 #include "kernels/parallel.h"
@@ -309,6 +310,7 @@ TORCH_LIBRARY_FRAGMENT(opweave, library) {
   library.def("set_recycling", set_recycling);
   library.def("recycle_everywhere", recycle_everywhere);
   library.def("trim", trim);
+  library.def("order_indexed_writes", order_indexed_writes);
   library.def("update_all", update_all);
   library.def("total_norm", total_norm);
   library.def("laid_out_like", laid_out_like);

@@ -111,6 +111,32 @@ def test_a_sum_errs_only_by_the_rounding_of_its_own_terms(name, kind):
         assert_within(actual, expected, 0 if kind in EXACT_KINDS else 64 * ROUNDING * size)
 
 
+IN_ANY_PRECISION = ["3 x 3", "5 x 5", "dilated 1 x 3", "strided", "transposed", "depthwise", "1 x 1", "matmul", "addmm"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", IN_ANY_PRECISION)
+def test_a_sum_in_float64_has_all_of_its_digits(name, kind):
+    kernel, reference, shapes = SUMS_OF_PRODUCTS[name]
+    factor = 1 if kind in EXACT_KINDS else math.pi  # It fills the digits that float32 lacks.
+    operands = [kind(*sizes).double() * factor for sizes in shapes]
+    results = map(tree_leaves, (kernel(*operands), reference(*operands), reference(*map(torch.abs, operands))))
+    for actual, expected, size in zip(*results, strict=True):
+        assert_within(actual, expected, 0 if kind in EXACT_KINDS else 64 * 2**-53 * size)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", IN_ANY_PRECISION)
+def test_a_sum_in_bfloat16_is_rounded_to_it_only_once(name, kind):
+    kernel, reference, shapes = SUMS_OF_PRODUCTS[name]
+    operands = [kind(*sizes).bfloat16() for sizes in shapes]
+    sizes_of_terms = reference(*(operand.double().abs() for operand in operands))
+    results = map(tree_leaves, (kernel(*operands), reference(*doubled(operands)), sizes_of_terms))
+    for actual, expected, size in zip(*results, strict=True):
+        assert actual.dtype is torch.bfloat16
+        assert_within(actual, expected, 2**-8 * expected.abs() + 64 * ROUNDING * size)
+
+
 @pytest.mark.parametrize(("groups", "taps"), [(1, 1), (1, 3), (1, 5), (40, 3)])
 def test_equal_patches_give_equal_bits(groups, taps):
     """Otherwise max pooling would pick another pixel of a flat background than eager does."""

@@ -120,10 +120,39 @@ def test_matrix_products_take_any_strides(rows, depth, columns, left_view, right
     expected, bias = left.double() @ right.double(), torch.randn(columns)
     close(ours.matmul(left, right), expected)
     close(ours.addmm(bias, left[0], right[0], 1, 1), expected[0] + bias)
+    if left.dtype is torch.float64:
+        return
     close(ours.packed_matmul(bias, left[1], ours.pack(right[1]), columns), expected[1] + bias)
     if has_onednn() and min(rows, depth, columns) > 1:
         close(ours.onednn_matmul(left, right), expected)
         close(ours.onednn_addmm(bias, left[0], right[0], 1, 1), expected[0] + bias)
+
+
+@pytest.mark.parametrize(
+    "test", [test_any_convolution, test_wide_convolutions, test_average_pooling, test_matrix_products_take_any_strides]
+)
+def test_the_same_in_float64(test, in_float64):
+    test()
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_in_bfloat16_is_as_close_to_float64_as_pytorchs(is_causal):
+    *heads, gradient = (torch.randn(2, 70, 3, 24).bfloat16().transpose(1, 2) for _ in range(4))
+    mask = None if is_causal else torch.randn(2, 1, 70, 70).bfloat16()
+
+    def passes(forward, backward, gradient, query, key, value, mask):
+        output, log_sums = forward(query, key, value, 0.0, is_causal, attn_mask=mask)
+        return output, *backward(gradient, query, key, value, output, log_sums, 0.0, is_causal, attn_mask=mask)
+
+    def with_mask_in_place(kernel):
+        return lambda *arguments, attn_mask: kernel(*arguments, attn_mask, None)
+
+    theirs = aten._scaled_dot_product_flash_attention_for_cpu, aten._scaled_dot_product_flash_attention_for_cpu_backward
+    own = map(with_mask_in_place, (ours.attention, ours.attention_backward))
+    operands = gradient, *heads, mask
+    results = passes(*own, *operands), passes(*theirs, *operands), passes(*theirs, *doubled(*operands))
+    for actual, eagers, exact in zip(*results, strict=True):
+        assert actual.dtype is torch.bfloat16 and (actual - exact).norm() <= 1.1 * (eagers - exact).norm()
 
 
 ACTIVATIONS = [

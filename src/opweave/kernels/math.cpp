@@ -1,4 +1,4 @@
-// All that math/kernels.h declares, but the update.
+// All that math/kernels.h declares, but the update and the kernels for float64.
 #include "math/attention.h"
 #include "math/batch_norm.h"
 #include "math/convolutions.h"

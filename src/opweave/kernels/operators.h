@@ -13,6 +13,7 @@
 #include "operators/loops.h"
 #include "operators/lstm.h"
 #include "operators/normalisation.h"
+#include "operators/precisions.h"
 #include "operators/products.h"
 #include "operators/random.h"
 #include "operators/update.h"
@@ -25,25 +26,25 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("update", update_parameter);
   library.impl("fill_bucket", fill_bucket);
   library.impl("update_from_bucket", update_from_bucket);
-  library.impl("matmul", matmul);
-  library.impl("addmm", addmm);
+  library.impl("matmul", ByPrecision<matmul<float>, matmul<double>>::call);
+  library.impl("addmm", ByPrecision<addmm<float>, addmm<double>>::call);
   library.impl("pack", pack);
   library.impl("packed_floats", packed_floats);
   library.impl("packed_matmul", packed_matmul);
   library.impl("onednn_matmul", onednn_matmul);
   library.impl("onednn_addmm", onednn_addmm);
-  library.impl("convolution", convolution);
-  library.impl("convolution_backward", convolution_backward);
+  library.impl("convolution", ByPrecision<convolution<float>, convolution<double>>::call);
+  library.impl("convolution_backward", ByPrecision<convolution_backward<float>, convolution_backward<double>>::call);
   library.impl("blas_convolution", blas_convolution);
   library.impl("blas_convolution_backward", blas_convolution_backward);
-  library.impl("avg_pool2d", avg_pool2d);
-  library.impl("avg_pool2d_backward", avg_pool2d_backward);
+  library.impl("avg_pool2d", ByPrecision<avg_pool2d<float>, avg_pool2d<double>>::call);
+  library.impl("avg_pool2d_backward", ByPrecision<avg_pool2d_backward<float>, avg_pool2d_backward<double>>::call);
   library.impl("batch_norm", fused_batch_norm);
   library.impl("batch_norm_backward", fused_batch_norm_backward);
   library.impl("group_norm", group_norm_of);
   library.impl("group_norm_backward", group_norm_gradient);
-  library.impl("attention", attention);
-  library.impl("attention_backward", attention_backward);
+  library.impl("attention", ByPrecision<attention>::call);
+  library.impl("attention_backward", ByPrecision<attention_backward>::call);
   library.impl("lstm", lstm);
   library.impl("lstm_backward", lstm_backward);
   library.impl("sum_over_edges", sum_over_edges);

@@ -43,8 +43,8 @@ inline const std::map<std::string, Placing>& placing_kernels() {
   namespace ops = at::_ops;  // It has a `std` of its own, so it cannot be opened.
   static const auto* kernels = new std::map<std::string, Placing>{
       {"opweave::call_loop", {direct_loop, nullptr, tiled<TiledLoop>}},
-      {"opweave::matmul", {direct_product, nullptr, tiled<TiledProduct>}},
-      {"opweave::addmm", {direct_product, nullptr, tiled<TiledProduct>}},
+      {"opweave::matmul", {direct_product, nullptr, tiled_product}},
+      {"opweave::addmm", {direct_product, nullptr, tiled_product}},
       {"opweave::packed_matmul", {direct_packed_product}},
       {"opweave::update", {direct_update}},
       {"opweave::gate", {direct_nothing}},

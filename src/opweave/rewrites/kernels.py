@@ -6,25 +6,54 @@ from typing import Any
 import torch
 
 from opweave.ir.program import Instruction, Ref, row_major
+from opweave.machine.cores import processor
 
 aten, ours = torch.ops.aten, torch.ops.opweave
 _ATTENTIONS = {  # Ours, and the position of the queries.
     aten._scaled_dot_product_flash_attention_for_cpu.default: ("attention", 0),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: ("attention_backward", 1),
 }
+_IN_ANY_PRECISION = {"matmul", "addmm", "convolution", "convolution_backward"}
+_BEYOND_FLOAT32: dict[torch.dtype | None, set[str]] = {
+    torch.float64: {*_IN_ANY_PRECISION, "avg_pool2d", "avg_pool2d_backward"},
+    torch.bfloat16: {*_IN_ANY_PRECISION, "attention", "attention_backward"},
+}
 
 
 def kernels_for(instruction: Instruction) -> list[Any]:
     """The instruction's own comes first. All take the same arguments."""
-    names = _alternatives(instruction) if is_float32(instruction) else []
+    precision, names = _precision_of(instruction), []
+    if precision is torch.float32:
+        names = _alternatives(instruction)
+    elif served := _BEYOND_FLOAT32.get(precision):
+        names = [name for name in _alternatives(instruction) if name in served]
     return [instruction.op, *(getattr(ours, name).default for name in names)]
 
 
 def is_float32(instruction: Instruction) -> bool:
-    """Our kernels take no other tensors, and no empty ones."""
+    """Most of our kernels take no other tensors, and none takes empty ones."""
+    return _types_in(instruction) <= {torch.float32}
+
+
+def _types_in(instruction: Instruction) -> set[torch.dtype | None]:
+    """None stands for a tensor that no kernel of ours takes."""
     refs = (*instruction.operands(), *filter(None, instruction.results))
-    constant = any(isinstance(arg, torch.Tensor) and arg.dim() for arg in instruction.args)
-    return not constant and all(ref.dtype is torch.float32 and 0 not in ref.sizes for ref in refs)
+    has_constant = any(isinstance(arg, torch.Tensor) and arg.dim() for arg in instruction.args)
+    return {None} if has_constant else {None if 0 in ref.sizes else ref.dtype for ref in refs}
+
+
+def _precision_of(instruction: Instruction) -> torch.dtype | None:
+    """None if it mixes types, or is bfloat16 on a processor with instructions for that, which PyTorch's kernels use."""
+    types = _types_in(instruction)
+    if instruction.op in _ATTENTIONS and types == {torch.bfloat16, torch.float32}:  # Its log sums are float32.
+        types = {torch.bfloat16}
+    if len(types) != 1 or (torch.bfloat16 in types and has_bfloat16_instructions()):
+        return None
+    return types.pop()
+
+
+def has_bfloat16_instructions() -> bool:
+    return "bf16" in processor()[1]
 
 
 def has_adjacent_channels(image: Any) -> bool:

@@ -3,9 +3,9 @@
 
 #include "products.h"
 
-namespace opweave {
+namespace opweave::OPWEAVE_PRECISION {
 
-constexpr int64_t kRowsPerSum = 256;  // Summed in float32; these sums are then added in float64.
+constexpr int64_t kRowsPerSum = 256;  // Summed in their own type; these sums are then added in float64.
 constexpr int64_t kRowsAtOnce = 4;
 
 inline int parts_for(const Matrix& matrix) {
@@ -35,17 +35,17 @@ void latest_first(const Matrix& matrix, Body body) {
 
 struct ColumnSums;
 
-// `add(rows, first, second)` adds to two zeroed rows of floats; `carry` adds those to `Totals` rows of doubles.
+// `add(rows, first, second)` adds to two zeroed rows of Reals; `carry` adds those to `Totals` rows of doubles.
 template <int Totals, typename Add, typename Carry>
 std::vector<double> sum_columns(const Matrix& matrix, Add add, Carry carry) {
   const int64_t parts = parts_for(matrix), pitch = whole_vectors(matrix.columns);
   std::vector<double> totals(parts * Totals * pitch);
   in_parts(parts, [&](int64_t part) {
     const Range own = part_of({0, matrix.rows}, part, parts);
-    float* sums = scratch<ColumnSums>(2 * pitch);
+    Real* sums = scratch<ColumnSums>(2 * pitch);
     for (int64_t row = own.begin; row < own.end; row += kRowsPerSum) {
       const Range rows{row, std::min(row + kRowsPerSum, own.end)};
-      std::fill_n(sums, 2 * pitch, 0.f);
+      std::fill_n(sums, 2 * pitch, Real(0));
       add(rows, sums, sums + pitch);
       carry(rows, sums, sums + pitch, &totals[part * Totals * pitch]);
     }
@@ -61,14 +61,14 @@ std::vector<double> sum_columns(const Matrix& matrix, Add add, Carry carry) {
 template <typename Add>
 std::vector<double> sum_column_pairs(const Matrix& matrix, Add add) {
   const int64_t count = 2 * whole_vectors(matrix.columns);
-  return sum_columns<2>(matrix, add, [count](Range, const float* sums, const float*, double* totals) {
+  return sum_columns<2>(matrix, add, [count](Range, const Real* sums, const Real*, double* totals) {
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) totals[i] += sums[i];
   });
 }
 
 inline std::vector<double> column_sums(const Matrix& matrix) {
-  return sum_column_pairs(matrix, [=](Range range, float* sums, float*) {
+  return sum_column_pairs(matrix, [=](Range range, Real* sums, Real*) {
     const Matrix from = matrix;
     each_vector(range, from.columns, [&](Range rows, int64_t at, First lanes) {
       Vec sum{};
@@ -78,6 +78,6 @@ inline std::vector<double> column_sums(const Matrix& matrix) {
   });
 }
 
-void sum_rows(const Matrix& matrix, float* sums) { std::copy_n(column_sums(matrix).begin(), matrix.columns, sums); }
+void sum_rows(const Matrix& matrix, Real* sums) { std::copy_n(column_sums(matrix).begin(), matrix.columns, sums); }
 
-}  // namespace opweave
+}  // namespace opweave::OPWEAVE_PRECISION

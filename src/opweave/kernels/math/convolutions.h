@@ -5,7 +5,7 @@
 
 #include "taps.h"
 
-namespace opweave {
+namespace opweave::OPWEAVE_PRECISION {
 
 constexpr int64_t kPixelsPerBlock = 256;
 constexpr int64_t kPixelsSorted = 2048;
@@ -16,7 +16,7 @@ inline Lines lines_of(const Window& window, Towards towards, int64_t depth, cons
   return lines;
 }
 
-void convolve(const Window& window, Towards towards, const Matrix& source, const Filters& filters, const float* bias,
+void convolve(const Window& window, Towards towards, const Matrix& source, const Filters& filters, const Real* bias,
               const Matrix& target) {
   const PixelSorter sorter(window, towards, source, target);
   const Lines right = lines_of(window, towards, source.columns, filters);
@@ -37,8 +37,8 @@ void convolve(const Window& window, Towards towards, const Matrix& source, const
 struct FilterSums;
 
 // From a row of whole vectors for each tap and input channel.
-inline void store_filters(float* sums, int64_t taps, Range channels, Range columns, const Filters& result) {
-  float* corner = result.data + channels.begin * result.input_stride + columns.begin * result.output_stride;
+inline void store_filters(Real* sums, int64_t taps, Range channels, Range columns, const Filters& result) {
+  Real* corner = result.data + channels.begin * result.input_stride + columns.begin * result.output_stride;
   move_transposed<false>({corner, taps, channels.size(), result.tap_stride, result.input_stride, result.output_stride},
                          {sums, 0, columns.size()}, whole_vectors(columns.size()));
 }
@@ -49,14 +49,14 @@ inline void sum_filters(const Window& window, const Matrix& input, const Matrix&
   const int64_t width = window.x.output, pitch = whole_vectors(columns.size()),
                 step = window.x.stride * input.row_stride;
   const int64_t sum_count = window.taps() * channels.size() * pitch, lines_per_block = ceil_div(kPixelsPerBlock, width);
-  float* sums = scratch<FilterSums>(sum_count);
-  float* block = scratch<PackedBlock>(lines_per_block * width * pitch);
+  Real* sums = scratch<FilterSums>(sum_count);
+  Real* block = scratch<PackedBlock>(lines_per_block * width * pitch);
   // Without padding all taps reach the same pixels, so a tile can span taps; that matters with few channels.
   const int64_t taps_together = window.y.padding + window.x.padding == 0 ? window.taps() : 1;
   std::vector<Row> rows;
   for (int64_t tap = 0; tap < window.taps(); ++tap) {
     const int64_t y = tap / window.x.kernel * window.y.dilation, x = tap % window.x.kernel * window.x.dilation;
-    const float* pixel = input.row(taps_together > 1 ? y * window.x.input + x : 0);
+    const Real* pixel = input.row(taps_together > 1 ? y * window.x.input + x : 0);
     for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
       rows.push_back({pixel + channel, sums + rows.size() * pitch});
     }
@@ -87,13 +87,13 @@ void filter_gradient(const Window& window, const Matrix& input, const Matrix& gr
   const auto columns = blocks_of({0, gradient.columns}, 2 * kPanelColumns);
   const int64_t size = window.taps() * input.columns * gradient.columns;
   std::vector<Range> channels(
-      std::min(ceil_div(size, columns.size() * kBlockFloats * 2 / 3), ceil_div(input.columns, kRowsTogether)));
+      std::min(ceil_div(size, columns.size() * kBlockValues * 2 / 3), ceil_div(input.columns, kRowsTogether)));
   for (size_t i = 0; i < channels.size(); ++i)
     channels[i] = part_of({0, input.columns}, i, channels.size(), kRowsTogether);
   const int64_t blocks = channels.size() * columns.size(), lines = window.batch * window.y.output;
   const int threads = threads_for(size * gradient.rows);
   const int64_t line_parts = blocks >= 2 * threads ? 1 : std::min(threads / std::gcd<int64_t>(blocks, threads), lines);
-  std::vector<float> partial((line_parts - 1) * size);
+  std::vector<Real> partial((line_parts - 1) * size);
   in_parts(threads, [&](int64_t thread) {
     const Range tasks = part_of({0, blocks * line_parts}, thread, threads);
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
@@ -110,4 +110,4 @@ void filter_gradient(const Window& window, const Matrix& input, const Matrix& gr
   }
 }
 
-}  // namespace opweave
+}  // namespace opweave::OPWEAVE_PRECISION

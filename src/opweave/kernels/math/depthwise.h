@@ -3,7 +3,7 @@
 
 #include "taps.h"
 
-namespace opweave {
+namespace opweave::OPWEAVE_PRECISION {
 
 constexpr size_t kPixelsAtOnce = 4;
 
@@ -11,15 +11,15 @@ struct ChannelFilters;
 
 // Stores `finish(sum)` for each sum.
 template <typename Finish>
-void sum_windows(const Window& window, Towards towards, const Matrix& source, const float* filters, const float* bias,
+void sum_windows(const Window& window, Towards towards, const Matrix& source, const Real* filters, const Real* bias,
                  const Matrix& target, Finish finish) {
   const PixelSorter sorter(window, towards, source, target);
   const int64_t channels = source.columns, pitch = whole_vectors(channels);
   in_parallel(sorter.lines(), sorter.width() * channels * 2, [&](int64_t begin, int64_t end) {
-    float* by_tap = scratch<ChannelFilters>(window.taps() * pitch);
-    move_transposed<true>({const_cast<float*>(filters), 1, window.taps(), 0, 1, window.taps()}, {by_tap, 0, channels},
+    Real* by_tap = scratch<ChannelFilters>(window.taps() * pitch);
+    move_transposed<true>({const_cast<Real*>(filters), 1, window.taps(), 0, 1, window.taps()}, {by_tap, 0, channels},
                           pitch);
-    sorter.each_kind({begin, end}, kBlockFloats / 2 / channels + 1, [&](std::span<const Row> rows, const auto& taps) {
+    sorter.each_kind({begin, end}, kBlockValues / 2 / channels + 1, [&](std::span<const Row> rows, const auto& taps) {
       for (size_t first = 0; first < rows.size(); first += kPixelsAtOnce) {
         Row own[kPixelsAtOnce];  // The last may be repeated.
         for (size_t r = 0; r < kPixelsAtOnce; ++r) own[r] = rows[std::min(first + r, rows.size() - 1)];
@@ -41,23 +41,23 @@ void sum_windows(const Window& window, Towards towards, const Matrix& source, co
   });
 }
 
-void convolve_channels(const Window& window, Towards towards, const Matrix& source, const float* filters,
-                       const float* bias, const Matrix& target) {
+void convolve_channels(const Window& window, Towards towards, const Matrix& source, const Real* filters,
+                       const Real* bias, const Matrix& target) {
   sum_windows(window, towards, source, filters, bias, target, [](Vec sum) { return sum; });
 }
 
 // It divides last, since nine ninths do not add up to 1 and the mean of a mask must.
 void average_windows(const Window& window, Towards towards, const Matrix& source, const Matrix& target) {
-  const std::vector<float> ones(source.columns * window.taps(), 1);
-  const float taps = window.taps();
+  const std::vector<Real> ones(source.columns * window.taps(), 1);
+  const Real taps = window.taps();
   sum_windows(window, towards, source, ones.data(), nullptr, target, [taps](Vec sum) { return sum / taps; });
 }
 
-void channel_filter_gradient(const Window& window, const Matrix& input, const Matrix& gradient, float* result) {
+void channel_filter_gradient(const Window& window, const Matrix& input, const Matrix& gradient, Real* result) {
   const int64_t channels = input.columns, taps = window.taps(), pitch = whole_vectors(channels) + kLanes;
   const int64_t lines = window.batch * window.y.output, parts = threads_for(gradient.rows * channels * taps);
   const int64_t input_step = window.x.stride * input.row_stride, gradient_step = gradient.row_stride;
-  std::vector<float> sums(parts * taps * pitch);
+  std::vector<Real> sums(parts * taps * pitch);
   std::vector<Range> down, across;
   for (int64_t tap = 0; tap < window.y.kernel; ++tap) down.push_back(outputs_reached(window.y, tap));
   for (int64_t tap = 0; tap < window.x.kernel; ++tap) across.push_back(outputs_reached(window.x, tap));
@@ -69,13 +69,13 @@ void channel_filter_gradient(const Window& window, const Matrix& input, const Ma
         const int64_t under = pixel_under(window, line, tap_y, 0);
         for (int64_t tap_x = 0; tap_x < window.x.kernel; ++tap_x) {
           const Range pixels = across[tap_x];
-          const float* inputs = input.row(under + tap_x * window.x.dilation + pixels.begin * window.x.stride);
-          const float* gradients = gradient.row(line * window.x.output + pixels.begin);
-          float* totals = &sums[(part * taps + tap_y * window.x.kernel + tap_x) * pitch];
+          const Real* inputs = input.row(under + tap_x * window.x.dilation + pixels.begin * window.x.stride);
+          const Real* gradients = gradient.row(line * window.x.output + pixels.begin);
+          Real* totals = &sums[(part * taps + tap_y * window.x.kernel + tap_x) * pitch];
           for (int64_t at = 0; at < channels; at += 2 * kLanes) {
             const First low(channels - at), high(channels - at - kLanes);
             Vec first{}, second{};
-            const float *in = inputs + at, *out = gradients + at;
+            const Real *in = inputs + at, *out = gradients + at;
             for (int64_t left = pixels.size(); left > 0; --left, in += input_step, out += gradient_step) {
               first += low.load(in) * low.load(out);
               second += high.load(in + kLanes) * high.load(out + kLanes);
@@ -94,4 +94,4 @@ void channel_filter_gradient(const Window& window, const Matrix& input, const Ma
   move_transposed<false>({result, 1, taps, 0, 1, taps}, {sums.data(), 0, channels}, pitch);
 }
 
-}  // namespace opweave
+}  // namespace opweave::OPWEAVE_PRECISION

@@ -9,22 +9,6 @@
 
 namespace opweave {
 
-struct Matrix {
-  float* data;
-  int64_t rows, columns, row_stride, column_stride;
-
-  float* row(int64_t index) const { return data + index * row_stride; }
-  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
-};
-
-// One of `right`'s strides is 1, and so is `result`'s column stride. `bias` is a row, or null.
-void multiply(const Matrix& left, const Matrix& right, const float* bias, const Matrix& result);
-
-// A right-hand matrix that many products share is put in the order in which they read it, once.
-int64_t packed_size(int64_t rows, int64_t columns);
-void pack_matrix(const Matrix& right, float* packed);
-void multiply_packed(const Matrix& left, const float* packed, const float* bias, const Matrix& result);
-
 // A 2-D convolution. Images are matrices with a row per pixel and adjacent channels.
 struct Window {
   struct Axis {
@@ -36,25 +20,17 @@ struct Window {
   int64_t taps() const { return y.kernel * x.kernel; }
 };
 
-// Dense, as [output][input][tap] or as [output][tap][input].
-struct Filters {
-  float* data;
-  int64_t output_stride, input_stride, tap_stride;
-};
-
 enum class Towards { kOutput, kInput };
 
-// `target` is the output, or the input's gradient from the output's.
-void convolve(const Window&, Towards, const Matrix& source, const Filters&, const float* bias, const Matrix& target);
-void filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, const Filters& result);
+inline namespace f32 {
+using Real = float;
+#include "any_precision.h"
+}  // namespace f32
 
-// With one filter per channel, as [channel][tap].
-void convolve_channels(const Window&, Towards, const Matrix& source, const float* filters, const float* bias,
-                       const Matrix& target);
-void channel_filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, float* result);
-
-// The mean of each window, padding included; or the input's gradient from the output's.
-void average_windows(const Window&, Towards, const Matrix& source, const Matrix& target);
+namespace f64 {
+using Real = double;
+#include "any_precision.h"
+}  // namespace f64
 
 // Values beyond a limit are held at it; with a slope, those below `low` are scaled instead. A NaN is no limit.
 struct Activation {
@@ -80,11 +56,6 @@ void batch_norm_backward(const Matrix& gradient, const Matrix& input, const Norm
 void group_norm(const Matrix& input, int64_t groups, const Normalisation&, double eps, const Matrix& output);
 void group_norm_backward(const Matrix& gradient, const Matrix& input, int64_t groups, const Normalisation&,
                          const Matrix& of_input, float* of_weight, float* of_bias);
-
-void sum_rows(const Matrix&, float* sums);
-
-// Both have a column stride of 1.
-void copy_transposed(const Matrix& from, const Matrix& to);
 
 // A matrix for each sample and head. One of its strides is 1; in results, that is the columns'.
 struct Heads {

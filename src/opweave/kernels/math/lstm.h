@@ -17,7 +17,7 @@ template <typename Body>
 void in_shares_of_samples(const Recurrence& layer, const Matrix& weights, Body body) {
   float* packed = scratch<RecurrentWeights>(packed_size(weights.rows, weights.columns));
   pack_matrix(weights, packed);
-  const int64_t least_samples = weights.rows * weights.columns <= 2 * kBlockFloats ? 4 : kRowsTogether;
+  const int64_t least_samples = weights.rows * weights.columns <= 2 * kBlockValues ? 4 : kRowsTogether;
   const int64_t parts = std::clamp<int64_t>(layer.batch / least_samples, 1, thread_count());
   in_parts(parts, [&](int64_t part) { body(part_of({0, layer.batch}, part, parts), packed); });
 }

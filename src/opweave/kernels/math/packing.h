@@ -4,18 +4,18 @@
 #include "kernels.h"
 #include "tiles.h"
 
-namespace opweave {
+namespace opweave::OPWEAVE_PRECISION {
 
 // A block of `taps` x `depth` lines, tap by tap. In memory, one of the three strides is 1.
 struct Lines {
-  float* data;  // The first line's column 0.
+  Real* data;  // The first line's column 0.
   int64_t taps, depth;
   int64_t tap_stride, depth_stride, column_stride;
 };
 
 // Exchanges a square of values between adjacent places in memory and the given lines of a panel.
 template <bool Packs>
-__attribute__((noinline)) void move_square(float* memory, int64_t column_stride, int columns, float* const* lines,
+__attribute__((noinline)) void move_square(Real* memory, int64_t column_stride, int columns, Real* const* lines,
                                            int count) {
   const First adjacent(count);
   Vec square[kLanes];
@@ -44,8 +44,8 @@ void move_transposed(const Lines& from, const Panel& panel, int64_t pitch) {
   for (int64_t column = 0; column < panel.columns; column += kLanes) {
     const int columns = std::min<int64_t>(kLanes, panel.columns - column);
     for (int64_t i = 0, o = 0; o < outer;) {
-      float* memory = from.data + (panel.first + column) * from.column_stride + o * outer_stride + i;
-      float* lines[kLanes];
+      Real* memory = from.data + (panel.first + column) * from.column_stride + o * outer_stride + i;
+      Real* lines[kLanes];
       int count = 0;
       while (count < kLanes) {
         lines[count++] = panel.data + (i * inner_lines + o * outer_lines) * pitch + column;
@@ -82,9 +82,9 @@ inline void pack(const Lines& from, std::span<const Panel> panels) {
   }
   for (int64_t tap = 0, line = 0; tap < from.taps; ++tap) {
     for (int64_t depth = 0; depth < from.depth; ++depth, ++line) {
-      const float* source = from.data + tap * from.tap_stride + depth * from.depth_stride;
+      const Real* source = from.data + tap * from.tap_stride + depth * from.depth_stride;
       for (const Panel panel : panels) {
-        float* target = panel.data + line * panel.width();
+        Real* target = panel.data + line * panel.width();
         for (int64_t column = 0; column < panel.columns; column += kLanes) {
           store(target + column, First(panel.columns - column).load(source + panel.first + column));
         }
@@ -93,4 +93,4 @@ inline void pack(const Lines& from, std::span<const Panel> panels) {
   }
 }
 
-}  // namespace opweave
+}  // namespace opweave::OPWEAVE_PRECISION

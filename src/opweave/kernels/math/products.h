@@ -5,7 +5,7 @@
 #include "kernels.h"
 #include "packing.h"
 
-namespace opweave {
+namespace opweave::OPWEAVE_PRECISION {
 
 constexpr int64_t kMostLines = 1024;
 constexpr int64_t kMostStridedLines = 256;  // Terms that lie far apart compete for few cache sets.
@@ -61,9 +61,9 @@ template <typename Body>
 void each_block(const Lines& right, Range columns, int64_t rows, int64_t lines_wanted, Body body) {
   const int64_t depth_parts = ceil_div(right.depth, std::max<int64_t>(lines_wanted / right.taps, kLanes));
   const int64_t most_lines = right.taps * (ceil_div(right.depth, depth_parts) + kLanes);
-  const int64_t room = rows <= 2 * kRowsTogether && right.column_stride != 1 ? 0 : kBlockFloats;
+  const int64_t room = rows <= 2 * kRowsTogether && right.column_stride != 1 ? 0 : kBlockValues;
   const int64_t most_columns = std::max<int64_t>(room / most_lines / kPanelColumns, 1) * kPanelColumns;
-  float* block = scratch<PackedBlock>(most_lines * most_columns);
+  Real* block = scratch<PackedBlock>(most_lines * most_columns);
   for (int64_t first = columns.begin; first < columns.end; first += most_columns) {
     for (int64_t part = 0; part < depth_parts; ++part) {
       const Range depths = part_of({0, right.depth}, part, depth_parts, kLanes);
@@ -92,7 +92,7 @@ inline void multiply_range(const Matrix& left, const Matrix& result, Range range
   }
 }
 
-void multiply(const Matrix& left, const Matrix& right, const float* bias, const Matrix& result) {
+void multiply(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result) {
   in_shares(left.rows, 1, right.columns, right.rows, [&](Range rows, Range columns) {
     each_block(lines_of(right), columns, rows.size(), left.column_stride == 1 ? kMostLines : kMostStridedLines,
                [&](Range depths, std::span<const Panel> panels) {
@@ -104,15 +104,15 @@ void multiply(const Matrix& left, const Matrix& right, const float* bias, const 
 
 int64_t packed_size(int64_t rows, int64_t columns) { return rows * whole_vectors(columns); }
 
-void pack_matrix(const Matrix& right, float* packed) {
+void pack_matrix(const Matrix& right, Real* packed) {
   const auto panels = panels_over(packed, right.rows, 0, right.columns);
   in_parallel(panels.size(), right.rows * kPanelColumns, [&](int64_t begin, int64_t end) {
     pack(lines_of(right), std::span(panels).subspan(begin, end - begin));
   });
 }
 
-void multiply_packed(const Matrix& left, const float* packed, const float* bias, const Matrix& result) {
-  const auto panels = panels_over(const_cast<float*>(packed), left.columns, 0, result.columns);
+void multiply_packed(const Matrix& left, const Real* packed, const Real* bias, const Matrix& result) {
+  const auto panels = panels_over(const_cast<Real*>(packed), left.columns, 0, result.columns);
   const Run run{0, 0, left.columns};
   const int threads = threads_for(left.rows * left.columns * result.columns);
   in_parts(threads, [&](int64_t part) {
@@ -123,4 +123,4 @@ void multiply_packed(const Matrix& left, const float* packed, const float* bias,
   });
 }
 
-}  // namespace opweave
+}  // namespace opweave::OPWEAVE_PRECISION

@@ -4,43 +4,68 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
-#define OPWEAVE_INLINE inline __attribute__((always_inline))
+#include "kernels.h"
 
-namespace opweave {
-
-#if defined(__AVX512F__)
-constexpr int kLanes = 16, kRegisters = 32;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
-#elif defined(__aarch64__)
-constexpr int kLanes = 4, kRegisters = 32;
-#else
-constexpr int kLanes = 4, kRegisters = 16;
+#ifndef OPWEAVE_PRECISION
+#define OPWEAVE_PRECISION inline f32  // The namespace that says what a `Real` is.
 #endif
 
-typedef float Vec __attribute__((vector_size(4 * kLanes)));
-typedef int Ints __attribute__((vector_size(4 * kLanes)));
-typedef float LooseVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+#define OPWEAVE_INLINE inline __attribute__((always_inline))
+
+namespace opweave::OPWEAVE_PRECISION {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+constexpr int kLanes = kVectorBytes / sizeof(Real);
+
+using Int = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+typedef Real Vec __attribute__((vector_size(kVectorBytes)));
+typedef Int Ints __attribute__((vector_size(kVectorBytes)));
+typedef Real LooseVec __attribute__((vector_size(kVectorBytes), aligned(sizeof(Real))));
+
+// The instructions that the compiler's extension has no words for.
+#if defined(__AVX512F__)
+OPWEAVE_INLINE __m512 fused(__m512 a, __m512 b, __m512 sum) { return _mm512_fmadd_ps(a, b, sum); }
+OPWEAVE_INLINE __m512d fused(__m512d a, __m512d b, __m512d sum) { return _mm512_fmadd_pd(a, b, sum); }
+OPWEAVE_INLINE __m512 load_masked(const float* from, unsigned mask) { return _mm512_maskz_loadu_ps(mask, from); }
+OPWEAVE_INLINE __m512d load_masked(const double* from, unsigned mask) { return _mm512_maskz_loadu_pd(mask, from); }
+OPWEAVE_INLINE void store_masked(float* to, unsigned mask, __m512 value) { _mm512_mask_storeu_ps(to, mask, value); }
+OPWEAVE_INLINE void store_masked(double* to, unsigned mask, __m512d value) { _mm512_mask_storeu_pd(to, mask, value); }
+#elif defined(__AVX2__) && defined(__FMA__)
+OPWEAVE_INLINE __m256 fused(__m256 a, __m256 b, __m256 sum) { return _mm256_fmadd_ps(a, b, sum); }
+OPWEAVE_INLINE __m256d fused(__m256d a, __m256d b, __m256d sum) { return _mm256_fmadd_pd(a, b, sum); }
+#endif
+#if defined(__AVX2__)
+OPWEAVE_INLINE __m256 load_masked(const float* from, __m256i mask) { return _mm256_maskload_ps(from, mask); }
+OPWEAVE_INLINE __m256d load_masked(const double* from, __m256i mask) { return _mm256_maskload_pd(from, mask); }
+#endif
 
 constexpr int64_t ceil_div(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 constexpr int64_t whole_vectors(int64_t count) { return ceil_div(count, kLanes) * kLanes; }
 
-OPWEAVE_INLINE Vec splat(float value) { return value - Vec{}; }
-OPWEAVE_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
-OPWEAVE_INLINE void store(float* to, Vec value) { *reinterpret_cast<LooseVec*>(to) = value; }
+OPWEAVE_INLINE Vec splat(Real value) { return value - Vec{}; }
+OPWEAVE_INLINE Vec load(const Real* from) { return *reinterpret_cast<const LooseVec*>(from); }
+OPWEAVE_INLINE void store(Real* to, Vec value) { *reinterpret_cast<LooseVec*>(to) = value; }
 
 // Left to itself, a compiler may fuse only some of a loop's sums, and equal terms would then give unequal results.
 OPWEAVE_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-#if defined(__AVX512F__)
-  return _mm512_fmadd_ps(a, b, sum);
-#elif defined(__AVX2__) && defined(__FMA__)
-  return _mm256_fmadd_ps(a, b, sum);
+#if defined(__AVX512F__) || (defined(__AVX2__) && defined(__FMA__))
+  return fused(a, b, sum);
 #else
   return a * b + sum;
 #endif
@@ -58,27 +83,30 @@ class First {
   OPWEAVE_INLINE explicit First(int64_t count) : count_(std::clamp<int64_t>(count, 0, kLanes)) {}
   OPWEAVE_INLINE Ints lanes() const { return lane_numbers(kEveryLane) < count_; }
 #if defined(__AVX512F__)
-  OPWEAVE_INLINE Vec load(const float* from) const { return _mm512_maskz_loadu_ps((1u << count_) - 1, from); }
-  OPWEAVE_INLINE void store(float* to, Vec value) const { _mm512_mask_storeu_ps(to, (1u << count_) - 1, value); }
+  OPWEAVE_INLINE Vec load(const Real* from) const { return load_masked(from, (1u << count_) - 1); }
+  OPWEAVE_INLINE void store(Real* to, Vec value) const { store_masked(to, (1u << count_) - 1, value); }
 #else
-  OPWEAVE_INLINE Vec load(const float* from) const {
-    if (count_ == kLanes) return opweave::load(from);
+  OPWEAVE_INLINE Vec load(const Real* from) const {
+    if (count_ == kLanes) return *reinterpret_cast<const LooseVec*>(from);
 #if defined(__AVX2__)
-    return _mm256_maskload_ps(from, __m256i(lanes()));  // Its counterpart for stores is slow on AMD's processors.
+    return load_masked(from, __m256i(lanes()));  // Its counterpart for stores is slow on AMD's processors.
 #else
     Vec value{};
     for (int lane = 0; lane < count_; ++lane) value[lane] = from[lane];
     return value;
 #endif
   }
-  OPWEAVE_INLINE void store(float* to, Vec value) const {
-    if (count_ == kLanes) return opweave::store(to, value);
+  OPWEAVE_INLINE void store(Real* to, Vec value) const {
+    if (count_ == kLanes) {
+      *reinterpret_cast<LooseVec*>(to) = value;
+      return;
+    }
     for (int lane = 0; lane < count_; ++lane) to[lane] = value[lane];
   }
 #endif
 
  private:
-  int count_;
+  Int count_;
 };
 
 template <typename Body>
@@ -128,7 +156,7 @@ OPWEAVE_INLINE Vec sum_of_lanes(Vec value) {
 
 // Memory that a thread keeps between calls, aligned for vectors. Each `Purpose` has its own.
 template <typename Purpose>
-float* scratch(int64_t count) {
+Real* scratch(int64_t count) {
   struct Block {
     Vec* data = nullptr;
     int64_t vectors = 0;
@@ -139,7 +167,7 @@ float* scratch(int64_t count) {
     delete[] std::exchange(block.data, new Vec[vectors]);
     block.vectors = vectors;
   }
-  return reinterpret_cast<float*>(block.data);
+  return reinterpret_cast<Real*>(block.data);
 }
 
-}  // namespace opweave
+}  // namespace opweave::OPWEAVE_PRECISION

@@ -6,7 +6,7 @@
 #include "kernels.h"
 #include "products.h"
 
-namespace opweave {
+namespace opweave::OPWEAVE_PRECISION {
 
 // For each target coordinate: the source coordinate of its first tap, and its kind. Coordinates of one kind have the
 // same taps at the same distances. Borders make kinds, and so does a stride on the way to the input.
@@ -63,7 +63,7 @@ class PixelSorter {
   int64_t width() const { return across_.targets; }
   int64_t lines() const { return target_.rows / width(); }
 
-  // Calls `body(rows, taps)` through some lines, about `pixels` at a time. A tap's distance is in floats.
+  // Calls `body(rows, taps)` through some lines, about `pixels` at a time. A tap's distance is in values.
   template <typename Body>
   void each_kind(Range lines, int64_t pixels, Body body) const {
     static thread_local std::vector<std::vector<Row>> kept;
@@ -107,4 +107,4 @@ inline int64_t pixel_under(const Window& window, int64_t line, int64_t tap_y, in
   return row * x.input + tap_x * x.dilation - x.padding;
 }
 
-}  // namespace opweave
+}  // namespace opweave::OPWEAVE_PRECISION

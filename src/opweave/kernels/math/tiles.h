@@ -9,16 +9,17 @@
 
 #include "simd.h"
 
-namespace opweave {
+namespace opweave::OPWEAVE_PRECISION {
 
 constexpr int kWidestPanel = kRegisters == 32 ? 4 : 2;  // In vectors.
 constexpr int64_t kPanelColumns = kWidestPanel * kLanes;
-constexpr int64_t kBlockFloats = kLanes == 16 ? 96 << 10 : 48 << 10;  // Under half of a level-2 cache.
-constexpr int64_t kRowsTogether = 24;                                 // A whole number of tiles of any height.
+constexpr int64_t kBlockValues =
+    (kVectorBytes == 64 ? 384 << 10 : 192 << 10) / sizeof(Real);  // Under half of a level-2 cache.
+constexpr int64_t kRowsTogether = 24;                             // A whole number of tiles of any height.
 
 struct Row {
-  const float* source;
-  float* target;
+  const Real* source;
+  Real* target;
 };
 
 // `count` terms, from this offset in each row's source and this line of the panel.
@@ -39,14 +40,14 @@ inline void add_run(std::vector<Run>& runs, Run run, int64_t step) {
 
 // Lines of whole vectors, which stand for the targets' columns from `first` on.
 struct Panel {
-  float* data;
+  Real* data;
   int64_t first, columns;
 
   int64_t width() const { return whole_vectors(columns); }
 };
 
 // Panels of nearly equal width, since a narrow one is slow.
-inline std::vector<Panel> panels_over(float* block, int64_t lines, int64_t first, int64_t columns) {
+inline std::vector<Panel> panels_over(Real* block, int64_t lines, int64_t first, int64_t columns) {
   const int64_t vectors = ceil_div(columns, kLanes), count = ceil_div(vectors, kWidestPanel);
   std::vector<Panel> panels;
   for (int64_t i = 0; i < count; ++i) {
@@ -58,16 +59,16 @@ inline std::vector<Panel> panels_over(float* block, int64_t lines, int64_t first
 
 struct Sum {
   std::span<const Run> runs;
-  int64_t step;       // Between a source's terms.
-  const float* bias;  // By column, or null.
-  bool accumulate;    // Add to what the targets hold.
+  int64_t step;      // Between a source's terms.
+  const Real* bias;  // By column, or null.
+  bool accumulate;   // Add to what the targets hold.
 };
 
 // A tile with fewer than `Height` rows repeats its last.
 template <int Height, int Vectors, bool Strided>
 __attribute__((noinline)) void multiply_tile(const Row* rows, int count, const Panel& panel, const Sum& sum) {
   Vec totals[Height][Vectors];
-  const float* sources[Height];
+  const Real* sources[Height];
 #pragma GCC unroll 8
   for (int r = 0; r < Height; ++r) {
     const Row& row = rows[std::min(r, count - 1)];
@@ -80,7 +81,7 @@ __attribute__((noinline)) void multiply_tile(const Row* rows, int count, const P
   }
   const int64_t step = Strided ? sum.step : 1;
   for (const Run& run : sum.runs) {
-    const float *line = panel.data + run.line * Vectors * kLanes, *end = line + run.count * Vectors * kLanes;
+    const Real *line = panel.data + run.line * Vectors * kLanes, *end = line + run.count * Vectors * kLanes;
     int64_t at = run.offset;
     do {
       Vec factors[Vectors];
@@ -93,20 +94,20 @@ __attribute__((noinline)) void multiply_tile(const Row* rows, int count, const P
         for (int v = 0; v < Vectors; ++v) totals[r][v] = multiply_add(term, factors[v], totals[r][v]);
       }
       // No hardware prefetcher follows a long stride. The next rows' terms lie beside these.
-      if constexpr (Strided && Vectors > 1) __builtin_prefetch(sources[Height - 1] + at + 16, 0, 2);
+      if constexpr (Strided && Vectors > 1) __builtin_prefetch(sources[Height - 1] + at + 64 / sizeof(Real), 0, 2);
       at += step;
       line += Vectors * kLanes;
     } while (line != end);
   }
   const int64_t first = panel.first;
   const First last(panel.columns - (Vectors - 1) * kLanes);
-  const float* bias = sum.bias;
+  const Real* bias = sum.bias;
   const bool accumulate = sum.accumulate;
 #pragma GCC unroll 8
   for (int r = 0; r < Height; ++r) {
     if (r >= count) break;
-    float* target = rows[r].target + first;
-    if (const float* start = accumulate ? target : bias ? bias + first : nullptr) {
+    Real* target = rows[r].target + first;
+    if (const Real* start = accumulate ? target : bias ? bias + first : nullptr) {
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v)
         totals[r][v] += (v + 1 < Vectors ? First(kLanes) : last).load(start + v * kLanes);
@@ -139,4 +140,4 @@ inline void multiply_rows(std::span<const Row> rows, std::span<const Panel> pane
   }
 }
 
-}  // namespace opweave
+}  // namespace opweave::OPWEAVE_PRECISION

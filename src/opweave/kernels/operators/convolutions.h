@@ -16,7 +16,10 @@ inline Window window_between(Sizes input, Sizes output, Sizes kernel, Sizes stri
 }
 
 // A transposed convolution is a plain one run backwards, so `narrow` is its input and `wide` its output.
+template <typename T>
 class Convolution {
+  using Filters = std::conditional_t<std::is_same_v<T, float>, f32::Filters, f64::Filters>;
+
  public:
   Convolution(Sizes wide, Sizes narrow, const Tensor& weight, Sizes stride, Sizes padding, Sizes dilation,
               int64_t groups)
@@ -25,22 +28,23 @@ class Convolution {
         groups_(groups),
         by_channel_(groups == wide[1] && groups == narrow[1]) {}
 
-  Tensor apply(Towards towards, const Pixels& source, const Tensor& bias, Sizes sizes) const {
-    const Pixels target(result_image(0, sizes));
-    if (by_channel_) convolve_channels(window_, towards, source, floats(weight_), floats(bias), target);
+  Tensor apply(Towards towards, const PixelsOf<T>& source, const Tensor& bias, Sizes sizes) const {
+    const PixelsOf<T> target(result_image(0, sizes, kType<T>));
+    if (by_channel_) convolve_channels(window_, towards, source, values_of<T>(weight_), values_of<T>(bias), target);
     for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
-      const float* own_bias = bias.defined() ? floats(bias) + i * target.columns / groups_ : nullptr;
+      const T* own_bias = bias.defined() ? values_of<T>(bias) + i * target.columns / groups_ : nullptr;
       convolve(window_, towards, source.group(i, groups_), filters(weight_, i), own_bias, target.group(i, groups_));
     }
     return target.tensor;
   }
 
-  Tensor weight_gradient(const Pixels& wide, const Pixels& narrow) const {
-    const Tensor result =
-        weight_.is_contiguous() ? result_floats(1, weight_.sizes()) : result_image(1, weight_.sizes());
-    if (by_channel_) channel_filter_gradient(window_, wide, narrow, floats(result));
+  Tensor weight_gradient(const PixelsOf<T>& wide, const PixelsOf<T>& narrow) const {
+    const Tensor result = weight_.is_contiguous() ? result_floats(1, weight_.sizes(), kType<T>)
+                                                  : result_image(1, weight_.sizes(), kType<T>);
+    if (by_channel_) channel_filter_gradient(window_, wide, narrow, values_of<T>(result));
     if (!by_channel_ && groups_ == 1 && window_.taps() == 1 && keeps_pixels() && result.numel() >= 1 << 15) {
-      multiply(narrow.transposed(), wide, nullptr, {floats(result), narrow.columns, wide.columns, wide.columns, 1});
+      multiply(narrow.transposed(), wide, nullptr,
+               {values_of<T>(result), narrow.columns, wide.columns, wide.columns, 1});
       return result;  // Large enough that not having to transpose it matters.
     }
     for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
@@ -51,7 +55,7 @@ class Convolution {
 
   // Our kernels skip the padding. PyTorch's may multiply its zeros, and zero times NaN or infinity is NaN.
   // A pixel that any tap reaches shows in that tap's gradient for every input channel, so the first channel tells.
-  bool may_have_skipped_a_nan(const Tensor& weight_gradient, const Pixels& narrow) const {
+  bool may_have_skipped_a_nan(const Tensor& weight_gradient, const PixelsOf<T>& narrow) const {
     if (window_.y.padding + window_.x.padding == 0) return false;
     if (!reaches_the_image(window_.y) || !reaches_the_image(window_.x)) return !is_finite(narrow);
     const Filters all = filters(weight_gradient, 0);
@@ -64,7 +68,7 @@ class Convolution {
     return axis.padding <= axis.dilation * (axis.kernel - 1) && axis.dilation <= axis.input;
   }
 
-  static bool is_finite(const Matrix& matrix) {
+  static bool is_finite(const MatrixOf<T>& matrix) {
     for (int64_t row = 0; row < matrix.rows; ++row) {
       for (int64_t column = 0; column < matrix.columns; ++column) {
         if (!std::isfinite(matrix.row(row)[column * matrix.column_stride])) return false;
@@ -80,7 +84,7 @@ class Convolution {
   Filters filters(const Tensor& weight, int64_t group) const {
     const int64_t taps = window_.taps(), inputs = weight.size(1);
     const bool taps_inside = weight.is_contiguous();
-    return {floats(weight) + group * weight.numel() / groups_, inputs * taps, taps_inside ? taps : 1,
+    return {values_of<T>(weight) + group * weight.numel() / groups_, inputs * taps, taps_inside ? taps : 1,
             taps_inside ? 1 : inputs};
   }
 
@@ -90,8 +94,9 @@ class Convolution {
   bool by_channel_;
 };
 
-inline Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes stride,
-                          Sizes padding, Sizes dilation, bool transposed, Sizes output_padding, int64_t groups) {
+template <typename T>
+Tensor convolution(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Sizes stride, Sizes padding,
+                   Sizes dilation, bool transposed, Sizes output_padding, int64_t groups) {
   at::DimVector output{input.size(0), transposed ? weight.size(1) * groups : weight.size(0)};
   for (int axis : {0, 1}) {
     auto own = [&](Sizes values) { return axis ? values.back() : values.front(); };
@@ -101,23 +106,24 @@ inline Tensor convolution(const Tensor& input, const Tensor& weight, const Maybe
                                 : (size - overhang - 1) / own(stride) + 1);
   }
   const Sizes wide = transposed ? Sizes(output) : input.sizes(), narrow = transposed ? input.sizes() : Sizes(output);
-  return Convolution(wide, narrow, weight, stride, padding, dilation, groups)
-      .apply(transposed ? Towards::kInput : Towards::kOutput, Pixels(input), dense_or_none(bias), output);
+  return Convolution<T>(wide, narrow, weight, stride, padding, dilation, groups)
+      .apply(transposed ? Towards::kInput : Towards::kOutput, PixelsOf<T>(input), dense_or_none(bias), output);
 }
 
-inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(const Tensor& gradient, const Tensor& input,
-                                                               const Tensor& weight, at::OptionalIntArrayRef,
-                                                               Sizes stride, Sizes padding, Sizes dilation,
-                                                               bool transposed, Sizes output_padding, int64_t groups,
-                                                               std::array<bool, 3> wanted) {
-  const Convolution plain((transposed ? gradient : input).sizes(), (transposed ? input : gradient).sizes(), weight,
-                          stride, padding, dilation, groups);
-  const Pixels after(gradient);
+template <typename T>
+std::tuple<Tensor, Tensor, Tensor> convolution_backward(const Tensor& gradient, const Tensor& input,
+                                                        const Tensor& weight, at::OptionalIntArrayRef, Sizes stride,
+                                                        Sizes padding, Sizes dilation, bool transposed,
+                                                        Sizes output_padding, int64_t groups,
+                                                        std::array<bool, 3> wanted) {
+  const Convolution<T> plain((transposed ? gradient : input).sizes(), (transposed ? input : gradient).sizes(), weight,
+                             stride, padding, dilation, groups);
+  const PixelsOf<T> after(gradient);
   Tensor of_input, of_weight;
   if (wanted[0]) of_input = plain.apply(transposed ? Towards::kOutput : Towards::kInput, after, {}, input.sizes());
   if (wanted[1]) {
-    const Pixels before(input);
-    const Pixels &wide = transposed ? after : before, &narrow = transposed ? before : after;
+    const PixelsOf<T> before(input);
+    const PixelsOf<T>&wide = transposed ? after : before, &narrow = transposed ? before : after;
     of_weight = plain.weight_gradient(wide, narrow);
     if (plain.may_have_skipped_a_nan(of_weight, narrow)) {
       of_weight = std::get<1>(at::_ops::convolution_backward::call(
@@ -126,8 +132,8 @@ inline std::tuple<Tensor, Tensor, Tensor> convolution_backward(const Tensor& gra
           transposed, c10::fromIntArrayRefSlow(output_padding), groups, {false, true, false}));
     }
   }
-  const Tensor of_bias = wanted[2] ? result_floats(2, {after.columns}) : Tensor();
-  if (wanted[2]) sum_rows(after, floats(of_bias));
+  const Tensor of_bias = wanted[2] ? result_floats(2, {after.columns}, kType<T>) : Tensor();
+  if (wanted[2]) sum_rows(after, values_of<T>(of_bias));
   return {of_input, of_weight, of_bias};
 }
 
@@ -155,24 +161,26 @@ inline std::tuple<Tensor, Tensor, Tensor> blas_convolution_backward(const Tensor
 }
 
 // Pooling is offered only where every window has one divisor.
-inline Tensor pool(Towards towards, const Tensor& source, Sizes input, Sizes kernel, Sizes stride, Sizes padding) {
+template <typename T>
+Tensor pool(Towards towards, const Tensor& source, Sizes input, Sizes kernel, Sizes stride, Sizes padding) {
   if (stride.empty()) stride = kernel;
   const int64_t output[] = {input[0], input[1], (input[2] + 2 * padding.front() - kernel.front()) / stride.front() + 1,
                             (input[3] + 2 * padding.back() - kernel.back()) / stride.back() + 1};
   const Window window = window_between(input, output, kernel, stride, padding, {1});
-  const Pixels target(result_image(0, towards == Towards::kOutput ? Sizes(output) : input));
-  average_windows(window, towards, Pixels(source), target);
+  const PixelsOf<T> target(result_image(0, towards == Towards::kOutput ? Sizes(output) : input, kType<T>));
+  average_windows(window, towards, PixelsOf<T>(source), target);
   return target.tensor;
 }
 
-inline Tensor avg_pool2d(const Tensor& input, Sizes kernel, Sizes stride, Sizes padding, bool, bool,
-                         std::optional<int64_t>) {
-  return pool(Towards::kOutput, input, input.sizes(), kernel, stride, padding);
+template <typename T>
+Tensor avg_pool2d(const Tensor& input, Sizes kernel, Sizes stride, Sizes padding, bool, bool, std::optional<int64_t>) {
+  return pool<T>(Towards::kOutput, input, input.sizes(), kernel, stride, padding);
 }
 
-inline Tensor avg_pool2d_backward(const Tensor& gradient, const Tensor& input, Sizes kernel, Sizes stride,
-                                  Sizes padding, bool, bool, std::optional<int64_t>) {
-  return pool(Towards::kInput, gradient, input.sizes(), kernel, stride, padding);
+template <typename T>
+Tensor avg_pool2d_backward(const Tensor& gradient, const Tensor& input, Sizes kernel, Sizes stride, Sizes padding, bool,
+                           bool, std::optional<int64_t>) {
+  return pool<T>(Towards::kInput, gradient, input.sizes(), kernel, stride, padding);
 }
 
 }  // namespace opweave

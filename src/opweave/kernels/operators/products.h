@@ -14,10 +14,11 @@ namespace opweave {
 inline Tensor new_product(const Tensor& left, int64_t columns) {
   at::DimVector sizes(left.sizes());
   sizes.back() = columns;
-  return result_floats(0, sizes);
+  return result_floats(0, sizes, left.scalar_type());
 }
 
 // One matrix, or a batch of them.
+template <typename T>
 struct Matrices {
   explicit Matrices(const Layout& layout)
       : count(layout.sizes.size() == 3 ? layout.sizes[0] : 1), step(layout.strides[0]) {
@@ -25,19 +26,25 @@ struct Matrices {
     shape = {nullptr, layout.sizes[rows], layout.sizes[rows + 1], layout.strides[rows], layout.strides[rows + 1]};
   }
 
-  Matrix at(void* data, int64_t index) const {
-    return {static_cast<float*>(data) + index * step, shape.rows, shape.columns, shape.row_stride, shape.column_stride};
+  MatrixOf<T> at(void* data, int64_t index) const {
+    return {static_cast<T*>(data) + index * step, shape.rows, shape.columns, shape.row_stride, shape.column_stride};
   }
 
   int64_t count, step;
-  Matrix shape;
+  MatrixOf<T> shape;
 };
 
+template <typename T>
 struct Product {
+  // `tensors` are the left matrix, the right one and the result.
+  explicit Product(const Layout* tensors) : left(tensors[0]), right(tensors[1]), result(tensors[2]) {
+    result.shape.column_stride = 1;
+  }
+
   void operator()(const void* bias, void* left_data, void* right_data, void* result_data) const {
     auto some = [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
-        multiply(left.at(left_data, i), right.at(right_data, i), static_cast<const float*>(bias),
+        multiply(left.at(left_data, i), right.at(right_data, i), static_cast<const T*>(bias),
                  result.at(result_data, i));
       }
     };
@@ -45,49 +52,57 @@ struct Product {
     in_parallel(left.count, result.shape.rows * result.shape.columns * left.shape.columns / 16, some);
   }
 
-  Matrices left, right, result;
+  Matrices<T> left, right, result;
 };
 
-inline Tensor biased_product(const Tensor& bias, const Tensor& left, const Tensor& any_right) {
+template <typename T>
+Tensor biased_product(const Tensor& bias, const Tensor& left, const Tensor& any_right) {
   const Tensor right = packable(any_right), result = new_product(left, right.size(-1));
-  const Product product{Matrices(Layout::of(left)), Matrices(Layout::of(right)), Matrices(Layout::of(result))};
-  product(floats(bias), floats(left), floats(right), floats(result));
+  const Layout layouts[] = {Layout::of(left), Layout::of(right), Layout::of(result)};
+  const Product<T> product(layouts);
+  product(values_of<T>(bias), values_of<T>(left), values_of<T>(right), values_of<T>(result));
   return result;
+}
+
+template <typename T>
+DirectCall direct_product_in(const CallSite& site) {
+  const int first = site.first_result - 2;
+  const Product<T> product(&site.tensors[first]);
+  const bool is_packable = product.right.shape.row_stride == 1 || product.right.shape.column_stride == 1;
+  const bool has_dense_rows =
+      site.tensors.back().has_adjacent_columns() && (!first || site.tensors[0].has_adjacent_columns());
+  if (!is_packable || !has_dense_rows) return {};
+  return [=](char* const* data) { product(first ? data[0] : nullptr, data[first], data[first + 1], data[first + 2]); };
 }
 
 // For matmul and addmm.
 inline DirectCall direct_product(const CallSite& site) {
-  const int first = site.first_result - 2;
-  const Layout* tensors = &site.tensors[first];
-  Product product{Matrices(tensors[0]), Matrices(tensors[1]), Matrices(tensors[2])};
-  const bool is_packable = product.right.shape.row_stride == 1 || product.right.shape.column_stride == 1;
-  if (!is_packable || !tensors[2].has_adjacent_columns() || (first && !site.tensors[0].has_adjacent_columns()))
-    return {};
-  product.result.shape.column_stride = 1;
-  return [=](char* const* data) { product(first ? data[0] : nullptr, data[first], data[first + 1], data[first + 2]); };
+  const at::ScalarType type = site.tensors[0].dtype;
+  if (type == at::kBFloat16) return {};
+  return type == at::kDouble ? direct_product_in<double>(site) : direct_product_in<float>(site);
 }
 
+template <typename T>
 class TiledProduct final : public TiledCall {
  public:
   explicit TiledProduct(const CallSite& site)
       : first_(site.first_result - 2),
         is_batch_(site.tensors[first_].sizes.size() == 3),
-        whole_{Matrices(site.tensors[first_]), Matrices(site.tensors[first_ + 1]), Matrices(site.tensors[first_ + 2])} {
+        whole_(&site.tensors[first_]) {
     TORCH_CHECK(direct_product(site), "a product cannot run in tiles");
-    whole_.result.shape.column_stride = 1;
   }
 
   int64_t rows() const override { return is_batch_ ? whole_.left.count : whole_.left.shape.rows; }
 
   void run(char* const* data, const Tile& tile) override {
     const int64_t begin = tile.begin(rows()), count = tile.end(rows()) - begin;
-    Product own = whole_;
+    Product<T> own = whole_;
     if (is_batch_) {
       own.left.count = count;
     } else {
       own.left.shape.rows = own.result.shape.rows = count;
     }
-    auto from = [&](int tensor, const Matrices& matrices) { return matrices.at(data[first_ + tensor], begin).data; };
+    auto from = [&](int tensor, const Matrices<T>& matrices) { return matrices.at(data[first_ + tensor], begin).data; };
     void* right = is_batch_ ? static_cast<void*>(from(1, own.right)) : data[first_ + 1];
     if (count) own(first_ ? data[0] : nullptr, from(0, own.left), right, from(2, own.result));
   }
@@ -95,14 +110,23 @@ class TiledProduct final : public TiledCall {
  private:
   const int first_;  // The left matrix, which follows any bias.
   const bool is_batch_;
-  Product whole_;
+  Product<T> whole_;
 };
 
-inline Tensor matmul(const Tensor& left, const Tensor& right) { return biased_product({}, left, right); }
+inline std::unique_ptr<TiledCall> tiled_product(const CallSite& site) {
+  if (site.tensors[0].dtype == at::kDouble) return std::make_unique<TiledProduct<double>>(site);
+  return std::make_unique<TiledProduct<float>>(site);
+}
+
+template <typename T>
+Tensor matmul(const Tensor& left, const Tensor& right) {
+  return biased_product<T>({}, left, right);
+}
 
 // Both kinds of addmm are offered only where the bias is a row, and beta = alpha = 1.
-inline Tensor addmm(const Tensor& bias, const Tensor& left, const Tensor& right, const at::Scalar&, const at::Scalar&) {
-  return biased_product(bias.contiguous(), left, right);
+template <typename T>
+Tensor addmm(const Tensor& bias, const Tensor& left, const Tensor& right, const at::Scalar&, const at::Scalar&) {
+  return biased_product<T>(bias.contiguous(), left, right);
 }
 
 inline Tensor pack(const Tensor& right) {
@@ -121,7 +145,7 @@ inline Tensor packed_matmul(const MaybeTensor& bias, const Tensor& left, const T
 
 inline DirectCall direct_packed_product(const CallSite& site) {
   const int first = site.first_result - 2;
-  const Matrices left(site.tensors[first]), result(site.tensors[first + 2]);
+  const Matrices<float> left(site.tensors[first]), result(site.tensors[first + 2]);
   if (result.shape.column_stride != 1 || (first && !site.tensors[0].has_adjacent_columns())) return {};
   return [=](char* const* data) {
     const float *packed = reinterpret_cast<float*>(data[first + 1]), *bias = reinterpret_cast<float*>(data[0]);

@@ -12,9 +12,18 @@ using at::Tensor;
 using Sizes = at::IntArrayRef;
 using MaybeTensor = std::optional<Tensor>;
 
-inline float* floats(const Tensor& tensor) {
-  return tensor.defined() ? const_cast<float*>(tensor.const_data_ptr<float>()) : nullptr;
+template <typename T>
+using MatrixOf = std::conditional_t<std::is_same_v<T, float>, Matrix, f64::Matrix>;
+
+template <typename T>
+constexpr at::ScalarType kType = c10::CppTypeToScalarType<T>::value;
+
+template <typename T>
+T* values_of(const Tensor& tensor) {
+  return tensor.defined() ? const_cast<T*>(tensor.const_data_ptr<T>()) : nullptr;
 }
+
+inline float* floats(const Tensor& tensor) { return values_of<float>(tensor); }
 
 inline Tensor dense_or_none(const MaybeTensor& tensor) {
   return tensor && tensor->defined() ? tensor->contiguous() : Tensor();
@@ -23,9 +32,9 @@ inline Tensor dense_or_none(const MaybeTensor& tensor) {
 inline Tensor new_floats(Sizes sizes) { return at::detail::empty_cpu(sizes, at::kFloat); }
 
 // For two dimensions or four, with adjacent channels.
-inline Tensor new_image(Sizes sizes) {
-  if (sizes.size() == 2) return new_floats(sizes);
-  return at::detail::empty_cpu(sizes, at::kFloat, false, at::MemoryFormat::ChannelsLast);
+inline Tensor new_image(Sizes sizes, at::ScalarType type = at::kFloat) {
+  const auto format = sizes.size() == 2 ? at::MemoryFormat::Contiguous : at::MemoryFormat::ChannelsLast;
+  return at::detail::empty_cpu(sizes, type, false, format);
 }
 
 // While it exists, it offers this thread's kernel the tensors that its results should go to. Some may be undefined.
@@ -34,9 +43,9 @@ class Destinations {
   explicit Destinations(std::span<const Tensor> tensors) : before_(std::exchange(offered_, tensors)) {}
   ~Destinations() { offered_ = before_; }
 
-  static const Tensor* of(size_t result, Sizes sizes) {
+  static const Tensor* of(size_t result, Sizes sizes, at::ScalarType type = at::kFloat) {
     const bool fits = result < offered_.size() && offered_[result].defined() && offered_[result].sizes() == sizes;
-    return fits && offered_[result].scalar_type() == at::kFloat ? &offered_[result] : nullptr;
+    return fits && offered_[result].scalar_type() == type ? &offered_[result] : nullptr;
   }
 
  private:
@@ -45,15 +54,15 @@ class Destinations {
 };
 
 // As `new_floats` and `new_image`, for a kernel's result at that position.
-inline Tensor result_floats(size_t result, Sizes sizes) {
-  const Tensor* offered = Destinations::of(result, sizes);
-  return offered && offered->is_contiguous() ? *offered : new_floats(sizes);
+inline Tensor result_floats(size_t result, Sizes sizes, at::ScalarType type = at::kFloat) {
+  const Tensor* offered = Destinations::of(result, sizes, type);
+  return offered && offered->is_contiguous() ? *offered : Tensor(at::detail::empty_cpu(sizes, type));
 }
 
-inline Tensor result_image(size_t result, Sizes sizes) {
-  if (sizes.size() == 2) return result_floats(result, sizes);
-  const Tensor* offered = Destinations::of(result, sizes);
-  return offered && offered->is_contiguous(at::MemoryFormat::ChannelsLast) ? *offered : new_image(sizes);
+inline Tensor result_image(size_t result, Sizes sizes, at::ScalarType type = at::kFloat) {
+  if (sizes.size() == 2) return result_floats(result, sizes, type);
+  const Tensor* offered = Destinations::of(result, sizes, type);
+  return offered && offered->is_contiguous(at::MemoryFormat::ChannelsLast) ? *offered : new_image(sizes, type);
 }
 
 // The executor lets go of a buffer before its last reader runs. Writing over it spares the cache a buffer.
@@ -72,11 +81,15 @@ inline Tensor packable(const Tensor& right) {
 }
 
 // A matrix with a row per pixel. It keeps its tensor alive.
-struct Pixels : Matrix {
-  explicit Pixels(const Tensor& image) : Matrix{}, tensor(image) {
+template <typename T>
+struct PixelsOf : MatrixOf<T> {
+  using Matrix = MatrixOf<T>;
+  using Matrix::data, Matrix::rows, Matrix::columns, Matrix::row_stride;
+
+  explicit PixelsOf(const Tensor& image) : Matrix{}, tensor(image) {
     if (!image.defined()) return;
     if (!describe()) {
-      tensor = new_image(image.sizes()).copy_(image);
+      tensor = new_image(image.sizes(), image.scalar_type()).copy_(image);
       describe();
     }
   }
@@ -87,14 +100,14 @@ struct Pixels : Matrix {
 
   Matrix image(int64_t index) const {
     const int64_t pixels = rows / tensor.size(0);
-    return {row(index * pixels), pixels, columns, row_stride, 1};
+    return {this->row(index * pixels), pixels, columns, row_stride, 1};
   }
 
   Tensor tensor;
 
  private:
   bool describe() {
-    static_cast<Matrix&>(*this) = {floats(tensor), 1, tensor.size(1), tensor.size(1), 1};
+    static_cast<Matrix&>(*this) = {values_of<T>(tensor), 1, tensor.size(1), tensor.size(1), 1};
     for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
       if (dim == 1 || tensor.size(dim) == 1) continue;
       if (rows == 1) row_stride = tensor.stride(dim);
@@ -104,5 +117,7 @@ struct Pixels : Matrix {
     return columns == 1 || tensor.stride(1) == 1;
   }
 };
+
+using Pixels = PixelsOf<float>;
 
 }  // namespace opweave

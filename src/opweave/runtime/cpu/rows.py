@@ -76,7 +76,7 @@ def _split_loop(instruction: Instruction) -> _Split | None:
 def _split_product(instruction: Instruction, kernels: list[Any]) -> _Split | None:
     """By the result's rows, or by the batch."""
     kernel = next((own for own in kernels if own in (ours.matmul.default, ours.addmm.default)), None)
-    if kernel is None:
+    if kernel is None or instruction.target.dtype is torch.bfloat16:  # That has no direct call.
         return None
     *bias, left, right = instruction.operands()
     result = instruction.target

@@ -13,9 +13,11 @@ KERNEL_SOURCES = Path(kernels.__file__).parent
 TORCH_LIBRARIES = Path(torch.__file__).parent / "lib"
 # Only the kernels have loops that are worth a long optimisation, or the processor's own instructions.
 _OPTIMISED = ["-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
+_FOR_PRODUCTS = [*_OPTIMISED, "-ffp-contract=fast", "-ftree-vectorize", "-fvisibility=hidden"]
 EXECUTOR_FLAGS = {EXECUTOR_SOURCES / "executor.cpp": ["-O1"]}
 KERNEL_FLAGS = {
-    KERNEL_SOURCES / "math.cpp": [*_OPTIMISED, "-ffp-contract=fast", "-ftree-vectorize", "-fvisibility=hidden"],
+    KERNEL_SOURCES / "math.cpp": _FOR_PRODUCTS,
+    KERNEL_SOURCES / "math_float64.cpp": _FOR_PRODUCTS,
     KERNEL_SOURCES / "update.cpp": [*_OPTIMISED, "-ffp-contract=off"],
 }
 

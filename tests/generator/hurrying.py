@@ -11,14 +11,21 @@ from opweave.core.errors import InvalidPlanError
 from opweave.core.tiles import TiledChain, TiledGraph
 from opweave.planners.serial import plan_serial
 from opweave.planners.tiles import chains_of_rows
+from opweave.rewrites import tiled_head
 from opweave.search.request import Verdict
 from opweave.search.trial import Trial
 
 _ONE_IN, _TILES = 3, 4
 
 
+@contextlib.contextmanager
 def hurried_for(source):
-    """A context, which does nothing for most seeds. Shrinking keeps the seed."""
+    """For most seeds it only lets a small head run in tiles. Shrinking keeps the seed."""
+    with mock.patch.multiple(tiled_head, LEAST_LOGITS_BYTES=0, LEAST_ROWS_IN_A_TILE=1), _with_a_verdict(source):
+        yield
+
+
+def _with_a_verdict(source):
     seed = re.search(r"torch\.manual_seed\((\d+)\)", source)
     if seed is None or int(seed[1]) % _ONE_IN:
         return contextlib.nullcontext()

@@ -22,7 +22,7 @@ from opweave.core.groups import Groups
 from opweave.ir.program import Instruction, Place, Program, Ref
 
 _DRAW_S = 5e-9  # One random number on a nominal core.
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # The position of the left matrix.
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # The position of the left matrix.
 
 
 def with_gate(program: Program) -> Program:
@@ -164,7 +164,7 @@ def estimate_of(instruction: Instruction) -> float:
     if instruction.op._opname == "packed_matmul":
         multiplications = results[0].numel * args[1].sizes[-1]
     elif kind in _PRODUCTS:
-        multiplications = results[0].numel * args[_PRODUCTS[kind]].sizes[-1]
+        multiplications = instruction.target.numel * args[_PRODUCTS[kind]].sizes[-1]
     elif kind in ("convolution", "convolution_backward"):
         output, weight = (results[0], args[1]) if kind == "convolution" else (args[0], args[2])
         multiplications = output.numel * weight.numel // max(weight.sizes[0], 1)

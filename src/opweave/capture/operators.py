@@ -26,6 +26,7 @@ _SCHEMAS = (
     " bool keeps_gradients) -> ()",
     "matmul(Tensor left, Tensor right) -> Tensor",
     f"addmm{_ADDMM}",
+    "addmm_(Tensor(a!) total, Tensor left, Tensor right, Scalar beta, Scalar alpha) -> Tensor(a!)",
     "pack(Tensor right) -> Tensor",
     "packed_floats(int rows, int columns) -> int",
     "packed_matmul(Tensor? bias, Tensor left, Tensor packed, int columns) -> Tensor",

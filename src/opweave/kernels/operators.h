@@ -28,6 +28,7 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("update_from_bucket", update_from_bucket);
   library.impl("matmul", ByPrecision<matmul<float>, matmul<double>>::call);
   library.impl("addmm", ByPrecision<addmm<float>, addmm<double>>::call);
+  library.impl("addmm_", addmm_);
   library.impl("pack", pack);
   library.impl("packed_floats", packed_floats);
   library.impl("packed_matmul", packed_matmul);

@@ -15,7 +15,7 @@ _ATTENTIONS = {  # Ours, and the position of the queries.
 }
 _IN_ANY_PRECISION = {"matmul", "addmm", "convolution", "convolution_backward"}
 _BEYOND_FLOAT32: dict[torch.dtype | None, set[str]] = {
-    torch.float64: {*_IN_ANY_PRECISION, "avg_pool2d", "avg_pool2d_backward"},
+    torch.float64: {*_IN_ANY_PRECISION, "addmm_", "avg_pool2d", "avg_pool2d_backward"},
     torch.bfloat16: {*_IN_ANY_PRECISION, "attention", "attention_backward"},
 }
 
@@ -71,6 +71,8 @@ def _alternatives(instruction: Instruction) -> list[str]:
         return ["matmul", *["onednn_matmul"] * _suit_onednn(args)]
     if op is aten.addmm.default and adds_a_row(instruction):
         return ["addmm", *["onednn_addmm"] * _suit_onednn(args[1:3])]
+    if op is aten.addmm_.default:
+        return ["addmm_"] * (args[3:] == (1, 1) and args[0].strides[1] == 1)
     if op in (aten.convolution.default, aten.convolution_backward.default):
         return _convolutions_for(instruction)
     if op in _ATTENTIONS:

@@ -14,12 +14,14 @@ from opweave.rewrites.loops.fusion import generate_loops
 from opweave.rewrites.lstm import replace_lstm_layers
 from opweave.rewrites.parts_in_place import write_parts_in_place
 from opweave.rewrites.repeated_weights import merge_weight_gradients, pack_repeated_weights
+from opweave.rewrites.tiled_head import tile_heads
 
 # In this order. Each returns the very program it was given if it does not apply. The self-check relies on two rules:
 # a result keeps the number of the buffer that it stands for, and is ready where eager's last step towards it stood.
 REWRITES: dict[str, Callable[[Program], Program]] = {
     "channels_last": to_channels_last,
     "fused edges": fuse_edges,
+    "tiled head": tile_heads,
     "own LSTM": replace_lstm_layers,
     "merged weight gradients": merge_weight_gradients,
     "packed weights": pack_repeated_weights,

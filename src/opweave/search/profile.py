@@ -24,6 +24,7 @@ _RUNGS = 4
 _KERNELS_CLIMBING = 2
 _FEWEST_PROBES, _ENOUGH_PROBING_S = 2, 2e-3  # For one choice in one step.
 _PLAINLY_SLOWER, _COSTLY_S = 1.5, 0.02  # A choice that has lost this much is not tried a second time.
+_MUCH_LESS_MEMORY, _WORTH_OF_THAT = 0.8, 0.95  # Such a variant wins unless it is plainly slower.
 
 
 def ladder(topology: Topology) -> list[Lane]:
@@ -48,7 +49,7 @@ def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[S
             for kernels in _in_turns(samples.graph, choices):
                 yield from _measure(samples, [topology.whole] * len(ops), kernels)
     cores = len(topology.cores)
-    samples = min(variants, key=lambda samples: sum(samples.costs().at(cores)))
+    samples = min(variants, key=lambda samples: _rating_of(samples, graphs[0].ordinary_peak_bytes))
     ops = samples.graph.ops
     rungs = ladder(topology)[:-1]
     if not (climb and rungs):
@@ -66,6 +67,12 @@ def profile(graphs: Sequence[Graph], topology: Topology, climb: bool) -> Steps[S
         for _ in range(repeats):
             yield from _measure(samples, lanes, kernels=None)
     return samples
+
+
+def _rating_of(samples: Samples, eagers_peak_bytes: int) -> float:
+    seconds = sum(samples.costs().at(len(samples.topology.cores)))
+    needs_much_less = samples.graph.ordinary_peak_bytes < _MUCH_LESS_MEMORY * eagers_peak_bytes
+    return seconds * _WORTH_OF_THAT if needs_much_less else seconds
 
 
 def _in_turns(graph: Graph, choices: Sequence[Sequence[int]]) -> list[list[int]]:

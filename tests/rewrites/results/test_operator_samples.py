@@ -1,4 +1,4 @@
-"""PyTorch's own samples of every operator that a rewrite or kernel touches, through the executor in float32.
+"""PyTorch's own samples of every operator that a rewrite or kernel touches, through the executor.
 
 Each sample runs with each kernel in turn, in both layouts, plain and with NaN, infinity and outliers. The self-check is
 left out of these runs, so it cannot hide a fault; it must find nothing to reject in them either.
@@ -54,10 +54,11 @@ def op_db():
 
 def through_a_convolution(tensor):
     """It changes no value, but starts channels_last."""
-    if not (torch.is_tensor(tensor) and tensor.dim() in (3, 4) and tensor.dtype is torch.float32 and tensor.numel()):
+    is_image = torch.is_tensor(tensor) and tensor.dim() in (3, 4) and tensor.numel()
+    if not (is_image and tensor.dtype in (torch.float32, torch.float64)):
         return tensor
     convolve, channels = F.conv2d if tensor.dim() == 4 else F.conv1d, tensor.shape[1]
-    return convolve(tensor, torch.ones(channels, *[1] * (tensor.dim() - 1)), groups=channels)
+    return convolve(tensor, tensor.new_ones(channels, *[1] * (tensor.dim() - 1)), groups=channels)
 
 
 def execute(program, turn, inputs):
@@ -350,6 +351,20 @@ def test_lstm_layers(steps, batch, width, options, used):
 
 def test_a_large_bias_gradient():
     assert check_sample(F.linear, ((leaf(700, 3), leaf(50, 3), leaf(50)), {}), "bias")
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 300, 19), (30, 5, 70)])
+def test_a_product_that_is_added_in_place(sizes):
+    rows, depth, columns = sizes
+    operands = leaf(depth, rows), leaf(depth, columns), leaf(rows, columns)
+    assert check_sample(lambda left, right, start: (start * 2).addmm_(left.T, right), (operands, {}), "addmm_")
+
+
+@pytest.mark.parametrize("name", ["mm", "bmm", "addmm", "conv1d", "conv2d", "conv_transpose2d", "avg_pool2d"])
+def test_the_samples_in_float64(name, op_db):
+    (info,) = [info for info in op_db if info.full_name in (name, f"nn.functional.{name}")]
+    samples = itertools.islice(info.sample_inputs("cpu", torch.float64, requires_grad=True), MOST_SAMPLES)
+    assert sum(check_sample(info.op, ((item.input, *item.args), item.kwargs), name) for item in samples)
 
 
 def test_a_weight_that_many_steps_use():

@@ -10,6 +10,7 @@ struct Matrix {
 
 // One of `right`'s strides is 1, and so is `result`'s column stride. `bias` is a row, or null.
 void multiply(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result);
+void add_product(const Matrix& left, const Matrix& right, const Matrix& total);
 
 // A right-hand matrix that many products share is put in the order in which they read it, once.
 int64_t packed_size(int64_t rows, int64_t columns);

@@ -92,14 +92,23 @@ inline void multiply_range(const Matrix& left, const Matrix& result, Range range
   }
 }
 
-void multiply(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result) {
+inline void multiply_into(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result, bool adds) {
   in_shares(left.rows, 1, right.columns, right.rows, [&](Range rows, Range columns) {
     each_block(lines_of(right), columns, rows.size(), left.column_stride == 1 ? kMostLines : kMostStridedLines,
                [&](Range depths, std::span<const Panel> panels) {
                  const Run run{depths.begin * left.column_stride, 0, depths.size()};
-                 multiply_range(left, result, rows, panels, {{&run, 1}, left.column_stride, bias, depths.begin > 0});
+                 multiply_range(left, result, rows, panels,
+                                {{&run, 1}, left.column_stride, bias, adds || depths.begin > 0});
                });
   });
+}
+
+void multiply(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result) {
+  multiply_into(left, right, bias, result, false);
+}
+
+void add_product(const Matrix& left, const Matrix& right, const Matrix& total) {
+  multiply_into(left, right, nullptr, total, true);
 }
 
 int64_t packed_size(int64_t rows, int64_t columns) { return rows * whole_vectors(columns); }

@@ -129,6 +129,18 @@ Tensor addmm(const Tensor& bias, const Tensor& left, const Tensor& right, const 
   return biased_product<T>(bias.contiguous(), left, right);
 }
 
+template <typename T>
+void add_product_in(const Tensor& total, const Tensor& left, const Tensor& right) {
+  auto matrix = [](const Tensor& tensor) { return Matrices<T>(Layout::of(tensor)).at(values_of<T>(tensor), 0); };
+  add_product(matrix(left), matrix(right), matrix(total));
+}
+
+// Offered only where beta = alpha = 1, and the total's columns are adjacent.
+inline Tensor& addmm_(Tensor& total, const Tensor& left, const Tensor& right, const at::Scalar&, const at::Scalar&) {
+  (total.scalar_type() == at::kDouble ? add_product_in<double> : add_product_in<float>)(total, left, packable(right));
+  return total;
+}
+
 inline Tensor pack(const Tensor& right) {
   const Tensor packed = result_floats(0, {packed_size(right.size(0), right.size(1))});
   pack_matrix(matrix_of(packable(right)), floats(packed));

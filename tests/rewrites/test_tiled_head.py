@@ -52,6 +52,8 @@ def test_no_buffer_holds_all_the_logits():
     twins = Twins(decoder(), cross_entropy()).train(4, lambda: batch(40))
     graph = twins.report().runs[0].graph
     assert max(buffer.size_bytes for buffer in graph.buffers) < 3 * 40 * WORDS * 8 / 4
+    in_tiles = [op for op in graph.ops if op.type == "addmm"]
+    assert len(in_tiles) == 8 and all(op.after for op in in_tiles[1:])
 
 
 def test_the_losss_gradient_may_depend_on_the_loss():

@@ -64,6 +64,7 @@ def graph_of(program: Program, kernel_counts: Sequence[int], gate_backward: bool
         touched = {ref.buffer for ref in operands}
         inputs = {writer[buffer] for buffer in touched if buffer in writer}
         after = {reader for buffer in instruction.writes for reader in readers.pop(buffer, ())}
+        after.update(writer[buffer] for buffer in instruction.follows if buffer in writer)
         if leaves_a_trace(instruction, given):
             after.update(checks)
         if number in rejecters:

@@ -76,6 +76,7 @@ class Instruction:
     ordered: bool = False  # Draws random numbers or has unknown effects, so it keeps its turn among such operators.
     label: str = ""  # What it stands for, if a rewrite made it of other operators.
     origin: int = -1  # In a rewritten program: the position in eager's of the instruction whose turn it takes.
+    follows: tuple[int, ...] = ()  # Buffers that it does not need but waits for, to save memory.
 
     @property
     def type(self) -> str:

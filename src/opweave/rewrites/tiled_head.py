@@ -7,7 +7,7 @@ multiplies the results where eager would have made them. So no product is made t
 """
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -194,7 +194,10 @@ class _Tiling:
         args = list(product.args)
         left = 0 if product.op is aten.mm.default else 1
         args[left] = _slice_of(args[left], 0, begin, end)
-        logits = self._add(product, product.op, tuple(args), sizes)
+        earlier = (*self._losses, *chain.from_iterable(self._parts.values()))  # Side by side, tiles would save nothing.
+        logits = self._add(
+            replace(product, follows=tuple(ref.buffer for ref in earlier)), product.op, tuple(args), sizes
+        )
         own = self._add(softmax, softmax.op, (logits, *softmax.args[1:]), sizes)
         own_labels = _slice_of(labels, 0, begin, end)
         gradient = self._add_gradient(own, own_labels, words) if head.backward else None

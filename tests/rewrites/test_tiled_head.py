@@ -61,6 +61,11 @@ def test_the_losss_gradient_may_depend_on_the_loss():
     assert "tiled head" in rewrites_of(twins.train(6, batch))
 
 
+def test_accumulation_keeps_the_tiles():
+    twins = Twins(decoder(), cross_entropy(), accumulate=3).train(9, batch)
+    assert "tiled head" in twins.report().to_dict()["rewrites"]
+
+
 def test_lengths_may_change():
     lengths = iter([9, 10, 12, 11, 14, 9, 13, 7, 16, 8, 15])
     twins = Twins(decoder(), cross_entropy())

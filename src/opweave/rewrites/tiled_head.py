@@ -126,24 +126,8 @@ def _can_be_done_at_once(uses: Uses, head: _Head) -> bool:
     operands = {ref.buffer for number in (head.product, head.loss, *head.readers) for ref in items[number].operands()}
     are_there = all(uses.maker.get(buffer, -1) < head.loss for buffer in operands - made)
     stay = all(uses.stays(buffer, head.product, max(members)) for buffer in operands)
-    is_in_one_unit = len({items[number].place.unit for number in members}) == 1
-    has_own_seed = not head.backward or not _comes_from_the_caller(uses, items[head.backward[0]].args[0])
-    return are_there and stay and is_in_one_unit and has_own_seed
-
-
-def _comes_from_the_caller(uses: Uses, gradient: Ref) -> bool:
-    """As a region's does. Its caller may change the weights between the passes, and eager would see that."""
-    items, waiting, seen = uses.program.instructions, [gradient.buffer], set()
-    while waiting:
-        if (buffer := waiting.pop()) in seen:
-            continue
-        seen.add(buffer)
-        if buffer in uses.given:
-            if items[uses.users[buffer][0]].phase != "forward":
-                return True
-        elif (maker := items[uses.maker[buffer]]).phase != "forward":
-            waiting += [ref.buffer for ref in maker.operands()]
-    return False
+    is_in_a_pipeline = any(items[number].place.unit for number in members)  # Each micro-batch would hold gradients.
+    return are_there and stay and not is_in_a_pipeline
 
 
 def _slice_of(ref: Ref, dim: int, begin: int, end: int) -> Ref:

@@ -30,6 +30,8 @@ REWRITES: dict[str, Callable[[Program], Program]] = {
     "parts in place": write_parts_in_place,
     "generated loops": generate_loops,
 }
+# Between the passes of a region, its caller may change a weight, and eager's backward pass would see that.
+REWRITES_OF_A_REGION = [name for name in REWRITES if name != "tiled head"]
 
 
 class Variant(NamedTuple):

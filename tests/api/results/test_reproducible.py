@@ -3,6 +3,8 @@
 import itertools
 import json
 import random
+import subprocess
+import sys
 import time
 
 import pytest
@@ -101,6 +103,12 @@ print(json.dumps([hashlib.sha256(bits).hexdigest(), opweave.report().to_dict()])
 def test_an_unchanged_script_repeats_however_long_it_takes():
     (first, report), (second, _) = (json.loads(run(UNCHANGED.format(pause_s=pause_s))[0]) for pause_s in (0, 0.06))
     assert first == second and report["scheduled_fraction"] > 0.9
+
+
+def test_the_summary_claims_no_saving(tmp_path):
+    (script := tmp_path / "train.py").write_text("import torch, opweave\n" + UNCHANGED.format(pause_s=0))
+    ran = subprocess.run([sys.executable, "-m", "opweave", "run", script], capture_output=True, text=True, timeout=150)
+    assert "eager was not timed. Scheduled: Sequential." in ran.stderr and "saved" not in ran.stderr.lower()
 
 
 def test_another_value_is_named(monkeypatch):

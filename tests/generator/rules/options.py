@@ -25,7 +25,7 @@ def deterministic(draft):
 @rule()
 def reproducible(draft):
     """Every rewrite and kernel then runs from the first scheduled call on."""
-    draft.add(Place.SETTINGS, "import os", 'os.environ["OPWEAVE_REPRODUCIBLE"] = "1"')
+    draft.add(Place.SETTINGS, 'os.environ["OPWEAVE_REPRODUCIBLE"] = "1"')
 
 
 @rule()

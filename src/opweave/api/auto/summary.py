@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from opweave.core.units import format_seconds
+from opweave.machine.reproducibility import is_reproducible
 
 if TYPE_CHECKING:
     from opweave.api.auto.job import Job
@@ -119,9 +120,13 @@ def summary_lines(job: "Job | None", problem: str = "") -> list[str]:
     if job is None:
         return ["The script did not use PyTorch, so there was nothing to speed up."]
     facts = _facts_of(job)
-    lines = [_balance(facts, job.seconds)]
-    if sped_up := _sped_up(job, facts):
-        lines.append(f"Sped up: {'; '.join(sped_up)}.")
+    if is_reproducible():
+        scheduled = [name for name, report in facts.reports.items() if report.scheduled_fraction]
+        lines = [f"A reproducible run, so eager was not timed. Scheduled: {', '.join(scheduled) or 'no module'}."]
+    else:
+        lines = [_balance(facts, job.seconds)]
+        if sped_up := _sped_up(job, facts):
+            lines.append(f"Sped up: {'; '.join(sped_up)}.")
     if left := _left_alone(job):
         from opweave.reports.causes import remedy_for
 

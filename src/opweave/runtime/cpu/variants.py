@@ -12,7 +12,7 @@ from opweave.machine.collector import collector_paused
 from opweave.machine.heap import release_malloc_memory
 from opweave.rewrites.recomputation import Recomputation, ordinary_peak_bytes
 from opweave.rewrites.selfcheck.dry_run import DryRunError
-from opweave.rewrites.variants import REWRITES, Variant
+from opweave.rewrites.variants import REWRITES, REWRITES_OF_A_REGION, Variant
 from opweave.runtime.context import StepContext
 from opweave.runtime.cpu.executor import in_recycled_memory
 from opweave.runtime.cpu.rows import row_ops_of
@@ -34,7 +34,8 @@ class TrustedVariants:
     ) -> None:
         """`operands` are the inputs for the self-check, which may raise `DryRunError`; None puts the check off."""
         self._check, self._gate_backward = context.self_check, gate_backward
-        self._allowed: Collection[str] = () if torch.are_deterministic_algorithms_enabled() else REWRITES
+        rewrites = REWRITES_OF_A_REGION if gate_backward else REWRITES
+        self._allowed: Collection[str] = () if torch.are_deterministic_algorithms_enabled() else rewrites
         self._calls, self._is_checked = 0, False
         self._row_ops: dict[int, dict[int, RowOp]] = {}
         # Between the passes of a region, its caller may change what a recomputation would read.

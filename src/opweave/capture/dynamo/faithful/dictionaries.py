@@ -27,7 +27,8 @@ def _order_of(table: OrderedDict[Any, Any]) -> list[Any]:
 
 def _call(original: Any, tx: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
     known = vars(function.realize())
-    if known.get("name", getattr(known.get("descriptor"), "__name__", None)) == "move_to_end":
+    names = known.get("name"), known.get("method_name"), getattr(known.get("descriptor"), "__name__", None)
+    if "move_to_end" in names:  # Each release has its own kind of variable for a method.
         raise DepartureError("it calls move_to_end()")
     original(tx, function, args, kwargs)
 

@@ -53,9 +53,11 @@ OVERRIDES: tuple[Override, ...] = (
     (guards, "get_verbose_code_part", _describe_guard),
     (guards, "profile_guard_manager", _time_guards),
     (symbolic_convert, "get_funcname", _name_function),
+)
+_SPARING_IMPORTS: tuple[Override, ...] = (
     (symbolic_convert.InstructionTranslator, "_throw_if_in_functorch", _refuse_functorch),
     (output_graph, "uninteresting_files", _files_to_pass_over),
     (symbolic_shapes, "uninteresting_files", _files_to_pass_over),
+    (output_graph.OutputGraph, "get_replayed_side_effect_source_refs", _name_side_effects),
 )
-if hasattr(output_graph.OutputGraph, "get_replayed_side_effect_source_refs"):  # From torch 2.12 on.
-    OVERRIDES += ((output_graph.OutputGraph, "get_replayed_side_effect_source_refs", _name_side_effects),)
+OVERRIDES += tuple(override for override in _SPARING_IMPORTS if hasattr(*override[:2]))  # Not every release has each.

@@ -19,10 +19,12 @@ _EXACT_ON_INTEGERS = frozenset({"add", "sub", "mul", "eq", "ne", "lt", "le", "gt
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # By name: the positions and keywords at which a tensor means what a number does.
 _EITHER_SIDE = (0, 1, "other")
+# From torch 2.14 on, a limit that is a tensor gives another gradient at a tie than one that is a number.
+_CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max") if torch.__version__ < "2.14" else ()
 _PLACES: dict[str, tuple[int | str, ...]] = {
     **dict.fromkeys(("add", "sub", "mul", "div", "truediv", "true_divide", *_COMPARISONS), _EITHER_SIDE),
     "pow": (0, 1, "exponent"),
-    **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max"), (1, 2, "min", "max")),
+    **dict.fromkeys(_CLAMPS, (1, 2, "min", "max")),
     "lerp": (2, "weight"),
     "where": (1, 2, "other"),
     "masked_fill": (2, "value"),

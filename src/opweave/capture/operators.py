@@ -15,6 +15,7 @@ _CONVOLUTIONS = ("convolution", "blas_convolution")
 _GROUPS = "int batch, int channels, int pixels, int groups"
 _HEADS = "Tensor query, Tensor key, Tensor value"
 _SCORES = "float dropout, bool is_causal, Tensor? mask, float? scale"
+_DROPOUT = "Tensor? mask, Tensor kept, float scale, float chance, bool is_safe"
 _POOL = "Tensor input, int[] kernel, int[] stride, int[] padding, bool ceil_mode, bool counts_padding, int? divisor"
 _ACTIVATION = "float low, float high, float slope"
 _NEST = "int[] sizes, int[] strides, int[] integers, float[] floats, str error"
@@ -47,6 +48,8 @@ _SCHEMAS = (
     f"attention({_HEADS}, {_SCORES}) -> (Tensor, Tensor)",
     f"attention_backward(Tensor gradient, {_HEADS}, Tensor output, Tensor log_sums, {_SCORES})"
     " -> (Tensor, Tensor, Tensor)",
+    f"dropout_attention({_HEADS}, {_DROPOUT}) -> Tensor",
+    f"dropout_attention_backward(Tensor gradient, {_HEADS}, {_DROPOUT}) -> (Tensor, Tensor, Tensor)",
     "lstm(Tensor input, Tensor input_weights, Tensor weights, Tensor input_bias, Tensor bias, Tensor hidden,"
     " Tensor cell, bool is_reversed) -> (Tensor, Tensor, Tensor, Tensor)",
     "lstm_backward(Tensor? of_outputs, Tensor? of_hidden, Tensor? of_cell, Tensor weights, Tensor saved,"

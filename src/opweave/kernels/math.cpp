@@ -3,6 +3,7 @@
 #include "math/batch_norm.h"
 #include "math/convolutions.h"
 #include "math/depthwise.h"
+#include "math/dropout_attention.h"
 #include "math/edges.h"
 #include "math/group_norm.h"
 #include "math/loop_driver.h"

@@ -8,6 +8,7 @@
 #include "operators/conditions.h"
 #include "operators/convolutions.h"
 #include "operators/counters.h"
+#include "operators/dropout_attention.h"
 #include "operators/edges.h"
 #include "operators/layouts.h"
 #include "operators/loops.h"
@@ -46,6 +47,8 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("group_norm_backward", group_norm_gradient);
   library.impl("attention", ByPrecision<attention>::call);
   library.impl("attention_backward", ByPrecision<attention_backward>::call);
+  library.impl("dropout_attention", dropout_attention);
+  library.impl("dropout_attention_backward", dropout_attention_backward);
   library.impl("lstm", lstm);
   library.impl("lstm_backward", lstm_backward);
   library.impl("sum_over_edges", sum_over_edges);

@@ -72,6 +72,8 @@ inline const std::map<std::string, Placing>& placing_kernels() {
       {"opweave::batch_norm_backward", {}},
       {"opweave::convolution", {}},
       {"opweave::convolution_backward", {}},
+      {"opweave::dropout_attention", {}},
+      {"opweave::dropout_attention_backward", {}},
       {"opweave::group_norm", {}},
       {"opweave::group_norm_backward", {}},
       {"opweave::lstm", {}},

@@ -15,7 +15,7 @@ _ATTENTIONS = {  # Ours, and the position of the queries.
 }
 _IN_ANY_PRECISION = {"matmul", "addmm", "convolution", "convolution_backward"}
 _BEYOND_FLOAT32: dict[torch.dtype | None, set[str]] = {
-    torch.float64: {*_IN_ANY_PRECISION, "addmm_", "avg_pool2d", "avg_pool2d_backward"},
+    torch.float64: {*_IN_ANY_PRECISION, "addmm_", "avg_pool2d", "avg_pool2d_backward", "bernoulli_"},
     torch.bfloat16: {*_IN_ANY_PRECISION, "attention", "attention_backward"},
 }
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from opweave.ir.program import Program
 from opweave.rewrites.batch_norm import fuse_batch_norms
 from opweave.rewrites.channels_last import to_channels_last
+from opweave.rewrites.dropout_attention import fuse_dropout_attention
 from opweave.rewrites.edges import fuse_edges
 from opweave.rewrites.frozen_batch_norm import unfold_frozen_batch_norms
 from opweave.rewrites.loops.fusion import generate_loops
@@ -21,6 +22,7 @@ from opweave.rewrites.tiled_head import tile_heads
 REWRITES: dict[str, Callable[[Program], Program]] = {
     "channels_last": to_channels_last,
     "fused edges": fuse_edges,
+    "fused attention": fuse_dropout_attention,
     "tiled head": tile_heads,
     "own LSTM": replace_lstm_layers,
     "merged weight gradients": merge_weight_gradients,

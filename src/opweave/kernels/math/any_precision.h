@@ -27,10 +27,11 @@ struct Filters {
 void convolve(const Window&, Towards, const Matrix& source, const Filters&, const Real* bias, const Matrix& target);
 void filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, const Filters& result);
 
-// With one filter per channel, as [channel][tap].
-void convolve_channels(const Window&, Towards, const Matrix& source, const Real* filters, const Real* bias,
-                       const Matrix& target);
-void channel_filter_gradient(const Window&, const Matrix& input, const Matrix& gradient, Real* result);
+// For groups with `width` inputs and as many outputs, if they are narrow. Filters are [channel][input][tap].
+bool are_groups_narrow(int64_t width);
+void convolve_channels(const Window&, Towards, int64_t width, const Matrix& source, const Real* filters,
+                       const Real* bias, const Matrix& target);
+void channel_filter_gradient(const Window&, int64_t width, const Matrix& input, const Matrix& gradient, Real* result);
 
 // The mean of each window, padding included; or the input's gradient from the output's.
 void average_windows(const Window&, Towards, const Matrix& source, const Matrix& target);

@@ -1,7 +1,7 @@
 // Passes over a matrix whose columns are channels, and sums down those columns.
 #pragma once
 
-#include "products.h"
+#include "blocks.h"
 
 namespace opweave::OPWEAVE_PRECISION {
 

@@ -83,6 +83,17 @@ bool attend(const Attention&, const Heads& output, const Heads& log_sums);
 bool attend_backward(const Attention&, const Heads& gradient, const Heads& output, const Heads& log_sums,
                      const Heads& of_query, const Heads& of_key, const Heads& of_value);
 
+struct Dropout {
+  const bool* kept;  // For each score, row-major.
+  float factor;
+  bool is_safe;  // A query that sees no key gets zeros, and not NaN.
+};
+
+// The same with dropout. Each head has keys of its own.
+bool attend(const Attention&, const Dropout&, const Heads& output);
+bool attend_backward(const Attention&, const Dropout&, const Heads& gradient, const Heads& of_query,
+                     const Heads& of_key, const Heads& of_value);
+
 // What an LSTM keeps of each sample and step: the four gates in PyTorch's order, and the state that it began with.
 enum Saved { kAdmit, kForget, kCandidate, kShow, kHiddenBefore, kCellBefore, kSavedParts };
 
@@ -148,7 +159,9 @@ void run_loop_part(const LoopNest&, char* const* data, int64_t begin, int64_t en
 void finish_totals(const LoopNest&, char* const* data, double* sums, int64_t parts);
 
 // Ones and zeros, as PyTorch draws them from a Mersenne Twister with `unread` words left at the end of its state.
-void draw_bernoulli(uint32_t* state, int& unread, double probability, float* values, int64_t count);
+// For float and double.
+template <typename T>
+void draw_bernoulli(uint32_t* state, int& unread, double probability, T* values, int64_t count);
 
 enum Rule { kSgd, kAdam, kRmsprop, kAdagrad };
 

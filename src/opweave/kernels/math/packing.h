@@ -17,19 +17,22 @@ struct Lines {
 template <bool Packs>
 __attribute__((noinline)) void move_square(Real* memory, int64_t column_stride, int columns, Real* const* lines,
                                            int count) {
-  const First adjacent(count);
-  Vec square[kLanes];
+  auto move = [&](int columns, int count) __attribute__((always_inline)) {
+    const First adjacent(count);
+    Vec square[kLanes];
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if constexpr (Packs) square[i] = i < columns ? adjacent.load(memory + i * column_stride) : Vec{};
-    if constexpr (!Packs) square[i] = i < count ? load(lines[i]) : Vec{};
-  }
-  transpose(square);
+    for (int i = 0; i < kLanes; ++i) {
+      if constexpr (Packs) square[i] = i < columns ? adjacent.load(memory + i * column_stride) : Vec{};
+      if constexpr (!Packs) square[i] = i < count ? load(lines[i]) : Vec{};
+    }
+    transpose(square);
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (Packs && i < count) store(lines[i], square[i]);
-    if (!Packs && i < columns) adjacent.store(memory + i * column_stride, square[i]);
-  }
+    for (int i = 0; i < kLanes; ++i) {
+      if (Packs && i < count) store(lines[i], square[i]);
+      if (!Packs && i < columns) adjacent.store(memory + i * column_stride, square[i]);
+    }
+  };
+  columns == kLanes && count == kLanes ? move(kLanes, kLanes) : move(columns, count);
 }
 
 // `pitch` is the distance between the panel's lines.
@@ -58,12 +61,21 @@ void move_transposed(const Lines& from, const Panel& panel, int64_t pitch) {
   }
 }
 
-void copy_transposed(const Matrix& from, const Matrix& to) {
+void copy_transposed(const Matrix& source, const Matrix& target) {
+  const Matrix from = source, to = target;  // No store can change these copies.
   for (int64_t row = 0; row < from.rows; row += kLanes) {
     for (int64_t column = 0; column < from.columns; column += kLanes) {
       const int64_t rows = from.rows - row, columns = from.columns - column;
-      const First read(columns), written(rows);
       Vec square[kLanes];
+      if (rows >= kLanes && columns >= kLanes) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) square[i] = load(from.row(row + i) + column);
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) store(to.row(column + i) + row, square[i]);
+        continue;
+      }
+      const First read(columns), written(rows);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) square[i] = i < rows ? read.load(from.row(row + i) + column) : Vec{};
       transpose(square);

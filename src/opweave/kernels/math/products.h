@@ -1,106 +1,102 @@
-// Matrix products, and how any product is shared among threads and cut into blocks that fit the cache.
+// Matrix products. Each takes the way that moves least for its shape.
 #pragma once
 
-#include "../parallel.h"
-#include "kernels.h"
-#include "packing.h"
+#include "blocks.h"
+#include "thin.h"
 
 namespace opweave::OPWEAVE_PRECISION {
 
-constexpr int64_t kMostLines = 1024;
-constexpr int64_t kMostStridedLines = 256;  // Terms that lie far apart compete for few cache sets.
-constexpr int64_t kTermsWorthAThread = 1 << 17;
+constexpr int64_t kRowsGathered = 2 * kRowsTogether;
+constexpr int64_t kBytesOfCacheWay = 4096;
+constexpr int64_t kMostRowsTurned = 64;
 
-struct Range {
-  int64_t begin, end;
-  int64_t size() const { return end - begin; }
-};
+struct GatheredRows;
+struct TurnedResult;
+struct PartialResults;
 
-// Part `index` of `parts`, with borders at multiples of `unit`.
-inline Range part_of(Range whole, int64_t index, int64_t parts, int64_t unit = 1) {
-  const int64_t units = ceil_div(whole.size(), unit);
-  auto border = [&](int64_t at) { return std::min(whole.begin + units * at / parts * unit, whole.end); };
-  return {border(index), border(index + 1)};
+// Terms at such a distance all compete for one or two sets of the first-level cache.
+inline bool has_colliding_terms(const Matrix& left) {
+  return left.row_stride == 1 && left.column_stride * sizeof(Real) % (kBytesOfCacheWay / 2) == 0;
 }
 
-// Nearly equal blocks of whole vectors, none longer than `most`.
-inline std::vector<Range> blocks_of(Range whole, int64_t most) {
-  std::vector<Range> blocks(ceil_div(ceil_div(whole.size(), kLanes), most / kLanes));
-  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = part_of(whole, i, blocks.size(), kLanes);
-  return blocks;
-}
-
-inline int threads_for(int64_t terms) { return std::clamp<int64_t>(terms / kTermsWorthAThread, 1, thread_count()); }
-
-// Calls `body(rows, columns)` for each thread's share, chosen so that it reads least. A row that stands for `height`
-// rows of the product counts that often. Threads that share columns each pack them, so that none waits for another.
-template <typename Body>
-void in_shares(int64_t rows, int64_t height, int64_t columns, int64_t depth, Body body) {
-  const int threads = threads_for(rows * height * columns * depth);
-  int64_t down = 1;
-  double least = 1e300;
-  for (int64_t parts = threads; parts >= 1; --parts) {
-    if (threads % parts) continue;
-    const double own_rows = ceil_div(rows, parts) * height;
-    const double own_columns = ceil_div(ceil_div(columns, kLanes), threads / parts) * kLanes;
-    const double cost = own_rows * own_columns / 32 + own_rows + own_columns;
-    if (cost < least) least = cost, down = parts;
-  }
-  in_parts(threads, [&](int64_t part) {
-    const Range own_rows = part_of({0, rows}, part % down, down);
-    const Range own_columns = part_of({0, columns}, part / down, threads / down, kLanes);
-    if (own_rows.size() > 0 && own_columns.size() > 0) body(own_rows, own_columns);
-  });
-}
-
-struct PackedBlock;
-
-// Packs `right` block by block, and calls `body(depths, panels)` for each. Few rows get small blocks, which stay
-// in the first-level cache.
-template <typename Body>
-void each_block(const Lines& right, Range columns, int64_t rows, int64_t lines_wanted, Body body) {
-  const int64_t depth_parts = ceil_div(right.depth, std::max<int64_t>(lines_wanted / right.taps, kLanes));
-  const int64_t most_lines = right.taps * (ceil_div(right.depth, depth_parts) + kLanes);
-  const int64_t room = rows <= 2 * kRowsTogether && right.column_stride != 1 ? 0 : kBlockValues;
-  const int64_t most_columns = std::max<int64_t>(room / most_lines / kPanelColumns, 1) * kPanelColumns;
-  Real* block = scratch<PackedBlock>(most_lines * most_columns);
-  for (int64_t first = columns.begin; first < columns.end; first += most_columns) {
-    for (int64_t part = 0; part < depth_parts; ++part) {
-      const Range depths = part_of({0, right.depth}, part, depth_parts, kLanes);
-      Lines lines = right;
-      lines.data += depths.begin * right.depth_stride;
-      lines.depth = depths.size();
-      const auto panels =
-          panels_over(block, lines.taps * lines.depth, first, std::min(most_columns, columns.end - first));
-      pack(lines, panels);
-      body(depths, panels);
-    }
+// As `multiply_range`, from a row-major copy of each group of rows.
+inline void multiply_gathered(const Matrix& left, const Matrix& result, Range range, std::span<const Panel> panels,
+                              const Sum& sum) {
+  const Run given = sum.runs[0], run{0, 0, given.count};
+  const int64_t pitch = whole_vectors(run.count) + kLanes;
+  Real* gathered = scratch<GatheredRows>(pitch * kRowsGathered);
+  for (int64_t first = range.begin; first < range.end; first += kRowsGathered) {
+    const Range own{first, std::min(first + kRowsGathered, range.end)};
+    const Matrix copy{gathered, own.size(), run.count, pitch, 1};
+    copy_transposed({left.row(first) + given.offset, run.count, own.size(), sum.step, 1}, copy);
+    multiply_range(copy, rows_in(result, own), {0, own.size()}, panels, {{&run, 1}, 1, sum.bias, sum.accumulate});
   }
 }
 
-inline Lines lines_of(const Matrix& right) {
-  return {right.data, 1, right.rows, 0, right.row_stride, right.column_stride};
-}
-
-inline void multiply_range(const Matrix& left, const Matrix& result, Range range, std::span<const Panel> panels,
-                           const Sum& sum) {
-  for (int64_t first = range.begin; first < range.end; first += kRowsTogether) {
-    const size_t count = std::min(kRowsTogether, range.end - first);
-    Row rows[kRowsTogether];
-    for (size_t i = 0; i < count; ++i) rows[i] = {left.row(first + i), result.row(first + i)};
-    multiply_rows({rows, count}, panels, sum);
-  }
-}
-
-inline void multiply_into(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result, bool adds) {
+inline void multiply_blocks(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result,
+                            bool adds) {
   in_shares(left.rows, 1, right.columns, right.rows, [&](Range rows, Range columns) {
     each_block(lines_of(right), columns, rows.size(), left.column_stride == 1 ? kMostLines : kMostStridedLines,
                [&](Range depths, std::span<const Panel> panels) {
                  const Run run{depths.begin * left.column_stride, 0, depths.size()};
-                 multiply_range(left, result, rows, panels,
-                                {{&run, 1}, left.column_stride, bias, adds || depths.begin > 0});
+                 const Sum sum{{&run, 1}, left.column_stride, bias, adds || depths.begin > 0};
+                 const bool gathers = has_colliding_terms(left) && panels.size() > 2;
+                 (gathers ? multiply_gathered : multiply_range)(left, result, rows, panels, sum);
                });
   });
+}
+
+inline void add_to_rows(const Matrix& total, const Matrix& more) {
+  for (int64_t row = 0; row < total.rows; ++row) {
+    Real* sums = total.row(row);
+    const Real* terms = more.row(row);
+    along_row(total.columns,
+              [&](int64_t at, First lanes) { lanes.store(sums + at, lanes.load(sums + at) + lanes.load(terms + at)); });
+  }
+}
+
+// Computes the result's transpose, so that the few rows of `left` are packed and a large weight is read where it lies.
+inline void multiply_turned(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result) {
+  const int64_t pitch = whole_vectors(left.rows);
+  const Matrix turned{scratch<TurnedResult>(right.columns * pitch), right.columns, left.rows, pitch, 1};
+  multiply_blocks(right.transposed(), left.transposed(), nullptr, turned, false);
+  copy_transposed(turned, result);
+  if (bias) add_to_rows(result, {const_cast<Real*>(bias), result.rows, result.columns, 0, 1});
+}
+
+// Threads share the result, and each takes all terms of its part.
+inline void multiply_all_terms(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result,
+                               bool adds) {
+  (is_thin(left, right) ? multiply_thin : multiply_blocks)(left, right, bias, result, adds);
+}
+
+// For a small result from many terms. Threads that shared its rows would each pack all of `right`.
+inline void multiply_by_depths(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result,
+                               bool adds, int parts) {
+  const int64_t pitch = whole_vectors(result.columns), size = result.rows * pitch;
+  Real* partial = scratch<PartialResults>((parts - 1) * size);
+  auto result_of = [&](int64_t part) {
+    return part ? Matrix{partial + (part - 1) * size, result.rows, result.columns, pitch, 1} : result;
+  };
+  in_parts(parts, [&](int64_t part) {
+    const Range own = part_of({0, right.rows}, part, parts);
+    multiply_all_terms(columns_in(left, own), rows_in(right, own), part ? nullptr : bias, result_of(part), adds && !part);
+  });
+  for (int part = 1; part < parts; ++part) add_to_rows(result, result_of(part));
+}
+
+inline void multiply_into(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result, bool adds) {
+  const int64_t rows = left.rows, depth = right.rows, columns = right.columns;
+  const bool is_weight_large = right.column_stride != 1 && depth > kMostThinTerms && 4 * rows * (depth + columns) <= depth * columns;
+  if (rows <= kMostRowsTurned && is_weight_large && left.column_stride == 1 && !adds) {
+    return multiply_turned(left, right, bias, result);
+  }
+  const int threads = threads_for(rows * depth * columns);
+  const int64_t side = is_thin(left, right) ? std::max(rows, kMostThinTerms) : std::max(rows, columns);
+  if (threads > 1 && depth >= 2 * threads * side && rows * columns <= kBlockValues) {
+    return multiply_by_depths(left, right, bias, result, adds, threads);
+  }
+  multiply_all_terms(left, right, bias, result, adds);
 }
 
 void multiply(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result) {

@@ -71,6 +71,14 @@ OPWEAVE_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #endif
 }
 
+// Otherwise g++ may load a vector again for each instruction that uses it.
+OPWEAVE_INLINE Vec in_register(Vec value) {
+#ifdef __AVX2__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 template <int... Lane>
 constexpr Ints lane_numbers(std::integer_sequence<int, Lane...>) {
   return Ints{Lane...};
@@ -116,28 +124,48 @@ OPWEAVE_INLINE void along_row(int64_t columns, Body body) {
   if (at < columns) body(at, First(columns - at));
 }
 
-// Alternates the lanes of `a` and `b`, from lane `From` on.
-template <int From, int... Lane>
-OPWEAVE_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+// The lanes of `b` are numbered after those of `a`.
+template <int... Source>
+OPWEAVE_INLINE Vec shuffled(Vec a, Vec b) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (From + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, Source...);
 #else
-  return __builtin_shuffle(a, b, Ints{(From + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Ints{Source...});
 #endif
 }
 
-OPWEAVE_INLINE void transpose(Vec (&rows)[kLanes]) {
+// Alternates items of `Size` lanes from the lower or upper halves of the stretches of `Span` lanes in `a` and `b`.
+template <int Size, int Span, bool Upper, int... Lane>
+OPWEAVE_INLINE Vec zipped(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+  constexpr auto source = [](int lane) {
+    const int item = lane % Span / Size;
+    return item % 2 * kLanes + lane / Span * Span + (Upper ? Span / 2 : 0) + item / 2 * Size + lane % Size;
+  };
+  return shuffled<source(Lane)...>(a, b);
+}
+
+// Transposes each square of `Span` lanes and rows, whose items are squares of `Size`.
+template <int Size, int Span>
+OPWEAVE_INLINE void transpose_items(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
+  for (int round = Size; round < Span; round *= 2) {
     Vec next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], kEveryLane);
-      next[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], kEveryLane);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      const int item = i % Span / Size, first = i / Span * Span + item / 2 * Size + i % Size;
+      const Vec a = rows[first], b = rows[first + Span / 2];
+      next[i] = item % 2 ? zipped<Size, Span, true>(a, b, kEveryLane) : zipped<Size, Span, false>(a, b, kEveryLane);
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
+}
+
+// First within squares of 16 bytes and then among those, since a shuffle across them is slow on x86.
+OPWEAVE_INLINE void transpose(Vec (&rows)[kLanes]) {
+  constexpr int kSquare = 16 / sizeof(Real);
+  transpose_items<1, kSquare>(rows);
+  transpose_items<kSquare, kLanes>(rows);
 }
 
 // Every lane of the result combines all lanes.
@@ -145,7 +173,7 @@ template <typename Combine>
 OPWEAVE_INLINE Vec across_lanes(Vec value, Combine combine) {
 #pragma GCC unroll 4
   for (int round = 1; round < kLanes; round *= 2) {
-    value = combine(interleave<0>(value, value, kEveryLane), interleave<kLanes / 2>(value, value, kEveryLane));
+    value = combine(zipped<1, kLanes, false>(value, value, kEveryLane), zipped<1, kLanes, true>(value, value, kEveryLane));
   }
   return value;
 }

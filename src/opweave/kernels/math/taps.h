@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "kernels.h"
-#include "products.h"
+#include "blocks.h"
 
 namespace opweave::OPWEAVE_PRECISION {
 

@@ -93,8 +93,9 @@ __attribute__((noinline)) void multiply_tile(const Row* rows, int count, const P
 #pragma GCC unroll 4
         for (int v = 0; v < Vectors; ++v) totals[r][v] = multiply_add(term, factors[v], totals[r][v]);
       }
-      // No hardware prefetcher follows a long stride. The next rows' terms lie beside these.
-      if constexpr (Strided && Vectors > 1) __builtin_prefetch(sources[Height - 1] + at + 64 / sizeof(Real), 0, 2);
+      // No hardware prefetcher follows a long stride. The next rows' terms lie beside these. A narrower tile has no
+      // load to spare for them.
+      if constexpr (Strided && Vectors > 2) __builtin_prefetch(sources[Height - 1] + at + 64 / sizeof(Real), 0, 2);
       at += step;
       line += Vectors * kLanes;
     } while (line != end);

@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "../parallel.h"
 #include "tensors.h"
 
 namespace opweave {
@@ -24,6 +25,20 @@ inline Tensor result_heads(size_t result, Sizes sizes) {
   const Tensor* offered = Destinations::of(result, sizes);
   if (offered && offered->stride(3) == 1) return *offered;
   return new_floats({sizes[0], sizes[2], sizes[1], sizes[3]}).transpose(1, 2);
+}
+
+// Eager's products leave the keys' gradient transposed, and the executor's own copy of it would be slow.
+inline Tensor transposed_if_wanted(size_t result, const HeldHeads& heads) {
+  const Tensor* offered = Destinations::of(result, heads.tensor.sizes());
+  if (!offered || offered->stride(3) == 1 || offered->stride(2) != 1) return heads.tensor;
+  const HeldHeads target(*offered);
+  const int64_t count = offered->size(1);
+  in_parallel(offered->size(0) * count, heads.first.rows * heads.first.columns, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      copy_transposed(heads.at(i / count, i % count), target.at(i / count, i % count).transposed());
+    }
+  });
+  return *offered;
 }
 
 // Its one column may have any stride, so it is never copied.
@@ -58,6 +73,18 @@ class AttentionCall {
       return {};
     }
     return {{of_query.tensor, of_key.tensor, of_value.tensor}};
+  }
+
+  std::optional<Tensor> forward(const Dropout& dropout) const {
+    const HeldHeads output(result_heads(0, {attention_.batch, attention_.heads, query_.first.rows, value_.first.columns}));
+    return attend(attention_, dropout, output) ? std::optional(output.tensor) : std::nullopt;
+  }
+
+  std::optional<std::tuple<Tensor, Tensor, Tensor>> backward(const Tensor& gradient, const Dropout& dropout) const {
+    const HeldHeads of_query(result_heads(0, query_.tensor.sizes())), of_key(result_heads(1, key_.tensor.sizes()));
+    const HeldHeads of_value(result_heads(2, value_.tensor.sizes()));
+    if (!attend_backward(attention_, dropout, HeldHeads(gradient), of_query, of_key, of_value)) return {};
+    return {{of_query.tensor, transposed_if_wanted(1, of_key), of_value.tensor}};
   }
 
  private:

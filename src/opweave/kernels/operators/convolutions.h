@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "../parallel.h"
 #include "tensors.h"
 
 namespace opweave {
@@ -24,31 +25,35 @@ class Convolution {
   Convolution(Sizes wide, Sizes narrow, const Tensor& weight, Sizes stride, Sizes padding, Sizes dilation,
               int64_t groups)
       : window_(window_between(wide, narrow, weight.sizes().slice(2), stride, padding, dilation)),
-        weight_(weight.is_contiguous(at::MemoryFormat::ChannelsLast) ? weight : weight.contiguous()),
         groups_(groups),
-        by_channel_(groups == wide[1] && groups == narrow[1]) {}
+        by_channel_(groups > 1 && wide[1] == narrow[1] && kAreNarrow(weight.size(1))),
+        weight_(weight.is_contiguous(at::MemoryFormat::ChannelsLast) && !by_channel_ ? weight : weight.contiguous()) {}
 
   Tensor apply(Towards towards, const PixelsOf<T>& source, const Tensor& bias, Sizes sizes) const {
     const PixelsOf<T> target(result_image(0, sizes, kType<T>));
-    if (by_channel_) convolve_channels(window_, towards, source, values_of<T>(weight_), values_of<T>(bias), target);
-    for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
+    if (by_channel_) {
+      convolve_channels(window_, towards, weight_.size(1), source, values_of<T>(weight_), values_of<T>(bias), target);
+      return target.tensor;
+    }
+    each_group([&](int64_t i) {
       const T* own_bias = bias.defined() ? values_of<T>(bias) + i * target.columns / groups_ : nullptr;
       convolve(window_, towards, source.group(i, groups_), filters(weight_, i), own_bias, target.group(i, groups_));
-    }
+    });
     return target.tensor;
   }
 
   Tensor weight_gradient(const PixelsOf<T>& wide, const PixelsOf<T>& narrow) const {
     const Tensor result = weight_.is_contiguous() ? result_floats(1, weight_.sizes(), kType<T>)
                                                   : result_image(1, weight_.sizes(), kType<T>);
-    if (by_channel_) channel_filter_gradient(window_, wide, narrow, values_of<T>(result));
-    if (!by_channel_ && groups_ == 1 && window_.taps() == 1 && keeps_pixels() && result.numel() >= 1 << 15) {
+    if (by_channel_) {
+      channel_filter_gradient(window_, weight_.size(1), wide, narrow, values_of<T>(result));
+    } else if (groups_ == 1 && window_.taps() == 1 && keeps_pixels()) {
       multiply(narrow.transposed(), wide, nullptr,
                {values_of<T>(result), narrow.columns, wide.columns, wide.columns, 1});
-      return result;  // Large enough that not having to transpose it matters.
-    }
-    for (int64_t i = 0; i < groups_ && !by_channel_; ++i) {
-      filter_gradient(window_, wide.group(i, groups_), narrow.group(i, groups_), filters(result, i));
+    } else {
+      each_group([&](int64_t i) {
+        filter_gradient(window_, wide.group(i, groups_), narrow.group(i, groups_), filters(result, i));
+      });
     }
     return result;
   }
@@ -63,6 +68,17 @@ class Convolution {
   }
 
  private:
+  static constexpr auto kAreNarrow = std::is_same_v<T, float> ? f32::are_groups_narrow : f64::are_groups_narrow;
+
+  // Threads take whole groups if that is fair, which spares them a barrier after each.
+  template <typename Body>
+  void each_group(Body body) const {
+    const int64_t threads = thread_count(), parts = groups_ % threads == 0 || groups_ >= 8 * threads ? threads : 1;
+    in_parts(parts, [&](int64_t part) {
+      for (int64_t i = groups_ * part / parts; i < groups_ * (part + 1) / parts; ++i) body(i);
+    });
+  }
+
   // Whether every output has a tap that is not in the padding.
   static bool reaches_the_image(const Window::Axis& axis) {
     return axis.padding <= axis.dilation * (axis.kernel - 1) && axis.dilation <= axis.input;
@@ -89,9 +105,9 @@ class Convolution {
   }
 
   Window window_;
-  Tensor weight_;
   int64_t groups_;
   bool by_channel_;
+  Tensor weight_;
 };
 
 template <typename T>

@@ -15,7 +15,8 @@ inline Tensor& bernoulli(Tensor& mask, double probability, std::optional<at::Gen
   auto engine = own->engine();
   auto data = engine.data();
   int unread = data.left_ - 1;
-  draw_bernoulli(data.state_.data(), unread, probability, floats(mask), mask.numel());
+  auto draw = [&](auto* values) { draw_bernoulli(data.state_.data(), unread, probability, values, mask.numel()); };
+  mask.scalar_type() == at::kDouble ? draw(values_of<double>(mask)) : draw(floats(mask));
   data.left_ = unread + 1;
   data.next_ = data.state_.size() - unread;
   engine.set_data(data);

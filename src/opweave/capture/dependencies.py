@@ -169,8 +169,11 @@ def estimate_of(instruction: Instruction) -> float:
     elif kind in ("convolution", "convolution_backward"):
         output, weight = (results[0], args[1]) if kind == "convolution" else (args[0], args[2])
         multiplications = output.numel * weight.numel // max(weight.sizes[0], 1)
-    elif kind == "_scaled_dot_product_flash_attention_for_cpu":
+    elif kind in ("_scaled_dot_product_flash_attention_for_cpu", "dropout_attention"):
         multiplications = 2 * args[0].numel * args[1].sizes[-2]
+    elif kind in ("lstm", "gru", "lstm_backward", "gru_backward"):
+        weights = args[3] if kind.endswith("backward") else args[1]
+        multiplications = results[0].sizes[0] * results[0].sizes[1] * weights.numel
     elif kind.startswith("empty"):
         return estimate_s()
     touched = results * 2 if kind in ("embedding", "index_select", "index") else [*operands, *results]

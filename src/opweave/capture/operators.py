@@ -17,6 +17,11 @@ _HEADS = "Tensor query, Tensor key, Tensor value"
 _SCORES = "float dropout, bool is_causal, Tensor? mask, float? scale"
 _DROPOUT = "Tensor? mask, Tensor kept, float scale, float chance, bool is_safe"
 _POOL = "Tensor input, int[] kernel, int[] stride, int[] padding, bool ceil_mode, bool counts_padding, int? divisor"
+_RECURRENCE = "(Tensor gates, Tensor weights, Tensor? bias, Tensor hidden, Tensor? cell, bool is_reversed)"
+_RECURRENCE_BACKWARD = (
+    "(Tensor? of_outputs, Tensor? of_hidden, Tensor? of_cell, Tensor weights, Tensor saved, bool is_reversed)"
+    " -> (Tensor, Tensor, Tensor)"
+)
 _ACTIVATION = "float low, float high, float slope"
 _NEST = "int[] sizes, int[] strides, int[] integers, float[] floats, str error"
 _SCHEMAS = (
@@ -50,10 +55,9 @@ _SCHEMAS = (
     " -> (Tensor, Tensor, Tensor)",
     f"dropout_attention({_HEADS}, {_DROPOUT}) -> Tensor",
     f"dropout_attention_backward(Tensor gradient, {_HEADS}, {_DROPOUT}) -> (Tensor, Tensor, Tensor)",
-    "lstm(Tensor input, Tensor input_weights, Tensor weights, Tensor input_bias, Tensor bias, Tensor hidden,"
-    " Tensor cell, bool is_reversed) -> (Tensor, Tensor, Tensor, Tensor)",
-    "lstm_backward(Tensor? of_outputs, Tensor? of_hidden, Tensor? of_cell, Tensor weights, Tensor saved,"
-    " bool is_reversed) -> (Tensor, Tensor, Tensor, Tensor)",
+    *(f"{name}{_RECURRENCE} -> (Tensor, Tensor, Tensor, Tensor)" for name in ("lstm", "fused_lstm")),
+    *(f"{name}{_RECURRENCE} -> (Tensor, Tensor, Tensor)" for name in ("gru", "fused_gru")),
+    *(f"{name}_backward{_RECURRENCE_BACKWARD}" for name in ("lstm", "fused_lstm", "gru", "fused_gru")),
     "sum_over_edges(Tensor rows, Tensor? sources, Tensor? weights, Tensor targets, Tensor? start, int count,"
     " int gathering, int scattering) -> Tensor",
     "transposing_clone(Tensor source, MemoryFormat? layout) -> Tensor",

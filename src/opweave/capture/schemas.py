@@ -16,6 +16,9 @@ _UNDECLARED_WRITES = {
 }
 # These carry the random tag, but on a CPU they never draw.
 _NEVER_RANDOM = frozenset({"_scaled_dot_product_flash_attention_for_cpu"})
+_WITHOUT_SIDE_EFFECTS = frozenset(
+    f"opweave::{name}" for name in ("update", "lstm", "lstm_backward", "gru", "gru_backward")
+)
 _RESIZES = frozenset({"resize_", "resize_as_", "set_"})
 
 
@@ -50,7 +53,7 @@ def schema_of(op: Any) -> Schema:
             for position, argument in enumerate(arguments)
             if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared
         ),
-        ordered=random or (op.namespace != "aten" and op._schema.name != "opweave::update"),
+        ordered=random or (op.namespace != "aten" and op._schema.name not in _WITHOUT_SIDE_EFFECTS),
         pointwise=torch.Tag.pointwise in tags,
         only_relabels=torch.Tag.inplace_view in tags and name not in _RESIZES,
         returns_values=_returns_values(op),

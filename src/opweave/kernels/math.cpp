@@ -7,6 +7,6 @@
 #include "math/edges.h"
 #include "math/group_norm.h"
 #include "math/loop_driver.h"
-#include "math/lstm.h"
 #include "math/products.h"
+#include "math/recurrences.h"
 #include "math/twister.h"

@@ -5,3 +5,4 @@
 #include "math/convolutions.h"
 #include "math/depthwise.h"
 #include "math/products.h"
+#include "math/recurrences.h"

@@ -12,11 +12,11 @@
 #include "operators/edges.h"
 #include "operators/layouts.h"
 #include "operators/loops.h"
-#include "operators/lstm.h"
 #include "operators/normalisation.h"
 #include "operators/precisions.h"
 #include "operators/products.h"
 #include "operators/random.h"
+#include "operators/recurrences.h"
 #include "operators/update.h"
 
 namespace opweave {
@@ -49,8 +49,14 @@ TORCH_LIBRARY_IMPL(opweave, CompositeExplicitAutograd, library) {
   library.impl("attention_backward", ByPrecision<attention_backward>::call);
   library.impl("dropout_attention", dropout_attention);
   library.impl("dropout_attention_backward", dropout_attention_backward);
-  library.impl("lstm", lstm);
-  library.impl("lstm_backward", lstm_backward);
+  library.impl("lstm", lstm<false>);
+  library.impl("lstm_backward", lstm_backward<false>);
+  library.impl("gru", gru<false>);
+  library.impl("gru_backward", gru_backward<false>);
+  library.impl("fused_lstm", lstm<true>);
+  library.impl("fused_lstm_backward", lstm_backward<true>);
+  library.impl("fused_gru", gru<true>);
+  library.impl("fused_gru_backward", gru_backward<true>);
   library.impl("sum_over_edges", sum_over_edges);
   library.impl("transposing_clone", transposing_clone);
   library.impl("column_sum", column_sum);

@@ -7,15 +7,17 @@ import torch
 
 from opweave.ir.program import Instruction, Ref, row_major
 from opweave.machine.cores import processor
+from opweave.machine.reproducibility import is_reproducible
 
 aten, ours = torch.ops.aten, torch.ops.opweave
 _ATTENTIONS = {  # Ours, and the position of the queries.
     aten._scaled_dot_product_flash_attention_for_cpu.default: ("attention", 0),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: ("attention_backward", 1),
 }
+_RECURRENCES = {name: f"fused_{name}" for name in ("lstm", "lstm_backward", "gru", "gru_backward")}
 _IN_ANY_PRECISION = {"matmul", "addmm", "convolution", "convolution_backward"}
 _BEYOND_FLOAT32: dict[torch.dtype | None, set[str]] = {
-    torch.float64: {*_IN_ANY_PRECISION, "addmm_", "avg_pool2d", "avg_pool2d_backward", "bernoulli_"},
+    torch.float64: {*_IN_ANY_PRECISION, "addmm_", "avg_pool2d", "avg_pool2d_backward", "bernoulli_", *_RECURRENCES.values()},
     torch.bfloat16: {*_IN_ANY_PRECISION, "attention", "attention_backward"},
 }
 
@@ -43,11 +45,11 @@ def _types_in(instruction: Instruction) -> set[torch.dtype | None]:
 
 
 def _precision_of(instruction: Instruction) -> torch.dtype | None:
-    """None if it mixes types, or is bfloat16 on a processor with instructions for that, which PyTorch's kernels use."""
+    """None if it mixes types. PyTorch's kernels use any bfloat16 instructions, so ours need a race to displace them."""
     types = _types_in(instruction)
     if instruction.op in _ATTENTIONS and types == {torch.bfloat16, torch.float32}:  # Its log sums are float32.
         types = {torch.bfloat16}
-    if len(types) != 1 or (torch.bfloat16 in types and has_bfloat16_instructions()):
+    if len(types) != 1 or (torch.bfloat16 in types and has_bfloat16_instructions() and is_reproducible()):
         return None
     return types.pop()
 
@@ -78,6 +80,8 @@ def _alternatives(instruction: Instruction) -> list[str]:
     if op in _ATTENTIONS:
         name, first = _ATTENTIONS[op]
         return [name] * (args[-4] == 0 and suit_attention(*args[first : first + 3]))
+    if op.namespace == "opweave" and op._opname in _RECURRENCES:
+        return [_RECURRENCES[op._opname]]
     if op is aten.clone.default and type(args[0]) is Ref and args[1] is torch.contiguous_format:
         return ["transposing_clone"] * (len(args[0].sizes) == 3 and args[0].strides[1] == 1)
     if op is aten.sum.dim_IntList and _sums_columns(*args[:2]):

@@ -12,7 +12,6 @@ from opweave.rewrites.dropout_attention import fuse_dropout_attention
 from opweave.rewrites.edges import fuse_edges
 from opweave.rewrites.frozen_batch_norm import unfold_frozen_batch_norms
 from opweave.rewrites.loops.fusion import generate_loops
-from opweave.rewrites.lstm import replace_lstm_layers
 from opweave.rewrites.parts_in_place import write_parts_in_place
 from opweave.rewrites.repeated_weights import merge_weight_gradients, pack_repeated_weights
 from opweave.rewrites.tiled_head import tile_heads
@@ -24,7 +23,6 @@ REWRITES: dict[str, Callable[[Program], Program]] = {
     "fused edges": fuse_edges,
     "fused attention": fuse_dropout_attention,
     "tiled head": tile_heads,
-    "own LSTM": replace_lstm_layers,
     "merged weight gradients": merge_weight_gradients,
     "packed weights": pack_repeated_weights,
     "fused batch norm": fuse_batch_norms,

@@ -1,6 +1,7 @@
 """Moves what Python must do before every call out of Dynamo's graph, so that one recording serves any numbers.
 
-That is: making a tensor of each changing number, `requires_grad_()` on inputs, and giving optimizers new settings.
+That is: making a tensor of each changing number, `requires_grad_()` on inputs, giving optimizers new settings, and
+finding what a mask selects.
 A number that some operator cannot take as a tensor stays in the graph, and its value is part of the signature.
 """
 
@@ -13,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from opweave.capture.dynamo import effects
+from opweave.capture.dynamo.selections import Selections
 from opweave.capture.dynamo.tensor_forms import use_tensors_for_numbers
 
 Run = Callable[..., Sequence[Any]]
@@ -29,7 +31,9 @@ class HostCode:
         self._is_needed = bool(varying)
         self._move_requests_for_gradients()
         settings = self._moved_settings()
-        use_tensors_for_numbers(graph, varying, self._new_input)
+        if numbers_are_inputs:
+            self._is_needed |= Selections(graph, outer, self._copies, self._new_input).replace_masks()
+        use_tensors_for_numbers(graph, varying, self._input_for_number)
         for node in varying:
             if not node.users:
                 graph.erase_node(node)
@@ -75,12 +79,15 @@ class HostCode:
                     node.update_arg(2, [])
         return moved
 
-    def _new_input(self, number: Any, dtype: torch.dtype) -> Node:
+    def _new_input(self, outside: Node, example: Any) -> Node:
         with self._graph.inserting_after(self._graph.find_nodes(op="placeholder")[-1]):
-            node = self._graph.placeholder(f"tensor_of_number_{len(self._copies)}")
-        node.meta["example_value"] = _as_tensor(0, dtype)
-        self._copies[node] = self._outer.call_function(_as_tensor, (map_arg(number, self._copies.__getitem__), dtype))
+            node = self._graph.placeholder(f"from_host_{len(self._copies)}")
+        node.meta["example_value"], self._copies[node] = example, outside
         return node
+
+    def _input_for_number(self, number: Any, dtype: torch.dtype) -> Node:
+        outside = self._outer.call_function(_as_tensor, (map_arg(number, self._copies.__getitem__), dtype))
+        return self._new_input(outside, _as_tensor(0, dtype))
 
 
 def _numbers_that_are_no_lengths(graph: Graph) -> set[Node]:

@@ -12,18 +12,19 @@ import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.data_writes import inputs_written_through_data
 from opweave.capture.dynamo.modes import SET_MODES, ambient_modes, modes_restored
 from opweave.capture.dynamo.obstacles import obstacle_in
+from opweave.capture.dynamo.selections import creates_a_size, squeezes_by_data
 from opweave.capture.dynamo.substitutes import graphs_in, name_of, restore_eager_behaviour
 from opweave.capture.dynamo.thread_state import kernel_settings
 from opweave.capture.hooks import are_plain_leaves
 from opweave.capture.places import dotted_name, name_place, place_of_node
 from opweave.capture.record.custom_operators import is_custom_operator
 from opweave.capture.record.recorder import CPU, Recorder, is_ordinary
+from opweave.capture.record.recurrent import RECURRENT_LAYERS
 from opweave.ir.program import Place
 
 Substitutes = Mapping[Any, Callable[..., Any]]  # What to call in the place of a node's target.
@@ -237,7 +238,7 @@ class TracedGraph:
     def run_recorded(
         self, recorder: Recorder, args: Sequence[Any], substitutes: Substitutes = _NO_SUBSTITUTES
     ) -> Sequence[Any]:
-        modes = ambient_modes()
+        modes, substitutes = ambient_modes(), {**RECURRENT_LAYERS, **substitutes}
         with recorder:
             outputs = self.run_stepwise(args, lambda place, _: recorder.move_to(place), substitutes)
         if ambient_modes() != modes:
@@ -248,10 +249,8 @@ class TracedGraph:
         return (node for module in graphs_in(self.module) for node in module.graph.nodes)
 
     def _data_dependent(self) -> Iterator[Node]:
-        for node in self._nodes():
-            example = node.meta.get("example_value")
-            if name_of(node) == "item" or (isinstance(example, torch.Tensor) and free_unbacked_symbols(example)):
-                yield node
+        nodes = self._nodes()
+        return (node for node in nodes if name_of(node) == "item" or creates_a_size(node) or squeezes_by_data(node))
 
     def _problems(self) -> Iterator[str]:
         for node in self._nodes():

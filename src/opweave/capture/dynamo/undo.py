@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.substitutes import graphs_in, name_of
+from opweave.capture.dynamo.writes import calls_subgraph, storage_of, tensor_of, written_unseen
 from opweave.capture.errors import UncapturableError
 from opweave.capture.places import failure_of, place_of_node
 from opweave.core.units import format_bytes
@@ -35,8 +36,8 @@ class _Mark(NamedTuple):
 
 def mark_for_undoing(node: Node, graph: Graph, is_handled: bool) -> None:
     """Call this while Dynamo traces. `graph` is the outermost one."""
-    tensors = [tensor for other in graph.nodes if (tensor := _tensor_of(other)) is not None]
-    written = frozenset(_storage(tensor) for tensor in tensors if not tensor.is_inference() and tensor._version)
+    tensors = [tensor for other in graph.nodes if (tensor := tensor_of(other)) is not None]
+    written = frozenset(storage_of(tensor) for tensor in tensors if not tensor.is_inference() and tensor._version)
     node.meta[_MARK] = _Mark(is_handled, written)
 
 
@@ -54,21 +55,21 @@ class Undo:
     def __init__(self, module: GraphModule, marked: list[Node]) -> None:
         checks = [node for node in marked if node.graph is module.graph]
         if len(checks) < len(marked):
-            checks += filter(_calls_subgraph, module.graph.nodes)
+            checks += filter(calls_subgraph, module.graph.nodes)
         calls = [node for node in module.graph.nodes if node.op.startswith("call")]
         early = calls[: max(map(calls.index, checks), default=-1) + 1]
         steps = [node for node in early if node.target is effects.step]
         written = {storage for node in marked for storage in node.meta[_MARK].written}
-        written.update(storage for node in early for storage in map(_storage, _written_unseen(node)))
-        inputs = dict(enumerate(map(_tensor_of, module.graph.find_nodes(op="placeholder"))))
+        written.update(storage for node in early for storage in map(storage_of, written_unseen(node)))
+        inputs = dict(enumerate(map(tensor_of, module.graph.find_nodes(op="placeholder"))))
         tensors = {position: tensor for position, tensor in inputs.items() if tensor is not None}
         self._places = {place_of_node(node)[:2] for node in checks}
-        self._written = [position for position, tensor in tensors.items() if _storage(tensor) in written]
+        self._written = [position for position, tensor in tensors.items() if storage_of(tensor) in written]
         self._optimizers = list(dict.fromkeys(node.args[0] for node in steps))
         self._covers_updates = any(node.target is effects.backward for node in early)
         self._leaves = _with_changed_gradients(early, tensors)
         self._flags = list(tensors) if any(node.target is effects.require_gradient for node in early) else []
-        updated = {_tensor_of(parameter) for node in steps for parameter in node.all_input_nodes} - {None}
+        updated = {tensor_of(parameter) for node in steps for parameter in node.all_input_nodes} - {None}
         copied_bytes = sum(size_bytes(tensors[position]) for position in (*self._written, *self._leaves))
         copied_bytes += (_COPIES_FOR_AN_UPDATE - 1) * sum(map(size_bytes, updated))
         if copied_bytes > max(_SMALL_BYTES, _MOST_SHARE * sum(map(size_bytes, tensors.values()))):
@@ -137,45 +138,16 @@ def _marked(module: GraphModule) -> Iterator[Node]:
     return (node for part in graphs_in(module) for node in part.graph.nodes if _MARK in node.meta)
 
 
-def _calls_subgraph(node: Node) -> bool:
-    return any(operand.op == "get_attr" for operand in node.all_input_nodes)
-
-
-def _written_unseen(node: Node) -> list[torch.Tensor]:
-    """What a call may write without changing a version: running statistics, lists of tensors, and parameters."""
-    tensors = [tensor for operand in node.all_input_nodes if (tensor := _tensor_of(operand)) is not None]
-    if node.target is effects.step:
-        return tensors
-    if node.target is effects.assign_data:
-        return tensors[:1]
-    if name_of(node).startswith("_foreach_") and name_of(node).endswith("_"):
-        return [_tensor_of(item) for item in node.args[0]]  # type: ignore[arg-type, union-attr]
-    is_frozen = node.target is torch.nn.functional.batch_norm and node.args[5:6] == (False,)
-    normalises = any(kind in name_of(node) for kind in ("batch_norm", "instance_norm", "obs_fake_quant"))
-    if (normalises and not is_frozen) or _calls_subgraph(node):
-        return [tensor for tensor in tensors if tensor.dim() <= 1 and not tensor.requires_grad]
-    return []
-
-
 def _with_changed_gradients(early: Sequence[Node], tensors: dict[int, torch.Tensor]) -> list[int]:
     """Without those whose gradients are zeroed before anything else, as the repeated call will do again."""
     zeroed: set[int] = set()
     for node in early:
         if node.target is effects.zero_gradients:
-            zeroed.update(id(_tensor_of(leaf)) for leaf in node.all_input_nodes)
+            zeroed.update(id(tensor_of(leaf)) for leaf in node.all_input_nodes)
         elif node.op == "call_function" and node.target in effects.ON_GRADIENTS:
             leaves = {at: tensor for at, tensor in tensors.items() if tensor.requires_grad and tensor.is_leaf}
             return [position for position, leaf in leaves.items() if id(leaf) not in zeroed]
     return []
-
-
-def _tensor_of(node: Node) -> Any:
-    example = node.meta.get("example_value")
-    return example if isinstance(example, torch.Tensor) and example.layout is torch.strided else None
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def size_bytes(tensor: torch.Tensor) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opweave.capture.record.custom_operators import CustomCall
+from opweave.capture.record.recurrent import Recurrence
 
 
 def autograd_nodes(outputs: Sequence[Any]) -> list[Any]:
@@ -69,6 +70,6 @@ def _saved_names(kind: type) -> list[str]:
 def runs_untraced_python(node: Any) -> bool:
     """PyTorch's own autograd functions depend on nothing but their arguments; Dynamo's template is among them."""
     function = getattr(node, "_forward_cls", None)
-    if function is None or function is CustomCall:
+    if function in (None, CustomCall, Recurrence):
         return False
     return not function.__module__.startswith("torch.") or function.__module__.startswith("torch._library")

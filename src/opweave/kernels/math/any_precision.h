@@ -40,3 +40,18 @@ void sum_rows(const Matrix&, Real* sums);
 
 // Both have a column stride of 1.
 void copy_transposed(const Matrix& from, const Matrix& to);
+
+// All that has no strides here is dense, as [step][sample][feature].
+struct Recurrence {
+  int64_t steps, batch;
+  bool is_reversed;
+  Matrix weights;  // From the hidden state to the gates.
+  Real* saved;
+  Real *hidden, *cell;  // From the first state to the last; or from the last one's gradients to the first's.
+};
+
+// `gates` are the input's share of their sums. `bias` and `of_outputs` may be null.
+void run_lstm(const Recurrence&, const Real* gates, const Real* bias, Real* outputs);
+void run_lstm_backward(const Recurrence&, const Real* of_outputs, Real* of_gates);
+void run_gru(const Recurrence&, const Real* gates, const Real* bias, Real* outputs);
+void run_gru_backward(const Recurrence&, const Real* of_outputs, Real* of_gates, Real* of_sums);

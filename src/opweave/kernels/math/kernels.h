@@ -22,6 +22,11 @@ struct Window {
 
 enum class Towards { kOutput, kInput };
 
+// What a layer keeps of each sample and step: the gates in PyTorch's order, and the state that the step began with. A
+// GRU's fourth is the hidden state's share of the candidate, and it has no cell.
+enum Saved { kAdmit, kForget, kCandidate, kShow, kHiddenBefore, kCellBefore, kSavedParts };
+constexpr Saved kReset = kAdmit, kKeep = kForget, kHiddenShare = kShow;
+
 inline namespace f32 {
 using Real = float;
 #include "any_precision.h"
@@ -93,21 +98,6 @@ struct Dropout {
 bool attend(const Attention&, const Dropout&, const Heads& output);
 bool attend_backward(const Attention&, const Dropout&, const Heads& gradient, const Heads& of_query,
                      const Heads& of_key, const Heads& of_value);
-
-// What an LSTM keeps of each sample and step: the four gates in PyTorch's order, and the state that it began with.
-enum Saved { kAdmit, kForget, kCandidate, kShow, kHiddenBefore, kCellBefore, kSavedParts };
-
-struct Recurrence {
-  int64_t steps, batch;
-  bool is_reversed;
-  Matrix weights;  // From the hidden state to the gates.
-  Matrix saved;    // A row for each step and sample.
-};
-
-// The saved gates begin as the input's share of their sums. `hidden` and `cell` go from first to last state.
-void run_lstm(const Recurrence&, const float* bias, float* hidden, float* cell, float* outputs);
-// `of_hidden` and `of_cell` go from the last state's gradients to the first's. `of_outputs` may be null.
-void run_lstm_backward(const Recurrence&, const float* of_outputs, float* of_hidden, float* of_cell, float* of_gates);
 
 struct Indices {
   const int64_t* data;

@@ -29,6 +29,7 @@ from opweave.capture.dynamo.faithful.departure import Args, Kwargs, is_in_subgra
 from opweave.capture.dynamo.faithful.failures import may_reject
 from opweave.capture.dynamo.faithful.objects import can_be_guarded
 from opweave.capture.dynamo.modes import ambient_modes
+from opweave.capture.dynamo.selections import creates_a_size
 from opweave.capture.places import PLACE, dotted_name, place_of_node, users_line
 from opweave.ir.program import Place
 
@@ -186,10 +187,12 @@ def _may_have_other_attributes(tx: Any, own: Any, other: Any) -> bool:
 
 
 def _can_be_copied(node: Node) -> bool:
-    """The other nodes switch a mode, call a subgraph, touch gradients, or need a look at the handlers round them."""
+    """The other nodes switch a mode, call a subgraph, touch gradients, need a look at handlers, or make a size."""
     is_operator = node.op in ("call_function", "call_method") and "example_value" in node.meta
     is_ours = str(getattr(node.target, "__module__", "")).startswith("opweave")
-    return is_operator and not (is_ours or node.target is torch.autograd.grad or may_reject(node))
+    if not is_operator or is_ours or node.target is torch.autograd.grad:
+        return False
+    return not (may_reject(node) or creates_a_size(node))
 
 
 def _described(node: Node, counterparts: Mapping[Node, Node]) -> Any:

@@ -10,12 +10,12 @@ from torch._dynamo.pgo import FrameStateSizeEntry
 from torch._dynamo.source import is_from_defaults
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, builder
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweave.capture.dynamo.faithful.changes import notes_on
 from opweave.capture.dynamo.faithful.departure import Args, DepartureError, Kwargs, Override
 from opweave.capture.dynamo.faithful.numbers.terms import Given
 from opweave.capture.dynamo.faithful.numbers.variable import NUMPY_SCALARS, NumberVariable, Operand, fixed
+from opweave.capture.dynamo.selections import goes_beyond
 
 _INFER_A_TYPE = (torch.tensor, torch.as_tensor, torch.asarray)
 
@@ -108,7 +108,7 @@ def _create_symbolic_number(original: Any, tx: Any, proxy: Any, *args: Any, **kw
     if type(made) is not SymNodeVariable or proxy.node.op == "placeholder":
         return made
     examples = [made.sym_num, *(node.meta.get("example_value") for node in proxy.node.all_input_nodes)]
-    if free_unbacked_symbols(made.sym_num):
+    if goes_beyond(made.sym_num, examples[1:]):
         raise DepartureError("it reads a tensor's value")
     if any(isinstance(example, torch.SymFloat) for example in examples):
         raise DepartureError("it computes with a changing float in a way that only Python can")

@@ -1,0 +1,198 @@
+"""Takes sizes that depend on the data out of a graph, where they follow from its inputs alone.
+
+    edges[:, edges[0] != edges[1]]    becomes    edges[:, positions]
+
+Python finds the positions before each call, and their count is then a length like any other. That holds only for a mask
+that is exact and cheap to work out, and that nothing in the graph can change.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from opweave.capture.dynamo import effects
+from opweave.capture.dynamo.substitutes import name_of
+from opweave.capture.dynamo.writes import storage_of, written_storages
+
+_IS_GIVEN = "opweave_size_is_given"  # In a node's `meta`.
+_VIEWS = "getitem view view_as reshape flatten unsqueeze t transpose permute expand expand_as contiguous detach"
+_EXACT = """eq ne lt le gt ge invert and_ or_ xor logical_and logical_or logical_not logical_xor isnan isinf isfinite
+    any all bool long int to cat stack add sub mul arange ones zeros triu tril"""
+_MAY_GIVE_FLOATS = frozenset(_VIEWS.split())
+_MAY_LEAD_TO_A_MASK = _MAY_GIVE_FLOATS | frozenset(_EXACT.split()) | {"size", "sym_size"}
+
+
+def depends_on_data(value: Any) -> bool:
+    return bool(_symbols_in(value))
+
+
+def goes_beyond(result: Any, operands: list[Any]) -> bool:
+    """Whether the result has a size or value that only running its operator tells."""
+    own = _symbols_in(result)
+    return bool(own) and not own <= _symbols_in(operands)
+
+
+def creates_a_size(node: Node) -> bool:
+    return goes_beyond(_example(node), [*map(_example, node.all_input_nodes)]) and _IS_GIVEN not in node.meta
+
+
+def squeezes_by_data(node: Node) -> bool:
+    """Dynamo takes it for granted that such a size is not 1."""
+    if name_of(node).strip("_") != "squeeze" or not depends_on_data(tensor := _example(node.all_input_nodes[0])):
+        return False
+    dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+    return type(dim) is not int or depends_on_data(tensor.shape[dim])
+
+
+class Selections:
+    def __init__(self, graph: Graph, outer: Graph, copies: dict[Node, Node], new_input: Callable[..., Node]) -> None:
+        """`outer` runs before each call, and `copies` are its nodes for the graph's inputs. `new_input` takes one of
+        its nodes and an example, and adds an input.
+        """
+        self._graph, self._outer, self._copies, self._new_input = graph, outer, copies, new_input
+        self._outside: dict[Hashable, Node] = {}  # Every layer of a graph network makes the same mask.
+        self._positions: dict[Node, list[Node]] = {}  # By the mask in `outer`.
+
+    def replace_masks(self) -> bool:
+        """Returns whether it has replaced any."""
+        nodes = list(self._graph.nodes)
+        if not any(map(creates_a_size, nodes)):
+            return False
+        self._written = written_storages(self._graph)
+        inputs = [_example(node) for node in self._graph.find_nodes(op="placeholder")]
+        written = [item for item in inputs if torch.is_tensor(item) and storage_of(item) in self._written]
+        self._written_types = {tensor.dtype for tensor in written if tensor.dim()}  # Another input may be a view.
+        for node in nodes:
+            if node.target in (effects.step, effects.assign_data):
+                break
+            if creates_a_size(node) or _assigns_a_selection(node):
+                self._replace_mask(node)
+        for node in nodes if self._positions else []:
+            if node.target is torch.ops.aten._assert_scalar.default:
+                node.target = _require
+        return bool(self._positions)
+
+    def _replace_mask(self, node: Any) -> None:
+        name, first = name_of(node), node.args[0] if node.args else None
+        if node.target in (operator.getitem, operator.setitem):
+            items = list(node.args[1]) if type(node.args[1]) is tuple else [node.args[1]]
+            masks = [at for at, item in enumerate(items) if _is_mask(item)]
+            if len(masks) != 1 or not (positions := self._positions_in(items[masks[0]])):
+                return
+            items[masks[0] : masks[0] + 1] = positions
+            node.update_arg(1, tuple(items))
+        elif name in ("nonzero", "where") and len(node.args) == 1 and set(node.kwargs) <= {"as_tuple"}:
+            if not (positions := self._positions_in(first)):
+                return
+            as_tuple = name == "where" or node.kwargs.get("as_tuple", False)
+            node.op, node.target, node.args, node.kwargs = "call_function", _as_nonzero, (positions, as_tuple), {}
+        elif name == "masked_select" and len(node.args) == 2 and _have_one_shape(*node.args) and not node.kwargs:
+            if not (positions := self._positions_in(node.args[1])):
+                return
+            node.op, node.target, node.args = "call_function", operator.getitem, (first, tuple(positions))
+        else:
+            return
+        node.meta[_IS_GIVEN] = True
+
+    def _positions_in(self, mask: Any) -> list[Node]:
+        """Inputs, one for each of its dimensions. Empty if it cannot be known before the call."""
+        if not _is_mask(mask) or not all(map(self._is_known_early, _ancestors_of(mask))):
+            return []
+        if (outside := self._moved(mask)) not in self._positions:
+            example, call = _example(mask), self._outer.call_function
+            with example.fake_mode as mode, mode.shape_env.ignore_fresh_unbacked_symbols():
+                count = mode.shape_env.create_unbacked_symint()
+                torch._check(count >= 0)
+                examples = [torch.empty(count, dtype=torch.int64, device="cpu") for _ in example.shape]
+            found = call(_positions_of, (outside,))
+            parts = [call(operator.getitem, (found, dim)) for dim in range(example.dim())]
+            length = self._new_input(call(len, (parts[0],)), count)
+            self._positions[outside] = list(map(self._new_input, parts, examples))
+            for node in (length, *self._positions[outside]):
+                node.meta[_IS_GIVEN] = True
+        return self._positions[outside]
+
+    def _is_known_early(self, node: Node) -> bool:
+        example = _example(node)
+        if depends_on_data(example) or not (node.op == "placeholder" or _is_exact(node)):
+            return False
+        if not isinstance(example, torch.Tensor):
+            return node.op != "placeholder" or node in self._copies
+        is_plain = example.layout is torch.strided and example.is_cpu and not example.requires_grad
+        may_be_a_view = node.op == "placeholder" and example.dtype in self._written_types
+        return is_plain and storage_of(example) not in self._written and not may_be_a_view
+
+    def _moved(self, node: Node) -> Node:
+        if node.op == "placeholder":
+            return self._copies[node]
+        arguments = map_arg((node.args, node.kwargs), self._moved)  # type: ignore[arg-type]
+        if (key := (node.op, node.target, repr(arguments))) not in self._outside:
+            self._outside[key] = self._outer.create_node(node.op, node.target, *arguments)
+        return self._outside[key]
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value")
+
+
+def _symbols_in(value: Any) -> set[Any]:
+    if isinstance(value, tuple | list):
+        return {symbol for item in value for symbol in _symbols_in(item)}
+    may_have_any = isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+    return set(free_unbacked_symbols(value)) if may_have_any else set()
+
+
+def _is_mask(item: Any) -> bool:
+    example = _example(item) if isinstance(item, Node) else None
+    return isinstance(example, torch.Tensor) and example.dtype is torch.bool and example.dim() > 0
+
+
+def _have_one_shape(tensor: Any, mask: Any) -> bool:
+    return _is_mask(mask) and str(_example(tensor).shape) == str(_example(mask).shape)  # Comparing would add a guard.
+
+
+def _assigns_a_selection(node: Any) -> bool:
+    """Its backward pass selects with the same mask."""
+    value = node.args[2] if node.target is operator.setitem else None
+    return isinstance(value, Node) and depends_on_data(_example(value))
+
+
+def _ancestors_of(node: Node) -> Iterator[Node]:
+    """With itself."""
+    waiting, seen = [node], {node}
+    while waiting:
+        yield (current := waiting.pop())
+        waiting += [operand for operand in current.all_input_nodes if operand not in seen]
+        seen.update(current.all_input_nodes)
+
+
+def _is_exact(node: Node) -> bool:
+    """Indexing by a tensor is not, since it may reject the batch."""
+    name, example = name_of(node).partition(".")[0], _example(node)
+    if name == "getitem" and any(torch.is_tensor(_example(operand)) for operand in node.all_input_nodes[1:]):
+        return False
+    gives_floats = isinstance(example, torch.Tensor) and (example.is_floating_point() or example.is_complex())
+    is_torchs = node.op == "call_method" or str(node.target.__module__).partition(".")[0] in ("torch", "_operator")
+    known = _MAY_GIVE_FLOATS if gives_floats else _MAY_LEAD_TO_A_MASK
+    return name in known and is_torchs and "out" not in node.kwargs
+
+
+def _positions_of(mask: torch.Tensor) -> list[torch.Tensor]:
+    with torch.inference_mode(False):  # The graph may leave that mode, and save them for a backward pass.
+        return [part.contiguous() for part in mask.nonzero(as_tuple=True)]
+
+
+def _as_nonzero(positions: list[torch.Tensor], as_tuple: bool) -> Any:
+    """With the layout that `nonzero` gives."""
+    rows = torch.stack(positions)
+    return rows.unbind(0) if as_tuple else rows.t()
+
+
+def _require(holds: bool, message: str) -> None:
+    """Of sizes. Unlike PyTorch's operator, it leaves a condition on the lengths and no instruction."""
+    if not holds:
+        raise RuntimeError(message)

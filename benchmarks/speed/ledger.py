@@ -1,6 +1,6 @@
 """Divides each model's settled step into products, other kernels, dispatch, waiting and Python.
 
-Products include convolutions, attention and LSTM layers. An operator's time counts by its share of the cores, and what
+Products include convolutions, attention and recurrences. An operator's time counts by its share of the cores, and what
 is left of the executor's run is waiting. Of each operator's time, dispatch is as much as a tiny one takes. Python is
 all that lies outside that run. Versions take turns, each in a process of its own. Run nothing else meanwhile.
 """
@@ -26,7 +26,7 @@ from benchmarks.workloads.models import Workload
 from opweave.machine.cores import processor
 
 ENTRIES = ("products", "other kernels", "dispatch", "waiting", "Python")
-_PRODUCT_WORDS = ("mm", "matmul", "convolution", "attention", "lstm", "rnn_layer")
+_PRODUCT_WORDS = ("mm", "matmul", "convolution", "attention", "lstm", "gru", "rnn_layer")
 _WARM_UP_CALLS, _WARM_UP_S, _HANDOVER_S = 40, 1.0, 0.03
 _TINY_LAYERS, _MOST_ATTEMPTS = 32, 50
 

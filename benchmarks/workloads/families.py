@@ -1,5 +1,6 @@
 """Families of models from other people's libraries, at sizes that people train on a CPU, with random batches."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.workloads.models import Workload, classify, hugging_face_loss
+from benchmarks.workloads.models import Workload, classify, conv_bn, hugging_face_loss, image_classifier, pooled_head
 
 
 def llama(small: bool = False) -> Workload:
@@ -30,6 +31,27 @@ def llama(small: bool = False) -> Workload:
         return tokens, tokens.clone()
 
     return Workload(LlamaForCausalLM(config).train(), hugging_face_loss, make_batch)
+
+
+class LowRankAdapter(nn.Module):
+    def __init__(self, frozen: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.frozen = frozen
+        self.down = nn.Linear(frozen.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, frozen.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.frozen(x) + 2 * self.up(self.down(x))
+
+
+def lora(small: bool = False) -> Workload:
+    """`llama`, frozen, with adapters of rank 8 on all products of its layers."""
+    workload = llama(small)
+    for part in list(workload.model.requires_grad_(False).model.layers.modules()):
+        for name, child in list(part.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(part, name, LowRankAdapter(child, 8))
+    return workload
 
 
 def vit(small: bool = False) -> Workload:
@@ -85,6 +107,14 @@ def gin(small: bool = False) -> Workload:
     return Workload(GIN(width, width, 3, 10, norm="batch_norm"), _classify_nodes, lambda: _random_graph(nodes, width))
 
 
+def gat(small: bool = False) -> Workload:
+    """Graph attention. Its layers drop the graph's self-loops and add their own, so sizes depend on the data."""
+    from torch_geometric.nn import GAT
+
+    nodes, width = (30, 8) if small else (5000, 64)
+    return Workload(GAT(width, width, 2, 10, heads=4), _classify_nodes, lambda: _random_graph(nodes, width))
+
+
 class TemporalNetwork(nn.Module):
     def __init__(self, series: int, width: int, levels: int) -> None:
         from pytorch_tcn import TCN
@@ -107,6 +137,40 @@ def tcn(small: bool = False) -> Workload:
         classify,
         lambda: (torch.randn(batch, series, length), torch.randint(10, (batch,))),
     )
+
+
+class SpeechNetwork(nn.Module):
+    def __init__(self, bands: int, width: int) -> None:
+        super().__init__()
+        self.convolutions = nn.Sequential(
+            *(nn.Conv1d(bands, width, 5, 2, 2), nn.GroupNorm(8, width), nn.GELU()),
+            *(nn.Conv1d(width, width, 3, 1, 1), nn.GroupNorm(8, width), nn.GELU()),
+        )
+        self.recurrence = nn.GRU(width, width, 2, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(2 * width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        states, _ = self.recurrence(self.convolutions(x).transpose(1, 2))
+        return self.head(states.mean(1))
+
+
+def speech(small: bool = False) -> Workload:
+    """`Conv1d`, GroupNorm and a bidirectional GRU. The length changes with every batch."""
+    bands, width, length, batch = (3, 8, 10, 2) if small else (40, 128, 96, 16)
+    return Workload(
+        SpeechNetwork(bands, width),
+        classify,
+        lambda: (torch.randn(batch, bands, length + random.randrange(8)), torch.randint(10, (batch,))),
+    )
+
+
+def resnext(small: bool = False) -> Workload:
+    """Its 3 x 3 convolutions have 32 groups, of 4 or 8 channels."""
+    width, groups, batch, pixels = (4, 2, 3, 8) if small else (64, 32, 16, 32)
+    layers: list[nn.Module] = [conv_bn(3, width, 3, 2)]
+    for inputs, outputs in ((width, 2 * width), (2 * width, 2 * width), (2 * width, 4 * width)):
+        layers += [conv_bn(inputs, outputs, 1), conv_bn(outputs, outputs, 3, 1, groups), conv_bn(outputs, outputs, 1)]
+    return image_classifier(nn.Sequential(*layers, *pooled_head(4 * width)), batch, pixels)
 
 
 def unet(small: bool = False) -> Workload:
@@ -134,4 +198,6 @@ def unet(small: bool = False) -> Workload:
 
 
 # `small=True` keeps each architecture and shrinks it, for the tests.
-FAMILIES: dict[str, Callable[..., Workload]] = {build.__name__: build for build in (llama, vit, gcn, gin, tcn, unet)}
+FAMILIES: dict[str, Callable[..., Workload]] = {
+    build.__name__: build for build in (llama, lora, vit, gcn, gin, gat, tcn, speech, resnext, unet)
+}

@@ -314,3 +314,23 @@ def test_bad_input_is_named_on_every_rank(tmp_path):
     for messages in succeed(2, refusals, tmp_path):
         for expected, message in messages.items():
             assert expected in message
+
+
+def train_with_a_slow_end(rank, limits_bytes):
+    """Most layers are so quick that the first rank gets as many as its memory holds."""
+    slow = torch.randn(300, 300)
+
+    def loss_fn(model, x):
+        out = model(x)
+        return out.square().mean() + (out.sum() * slow).matrix_power(8).isnan().sum() * 0
+
+    for limit_bytes in limits_bytes:
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(12)))
+        options = {"parallel": Pipeline(microbatches=4), "memory_limit": limit_bytes, "strict": True}
+        with opweave.TrainStep(model, torch.optim.Adam(model.parameters()), loss_fn, **options) as step:
+            step(torch.randn(8, 256))
+
+
+def test_cuts_leave_room_for_the_gradients_that_are_being_added():
+    """A plan beyond the limit would warn, which is an error here."""
+    succeed(2, train_with_a_slow_end, [9_600_000, 10_700_000])

@@ -11,6 +11,7 @@ import pytest
 from opweave.runtime.cpu.sources import KERNEL_FLAGS, KERNEL_SOURCES
 
 SAMPLES = Path(__file__).parent / "native/kernel_samples.cpp"
+WITHOUT_OWN_RESULTS = {"pack_matrix", "multiply_with", "are_groups_narrow", "run_loop_part", "finish_totals"}
 
 
 def build(compiler, processor_flag, folder):
@@ -30,8 +31,9 @@ def results_of(*command, threads):
 @pytest.mark.timeout(900)
 def test_every_kernel_gives_this_machines_results(tmp_path):
     expected = results_of(build("g++", "-march=native", tmp_path / "here"), threads="1")
-    declared = set(re.findall(r"^(?:void|bool) (\w+)\(", (KERNEL_SOURCES / "math/kernels.h").read_text(), re.MULTILINE))
-    assert {name for name, _ in expected} == declared - {"pack_matrix"}  # multiply_packed reads its result.
+    headers = "".join((KERNEL_SOURCES / f"math/{name}.h").read_text() for name in ("kernels", "any_precision"))
+    declared = set(re.findall(r"^(?:void|bool) (\w+)\(", headers, re.MULTILINE))
+    assert {name for name, _ in expected} == declared - WITHOUT_OWN_RESULTS
 
     program = build("aarch64-linux-gnu-g++", "-march=armv8-a", tmp_path / "aarch64")
     for threads in ("1", "3"):

@@ -82,9 +82,13 @@ SUMS_OF_PRODUCTS = {
     "strided": convolutions("convolution", (6, 20), (3, 3), stride=2, groups=2),
     "transposed": convolutions("convolution", (10, 9), (3, 3), stride=2, transposed=True),
     "depthwise": convolutions("convolution", (19, 19), (3, 3), groups=19),
+    "narrow groups": convolutions("convolution", (20, 20), (3, 3), groups=5),
     "1 x 1": convolutions("convolution", (200, 170), (1, 1)),
     "blas": convolutions("blas_convolution", (24, 19), (1, 1)),
     "matmul": (ours.matmul, torch.bmm, [(2, 29, 300), (2, 300, 37)]),
+    "few terms": (ours.matmul, torch.mm, [(29, 7), (7, 150)]),
+    "few rows": (ours.matmul, torch.mm, [(5, 300), (300, 150)]),
+    "turned": (lambda left, right: ours.matmul(left, right.T), F.linear, [(5, 300), (150, 300)]),
     "addmm": (lambda *operands: ours.addmm(*operands, 1, 1), torch.addmm, PRODUCT),
     "packed": (lambda bias, left, right: ours.packed_matmul(bias, left, ours.pack(right), 37), torch.addmm, PRODUCT),
     "onednn": (lambda *operands: ours.onednn_addmm(*operands, 1, 1), torch.addmm, PRODUCT),
@@ -102,7 +106,7 @@ SUMS_OF_PRODUCTS = {
 @pytest.mark.parametrize("name", SUMS_OF_PRODUCTS)
 def test_a_sum_errs_only_by_the_rounding_of_its_own_terms(name, kind):
     if name == "onednn" and not has_onednn():
-        pytest.skip("PyTorch refuses oneDNN's product on this processor")
+        pytest.skip("this build of PyTorch has no brgemm")
     kernel, reference, shapes = SUMS_OF_PRODUCTS[name]
     operands = [kind(*sizes) for sizes in shapes]
     sizes_of_terms = reference(*(operand.double().abs() for operand in operands))
@@ -111,7 +115,21 @@ def test_a_sum_errs_only_by_the_rounding_of_its_own_terms(name, kind):
         assert_within(actual, expected, 0 if kind in EXACT_KINDS else 64 * ROUNDING * size)
 
 
+@pytest.mark.parametrize("kind", [lambda *sizes: torch.randn(sizes), outliers, masked, whole_numbers])
+@pytest.mark.parametrize("name", [name for name in SUMS_OF_PRODUCTS if name != "onednn"])
+def test_a_sum_errs_at_most_four_times_as_much_as_eagers(name, kind):
+    """The root mean square of the elements' errors, each over the size of its terms. One rounding is always allowed."""
+    kernel, reference, shapes = SUMS_OF_PRODUCTS[name]
+    operands = [kind(*sizes) for sizes in shapes]
+    sizes_of_terms = reference(*(operand.double().abs() for operand in operands))
+    results = kernel(*operands), reference(*operands), reference(*doubled(operands)), sizes_of_terms
+    for *rounded, exact, size in zip(*map(tree_leaves, results), strict=True):
+        own, eagers = (((each - exact) / size).nan_to_num(0).square().mean().sqrt() for each in rounded)
+        assert own <= max(4 * eagers, ROUNDING)
+
+
 IN_ANY_PRECISION = ["3 x 3", "5 x 5", "dilated 1 x 3", "strided", "transposed", "depthwise", "1 x 1", "matmul", "addmm"]
+IN_ANY_PRECISION += ["narrow groups", "few terms", "few rows", "turned"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -319,14 +337,16 @@ def test_attention_with_an_outlier(kernels, place, size):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_lstm(kind):
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_recurrences(kind, name):
     """A huge input saturates its gates, whose gradients must then be zeros: the weights' gradient multiplies them."""
-    layer, sequence, seed = torch.nn.LSTM(5, 19).double(), kind(6, 7, 5), torch.randn(6, 7, 19)
-    weights, state = [weight.detach().float() for weight in layer.parameters()], torch.zeros(7, 19)
-    outputs, _, _, saved = ours.lstm(sequence, *weights, state, state, False)
-    of_gates, of_weights, *_ = ours.lstm_backward(seed, None, None, weights[1], saved, False)
+    layer, sequence, seed = getattr(torch.nn, name.upper())(5, 19).double(), kind(6, 7, 5), torch.randn(6, 7, 19)
+    input_weights, weights, input_bias, bias = (weight.detach().float() for weight in layer.parameters())
+    gates, state = F.linear(sequence, input_weights, input_bias), torch.zeros(7, 19)
+    outputs, *_, saved = getattr(ours, f"fused_{name}")(gates, weights, bias, state, state, False)
+    of_gates, *_ = getattr(ours, f"fused_{name}_backward")(seed, None, None, weights, saved, False)
     expected = layer(sequence.double())[0]
-    wanted = torch.autograd.grad(expected, [layer.bias_ih_l0, layer.weight_hh_l0], seed.double())
-    actual = [outputs, of_gates.sum((0, 1)), of_weights]
+    wanted = torch.autograd.grad(expected, layer.bias_ih_l0, seed.double())
+    actual = [outputs, of_gates.sum((0, 1))]
     torch.testing.assert_close(actual, [expected, *wanted], rtol=1e-4, atol=2e-5, check_dtype=False)
     assert not of_gates[sequence.abs().amax(2) > 1e10].any()

@@ -85,6 +85,14 @@ def test_wide_convolutions(batch, channels, size, kernel, padding, dilation, gro
     check_convolution(batch, channels, size, kernel, (1, 1), padding, dilation, groups, transposed, last)
 
 
+@given(
+    *(st.sampled_from([1, 2, 4, 8, 16]), st.integers(2, 9), pairs(7, 12), pairs(1, 4), pairs(1, 2), pairs(0, 2)),
+    *(st.booleans(), st.booleans()),
+)
+def test_narrow_groups(width, groups, size, kernel, stride, padding, transposed, last):
+    check_convolution(2, (width, width), size, kernel, stride, padding, (1, 2), groups, transposed, last)
+
+
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
     ("batch", "channels", "size", "kernel", "padding", "groups"),
@@ -115,21 +123,31 @@ def test_average_pooling(channels, size, kernel, stride, padding):
 @given(st.integers(1, 30), st.integers(1, 40), st.integers(1, 150), st.sampled_from(VIEWS), st.sampled_from(VIEWS))
 @example(70, 2100, 300, VIEWS[0], VIEWS[1])
 @example(500, 1030, 90, VIEWS[1], VIEWS[0])
+@example(1024, 300, 200, VIEWS[1], VIEWS[0])  # Its terms are 4 KiB apart.
+@example(203, 7, 2301, VIEWS[0], VIEWS[1])  # Few terms.
+@example(11, 700, 333, VIEWS[1], VIEWS[0])  # Few rows.
+@example(21, 300, 301, VIEWS[0], VIEWS[1])  # Few rows and a transposed weight.
+@example(33, 3001, 45, VIEWS[1], VIEWS[0])  # A small result.
 def test_matrix_products_take_any_strides(rows, depth, columns, left_view, right_view):
     left, right = left_view(torch.randn(3, rows, depth)), right_view(torch.randn(3, depth, columns))
     expected, bias = left.double() @ right.double(), torch.randn(columns)
     close(ours.matmul(left, right), expected)
     close(ours.addmm(bias, left[0], right[0], 1, 1), expected[0] + bias)
+    close(ours.addmm_(expected[1].to(left.dtype, copy=True), left[0], right[0], 1, 1), expected[0] + expected[1])
     if left.dtype is torch.float64:
         return
     close(ours.packed_matmul(bias, left[1], ours.pack(right[1]), columns), expected[1] + bias)
-    if has_onednn() and min(rows, depth, columns) > 1:
-        close(ours.onednn_matmul(left, right), expected)
+    if has_onednn():
+        close(ours.onednn_matmul(left[2], right[2]), expected[2])
         close(ours.onednn_addmm(bias, left[0], right[0], 1, 1), expected[0] + bias)
 
 
 @pytest.mark.parametrize(
-    "test", [test_any_convolution, test_wide_convolutions, test_average_pooling, test_matrix_products_take_any_strides]
+    "test",
+    [
+        *(test_any_convolution, test_wide_convolutions, test_narrow_groups),
+        *(test_average_pooling, test_matrix_products_take_any_strides),
+    ],
 )
 def test_the_same_in_float64(test, in_float64):
     test()
@@ -231,6 +249,37 @@ def test_attention(counts, group, lengths, depth, view, masking):
     close(ours.attention_backward(gradient, query, key, value, output, log_sums, *options), wanted, 1e-4)
 
 
+@given(
+    *(pairs(1, 3), pairs(1, 150), pairs(1, 70), st.sampled_from(VIEWS), st.booleans()),
+    st.sampled_from(["none", "padding", "causal", "hidden", "huge", "blind", "saturated"]),
+)
+def test_attention_with_dropout(counts, lengths, depths, view, is_safe, masking):
+    (queries, keys), scale = lengths, 300.0 if masking == "saturated" else 0.2
+    query, key = (view(torch.randn(*counts, length, depths[0])) for length in lengths)
+    gradient, value = (view(torch.randn(*counts, length, depths[1])) for length in lengths)
+    later, kept = torch.ones(queries, keys, dtype=torch.bool).triu(1), torch.rand(*counts, *lengths) < 0.75
+    mask = {
+        "padding": torch.zeros(counts[0], 1, 1, keys).masked_fill(torch.arange(keys) < keys // 2, -math.inf),
+        "causal": torch.randn(lengths).masked_fill(later, -math.inf),
+        "hidden": later,
+        "huge": torch.zeros(queries, 1).masked_fill(torch.rand(queries, 1) < 0.5, torch.finfo().min),
+        "blind": torch.full(lengths, -math.inf).triu(0),
+    }.get(masking)
+    exact = [item.float() if masking == "saturated" else item for item in doubled(query, key, value)]
+    leaves = [item.detach().requires_grad_() for item in exact]
+    scores = (leaves[0] @ leaves[1].mT) * scale
+    if mask is not None:
+        scores = scores.masked_fill(mask, -math.inf) if masking == "hidden" else scores + mask
+    expected = ((aten._safe_softmax if is_safe else torch.softmax)(scores, -1) * kept / 0.75) @ leaves[2]
+    operands = (query, key, value, mask, kept, scale, 0.75, is_safe)
+    tolerance = 1e-2 if masking == "saturated" else 1e-4
+    close(ours.dropout_attention(*operands), expected.detach(), tolerance)
+    if masking != "saturated":  # There a gradient is all rounding.
+        close(
+            ours.dropout_attention_backward(gradient, *operands), torch.autograd.grad(expected, leaves, gradient), 1e-4
+        )
+
+
 @given(st.integers(1, 3000), pairs(1, 50), pairs(1, 20), st.booleans(), st.booleans(), st.booleans())
 def test_sums_over_edges(count, nodes, columns_by_head, gathers, scales, starts):
     heads, columns = columns_by_head[0], math.prod(columns_by_head)
@@ -279,22 +328,34 @@ def test_masks_are_the_twisters_draws(probability):
         assert torch.equal(theirs.get_state(), own.get_state())
 
 
+def test_a_tie_in_a_draws_first_word_is_decided_by_its_second():
+    fractions = torch.rand(700, dtype=torch.float64, generator=torch.Generator().manual_seed(5))
+    for probability in (float(fractions[400]), float(fractions[400]) + 2**-53):
+        mask = ours.bernoulli_(torch.empty(700, dtype=torch.float64), probability, torch.Generator().manual_seed(5))
+        assert torch.equal(mask, (fractions < probability).double())
+
+
 @pytest.mark.parametrize(("steps", "batch", "width"), [(1, 1, 1), (7, 9, 19), (30, 16, 32), (3, 5, 300)])
 @pytest.mark.parametrize("is_reversed", [False, True])
-def test_lstm(steps, batch, width, is_reversed):
-    cell_layer, sequence = torch.nn.LSTMCell(5, width).double(), torch.randn(steps, batch, 5)
-    first = [torch.randn(batch, width, dtype=torch.float64, requires_grad=True) for _ in range(2)]
-    state, outputs = first, {}
+@pytest.mark.parametrize("name", ["lstm", "gru", "fused_lstm", "fused_gru"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-13)])
+def test_a_recurrence(steps, batch, width, is_reversed, name, dtype, tolerance):
+    has_cell = name.endswith("lstm")
+    layer = (torch.nn.LSTMCell if has_cell else torch.nn.GRUCell)(5, width).double()
+    sequence = torch.randn(steps, batch, 5, dtype=torch.float64) * torch.logspace(-3, 3, batch)[:, None]
+    first = [torch.randn(batch, width, dtype=torch.float64, requires_grad=True) for _ in range(1 + has_cell)]
+    states, outputs = first, {}
     for step in range(steps)[:: -1 if is_reversed else 1]:
-        state = cell_layer(sequence[step].double(), state)
-        outputs[step] = state[0]
-    expected = [torch.stack([outputs[step] for step in range(steps)]), *state]
-    seeds = [torch.randn(result.shape) for result in expected]
-    gradients = torch.autograd.grad(expected, [cell_layer.bias_hh, cell_layer.weight_hh, *first], seeds)
+        states = layer(sequence[step], states) if has_cell else [layer(sequence[step], *states)]
+        outputs[step] = states[0]
+    expected = [torch.stack([outputs[step] for step in range(steps)]), *states]
+    seeds = [torch.randn(result.shape, dtype=dtype) for result in expected]
+    gradients = torch.autograd.grad(expected, [layer.bias_ih, layer.bias_hh, *first], seeds)
 
-    operands = [tensor.detach().float() for tensor in (*cell_layer.parameters(), *first)]
-    *actual, saved = torch.ops.opweave.lstm(sequence, *operands, is_reversed)
-    of_gates, *others = torch.ops.opweave.lstm_backward(*seeds, operands[1], saved, is_reversed)
-    torch.testing.assert_close(
-        [*actual, of_gates.sum((0, 1)), *others], [*expected, *gradients], rtol=1e-4, atol=2e-5, check_dtype=False
-    )
+    gates = F.linear(sequence, layer.weight_ih, layer.bias_ih)
+    operands = [tensor.detach().to(dtype) for tensor in (gates, layer.weight_hh, layer.bias_hh, *first)]
+    *actual, saved = getattr(ours, name)(*[*operands, None][:5], is_reversed)
+    of_gates, *others = getattr(ours, f"{name}_backward")(*[*seeds, None][:3], operands[1], saved, is_reversed)
+    of_sums, *of_states = [of_gates, *others] if has_cell else others
+    wanted = [tensor.detach() for tensor in (*expected, *gradients)]
+    close([*actual, of_gates.sum((0, 1)), of_sums.sum((0, 1)), *of_states], wanted, tolerance)

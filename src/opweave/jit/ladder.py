@@ -201,7 +201,7 @@ class Ladder:
         if is_whole and context.gpu is None and not (context.settings.for_train_step or _is_differentiable(module)):
             context.gpu = device.gpu_of(_tensors_among(module.graph.find_nodes(op="placeholder")))
         try:
-            analysis = analyse(module, context.gpu.device if context.gpu else CPU)
+            analysis = analyse(module, context.gpu.device if context.gpu else CPU, may_run_plainly=is_whole)
             if analysis.traced.reads_data and is_whole:
                 raise UncapturableError(analysis.traced.reads_data)
         except UncapturableError as error:

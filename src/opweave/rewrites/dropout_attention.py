@@ -107,7 +107,9 @@ class _Fusion:
         """Of a batch of matrices."""
         _require(type(ref) is Ref and ref.dtype is torch.float32 and 0 not in ref.sizes)
         batch, heads = self._sizes[:2]
-        return Ref(*ref[:3], (batch, heads, *ref.sizes[1:]), (heads * ref.strides[0], *ref.strides))
+        return Ref(
+            ref.buffer, ref.dtype, ref.offset, (batch, heads, *ref.sizes[1:]), (heads * ref.strides[0], *ref.strides)
+        )
 
     def _take_maker(self, scores: Any, reader: int) -> tuple[int, Instruction]:
         """The last instruction to have made or changed them."""
@@ -227,11 +229,20 @@ class _Fusion:
             return
         factor = _factor_in(self._items[found[1]])
         if result := self._results[which]:
+            if self._is_read_late(result):
+                return
             if not (scaled := self._result_after(result, lambda item: _factor_in(item) == factor)):
                 return
             self._results[which] = scaled
         self._heads[which], self._scale = found[0], self._scale * (factor or 1)
         self._passed.add(found[1])
+
+    def _is_read_late(self, result: Ref) -> bool:
+        """Whether another gradient is needed first. All three will be ready together."""
+        users = self._uses.users
+        others = [user for ref in self._results if ref and ref is not result for user in users[ref.buffer]]
+        needed_at = [user for user in others if not _factor_in(self._items[user])]
+        return any(other < own for other in needed_at for own in users[result.buffer])
 
     def _result_after(self, result: Ref, is_copy: _Test) -> Ref | None:
         """Takes the only reader of a result, if `is_copy` accepts it."""
@@ -249,8 +260,8 @@ class _Fusion:
         """`program` gets the new buffers."""
         uses, items = self._uses, self._items
         self._heads = list(map(self._uncopied, self._heads))
-        self._take_scaling(0)
         self._take_scaling(1)
+        self._take_scaling(0)
         gradient = self._gradient and self._uncopied(self._gradient)
         phase = items[self._last_forward].phase
         joined = self._result_after(self._output, lambda item: item.op is aten.clone.default and item.phase == phase)

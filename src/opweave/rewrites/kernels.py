@@ -15,9 +15,17 @@ _ATTENTIONS = {  # Ours, and the position of the queries.
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: ("attention_backward", 1),
 }
 _RECURRENCES = {name: f"fused_{name}" for name in ("lstm", "lstm_backward", "gru", "gru_backward")}
+LEAST_SIDE_FOR_ONEDNN = 128  # Smaller products gain too little to pay for generating its code.
 _IN_ANY_PRECISION = {"matmul", "addmm", "convolution", "convolution_backward"}
 _BEYOND_FLOAT32: dict[torch.dtype | None, set[str]] = {
-    torch.float64: {*_IN_ANY_PRECISION, "addmm_", "avg_pool2d", "avg_pool2d_backward", "bernoulli_", *_RECURRENCES.values()},
+    torch.float64: {
+        *_IN_ANY_PRECISION,
+        "addmm_",
+        "avg_pool2d",
+        "avg_pool2d_backward",
+        "bernoulli_",
+        *_RECURRENCES.values(),
+    },
     torch.bfloat16: {*_IN_ANY_PRECISION, "attention", "attention_backward"},
 }
 
@@ -128,15 +136,16 @@ def _is_image(ref: Any) -> bool:
 def _suit_onednn(matrices: tuple[Any, ...]) -> bool:
     enabled = has_onednn() and torch.backends.mkldnn.enabled
     sizes = [size for ref in matrices for size in ref.sizes]
-    return bool(enabled) and all(type(size) is int and size > 1 for size in sizes)  # It generates code for each shape.
+    are_fixed = len(sizes) == 4 and all(type(size) is int for size in sizes)  # It generates code for each shape.
+    return bool(enabled) and are_fixed and min(sizes) >= LEAST_SIDE_FOR_ONEDNN
 
 
 @cache
 def has_onednn() -> bool:
-    """PyTorch refuses oneDNN's product on processors without bfloat16, even for float32, so only a call can tell."""
+    """Not every build of PyTorch exports its `brgemm`, so only a call can tell."""
     ones = torch.ones(2, 2, dtype=torch.float32, device="cpu")
     try:
-        return torch.equal(ours.onednn_matmul(ones, ones), ones * 2)
+        return torch.backends.mkldnn.is_available() and torch.equal(ours.onednn_matmul(ones, ones), ones * 2)
     except RuntimeError:
         return False
 

@@ -28,7 +28,9 @@ def plain_layer(draft):
 @rule()
 def convolution(draft):
     if draft.chance(0.5):
-        _insert(draft, "nn.Conv1d(2, 2, 3, padding=1)", "self.layer$(hidden.view(-1, 2, 2)).flatten(1)")
+        channels, groups = draft.pick((2, 1), (2, 2), (4, 2))
+        layer = f"nn.Conv1d({channels}, {channels}, 3, padding=1, groups={groups})"
+        _insert(draft, layer, f"self.layer$(hidden.view(len(x), {channels}, -1)).flatten(1)")
     else:
         pooled = "F.max_pool2d(self.layer$(hidden.view(-1, 1, 2, 2)), 2).flatten(1)"
         _insert(draft, "nn.Conv2d(1, 4, 3, padding=1)", pooled)
@@ -40,18 +42,23 @@ def embedding(draft):
     _insert(draft, f"nn.Embedding(4, 4{option})", "hidden + self.layer$(x.argmax(1))")
 
 
-@rule(0.5)
+@rule()
 def recurrent(draft):
-    if draft.chance(0.5):
+    if draft.chance(0.25):
         _insert(draft, "nn.GRUCell(4, 4)", "self.layer$(x, hidden)")
-    else:
-        _insert(draft, f"nn.{draft.pick('LSTM', 'GRU')}(4, 4)", "self.layer$(hidden)[0]")
+        return
+    sizes = draft.pick("4, 4", "4, 4, bias=False", "4, 2, 2, dropout=0.2, bidirectional=True", "4, 4, batch_first=True")
+    call = draft.pick("self.layer$(hidden)[0]", "self.layer$(torch.stack([hidden, x], 1))[0].sum(1)")
+    _insert(draft, f"nn.{draft.pick('LSTM', 'GRU')}({sizes})", call)
 
 
-@rule(0.5)
+@rule()
 def attention(draft):
     keys = "hidden[None, None]"
-    draft.add(Place.FORWARD, f"hidden = F.scaled_dot_product_attention({keys}, {keys}, x[None, None])[0, 0]")
+    options = draft.pick("", ", dropout_p=0.2", ", dropout_p=0.2, is_causal=True", ", (x @ x.T)[None, None] > -1, 0.5")
+    by_hand = "F.dropout((hidden[None] @ x.T[None] * 0.5).softmax(-1), 0.2) @ hidden[None]"
+    fused = f"F.scaled_dot_product_attention({keys}, {keys}, x[None, None]{options})[0]"
+    draft.add(Place.FORWARD, f"hidden = ({draft.pick(fused, fused, by_hand)})[0]")
 
 
 @rule()

@@ -32,3 +32,15 @@ def masked_rows(draft):
         "chosen = (out - y)[y[:, 0] > 0.5]",
         f"loss = chosen.square().mean() if {chosen} else out.square().mean()",
     )
+
+
+@rule(1.5)
+def selected_by_the_batch(draft):
+    mask = draft.pick("y[:, 0] > 0", "(y[:, 0] > -1) & ~(x[:, 1] > 1)", "(y > 1).any(1)", "y > 0")
+    selected = draft.pick(
+        "out[mask$] - y[mask$]",
+        "out[torch.where(mask$)] - y[mask$.nonzero(as_tuple=True)]",
+        "torch.cat([out[mask$], y[~mask$] * out[~mask$]])",
+        "out[mask$] * out[mask$].size(0)",
+    )
+    draft.add(Place.CRITERION, f"mask$ = {mask}", f"loss = ({selected}).square().sum() + out.square().mean()")

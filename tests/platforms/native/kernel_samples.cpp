@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdio>
 #include <deque>
+#include <memory>
 #include <random>
 #include <vector>
 
@@ -36,6 +37,8 @@ void products(int64_t rows, int64_t inner, int64_t columns) {
     for (const Matrix& right : {matrix(inner, columns), matrix(columns, inner).transposed()}) {
       multiply(left, right, values(columns), result);
       show("multiply", result);
+      add_product(left, right, result);
+      show("add_product", result);
       struct alignas(64) Line {
         float lanes[16];
       };
@@ -69,13 +72,14 @@ void convolutions(int64_t inputs, int64_t outputs, int64_t kernel, int64_t strid
   show("filter_gradient", filters.data, outputs * inputs * taps);
 
   const Matrix by_channel = matrix(after, inputs);
-  float* own_filters = values(inputs * taps);
-  convolve_channels(window, Towards::kOutput, input, own_filters, values(inputs), by_channel);
+  const int64_t width = inputs % 4 ? 1 : 4;
+  float* own_filters = values(inputs * width * taps);
+  convolve_channels(window, Towards::kOutput, width, input, own_filters, values(inputs), by_channel);
   show("convolve_channels", by_channel);
-  convolve_channels(window, Towards::kInput, by_channel, own_filters, nullptr, of_input);
+  convolve_channels(window, Towards::kInput, width, by_channel, own_filters, nullptr, of_input);
   show("convolve_channels", of_input);
-  channel_filter_gradient(window, input, by_channel, own_filters);
-  show("channel_filter_gradient", own_filters, inputs * taps);
+  channel_filter_gradient(window, width, input, by_channel, own_filters);
+  show("channel_filter_gradient", own_filters, inputs * width * taps);
   if (dilation > 1) return;
   average_windows(window, Towards::kOutput, input, by_channel);
   show("average_windows", by_channel);
@@ -113,17 +117,36 @@ void attention(int64_t length, int64_t width, bool is_causal) {
   if (attend(call, output, log_sums)) show("attend", output.first.data, 4 * length * width);
   if (!attend_backward(call, heads(width), output, log_sums, of[0], of[1], of[2])) return;
   for (const Heads& gradient : of) show("attend_backward", gradient.first.data, 4 * length * width);
+  const auto kept = std::make_unique<bool[]>(4 * length * length);
+  for (int64_t i = 0; i < 4 * length * length; ++i) kept[i] = generator() % 4;
+  const Dropout dropout{kept.get(), 4.f / 3, true};
+  if (attend(call, dropout, output)) show("attend", output.first.data, 4 * length * width);
+  if (!attend_backward(call, dropout, heads(width), of[0], of[1], of[2])) return;
+  for (const Heads& gradient : of) show("attend_backward", gradient.first.data, 4 * length * width);
 }
 
-void lstm(int64_t batch, int64_t width, bool is_reversed) {
+void recurrences(int64_t batch, int64_t width, bool is_reversed) {
   const int64_t steps = 3, rows = steps * batch;
-  const Recurrence layer{steps, batch, is_reversed, matrix(4 * width, width), matrix(rows, kSavedParts * width)};
+  auto layer_with = [&](int64_t gates) {
+    return Recurrence{steps,
+                      batch,
+                      is_reversed,
+                      matrix(gates * width, width),
+                      values(rows * kSavedParts * width),
+                      values(batch * width),
+                      values(batch * width)};
+  };
   const Matrix outputs = matrix(rows, width), of_gates = matrix(rows, 4 * width);
-  float *hidden = values(batch * width), *cell = values(batch * width);
-  run_lstm(layer, values(4 * width), hidden, cell, outputs.data);
+  const Recurrence lstm = layer_with(4), gru = layer_with(3);
+  const float *gates = values(rows * 4 * width), *bias = values(4 * width), *of_outputs = values(rows * width);
+  run_lstm(lstm, gates, bias, outputs.data);
   show("run_lstm", outputs);
-  run_lstm_backward(layer, values(rows * width), hidden, cell, of_gates.data);
+  run_lstm_backward(lstm, of_outputs, of_gates.data);
   show("run_lstm_backward", of_gates);
+  run_gru(gru, gates, bias, outputs.data);
+  show("run_gru", outputs);
+  run_gru_backward(gru, of_outputs, of_gates.data, values(rows * 3 * width));
+  show("run_gru_backward", of_gates);
 }
 
 void edges(int64_t nodes, int64_t columns) {
@@ -160,7 +183,7 @@ int main() {
       products(size, other, 2 * size + 1);
       normalisations(8 * other, size);
       attention(other, size, size % 2);
-      lstm(other, size, size % 2);
+      recurrences(other, size, size % 2);
       edges(other, size);
     }
     convolutions(size, 5, 1, 1, 1);

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from opweave.capture import operators
+from opweave.capture.record.recurrent import RECURRENT_LAYERS
 from opweave.rewrites import known_layouts
 from opweave.rewrites.kernels import has_onednn, kernels_for
 from opweave.rewrites.loops import elementwise, stages
@@ -336,17 +337,31 @@ def test_an_index_out_of_range_does_what_it_does_in_eager(gather, scatter, end, 
     "options", [{}, {"bidirectional": True, "num_layers": 2}, {"batch_first": True}, {"bias": False}]
 )
 @pytest.mark.parametrize("used", [slice(0, 1), slice(1, 2), slice(2, 3), slice(0, 3)])
-def test_lstm_layers(steps, batch, width, options, used):
-    layer = nn.LSTM(4, width, **options)
-    weights = dict(layer.named_parameters())
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(steps, batch, width, options, used, kind):
+    layer = kind(4, width, **options)
     states = (layer.num_layers * (1 + layer.bidirectional), steps if layer.batch_first else batch, width)
+    settings = layer.bias, layer.num_layers, 0.0, True, layer.bidirectional, layer.batch_first
+    recur = RECURRENT_LAYERS[torch.lstm if kind is nn.LSTM else torch.gru]
 
-    def recur(x, hidden, cell, *values):
-        outputs, last = torch.func.functional_call(layer, dict(zip(weights, values, strict=True)), (x, (hidden, cell)))
-        return (outputs, *last)[used]
+    def layers(x, hidden, cell, *weights):
+        outputs, *last = recur(x, (hidden, cell) if kind is nn.LSTM else hidden, weights, *settings)
+        return (outputs, last[0], last[-1] * 2)[used]
 
-    operands = leaf(steps, batch, 4), leaf(*states), leaf(*states), *weights.values()
-    assert check_sample(recur, (operands, {}), "lstm")
+    operands = leaf(steps, batch, 4), leaf(*states), leaf(*states), *layer.parameters()
+    assert check_sample(layers, (operands, {}), "recurrence")
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_with_dropout(is_causal):
+    heads = [leaf(2, 3, 19, 5) for _ in range(3)]
+    assert check_sample(
+        F.scaled_dot_product_attention, (heads, {"dropout_p": 0.3, "is_causal": is_causal}), "attention"
+    )
+
+
+def test_a_product_that_is_worth_generating_code_for():
+    assert check_sample(F.linear, ((leaf(130, 129), leaf(131, 129), leaf(131)), {}), "large")
 
 
 def test_a_large_bias_gradient():

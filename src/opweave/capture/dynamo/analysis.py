@@ -42,10 +42,12 @@ class GraphAnalysis:
         return replace(self, touched=None)
 
 
-def analyse(module: GraphModule, device: torch.device = CPU, numbers_are_inputs: bool = True) -> GraphAnalysis:
+def analyse(
+    module: GraphModule, device: torch.device = CPU, numbers_are_inputs: bool = True, may_run_plainly: bool = False
+) -> GraphAnalysis:
     """Call this from a backend. Raises `UncapturableError`."""
     output = InstructionTranslator.current_tx().output
-    host_code = HostCode(module, numbers_are_inputs and device == CPU)
+    host_code = HostCode(module, numbers_are_inputs and device == CPU, may_run_plainly)
     traced, graph_break = guarded_graph(host_code.module, device), graph_break_of(module)
     traced.copied_blocks = notes_on(output, Blocks).copies
     obstacles = {

@@ -21,7 +21,8 @@ Run = Callable[..., Sequence[Any]]
 
 
 class HostCode:
-    def __init__(self, module: GraphModule, numbers_are_inputs: bool = True) -> None:
+    def __init__(self, module: GraphModule, numbers_are_inputs: bool, may_run_plainly: bool) -> None:
+        """If the function `may_run_plainly` in the graph's place, this code can raise `UndoneError`."""
         self._graph = graph = Graph()  # A copy: Dynamo still needs its own placeholders.
         graph.output(graph.graph_copy(module.graph, {}))
         self._outer = outer = Graph()
@@ -31,7 +32,7 @@ class HostCode:
         self._is_needed = bool(varying)
         self._move_requests_for_gradients()
         settings = self._moved_settings()
-        if numbers_are_inputs:
+        if numbers_are_inputs and may_run_plainly:
             self._is_needed |= Selections(graph, outer, self._copies, self._new_input).replace_masks()
         use_tensors_for_numbers(graph, varying, self._input_for_number)
         for node in varying:

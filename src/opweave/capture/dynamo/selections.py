@@ -16,10 +16,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.substitutes import name_of
+from opweave.capture.dynamo.undo import UndoneError
 from opweave.capture.dynamo.writes import storage_of, written_storages
 
 _IS_GIVEN = "opweave_size_is_given"  # In a node's `meta`.
-_VIEWS = "getitem view view_as reshape flatten unsqueeze t transpose permute expand expand_as contiguous detach"
+_VIEWS = """getitem view view_as reshape flatten squeeze unsqueeze t transpose permute expand expand_as
+    contiguous detach unbind split chunk select narrow"""
 _EXACT = """eq ne lt le gt ge invert and_ or_ xor logical_and logical_or logical_not logical_xor isnan isinf isfinite
     any all bool long int to cat stack add sub mul arange ones zeros triu tril"""
 _MAY_GIVE_FLOATS = frozenset(_VIEWS.split())
@@ -56,6 +58,7 @@ class Selections:
         self._graph, self._outer, self._copies, self._new_input = graph, outer, copies, new_input
         self._outside: dict[Hashable, Node] = {}  # Every layer of a graph network makes the same mask.
         self._positions: dict[Node, list[Node]] = {}  # By the mask in `outer`.
+        self._counts: dict[Node, Node] = {}  # In `outer`, by the selection.
 
     def replace_masks(self) -> bool:
         """Returns whether it has replaced any."""
@@ -71,17 +74,40 @@ class Selections:
                 break
             if creates_a_size(node) or _assigns_a_selection(node):
                 self._replace_mask(node)
-        for node in nodes if self._positions else []:
-            if node.target is torch.ops.aten._assert_scalar.default:
-                node.target = _require
+        if self._positions:
+            for node in self._graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+                self._move_assumption(node)
         return bool(self._positions)
+
+    def _move_assumption(self, assertion: Any) -> None:
+        """Dynamo takes two counts for equal where eager may broadcast. If they differ, the function runs plainly."""
+        holds = assertion.args[0]
+        if isinstance(holds, Node) and (outside := self._moved_number(holds)) is not None:
+            self._outer.call_function(_require, (outside,))
+            self._graph.erase_node(assertion)
+        elif holds is not True:
+            for node in self._graph.nodes:  # So the graph counts as one that reads the data.
+                node.meta.pop(_IS_GIVEN, None)
+
+    def _moved_number(self, node: Node) -> Node | None:
+        if all(map(self._is_known_early, _ancestors_of(node))):
+            return self._moved(node)
+        if node.target is torch.ops.aten.sym_size.int:
+            (tensor,) = node.all_input_nodes
+            is_item = tensor.target is operator.getitem and type(_example(tensor.args[0])) is tuple
+            return self._counts.get(tensor.all_input_nodes[0] if is_item else tensor)
+        operands = {operand: self._moved_number(operand) for operand in node.all_input_nodes}
+        if torch.is_tensor(_example(node)) or node.op != "call_function" or None in operands.values():
+            return None
+        return self._outer.node_copy(node, operands.__getitem__)
 
     def _replace_mask(self, node: Any) -> None:
         name, first = name_of(node), node.args[0] if node.args else None
         if node.target in (operator.getitem, operator.setitem):
             items = list(node.args[1]) if type(node.args[1]) is tuple else [node.args[1]]
             masks = [at for at, item in enumerate(items) if _is_mask(item)]
-            if len(masks) != 1 or not (positions := self._positions_in(items[masks[0]])):
+            tensors = [item for item in items if isinstance(item, Node) and torch.is_tensor(_example(item))]
+            if len(tensors) != 1 or not masks or not (positions := self._positions_in(items[masks[0]])):
                 return
             items[masks[0] : masks[0] + 1] = positions
             node.update_arg(1, tuple(items))
@@ -97,6 +123,7 @@ class Selections:
         else:
             return
         node.meta[_IS_GIVEN] = True
+        self._counts[node] = self._outer.call_function(len, (self._copies[positions[0]],))
 
     def _positions_in(self, mask: Any) -> list[Node]:
         """Inputs, one for each of its dimensions. Empty if it cannot be known before the call."""
@@ -129,7 +156,7 @@ class Selections:
     def _moved(self, node: Node) -> Node:
         if node.op == "placeholder":
             return self._copies[node]
-        arguments = map_arg((node.args, node.kwargs), self._moved)  # type: ignore[arg-type]
+        arguments = map_arg((node.args, node.kwargs), self._moved)
         if (key := (node.op, node.target, repr(arguments))) not in self._outside:
             self._outside[key] = self._outer.create_node(node.op, node.target, *arguments)
         return self._outside[key]
@@ -192,7 +219,6 @@ def _as_nonzero(positions: list[torch.Tensor], as_tuple: bool) -> Any:
     return rows.unbind(0) if as_tuple else rows.t()
 
 
-def _require(holds: bool, message: str) -> None:
-    """Of sizes. Unlike PyTorch's operator, it leaves a condition on the lengths and no instruction."""
+def _require(holds: bool) -> None:
     if not holds:
-        raise RuntimeError(message)
+        raise UndoneError

@@ -39,6 +39,11 @@ def layers_of(program: Program, graph: Graph, seconds: Sequence[float]) -> tuple
     return tuple(replace(layer, resident_bytes=size_bytes) for layer, size_bytes in pairs), layer_of
 
 
+def added_bytes(limit_bytes: float) -> float:
+    """A bound on one piece's small gradients, which are in memory twice while they are added."""
+    return min(2 * PIECE_BYTES, limit_bytes / (COPIES_OF_A_WEIGHT + 1))
+
+
 def least_limit_bytes(problem: PipelineProblem, name: str) -> int:
     """With the cuts that need least, and enough micro-batches in flight to keep every rank busy."""
     check_layers(problem)

@@ -12,7 +12,7 @@ from opweave.core.cluster import Link
 from opweave.core.graph import Graph, Phase
 from opweave.core.picture import Picture
 from opweave.core.schedule import Schedule
-from opweave.distributed.pipeline.stage_memory import PIECE_BYTES, fitting, layers_of, least_limit_bytes
+from opweave.distributed.pipeline.stage_memory import PIECE_BYTES, added_bytes, fitting, layers_of, least_limit_bytes
 from opweave.distributed.pipeline.staging import Arrangement, Homes, Machines, Staged, Turn, on_one_rank
 from opweave.ir.program import Program
 from opweave.planners.pipeline.layers import assign_layers
@@ -86,7 +86,7 @@ class StageArranger:
             least_bytes = (
                 min(least_limit_bytes(problem, self._name), limit_bytes) if self._name != "modulo" else limit_bytes
             )
-            return max(limit_bytes - problem.unplanned_bytes, least_bytes)
+            return max(limit_bytes - problem.unplanned_bytes - added_bytes(limit_bytes), least_bytes)
         if self._machines.saves_memory and self._name != "modulo":
             return _SPARING_FACTOR * least_limit_bytes(problem, self._name)
         if self._name == "auto":

@@ -18,6 +18,7 @@ from opweave.capture.dynamo.host_code import HostCode
 from opweave.capture.dynamo.modes import modes_restored
 from opweave.capture.dynamo.thread_state import WATCHED, is_being_watched
 from opweave.capture.dynamo.touched_objects import Touched
+from opweave.capture.dynamo.undo import UndoneError
 from opweave.capture.errors import UncapturableError
 from opweave.jit.audit.python_effects import PythonEffects, can_be_taken_back
 from opweave.jit.audit.rehearsal import ForwardRehearsal, ProgramRehearsal, Rehearsal
@@ -71,6 +72,8 @@ class DryCall:
                 self._result = outline_of(call.run_captured(self._stop_at_break), self._undone)
         except (UnauditableError, PostponedError, UncapturableError):
             raise
+        except UndoneError:  # This call does not fit the graph.
+            raise PostponedError from None
         except Exception as error:
             self.error = traceback.format_exception_only(error)[0].splitlines()[0][:160]
             traceback.clear_frames(error.__traceback__)

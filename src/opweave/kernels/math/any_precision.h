@@ -12,6 +12,10 @@ struct Matrix {
 void multiply(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result);
 void add_product(const Matrix& left, const Matrix& right, const Matrix& total);
 
+// The same with a library's innermost kernel, which takes row-major matrices that fit the cache.
+using MicroKernel = void (*)(const Matrix& left, const Matrix& right, const Matrix& result, bool adds);
+void multiply_with(MicroKernel, const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result);
+
 // A right-hand matrix that many products share is put in the order in which they read it, once.
 int64_t packed_size(int64_t rows, int64_t columns);
 void pack_matrix(const Matrix& right, Real* packed);

@@ -38,7 +38,9 @@ void with_width(int64_t width, Body body) {
   body(std::integral_constant<int, Widest>());
 }
 
-bool are_groups_narrow(int64_t width) { return std::has_single_bit(uint64_t(width)) && width <= std::min(kLanes, kWidestNarrowGroup); }
+bool are_groups_narrow(int64_t width) {
+  return std::has_single_bit(uint64_t(width)) && width <= std::min(kLanes, kWidestNarrowGroup);
+}
 
 // From [channel][item][tap] to a row for each item and tap, with a column for each channel of the target.
 inline Real* filters_by_item(const Real* filters, int64_t channels, int64_t width, int64_t taps, Towards towards) {
@@ -81,9 +83,8 @@ void sum_windows(const Window& window, Towards towards, const Matrix& source, co
             }
 #pragma GCC unroll 8
             for (size_t r = 0; r < kPixelsAtOnce; ++r) {
-              each_item<Width>(own[r].source + tap.distance + at, lanes, [&](int item, Vec term) {
-                sums[r] = multiply_add(term, factors[item], sums[r]);
-              });
+              each_item<Width>(own[r].source + tap.distance + at, lanes,
+                               [&](int item, Vec term) { sums[r] = multiply_add(term, factors[item], sums[r]); });
             }
           }
 #pragma GCC unroll 8

@@ -62,8 +62,8 @@ bool attend(const Attention& attention, const Dropout& dropout, const Heads& out
 }
 
 // Turns `lines` into the weights that the values got, and `slopes` from those weights' gradient into the scores'.
-inline void differentiate(const Matrix lines, const Weights& weights, const Kept kept, float scale,
-                          const Matrix slopes, int64_t at) {
+inline void differentiate(const Matrix lines, const Weights& weights, const Kept kept, float scale, const Matrix slopes,
+                          int64_t at) {
   const Vec share = 1 / weights.sum;
   Vec mean_slope{};
   for (int64_t key = 0; key < lines.rows; ++key) {

@@ -9,7 +9,8 @@
 namespace opweave::OPWEAVE_PRECISION {
 
 constexpr bool kIsSingle = sizeof(Real) == 4;
-constexpr Int kFractionBits = std::numeric_limits<Real>::digits - 1, kBias = std::numeric_limits<Real>::max_exponent - 1;
+constexpr Int kFractionBits = std::numeric_limits<Real>::digits - 1,
+              kBias = std::numeric_limits<Real>::max_exponent - 1;
 constexpr Int kAllButSign = std::numeric_limits<Int>::max();
 // Arguments of exp below which it is 0 or subnormal, and above which it is infinite; and of tanh above which it is 1.
 constexpr Real kVanishing = kIsSingle ? -104 : -746, kSubnormal = kIsSingle ? -87 : -708;

@@ -32,7 +32,7 @@ __attribute__((noinline)) void move_square(Real* memory, int64_t column_stride, 
       if (!Packs && i < columns) adjacent.store(memory + i * column_stride, square[i]);
     }
   };
-  columns == kLanes && count == kLanes ? move(kLanes, kLanes) : move(columns, count);
+  columns == kLanes&& count == kLanes ? move(kLanes, kLanes) : move(columns, count);
 }
 
 // `pitch` is the distance between the panel's lines.

@@ -19,31 +19,36 @@ inline bool has_colliding_terms(const Matrix& left) {
   return left.row_stride == 1 && left.column_stride * sizeof(Real) % (kBytesOfCacheWay / 2) == 0;
 }
 
-// As `multiply_range`, from a row-major copy of each group of rows.
-inline void multiply_gathered(const Matrix& left, const Matrix& result, Range range, std::span<const Panel> panels,
-                              const Sum& sum) {
-  const Run given = sum.runs[0], run{0, 0, given.count};
-  const int64_t pitch = whole_vectors(run.count) + kLanes;
-  Real* gathered = scratch<GatheredRows>(pitch * kRowsGathered);
-  for (int64_t first = range.begin; first < range.end; first += kRowsGathered) {
-    const Range own{first, std::min(first + kRowsGathered, range.end)};
-    const Matrix copy{gathered, own.size(), run.count, pitch, 1};
-    copy_transposed({left.row(first) + given.offset, run.count, own.size(), sum.step, 1}, copy);
-    multiply_range(copy, rows_in(result, own), {0, own.size()}, panels, {{&run, 1}, 1, sum.bias, sum.accumulate});
-  }
+// A row-major copy of at most `kRowsGathered` rows whose terms lie apart.
+inline Matrix gathered(const Matrix& rows) {
+  const int64_t pitch = whole_vectors(rows.columns) + kLanes;
+  const Matrix copy{scratch<GatheredRows>(pitch * kRowsGathered), rows.rows, rows.columns, pitch, 1};
+  copy_transposed(rows.transposed(), copy);
+  return copy;
+}
+
+// Calls `body(rows of left, the same rows of the result, panels, whether the result has earlier terms)`.
+template <typename Body>
+void in_groups_of_rows(const Matrix& left, const Matrix& right, const Matrix& result, Body body) {
+  in_shares(left.rows, 1, right.columns, right.rows, [&](Range rows, Range columns) {
+    each_block(lines_of(right), columns, rows.size(), left.column_stride == 1 ? kMostLines : kMostStridedLines,
+               [&](Range depths, std::span<const Panel> panels) {
+                 for (int64_t first = rows.begin; first < rows.end; first += kRowsGathered) {
+                   const Range own{first, std::min(first + kRowsGathered, rows.end)};
+                   body(columns_in(rows_in(left, own), depths), rows_in(result, own), panels, depths.begin > 0);
+                 }
+               });
+  });
 }
 
 inline void multiply_blocks(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result,
                             bool adds) {
-  in_shares(left.rows, 1, right.columns, right.rows, [&](Range rows, Range columns) {
-    each_block(lines_of(right), columns, rows.size(), left.column_stride == 1 ? kMostLines : kMostStridedLines,
-               [&](Range depths, std::span<const Panel> panels) {
-                 const Run run{depths.begin * left.column_stride, 0, depths.size()};
-                 const Sum sum{{&run, 1}, left.column_stride, bias, adds || depths.begin > 0};
-                 const bool gathers = has_colliding_terms(left) && panels.size() > 2;
-                 (gathers ? multiply_gathered : multiply_range)(left, result, rows, panels, sum);
-               });
-  });
+  in_groups_of_rows(
+      left, right, result, [&](Matrix rows, const Matrix& sums, std::span<const Panel> panels, bool has_terms) {
+        if (has_colliding_terms(rows) && panels.size() > 2) rows = gathered(rows);
+        const Run run{0, 0, rows.columns};
+        multiply_range(rows, sums, {0, rows.rows}, panels, {{&run, 1}, rows.column_stride, bias, adds || has_terms});
+      });
 }
 
 inline void add_to_rows(const Matrix& total, const Matrix& more) {
@@ -80,14 +85,16 @@ inline void multiply_by_depths(const Matrix& left, const Matrix& right, const Re
   };
   in_parts(parts, [&](int64_t part) {
     const Range own = part_of({0, right.rows}, part, parts);
-    multiply_all_terms(columns_in(left, own), rows_in(right, own), part ? nullptr : bias, result_of(part), adds && !part);
+    multiply_all_terms(columns_in(left, own), rows_in(right, own), part ? nullptr : bias, result_of(part),
+                       adds && !part);
   });
   for (int part = 1; part < parts; ++part) add_to_rows(result, result_of(part));
 }
 
 inline void multiply_into(const Matrix& left, const Matrix& right, const Real* bias, const Matrix& result, bool adds) {
   const int64_t rows = left.rows, depth = right.rows, columns = right.columns;
-  const bool is_weight_large = right.column_stride != 1 && depth > kMostThinTerms && 4 * rows * (depth + columns) <= depth * columns;
+  const bool is_weight_large =
+      right.column_stride != 1 && depth > kMostThinTerms && 4 * rows * (depth + columns) <= depth * columns;
   if (rows <= kMostRowsTurned && is_weight_large && left.column_stride == 1 && !adds) {
     return multiply_turned(left, right, bias, result);
   }
@@ -105,6 +112,21 @@ void multiply(const Matrix& left, const Matrix& right, const Real* bias, const M
 
 void add_product(const Matrix& left, const Matrix& right, const Matrix& total) {
   multiply_into(left, right, nullptr, total, true);
+}
+
+void multiply_with(MicroKernel kernel, const Matrix& left, const Matrix& right, const Real* bias,
+                   const Matrix& result) {
+  in_groups_of_rows(
+      left, right, result, [&](Matrix rows, const Matrix& sums, std::span<const Panel> panels, bool has_terms) {
+        if (rows.column_stride != 1) rows = gathered(rows);
+        const Range all{panels.front().first, panels.back().first + panels.back().columns};
+        for (const Panel& panel : panels) {
+          const Matrix own = columns_in(sums, {panel.first, panel.first + panel.columns});
+          kernel(rows, {panel.data, rows.columns, panel.columns, panel.width(), 1}, own, has_terms);
+        }
+        if (bias && !has_terms)
+          add_to_rows(columns_in(sums, all), {const_cast<Real*>(bias) + all.begin, sums.rows, all.size(), 0, 1});
+      });
 }
 
 int64_t packed_size(int64_t rows, int64_t columns) { return rows * whole_vectors(columns); }

@@ -79,7 +79,8 @@ void run_lstm(const Recurrence& layer, const Real* gates, const Real* bias, Real
     Real *hidden = layer.hidden + sample * width, *cell = layer.cell + sample * width;
     const Real* given = gates + row * 4 * width;
     for (const Saved gate : {kAdmit, kForget, kShow}) {
-      each_features(width, [&](Features own) { own.put(saved, gate, sigmoid(own.of(given, gate) + own.of(sums, gate))); });
+      each_features(width,
+                    [&](Features own) { own.put(saved, gate, sigmoid(own.of(given, gate) + own.of(sums, gate))); });
     }
     each_features(width, [&](Features own) {
       const Vec candidate = tanh(own.of(given, kCandidate) + own.of(sums, kCandidate)), before = own.of(cell);
@@ -99,7 +100,8 @@ void run_lstm(const Recurrence& layer, const Real* gates, const Real* bias, Real
 void run_lstm_backward(const Recurrence& layer, const Real* of_outputs, Real* of_gates) {
   const int64_t width = layer.weights.columns;
   step_backward(layer, of_gates, [&](int64_t sample, int64_t row) {
-    const Real *saved = layer.saved + row * kSavedParts * width, *of_output = of_outputs ? of_outputs + row * width : nullptr;
+    const Real *saved = layer.saved + row * kSavedParts * width,
+               *of_output = of_outputs ? of_outputs + row * width : nullptr;
     Real *of_hidden = layer.hidden + sample * width, *of_cell = layer.cell + sample * width;
     Real* slopes = of_gates + row * 4 * width;
     each_features(width, [&](Features own) {
@@ -125,7 +127,8 @@ void run_gru(const Recurrence& layer, const Real* gates, const Real* bias, Real*
     Real* hidden = layer.hidden + sample * width;
     const Real* given = gates + row * 3 * width;
     for (const Saved gate : {kReset, kKeep}) {
-      each_features(width, [&](Features own) { own.put(saved, gate, sigmoid(own.of(given, gate) + own.of(sums, gate))); });
+      each_features(width,
+                    [&](Features own) { own.put(saved, gate, sigmoid(own.of(given, gate) + own.of(sums, gate))); });
     }
     each_features(width, [&](Features own) {
       const Vec share = own.of(sums, kCandidate), before = own.of(hidden);
@@ -144,8 +147,9 @@ void run_gru(const Recurrence& layer, const Real* gates, const Real* bias, Real*
 void run_gru_backward(const Recurrence& layer, const Real* of_outputs, Real* of_gates, Real* of_sums) {
   const int64_t width = layer.weights.columns;
   step_backward(layer, of_sums, [&](int64_t sample, int64_t row) {
-    const Real *saved = layer.saved + row * kSavedParts * width, *of_output = of_outputs ? of_outputs + row * width : nullptr;
-    Real *of_hidden = layer.hidden + sample * width;
+    const Real *saved = layer.saved + row * kSavedParts * width,
+               *of_output = of_outputs ? of_outputs + row * width : nullptr;
+    Real* of_hidden = layer.hidden + sample * width;
     Real *of_input = of_gates + row * 3 * width, *of_recurrent = of_sums + row * 3 * width;
     each_features(width, [&](Features own) {
       const Vec reset = own.of(saved, kReset), keep = own.of(saved, kKeep), candidate = own.of(saved, kCandidate);

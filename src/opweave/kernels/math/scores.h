@@ -69,8 +69,8 @@ inline Matrix product(Workspace& memory, const Matrix& left, const Matrix& right
   return result;
 }
 
-// The gradient of the keys or of the values: the sum over blocks of queries of lines * those queries' rows. Narrow blocks
-// wait for each other, since a product of few terms spends its time on loading and storing the sums.
+// The gradient of the keys or of the values: the sum over blocks of queries of lines * those queries' rows. Narrow
+// blocks wait for each other, since a product of few terms spends its time on loading and storing the sums.
 class SumOverQueries {
  public:
   static constexpr int64_t kQueries = 64;
@@ -124,13 +124,15 @@ struct Scores {
     const Matrix query = transposed(attention.query);
     are_moderate = largest_magnitude(query) * seen.largest_key * std::abs(attention.scale) <= kLargestScoreTerm;
     const float scale = attention.scale;
-    for (int64_t at = 0; at < query.rows * query.row_stride; at += kLanes) store(query.data + at, load(query.data + at) * scale);
+    for (int64_t at = 0; at < query.rows * query.row_stride; at += kLanes)
+      store(query.data + at, load(query.data + at) * scale);
     values = product(memory, rows_in(seen.keys, keys), query);
     const Matrix scores = values;
     const Range seen_keys = keys;
     for (int64_t key = seen_keys.begin; mask.data && key < seen_keys.end; ++key) {
       float* line = scores.row(key - seen_keys.begin);
-      for (int at = 0; at < scores.row_stride; at += kLanes) store(line + at, load(line + at) + load(mask.row(key) + at));
+      for (int at = 0; at < scores.row_stride; at += kLanes)
+        store(line + at, load(line + at) + load(mask.row(key) + at));
     }
     for (int64_t key = std::max(seen_keys.begin, queries.begin); attention.is_causal && key < seen_keys.end; ++key) {
       std::fill_n(scores.row(key - seen_keys.begin), key - queries.begin, -INFINITY);

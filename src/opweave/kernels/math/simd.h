@@ -173,7 +173,8 @@ template <typename Combine>
 OPWEAVE_INLINE Vec across_lanes(Vec value, Combine combine) {
 #pragma GCC unroll 4
   for (int round = 1; round < kLanes; round *= 2) {
-    value = combine(zipped<1, kLanes, false>(value, value, kEveryLane), zipped<1, kLanes, true>(value, value, kEveryLane));
+    value =
+        combine(zipped<1, kLanes, false>(value, value, kEveryLane), zipped<1, kLanes, true>(value, value, kEveryLane));
   }
   return value;
 }

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "kernels.h"
 #include "blocks.h"
+#include "kernels.h"
 
 namespace opweave::OPWEAVE_PRECISION {
 

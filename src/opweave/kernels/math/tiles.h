@@ -76,14 +76,15 @@ __attribute__((noinline)) void multiply_tile(const Row* rows, int count, const P
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
       totals[r][v] = Vec{};
-      __builtin_prefetch(row.target + panel.first + v * kLanes, 1);
+      if (v * kVectorBytes % 64 == 0) __builtin_prefetch(row.target + panel.first + v * kLanes, 1);
     }
   }
   const int64_t step = Strided ? sum.step : 1;
   for (const Run& run : sum.runs) {
     const Real *line = panel.data + run.line * Vectors * kLanes, *end = line + run.count * Vectors * kLanes;
     int64_t at = run.offset;
-    do {
+#pragma GCC unroll 4
+    while (line != end) {
       Vec factors[Vectors];
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) factors[v] = load(line + v * kLanes);
@@ -98,23 +99,28 @@ __attribute__((noinline)) void multiply_tile(const Row* rows, int count, const P
       if constexpr (Strided && Vectors > 2) __builtin_prefetch(sources[Height - 1] + at + 64 / sizeof(Real), 0, 2);
       at += step;
       line += Vectors * kLanes;
-    } while (line != end);
+    }
   }
   const int64_t first = panel.first;
-  const First last(panel.columns - (Vectors - 1) * kLanes);
   const Real* bias = sum.bias;
-  const bool accumulate = sum.accumulate;
+  const bool accumulate = sum.accumulate, has_start = accumulate || bias;
+  auto finish = [&](int height, First last, bool adds) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-  for (int r = 0; r < Height; ++r) {
-    if (r >= count) break;
-    Real* target = rows[r].target + first;
-    if (const Real* start = accumulate ? target : bias ? bias + first : nullptr) {
+    for (int r = 0; r < Height; ++r) {
+      if (r >= height) break;
+      Real* target = rows[r].target + first;
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v)
-        totals[r][v] += (v + 1 < Vectors ? First(kLanes) : last).load(start + v * kLanes);
+      for (int v = 0; v < Vectors; ++v) {
+        const First lanes = v + 1 < Vectors ? First(kLanes) : last;
+        if (adds) totals[r][v] += lanes.load((accumulate ? target : bias + first) + v * kLanes);
+        lanes.store(target + v * kLanes, totals[r][v]);
+      }
     }
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) (v + 1 < Vectors ? First(kLanes) : last).store(target + v * kLanes, totals[r][v]);
+  };
+  if (count == Height && panel.columns == Vectors * kLanes) {  // A whole tile gets code without branches.
+    has_start ? finish(Height, First(kLanes), true) : finish(Height, First(kLanes), false);
+  } else {
+    finish(count, First(panel.columns - (Vectors - 1) * kLanes), has_start);
   }
 }
 

@@ -76,7 +76,8 @@ class AttentionCall {
   }
 
   std::optional<Tensor> forward(const Dropout& dropout) const {
-    const HeldHeads output(result_heads(0, {attention_.batch, attention_.heads, query_.first.rows, value_.first.columns}));
+    const HeldHeads output(
+        result_heads(0, {attention_.batch, attention_.heads, query_.first.rows, value_.first.columns}));
     return attend(attention_, dropout, output) ? std::optional(output.tensor) : std::nullopt;
   }
 

@@ -1,13 +1,15 @@
-// Matrix products by opweave's own kernel, and by oneDNN's.
+// Matrix products by opweave's own innermost kernel, and by oneDNN's.
 #pragma once
 
 #include "../parallel.h"
 #include "direct.h"
 
-namespace at::native {
-// PyTorch uses this for reduced precision only, but in float32 it beats MKL on some processors.
-__attribute__((weak)) void mkldnn_matmul(const Tensor&, const Tensor&, const Tensor& result, float beta, float alpha);
-}  // namespace at::native
+namespace at::native::cpublas {
+// PyTorch's door to the kernels that oneDNN generates for one shape.
+__attribute__((weak)) void brgemm(int64_t rows, int64_t columns, int64_t depth, int64_t left_pitch, int64_t right_pitch,
+                                  int64_t result_pitch, bool adds, const float* left, const float* right, float* result,
+                                  bool is_interleaved);
+}  // namespace at::native::cpublas
 
 namespace opweave {
 
@@ -165,19 +167,26 @@ inline DirectCall direct_packed_product(const CallSite& site) {
   };
 }
 
-inline Tensor onednn_matmul(const Tensor& left, const Tensor& right) {
-  TORCH_CHECK(&at::native::mkldnn_matmul != nullptr, "this build of PyTorch has no oneDNN matrix product");
-  auto dense = [](const Tensor& matrices) {  // It is fast only on those, by rows or by columns.
-    return matrices.is_contiguous() || matrices.transpose(-1, -2).is_contiguous() ? matrices : matrices.contiguous();
-  };
-  const Tensor result = new_product(left, right.size(-1));
-  at::native::mkldnn_matmul(dense(left), dense(right), result, 0, 1);
+inline void brgemm(const Matrix& left, const Matrix& right, const Matrix& result, bool adds) {
+  at::native::cpublas::brgemm(left.rows, right.columns, right.rows, left.row_stride, right.row_stride,
+                              result.row_stride, adds, left.data, right.data, result.data, false);
+}
+
+inline Tensor onednn_product(const Tensor& bias, const Tensor& any_left, const Tensor& any_right) {
+  const bool has_own_rows = any_left.stride(1) == 1 ? any_left.stride(0) >= any_left.size(1) : any_left.stride(0) == 1;
+  const Tensor left = has_own_rows ? any_left : any_left.clone(at::MemoryFormat::Contiguous),
+               right = packable(any_right);
+  TORCH_CHECK(&at::native::cpublas::brgemm != nullptr, "this build of PyTorch has no brgemm");
+  const Tensor result = new_product(left, right.size(1));
+  multiply_with(brgemm, matrix_of(left), matrix_of(right), floats(bias), matrix_of(result));
   return result;
 }
 
+inline Tensor onednn_matmul(const Tensor& left, const Tensor& right) { return onednn_product({}, left, right); }
+
 inline Tensor onednn_addmm(const Tensor& bias, const Tensor& left, const Tensor& right, const at::Scalar&,
                            const at::Scalar&) {
-  return onednn_matmul(left, right).add_(bias);
+  return onednn_product(bias.contiguous(), left, right);
 }
 
 }  // namespace opweave

@@ -32,8 +32,9 @@ class Layer {
       using Recurrence = std::conditional_t<std::is_same_v<T, float>, f32::Recurrence, f64::Recurrence>;
       const MatrixOf<T> matrix{values_of<T>(weights), weights.size(0), width, weights.stride(0), weights.stride(1)};
       const Tensor dense = saved.contiguous();
-      kernel(Recurrence{steps, batch, is_reversed_, matrix, values_of<T>(dense), values_of<T>(hidden), values_of<T>(cell)},
-             values_of<T>(dense_or_none(tensors))...);
+      kernel(
+          Recurrence{steps, batch, is_reversed_, matrix, values_of<T>(dense), values_of<T>(hidden), values_of<T>(cell)},
+          values_of<T>(dense_or_none(tensors))...);
     };
     weights.scalar_type() == at::kDouble ? in(0.0) : in(0.f);
   }

@@ -16,6 +16,19 @@ def assigned(out, y):
     return filled * out
 
 
+def with_a_learned_row(out, y):
+    filled = out.clone()
+    filled[y > 0] = out[0].cos()
+    return filled
+
+
+def unless_empty(out, y):
+    try:
+        return out[y > 0].max()
+    except RuntimeError:
+        return out * 2
+
+
 def stacked(out, y):
     rows = torch.cat([torch.arange(ROWS)[y != 1], torch.arange(3)])
     return out[rows] * torch.ones(rows.size(0), 1, dtype=out.dtype).cumsum(0)
@@ -36,6 +49,8 @@ WHOLE = {
     "where": lambda out, y: out[torch.where(y > 0)[0]],
     "masked_select": lambda out, y: out[:, 0].masked_select(y > 0),
     "assigned": assigned,
+    "assigned a row": with_a_learned_row,
+    "a handler for no rows": unless_empty,
     "its count": stacked,
 }
 IN_PIECES = {
@@ -82,6 +97,51 @@ def test_counts_that_do_not_fit_raise_as_in_eager():
     with pytest.raises(RuntimeError, match="must match the size"):
         twins.step(x, torch.tensor([1, 1] + [2] * (ROWS - 2)))
     twins.train(1, lambda: (x, ones))
+
+
+def test_a_mask_that_does_not_fit_an_assignment_raises():
+    def loss_fn(model, x, mask, rows):
+        filled = torch.zeros_like(rows)
+        filled[mask] = model(x)[mask]
+        return filled.sum()
+
+    def batch(length, rows):
+        return torch.randn(length, 4).double(), torch.arange(length) % 3 > 0, torch.ones(rows, 3).double()
+
+    twins = Twins(nn.Linear(4, 3).double(), loss_fn)
+    for length in range(6, 12):
+        twins(*batch(length, length))
+    with pytest.raises(IndexError, match="shape of the mask"):
+        twins.step(*batch(9, 12))
+
+
+def test_changes_before_an_error_on_an_empty_selection_are_kept():
+    def loss_fn(model, x, y):
+        model.calls += 1
+        return model(x)[y > 0].max()
+
+    twins = Twins(nn.Linear(4, 3).double(), loss_fn)
+    twins.both(lambda model, _: setattr(model, "calls", 0))
+    twins.train(5, batches([3, 4, 5, 6, 7]).__next__)
+    with pytest.raises(RuntimeError, match="reduction dim"):
+        twins.step(*next(batches([0])))
+    assert twins.models[1].calls == 6
+
+
+@pytest.mark.parametrize("view_of", [lambda mask: mask[0], lambda mask: mask.view(torch.uint8)[:4]])
+def test_a_write_through_another_input_reaches_the_mask(view_of):
+    model = nn.Linear(4, 3).double()
+
+    @opweave.compile
+    def select(x, mask, written):
+        written.fill_(1)
+        with torch.no_grad():
+            return model(x)[mask]
+
+    for call in range(9):
+        x, mask = torch.randn(ROWS, 4).double(), torch.arange(ROWS) > 5
+        selected = select(x, mask, view_of(mask if call > 4 else mask.clone()))
+        torch.testing.assert_close(selected, model(x)[mask])
 
 
 @pytest.mark.parametrize("kind", ["GCN", "GAT"])

@@ -58,6 +58,7 @@ LEFT_ALONE = {
     "filled with a number": lambda *heads, later: by_hand(*heads, lambda s: s.masked_fill(later == 0, -1e9))[0],
     "another softmax": lambda q, k, v, later: F.dropout((q @ k.mT).softmax(-2), 0.25) @ v,
     "capped scores": lambda *heads, later: by_hand(*heads, scale=torch.tanh)[0],
+    "its scores are its mask": lambda *heads, later: by_hand(*heads, lambda scores: scores + scores.detach())[0],
     "float64": lambda q, k, v, later: library(q.double(), k.double(), v.double()),
 }
 

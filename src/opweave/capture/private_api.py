@@ -175,6 +175,7 @@ _NEEDED = (
     "torch.distributions.kl:_KL_MEMOIZE",
     "torch.distributions.kl:_dispatch_kl",
     "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols",
+    "torch.fx.experimental.symbolic_shapes:sym_eq",
     "torch.multiprocessing.reductions:StorageWeakRef",
     "torch.optim.optimizer:_global_optimizer_post_hooks",
     "torch.optim.optimizer:_global_optimizer_pre_hooks",

@@ -204,6 +204,7 @@ class _Fusion:
         for buffer in {self._items[number].target.buffer for number in self._members} - results:
             _require(buffer not in self._uses.returned and self._members.issuperset(self._uses.users[buffer]))
         _require(self._draws.buffer not in self._uses.returned)
+        _require(not self._mask or self._uses.maker.get(self._mask.buffer) not in self._members)
         _require(len({self._items[number].place.unit for number in self._members}) == 1)
 
     def _source_of(self, view: Ref, is_copy: _Test) -> tuple[Ref, int] | None:

@@ -42,5 +42,6 @@ def selected_by_the_batch(draft):
         "out[torch.where(mask$)] - y[mask$.nonzero(as_tuple=True)]",
         "torch.cat([out[mask$], y[~mask$] * out[~mask$]])",
         "out[mask$] * out[mask$].size(0)",
+        "out[mask$].max()",
     )
     draft.add(Place.CRITERION, f"mask$ = {mask}", f"loss = ({selected}).square().sum() + out.square().mean()")

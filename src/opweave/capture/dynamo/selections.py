@@ -8,20 +8,22 @@ that is exact and cheap to work out, and that nothing in the graph can change.
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.substitutes import name_of
 from opweave.capture.dynamo.undo import UndoneError
-from opweave.capture.dynamo.writes import storage_of, written_storages
+from opweave.capture.dynamo.writes import storage_of, tensor_of, written_storages
+from opweave.ir.program import any_overlaps
 
 _IS_GIVEN = "opweave_size_is_given"  # In a node's `meta`.
 _VIEWS = """getitem view view_as reshape flatten squeeze unsqueeze t transpose permute expand expand_as
-    contiguous detach unbind split chunk select narrow"""
+    contiguous detach unbind split chunk select narrow clone"""
 _EXACT = """eq ne lt le gt ge invert and_ or_ xor logical_and logical_or logical_not logical_xor isnan isinf isfinite
     any all bool long int to cat stack add sub mul arange ones zeros triu tril"""
 _MAY_GIVE_FLOATS = frozenset(_VIEWS.split())
@@ -63,21 +65,23 @@ class Selections:
     def replace_masks(self) -> bool:
         """Returns whether it has replaced any."""
         nodes = list(self._graph.nodes)
-        if not any(map(creates_a_size, nodes)):
+        if not any(map(_may_select, nodes)):
             return False
         self._written = written_storages(self._graph)
-        inputs = [_example(node) for node in self._graph.find_nodes(op="placeholder")]
-        written = [item for item in inputs if torch.is_tensor(item) and storage_of(item) in self._written]
-        self._written_types = {tensor.dtype for tensor in written if tensor.dim()}  # Another input may be a view.
         for node in nodes:
             if node.target in (effects.step, effects.assign_data):
                 break
-            if creates_a_size(node) or _assigns_a_selection(node):
+            if _may_select(node):
                 self._replace_mask(node)
-        if self._positions:
-            for node in self._graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
-                self._move_assumption(node)
-        return bool(self._positions)
+        if not self._positions:
+            return False
+        for node in self._graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+            self._move_assumption(node)
+        inputs = {copy: tensor for node, copy in self._copies.items() if (tensor := tensor_of(node)) is not None}
+        if written := [copy for copy, tensor in inputs.items() if storage_of(tensor) in self._written]:
+            read = dict.fromkeys(node for mask in self._positions for node in _ancestors_of(mask) if node in inputs)
+            self._outer.call_function(_require_apart, (list(read), written))
+        return True
 
     def _move_assumption(self, assertion: Any) -> None:
         """Dynamo takes two counts for equal where eager may broadcast. If they differ, the function runs plainly."""
@@ -109,8 +113,11 @@ class Selections:
             tensors = [item for item in items if isinstance(item, Node) and torch.is_tensor(_example(item))]
             if len(tensors) != 1 or not masks or not (positions := self._positions_in(items[masks[0]])):
                 return
-            items[masks[0] : masks[0] + 1] = positions
-            node.update_arg(1, tuple(items))
+            index = (*items[: masks[0]], *positions, *items[masks[0] + 1 :])
+            if node.target is operator.setitem:
+                node.target, node.args = _assign, (first, tuple(items), index, node.args[2])
+            else:
+                node.update_arg(1, index)
         elif name in ("nonzero", "where") and len(node.args) == 1 and set(node.kwargs) <= {"as_tuple"}:
             if not (positions := self._positions_in(first)):
                 return
@@ -150,8 +157,7 @@ class Selections:
         if not isinstance(example, torch.Tensor):
             return node.op != "placeholder" or node in self._copies
         is_plain = example.layout is torch.strided and example.is_cpu and not example.requires_grad
-        may_be_a_view = node.op == "placeholder" and example.dtype in self._written_types
-        return is_plain and storage_of(example) not in self._written and not may_be_a_view
+        return is_plain and storage_of(example) not in self._written
 
     def _moved(self, node: Node) -> Node:
         if node.op == "placeholder":
@@ -179,13 +185,16 @@ def _is_mask(item: Any) -> bool:
 
 
 def _have_one_shape(tensor: Any, mask: Any) -> bool:
-    return _is_mask(mask) and str(_example(tensor).shape) == str(_example(mask).shape)  # Comparing would add a guard.
+    return _is_mask(mask) and statically_known_true(sym_eq(_example(tensor).shape, _example(mask).shape))
 
 
-def _assigns_a_selection(node: Any) -> bool:
-    """Its backward pass selects with the same mask."""
-    value = node.args[2] if node.target is operator.setitem else None
-    return isinstance(value, Node) and depends_on_data(_example(value))
+def _may_select(node: Any) -> bool:
+    """Assigning a tensor through a mask does in its backward pass. An empty mask gives a known size, but is a mask."""
+    if node.target not in (operator.getitem, operator.setitem):
+        return creates_a_size(node)
+    _, index, *values = node.args
+    gives_one_number = values and not (isinstance(values[0], Node) and getattr(_example(values[0]), "ndim", 0))
+    return any(map(_is_mask, index if type(index) is tuple else [index])) and not gives_one_number
 
 
 def _ancestors_of(node: Node) -> Iterator[Node]:
@@ -217,6 +226,21 @@ def _as_nonzero(positions: list[torch.Tensor], as_tuple: bool) -> Any:
     """With the layout that `nonzero` gives."""
     rows = torch.stack(positions)
     return rows.unbind(0) if as_tuple else rows.t()
+
+
+def _assign(target: torch.Tensor, with_mask: tuple[Any, ...], with_positions: tuple[Any, ...], value: Any) -> None:
+    """Dynamo has not checked that the mask fits. If it may not, eager's own indexing decides."""
+    before = list(takewhile(lambda item: not torch.is_tensor(item), with_mask))
+    shape = with_mask[len(before)].shape
+    fits = all(type(item) is slice for item in before) and target.shape[len(before) :][: len(shape)] == shape
+    target[with_positions if fits else with_mask] = value
+
+
+def _require_apart(read: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+    """Another input may be a view of what a mask is made from."""
+    others = [(storage.data_ptr(), storage.nbytes(), False) for storage in map(torch.Tensor.untyped_storage, written)]
+    for storage in map(torch.Tensor.untyped_storage, read):
+        _require(not any_overlaps([(storage.data_ptr(), storage.nbytes(), True), *others]))
 
 
 def _require(holds: bool) -> None:

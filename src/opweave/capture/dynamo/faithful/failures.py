@@ -19,6 +19,7 @@ from opweave.capture.dynamo.faithful.changes import Changes, notes_on
 from opweave.capture.dynamo.faithful.departure import DepartureError, Override
 from opweave.capture.dynamo.faithful.handlers import has_handler
 from opweave.capture.dynamo.obstacles import is_python_operator, untraced_python_in
+from opweave.capture.dynamo.selections import depends_on_data
 from opweave.capture.dynamo.substitutes import name_of
 from opweave.capture.dynamo.undo import mark_for_undoing, size_bytes
 from opweave.capture.record.custom_operators import is_custom_operator
@@ -64,6 +65,8 @@ def may_reject(node: Node) -> bool:
     if not types:
         return False
     if is_custom_operator(node.target) or checks_values(name_of(node).partition(".")[0], types):
+        return True
+    if depends_on_data(examples):  # As `max()` does with an empty selection.
         return True
     has_boolean_scale = type(node.kwargs.get("alpha")) is bool
     return has_boolean_scale or any(_may_not_fit(operand, dtype) for operand in operands for dtype in set(types))

@@ -1,5 +1,6 @@
 """A later run, or another instance of a model, takes its graph from the cache, and never a stale one."""
 
+import collections
 import gc
 import json
 import os
@@ -57,6 +58,16 @@ def test_a_second_run_does_not_rewrite(monkeypatch):
     monkeypatch.setattr("opweave.rewrites.stored_variants.rewritten", None)
     second = run_afresh(training(strict=True), "step")
     assert second["scheduled_fraction"] == 1 and second["self_check"] == first["self_check"]
+
+
+def test_looking_for_a_stored_graph_adds_no_key_to_a_defaultdict():
+    table = collections.defaultdict(int, bonus=2)
+    scaled = opweave.compile(lambda x: (x * (1 + table.get("bonus", 0))).sin(), strict=True)
+    for _ in range(3):
+        scaled(torch.ones(3))
+    del table["bonus"]
+    torch.testing.assert_close(scaled(torch.ones(3)), torch.ones(3).sin())
+    assert not table
 
 
 def test_each_fold_of_a_cross_validation_reuses_the_capture():

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from opweave.capture.dynamo import effects
 from opweave.capture.dynamo.substitutes import name_of
@@ -126,7 +126,7 @@ class Selections:
         elif name == "masked_select" and len(node.args) == 2 and _have_one_shape(*node.args) and not node.kwargs:
             if not (positions := self._positions_in(node.args[1])):
                 return
-            node.op, node.target, node.args = "call_function", operator.getitem, (first, tuple(positions))
+            node.op, node.target, node.args = "call_function", _masked_select, (*node.args, tuple(positions))
         else:
             return
         node.meta[_IS_GIVEN] = True
@@ -185,7 +185,9 @@ def _is_mask(item: Any) -> bool:
 
 
 def _have_one_shape(tensor: Any, mask: Any) -> bool:
-    return _is_mask(mask) and statically_known_true(sym_eq(_example(tensor).shape, _example(mask).shape))
+    """As far as Dynamo knows. It takes no changing size for 1."""
+    own, others = ([type(size) is int and size == 1 for size in _example(node).shape] for node in (tensor, mask))
+    return _is_mask(mask) and own == others
 
 
 def _may_select(node: Any) -> bool:
@@ -193,7 +195,8 @@ def _may_select(node: Any) -> bool:
     if node.target not in (operator.getitem, operator.setitem):
         return creates_a_size(node)
     _, index, *values = node.args
-    gives_one_number = values and not (isinstance(values[0], Node) and getattr(_example(values[0]), "ndim", 0))
+    tensors = [tensor_of(value) for value in values if isinstance(value, Node)]
+    gives_one_number = bool(values) and not any(tensor is not None and tensor.dim() for tensor in tensors)
     return any(map(_is_mask, index if type(index) is tuple else [index])) and not gives_one_number
 
 
@@ -226,6 +229,10 @@ def _as_nonzero(positions: list[torch.Tensor], as_tuple: bool) -> Any:
     """With the layout that `nonzero` gives."""
     rows = torch.stack(positions)
     return rows.unbind(0) if as_tuple else rows.t()
+
+
+def _masked_select(tensor: torch.Tensor, mask: torch.Tensor, positions: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    return tensor[positions] if tensor.shape == mask.shape else tensor.masked_select(mask)
 
 
 def _assign(target: torch.Tensor, with_mask: tuple[Any, ...], with_positions: tuple[Any, ...], value: Any) -> None:

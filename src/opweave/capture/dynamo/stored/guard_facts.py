@@ -15,7 +15,8 @@ import torch
 from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
-from torch._guards import Guard, GuardsSet, Source
+from torch._dynamo.source import DictGetItemSource, DictSubclassGetItemSource, GetItemSource
+from torch._guards import ChainedSource, Guard, GuardsSet, Source
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from opweave.capture.descriptions import Describer, UnstorableError
@@ -29,6 +30,7 @@ _SELF_CONTAINED += " NOT_NONE_MATCH WEAKREF_ALIVE DUPLICATE_INPUT guard_numbers"
 # They have no source. What they look at is a part of a stored frame's key.
 _OF_THE_THREAD = "GLOBAL_STATE GRAD_MODE DETERMINISTIC_ALGORITHMS TORCH_FUNCTION_STATE DEFAULT_DEVICE DUAL_LEVEL"
 _OF_THE_THREAD += " FUNCTORCH_STACK_MATCH AUTOGRAD_SAVED_TENSORS_HOOKS FSDP_TRAINING_STATE"
+_ITEMS = (DictGetItemSource, DictSubclassGetItemSource, GetItemSource)
 _FACTS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(BY_VALUE, lambda describe, value, **_: describe.contents(value)),
     **dict.fromkeys(BY_IDENTITY, lambda describe, value, **_: describe(value)),
@@ -63,7 +65,17 @@ class Scope:
         self.found: dict[Source, Any] = {}  # All that has been looked up, with the steps on the way.
 
     def value_at(self, source: Source) -> Any:
+        if source not in self.found and isinstance(source, ChainedSource):
+            self._require_key(source)
         return source.get_value(self._names, self._helpers, self.found)
+
+    def _require_key(self, source: Any) -> None:
+        """Looking it up would add a missing key to a `defaultdict`."""
+        owner = self.value_at(source.base)
+        if isinstance(source, _ITEMS) and issubclass(type(owner), dict):
+            key = self.value_at(source.index) if isinstance(source.index, Source) else source.index
+            if not dict.__contains__(owner, key):
+                raise KeyError(key)
 
 
 @dataclasses.dataclass

@@ -1,9 +1,10 @@
-"""`TrainStep` against eager in float64, and under bf16 autocast. Run nothing else meanwhile.
+"""`TrainStep` against eager in float32, in float64 and under bf16 autocast. Run nothing else meanwhile.
 
 Without bf16 instructions, an eager step under autocast can take several seconds.
 """
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +36,11 @@ def under_autocast(workload: Workload) -> Workload:
     return replace(workload, loss_fn=loss_fn)
 
 
-PRECISIONS = {"float64": in_float64, "bf16": under_autocast}
+PRECISIONS: dict[str, Callable[[Workload], Workload]] = {
+    "float32": replace,
+    "float64": in_float64,
+    "bf16": under_autocast,
+}
 
 
 def race(name: str, precision: str, rounds: int) -> dict[str, float]:

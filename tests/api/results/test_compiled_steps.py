@@ -187,7 +187,8 @@ def prints(t, x, y):
 
 
 def masks(t, x, y):
-    t.descend(t.net(x)[y > 0].square().sum())
+    out = t.net(x)
+    t.descend(out[out[:, 0] >= out[:, 0].median()].square().sum())
 
 
 def keeps_a_live_tensor(t, x, y):

@@ -1,6 +1,5 @@
 """Times a settled `opweave.compile` of a model's loss in evaluation mode against eager. Run nothing else meanwhile."""
 
-import sys
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ def race(name: str, rounds: int) -> dict[str, float]:
     settle(ours := Arm(opweave.compile(evaluate, strict=True), workload.make_batch))
     seconds = interleave({"eager": Arm(evaluate, workload.make_batch), "opweave": ours}, rounds)
     if fallbacks := fallbacks_in(ours.step.report().to_dict()):
-        print(f"{name} fell back: {'; '.join(fallbacks)}", file=sys.stderr)
+        raise SystemExit(f"{name} fell back: {'; '.join(fallbacks)}")
     return {f"{arm} ms": own * 1e3 for arm, own in seconds.items()} | {
         "speed-up": seconds["eager"] / seconds["opweave"]
     }

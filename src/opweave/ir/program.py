@@ -53,6 +53,12 @@ class Ref(NamedTuple):
         )
 
 
+def transposed(ref: Ref) -> Ref:
+    """In its last two dimensions."""
+    (*outer, rows, columns), (*steps, down, across) = ref.sizes, ref.strides
+    return ref._replace(sizes=(*outer, columns, rows), strides=(*steps, across, down))
+
+
 class Place(NamedTuple):
     """Where in the user's code an operator comes from."""
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from opweave.ir.program import Instruction, Program, Ref, row_major
+from opweave.ir.program import Instruction, Program, Ref, row_major, transposed
 from opweave.rewrites.uses import Uses, with_replaced
 
 aten, ours = torch.ops.aten, torch.ops.opweave
@@ -56,11 +56,6 @@ def _factor_in(item: Instruction) -> float | None:
     if type(number) not in (int, float) or not 1e-10 < abs(number) < 1e10:
         return None
     return float(number if item.op in _PRODUCTS else 1 / number)
-
-
-def _transposed(ref: Ref) -> Ref:
-    (*outer, rows, columns), (*steps, down, across) = ref.sizes, ref.strides
-    return ref._replace(sizes=(*outer, columns, rows), strides=(*steps, across, down))
 
 
 def _carried_over(view: Ref, source: Ref, target: Ref) -> Ref | None:
@@ -148,11 +143,11 @@ class _Fusion:
         self._last_forward, weighing = readers[0], self._items[readers[0]]
         _require(weighing.op is aten.bmm.default and self._is_scores(weighing.args[0], weights.buffer))
         self._members.update(readers)
-        self._heads = [self._by_head(item.args[0]), _transposed(self._by_head(item.args[1]))]
+        self._heads = [self._by_head(item.args[0]), transposed(self._by_head(item.args[1]))]
         self._heads.append(self._by_head(weighing.args[1]))
         self._output = self._by_head(weighing.target)
         for back in (self._items[number] for number in readers[1:]):
-            _require(back.op is aten.bmm.default and back.args[0] == _transposed(weighing.args[0]))
+            _require(back.op is aten.bmm.default and back.args[0] == transposed(weighing.args[0]))
             self._gradient, self._results[2] = self._by_head(back.args[1]), self._by_head(back.target)
 
     def _take_mask(self, item: Instruction) -> None:
@@ -165,7 +160,7 @@ class _Fusion:
 
     def _match_backward(self, dropping: int) -> None:
         _, product = self._take_maker(self._take_dropout(dropping), dropping)
-        _require(product.op is aten.bmm.default and _transposed(self._by_head(product.args[1])) == self._heads[2])
+        _require(product.op is aten.bmm.default and transposed(self._by_head(product.args[1])) == self._heads[2])
         _require(self._gradient in (None, gradient := self._by_head(product.args[0])))
         self._gradient, weights = gradient, self._softmax.target
         item = self._take_only_reader(self._items[dropping].target)
@@ -194,9 +189,9 @@ class _Fusion:
             _require(self._by_head(right) == self._heads[1] and not self._results[0])
             self._results[0] = result
         else:
-            _require(self._is_scores(right, slopes) and _transposed(self._by_head(left)) == self._heads[0])
+            _require(self._is_scores(right, slopes) and transposed(self._by_head(left)) == self._heads[0])
             _require(not self._results[1])
-            self._results[1] = _transposed(result)
+            self._results[1] = transposed(result)
         self._members.add(number)
 
     def _require_hidden(self) -> None:

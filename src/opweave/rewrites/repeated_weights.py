@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opweave.ir.program import Instruction, Program, Ref, row_major
+from opweave.ir.program import Instruction, Program, Ref, row_major, transposed
 from opweave.rewrites.kernels import adds_a_row, is_float32
 from opweave.rewrites.uses import Uses, with_replaced
 
@@ -15,10 +15,6 @@ aten, ours = torch.ops.aten, torch.ops.opweave
 _FEWEST_USES = 4
 _MOST_JOINED_ROWS = 256  # More gain little, keep more alive, and leave less to run beside the input gradients.
 _MOST_ROWS_PACKED_FOR = 96  # A taller product hides the cost of packing by itself.
-
-
-def _transposed(ref: Ref) -> Ref:
-    return ref._replace(sizes=ref.sizes[::-1], strides=ref.strides[::-1])
 
 
 def merge_weight_gradients(program: Program) -> Program:
@@ -74,10 +70,10 @@ class _Merger:
             return None
         if item.place.unit != self.items[last].place.unit:
             return None
-        if item.op is aten.mm.default and term in (made, _transposed(made)):
-            left, right = item.args if term == made else (_transposed(item.args[1]), _transposed(item.args[0]))
+        if item.op is aten.mm.default and term in (made, transposed(made)):
+            left, right = item.args if term == made else (transposed(item.args[1]), transposed(item.args[0]))
             small = right.sizes[0] * sum(term.sizes) < term.numel  # Joining copies less than adding would.
-            return (_transposed(left), right) if small else None
+            return (transposed(left), right) if small else None
         if item.op is aten.sum.dim_IntList and len(item.args[0].sizes) == 2 and item.args[1] == [0]:
             return (item.args[0],) if term.numel == made.numel == term.sizes[-1] and term.is_dense else None
         return None
@@ -121,9 +117,9 @@ class _Merger:
                 share._replace(sizes=(share.numel,), strides=(1,)),
             )
         elif share.has_strides(row_major(share.sizes)):
-            compute(aten.mm.default, (_transposed(matrices[0]), matrices[1]), share)
+            compute(aten.mm.default, (transposed(matrices[0]), matrices[1]), share)
         else:
-            compute(aten.mm.default, (_transposed(matrices[1]), matrices[0]), _transposed(share))
+            compute(aten.mm.default, (transposed(matrices[1]), matrices[0]), transposed(share))
         if begin:
             new.append(replace(closing, args=(self.items[sums[begin - 1]].args[0], share, 1)))
 

@@ -5,6 +5,7 @@ The first run has an empty cache. The second has the first one's, and a busy pro
 
 import hashlib
 import os
+import random
 import subprocess
 import sys
 from typing import Any
@@ -27,6 +28,7 @@ _REPRODUCIBLE = {"OPWEAVE_REPRODUCIBLE": "1"}
 class ReproducibleArm:
     def __init__(self, name: str) -> None:
         torch.manual_seed(0)
+        random.seed(0)  # Some workloads draw their lengths.
         with mock.patch.dict(os.environ, _REPRODUCIBLE):
             self.arm: Arm = scheduled(WORKLOADS[name](), "auto")
         for _ in range(_STEPS):

@@ -122,9 +122,9 @@ def test_what_is_ignored_or_doubtful_is_noted():
         ("name;forward_ms;backward_ms\na;1.234;2,5\nb;1;2.5", "line 2.*'1.234' is ambiguous"),
         ("name,foward_ms,backward_ms\na,1,2", "'foward_ms'; did you mean forward_ms"),
         ("name,forward_mss,backward_ms\na,1,2", "did you mean forward_ms"),
-        ("name,fwd_ms,bwd_ms\na,1,2", "did you mean forward_ms for 'fwd_ms'"),
-        ("layer,forward_ms,backward_ms\na,1,2", "did you mean name for 'layer'"),
-        ("name,forward_ms,backward_ms,param_bytes\na,1,2,3", "did you mean parameter_bytes"),
+        ("name,frwd_ms,back_ms\na,1,2", "did you mean forward_ms"),
+        ("stage,forward_ms,backward_ms\na,1,2", "did you mean name for 'stage'"),
+        ("name,forward_ms,backward_ms,paramter_bytes\na,1,2,3", "did you mean parameter_bytes"),
         ("name,forward_ms\na,1", "no column backward_ms"),
         ("name,forward_ms,input_grad_ms\na,1,2", "no column weight_grad_ms"),
         ("name,forward,backward\na,1,2", "has no unit"),
@@ -174,3 +174,13 @@ def test_damage_gives_a_graph_or_a_message(edits):
         data[position : position + 1] = replacement
     with contextlib.suppress(OpweaveError):
         assert all(0 <= op.seconds < math.inf for op in read_layer_table(decode_text(bytes(data)) or "").ops)
+
+
+def test_ordinary_headings_are_read_and_misspelt_ones_are_named_together():
+    usual = read_layer_table("name,forward_ms,backward_ms,parameter_bytes,output_bytes\na,1,2,3000000,4000000")
+    for headings in ("Layer,Forward (ms),Backward (ms),Params (MB),Activations (MB)", "Module,Fwd ms,Bwd ms,Weights MB,Outputs MB"):
+        assert read_layer_table(f"{headings}\na,1,2,3,4").ops == usual.ops
+    numbered = "Layer,name,forward_ms,backward_ms,parameter_bytes,output_bytes,Activations (MB)\n0,a,1,2,3MB,4MB,9"
+    assert read_layer_table(numbered).ops == usual.ops
+    with pytest.raises(OpweaveError, match=r"parameter_bytes.*output_bytes"):
+        read_layer_table("name,forward_ms,backward_ms,paramter_bytes,ouput_bytes\na,1,2,3,4")

@@ -14,6 +14,12 @@ CASES = {
     "layers.csv": ("inspect layers.csv", "parameter_bytes", 32_001_200),
     "cluster-v1.toml": ("place graph-v1.json --cluster cluster-v1.toml --partitioner heft", "devices", "host"),
     "calibration-v1.json": (f"{PREDICT} --calibration calibration-v1.json", "notes", "Gbit/s"),
+    "config.json": ("inspect config.json", "parameter_bytes", 2 * 68_976_648_192),
+    "calibration-with-gpu-v1.json": (
+        "predict config.json --strategy all-reduce --sequence-length 8 --calibration calibration-with-gpu-v1.json",
+        "notes",
+        "eight a100-80gb",
+    ),
     "runs.csv": ("calibrate --from runs.csv", "format", "opweave-calibration"),
     "schedule.csv": ("pipeline layers.csv --score schedule.csv", "stage_devices", [0, 1]),
 }

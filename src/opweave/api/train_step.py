@@ -1,5 +1,6 @@
 """The training step that users call."""
 
+import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from opweave.core.files import FilePath
 from opweave.core.units import parse_bytes
 from opweave.distributed.local import Applied, StepRequest
 from opweave.distributed.meta_weights import MetaWeights
+from opweave.formats.records import StepOptions
 from opweave.jit.function_step import FunctionStep
 from opweave.jit.outcome import Outcome
 from opweave.jit.reporting import memory_of
@@ -88,6 +90,14 @@ class TrainStep:
         self._may_be_one_graph = accumulate == 1 and updater.scaler is None and parallel is None
         settings = Settings(schedule, threads, limit_bytes, bool(strict), parallel is not None, for_train_step=True)
         self._model, self._loss_fn = model, loss_fn
+        self._options = StepOptions(
+            clip_grad_norm=None if clip_grad_norm is None else min(float(clip_grad_norm), sys.float_info.max),
+            grad_scaler=updater.scaler is not None,
+            schedule=schedule,  # type: ignore[arg-type]
+            threads=None if threads is None else int(threads),
+            memory_limit=limit_bytes,
+            strict=bool(strict),
+        )
         self._function = function = FunctionStep(settings, accumulate, SizeWatch() if is_slow_to_trace(model) else None)
         self._context, self._lock = function.context, function.lock
         self._local = LocalStep(function, TrainingCode(model, loss_fn, clip_grad_norm), optimizers)
@@ -274,7 +284,7 @@ class TrainStep:
         model, updater = self._model, self._updater
         report = self._function.report_with(updater.reasons_for_eager(self._local.has_executor), updater.optimizers)
         tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-        report = replace(report, tensor_names=tuple(name for name, _ in tensors))
+        report = replace(report, tensor_names=tuple(name for name, _ in tensors), options=self._options)
         if not self._ranks:  # A rank may hold only a part.
             report = replace(report, memory=memory_of(model, updater.optimizers))
         return self._ranks.described(report) if self._ranks else report

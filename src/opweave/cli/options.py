@@ -1,5 +1,6 @@
 """The arguments that commands share."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,10 +12,15 @@ from opweave.core.files import write_atomically
 from opweave.core.units import parse_seconds
 from opweave.formats.limits import MAX_QUANTITY
 
-GraphPath = Annotated[Path, typer.Argument(metavar="FILE", help="A graph, profile, layer table, trace or model.")]
+GraphPath = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A graph, profile, layer table, trace, model or config.json.")
+]
 CostsPath = Annotated[Path | None, typer.Option("--costs", help="A trace whose measured times replace the graph's.")]
 BytesPerParameter = Annotated[
     float | None, typer.Option(help="A weight with its gradient and optimizer state. Else the profile's, or 16.")
+]
+Shapes = Annotated[
+    list[str] | None, typer.Option("--shape", metavar="NAME=SIZE", help="An ONNX model's dynamic axis, once for each.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Html = Annotated[Path | None, typer.Option(help="Save the report as one HTML page, with its figures.")]
@@ -38,6 +44,16 @@ def check_bytes_per_parameter(size: float | None) -> None:
 def check_choice(flag: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise OpweaveError(f"{flag} must be one of {', '.join(choices)}; not {value!r}.")
+
+
+def parse_shapes(texts: Sequence[str] | None) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for text in texts or ():
+        if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,9})\s*", text)) or not int(match[2]):
+            raise OpweaveError(f"--shape takes an axis and a size from 1, such as batch=32; not {text!r}.")
+        if sizes.setdefault(match[1], int(match[2])) != int(match[2]):
+            raise OpweaveError(f"--shape gives {match[1]!r} two sizes.")
+    return sizes
 
 
 def parse_time_s(flag: str, text: str) -> float:

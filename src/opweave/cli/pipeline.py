@@ -7,6 +7,15 @@ from typing import Annotated
 
 import typer
 
+from opweave.cli.decoder import (
+    ConfigFlags,
+    PlainAttention,
+    Precision,
+    Recompute,
+    SequenceLength,
+    TensorParallel,
+    read_gpu_site,
+)
 from opweave.cli.options import (
     BytesPerParameter,
     CostsPath,
@@ -17,13 +26,17 @@ from opweave.cli.options import (
     Trace,
     check_bytes_per_parameter,
     check_choice,
+    check_count,
     parse_time_s,
     show,
 )
+from opweave.cli.scaling import CalibrationPath, read_site
+from opweave.core.decoder import Decoder
 from opweave.core.errors import OpweaveError
 from opweave.core.files import check_outputs, write_atomically
-from opweave.core.units import parse_bytes, parse_bytes_per_s
-from opweave.planners.names import PIPELINE_SCHEDULES
+from opweave.core.schedule import PIPELINE_SCHEDULES
+from opweave.core.units import format_bytes, parse_bytes, parse_bytes_per_s
+from opweave.formats.limits import MAX_DEVICES
 
 
 def pipeline(
@@ -37,7 +50,18 @@ def pipeline(
     activation_memory: Annotated[str | None, typer.Option(help="The most saved bytes on a device: 16GiB.")] = None,
     export: Annotated[Path | None, typer.Option(help="Save the schedule as PyTorch's compute-only CSV.")] = None,
     score: Annotated[Path | None, typer.Option(help="Time the schedule in this CSV instead of planning one.")] = None,
+    on: Annotated[str | None, typer.Option(metavar="NAMES", help="The cluster's devices to use, with commas.")] = None,
+    replicas: Annotated[int, typer.Option(help="How many such pipelines share the cluster.")] = 1,
+    calibration: CalibrationPath = None,
+    batch_share: Annotated[float, typer.Option(help="A micro-batch, as a share of the profiled batch.")] = 1.0,
+    recomputed: Annotated[float, typer.Option(help="The share of the activations that is computed again.")] = 0.0,
     bytes_per_parameter: BytesPerParameter = None,
+    batch_size: Annotated[int | None, typer.Option(help="For a config: the micro-batch.  [default: 1]")] = None,
+    sequence_length: SequenceLength = None,
+    precision: Precision = None,
+    tensor_parallel: TensorParallel = None,
+    recompute: Recompute = False,
+    plain_attention: PlainAttention = False,
     costs: CostsPath = None,
     as_json: Json = False,
     html: Html = None,
@@ -59,46 +83,62 @@ def pipeline(
     latency_s = 0.0 if latency is None else parse_time_s("--latency", latency)
     bytes_per_s = math.inf if bandwidth is None else parse_bytes_per_s(bandwidth, "--bandwidth")
     limit_bytes = math.inf if activation_memory is None else parse_bytes(activation_memory, "--activation-memory", 0)
+    check_count("--replicas", replicas, MAX_DEVICES)
+    if not 0 < batch_share <= MAX_DEVICES or not 0 <= recomputed < 1:
+        raise OpweaveError("--batch-share must be above 0, and --recomputed must be from 0 to below 1.")
+    if on and not cluster:
+        raise OpweaveError("--on names devices of a cluster, so it needs --cluster.")
     check_bytes_per_parameter(bytes_per_parameter)
-    check_outputs(html, trace, output, export, inputs=(file, costs, score, cluster))
+    check_outputs(html, trace, output, export, inputs=(file, costs, score, cluster, calibration))
 
     from opweave.formats.chrome_trace import encode_trace
-    from opweave.formats.cluster_file import read_cluster
     from opweave.formats.opening import blamed_on
     from opweave.formats.pipeline_csv import encode_pipeline_csv, read_pipeline_csv
-    from opweave.formats.read import read_graph
+    from opweave.formats.read import read_model
     from opweave.planners.pipeline.given import evaluate_given
-    from opweave.planners.pipeline.planner import plan_and_evaluate
-    from opweave.planners.pipeline.problem import PipelineProblem
-    from opweave.predict.layers import layers_of
-    from opweave.predict.memory import footprint_of
-    from opweave.predict.pipeline import on_cluster
+    from opweave.planners.pipeline.planner import check_size, plan_and_evaluate
+    from opweave.predict.pipeline_subjects import DecoderSubject, StepSubject
+    from opweave.predict.site import devices_named
     from opweave.reports.pipeline import PipelineReport
 
-    workload, machines = read_graph(file, costs), read_cluster(cluster) if cluster else None
-    with blamed_on(file):
-        footprint = footprint_of(workload, bytes_per_parameter)
-        layers, notes = layers_of(workload, footprint.copies)
-    if footprint.weight_bytes:
-        notes += footprint.notes
-    notes += ["Optimizer updates are left out."] * any(op.phase == "update" for op in workload.graph.ops)
-    if activation_memory and not any(layer.saved_bytes or layer.saved_for_weight_bytes for layer in layers):
-        notes.append("No layer has saved_bytes, so --activation-memory limits nothing.")
-    if bandwidth and not any(layer.output_bytes for layer in layers):
-        notes.append("No layer sends any output_bytes, so --bandwidth changes nothing.")
-    given = read_pipeline_csv(score) if score else None
+    model, given = read_model(file, costs), read_pipeline_csv(score) if score else None
+    config_flags = ConfigFlags(sequence_length, precision, tensor_parallel, recompute, plain_attention)
+    subject: DecoderSubject | StepSubject
+    if isinstance(model, Decoder):
+        if batch_share != 1 or recomputed:
+            raise OpweaveError(f"{file}: A config takes --batch-size and --recompute, and not shares of them.")
+        training = config_flags.training(file, batch_size, bytes_per_parameter)
+        site, notes = read_gpu_site(training.precision, cluster, calibration)
+        subject = DecoderSubject(model, training, schedule)
+    else:
+        config_flags.require_none(file, batch_size=batch_size)
+        site, notes = read_site(cluster, calibration)[0], []
+        with blamed_on(file):
+            subject = StepSubject(model, bytes_per_parameter, batch_share, recomputed)
     if score and given:
         _check_agrees(score, "--devices", devices, len(given.actions), "ranks")
         _check_agrees(score, "--microbatches", microbatches, given.microbatches, "micro-batches")
         devices, microbatches, notes = len(given.actions), given.microbatches, notes + given.notes
-    elif machines and devices is None:
-        devices = min(len(machines.devices), len(layers))
+    ranks_each = subject.ranks_for_a_stage * replicas
+    if cluster:
+        with blamed_on(cluster):
+            site = replace(site, cluster=devices_named(site.cluster, on) if on else site.cluster)
+            available = len(site.cluster.devices)
+            devices = devices or max(min(available // ranks_each, subject.most_stages), 1)
+            if available < devices * ranks_each:
+                raise OpweaveError(f"It has {available} devices, and the pipeline needs {devices * ranks_each}.")
     assert devices and microbatches
-    problem = PipelineProblem(layers, devices, microbatches)
-    if machines:
-        with blamed_on(str(cluster)):
-            problem = on_cluster(problem, machines, notes)
-    if activation_memory is not None or problem.memory_limit_bytes == math.inf:
+    with blamed_on(file):
+        check_size(devices, devices, microbatches)
+        problem, used = subject.problem(site, devices, replicas, microbatches, within_memory=activation_memory is None)
+    layers, notes = problem.layers, subject.notes + notes
+    if len(sizes_bytes := {device.memory_bytes for device in used}) > 1:
+        notes.append(f"Every device is held to the smallest memory, {format_bytes(min(sizes_bytes))}.")
+    if activation_memory and not any(layer.saved_bytes or layer.saved_for_weight_bytes for layer in layers):
+        notes.append("No layer has saved_bytes, so --activation-memory limits nothing.")
+    if bandwidth and not any(layer.output_bytes for layer in layers):
+        notes.append("No layer sends any output_bytes, so --bandwidth changes nothing.")
+    if problem.memory_limit_bytes == math.inf:
         bare = tuple(replace(layer, resident_bytes=0) for layer in layers)
         problem = replace(problem, layers=bare, memory_limit_bytes=limit_bytes)
     if bandwidth is not None:
@@ -111,8 +151,8 @@ def pipeline(
         else:
             evaluation = plan_and_evaluate(problem, schedule or "auto")
 
-    resident_bytes, used = [layer.resident_bytes for layer in layers], machines.devices[:devices] if machines else ()
-    report = PipelineReport(problem, workload.file.source, evaluation, notes, resident_bytes, used)
+    resident_bytes = [layer.resident_bytes for layer in layers]
+    report = PipelineReport(problem, subject.source, evaluation, notes, resident_bytes, used if cluster else ())
     if export:
         write_atomically(export, encode_pipeline_csv(evaluation.schedule))
     if trace:

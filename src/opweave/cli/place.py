@@ -11,9 +11,11 @@ from opweave.cli.options import (
     GraphPath,
     Html,
     Json,
+    Shapes,
     Trace,
     check_bytes_per_parameter,
     check_choice,
+    parse_shapes,
     show,
 )
 from opweave.core.files import check_outputs, write_atomically
@@ -34,6 +36,7 @@ def place(
     iterations: Annotated[int | None, typer.Option(min=0, help="Search this much instead: repeatable.")] = None,
     bytes_per_parameter: BytesPerParameter = None,
     costs: CostsPath = None,
+    shape: Shapes = None,
     as_json: Json = False,
     html: Html = None,
     trace: Trace = None,
@@ -57,19 +60,19 @@ def place(
     from opweave.formats.dot import encode_dot
     from opweave.formats.opening import blamed_on
     from opweave.formats.read import read_graph
-    from opweave.planners.placement.device_map import Blocks, caveats_of
+    from opweave.planners.placement.device_map import caveats_of
     from opweave.planners.placement.instance import Instance
     from opweave.planners.placement.placer import Placer
     from opweave.planners.placement.search import Effort, search
     from opweave.predict.memory import with_training_memory
+    from opweave.predict.model_parallel import blocks_of
     from opweave.reports.placement import PlacementReport
 
-    machines, workload = read_cluster(cluster), read_graph(file, costs)
+    machines, workload = read_cluster(cluster), read_graph(file, costs, parse_shapes(shape))
     graph, notes = with_training_memory(workload, bytes_per_parameter)
     is_timed = partitioner == AUTO and iterations is None
     with blamed_on(f"{file} on {cluster}"), Console(stderr=True).status("Placing."), compiling_aside(is_timed) as late:
-        first_uses = {weight.name: weight.first_use for weight in workload.file.profile.weights}
-        blocks = Blocks(graph, workload.file.profile.tensors, first_uses) if device_map else None
+        blocks = blocks_of(workload, graph) if device_map else None
         instance = Instance(blocks.colocated() if blocks else graph, workload.costs, machines)
         placer = Placer(instance)
         compared = placer.every_pair() if compare else []
@@ -81,7 +84,8 @@ def place(
         check_placement(instance.graph, instance.costs, placement.plan, machines)
         if late:
             notes.append("The search was still being compiled, as it is once after installing. Later ones get further.")
-        module_devices = blocks.device_map(placement.plan, machines) if blocks else {}
+        is_gpu = [device.is_accelerator for device in machines.devices]
+        module_devices = blocks.device_map(placement.plan, is_gpu) if blocks else {}
         notes += caveats_of(module_devices)
         report = PlacementReport(
             instance, workload.file.source, placement, placer.bound, heft, compared, workload.unphased, notes

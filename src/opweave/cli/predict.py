@@ -1,11 +1,23 @@
 """`opweave predict`."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from opweave.cli.decoder import (
+    ConfigFlags,
+    PlainAttention,
+    Precision,
+    Recompute,
+    SequenceLength,
+    ShardGradients,
+    ShardWeights,
+    TensorParallel,
+    read_gpu_site,
+)
 from opweave.cli.options import (
     BytesPerParameter,
     CostsPath,
@@ -19,11 +31,13 @@ from opweave.cli.options import (
     show,
 )
 from opweave.cli.scaling import BatchSize, CalibrationPath, Loading, checked_step, parse_workers, read_site
+from opweave.core.decoder import Decoder
 from opweave.core.files import check_outputs, write_atomically
+from opweave.core.schedule import PIPELINE_SCHEDULES, USUAL_MICROBATCHES
 from opweave.core.units import parse_bytes
-from opweave.planners.names import PIPELINE_SCHEDULES, PULL_ORDERS, STRATEGIES
+from opweave.planners.names import PULL_ORDERS, STRATEGIES
 
-_MOST_SERVERS, _MICROBATCHES = 256, 8
+_MOST_SERVERS = 256
 
 
 def predict(
@@ -48,6 +62,13 @@ def predict(
     batch_size: BatchSize = None,
     loading: Loading = None,
     bytes_per_parameter: BytesPerParameter = None,
+    sequence_length: SequenceLength = None,
+    precision: Precision = None,
+    tensor_parallel: TensorParallel = None,
+    recompute: Recompute = False,
+    plain_attention: PlainAttention = False,
+    shard_gradients: ShardGradients = False,
+    shard_weights: ShardWeights = False,
     costs: CostsPath = None,
     as_json: Json = False,
     html: Html = None,
@@ -70,13 +91,31 @@ def predict(
 
     from opweave.formats.chrome_trace import encode_trace
     from opweave.formats.opening import blamed_on
-    from opweave.formats.read import read_graph
+    from opweave.formats.read import read_model
     from opweave.predict.curve import predict_curve
+    from opweave.predict.decoder.curve import predict_decoder_curve
+    from opweave.predict.decoder.model import USUAL_SCHEDULE
     from opweave.predict.point import Job
     from opweave.reports.scaling import ScalingReport
 
-    site, notes = read_site(cluster, calibration, bandwidth, latency)
-    step = checked_step(file, read_graph(file, costs), batch_size, loading, bytes_per_parameter)
+    model = read_model(file, costs)
+    config_flags = ConfigFlags(
+        sequence_length, precision, tensor_parallel, recompute, plain_attention, shard_gradients, shard_weights
+    )
+    job = Job(
+        strategy,
+        servers or 1,
+        accumulate or 1,
+        order or "auto",
+        window_bytes,
+        not whole_tensors,
+        defer_updates,
+        microbatches or USUAL_MICROBATCHES,
+        schedule or "auto",
+        sharing,
+        shard_optimizer,
+        (replicas or 1) if strategy == "pipeline" else 1,
+    )
     own_flags: dict[str, dict[str, object]] = {
         "-ps": {
             "--servers": servers,
@@ -88,29 +127,35 @@ def predict(
         "all-reduce": {"--defer-updates": defer_updates, "--shard-optimizer": shard_optimizer},
         "pipeline": {"--microbatches": microbatches, "--schedule": schedule, "--replicas": replicas},
     }
+    if isinstance(model, Decoder):
+        training = config_flags.training(file, batch_size, bytes_per_parameter, shard_optimizer)
+        site, notes = read_gpu_site(training.precision, cluster, calibration, bandwidth, latency)
+        unused = {"--defer-updates": defer_updates, "--loading": loading}
+        notes += [f"{flag} has no effect on a config." for flag, value in unused.items() if value]
+        del own_flags["all-reduce"]
+        with blamed_on(file):
+            curve = predict_decoder_curve(
+                model, training, site, replace(job, schedule=schedule or USUAL_SCHEDULE), counts
+            )
+    else:
+        config_flags.require_none(file)
+        site, notes = read_site(cluster, calibration, bandwidth, latency)
+        step = checked_step(file, model, batch_size, loading, bytes_per_parameter)
+        notes += step.notes_on(site.cluster.devices) if cluster else []
+        if defer_updates and not step.can_defer_updates:
+            notes.append("The profiled step clips or scales its gradients, so its updates are not deferred.")
+            job = replace(job, defer_updates=False)
+        with blamed_on(file):
+            curve = predict_curve(
+                step, site, replace(job, accumulate=accumulate or model.file.profile.accumulate), counts
+            )
     for kind, flags in own_flags.items():
         notes += [
             f"{flag} has no effect on {strategy}." for flag in flags if flags[flag] and not strategy.endswith(kind)
         ]
-    notes += step.notes_on(site.cluster.devices) if cluster else []
     if cluster and counts[-1] > len(site.cluster.devices):
         notes.append(f"The cluster has {len(site.cluster.devices)} devices; for more workers it is repeated.")
-    job = Job(
-        strategy,
-        servers or 1,
-        accumulate or step.workload.file.profile.accumulate,
-        order or "auto",
-        window_bytes,
-        not whole_tensors,
-        defer_updates,
-        microbatches or _MICROBATCHES,
-        schedule or "auto",
-        sharing,
-        shard_optimizer,
-        (replicas or 1) if strategy == "pipeline" else 1,
-    )
-    with blamed_on(file):
-        report = ScalingReport(predict_curve(step, site, job, counts), notes)
+    report = ScalingReport(curve, notes)
     if trace and (draw := report.curve.points[-1].draw):
         write_atomically(trace, encode_trace([draw()], [report.finding, *report.facts["notes"]]))
     show(report, report.facts, as_json, html, output)

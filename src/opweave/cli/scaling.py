@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from opweave.predict.step import WorkerStep
 
 CalibrationPath = Annotated[Path | None, typer.Option("--calibration", help="From opweave calibrate.")]
-BatchSize = Annotated[int | None, typer.Option(help="The profiled batch's size, if the file does not say.")]
+BatchSize = Annotated[
+    int | None, typer.Option(help="A config's micro-batch; or a profile's batch, if it does not say.")
+]
 Loading = Annotated[str | None, typer.Option(help="The time to load a batch, such as 20ms. Else the profile's.")]
 
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(?:-|\u2013|\.\.)\s*([0-9]{1,9})\s*)?")
@@ -57,7 +59,7 @@ def checked_step(
 def read_site(
     cluster: Path | None, calibration: Path | None, bandwidth: str | None = None, latency: str | None = None
 ) -> tuple["Site", list[str]]:
-    """Flags overrule a calibration, and that a cluster's network. Also returns notes."""
+    """Flags overrule a calibration, and that a cluster's network, unless it saw one host only. Also returns notes."""
     from opweave.core.cluster import Cluster, Device, Link
     from opweave.formats.calibration import read_calibration
     from opweave.formats.cluster_file import read_cluster
@@ -67,6 +69,9 @@ def read_site(
     inside = (measured and measured.host_bandwidth_bytes_per_s) or math.inf
     machines = read_cluster(cluster, inside) if cluster else Cluster((Device("device0", 0, host_bytes_per_s=inside),))
     network = measured.network if measured else machines.network
+    knows_network = bandwidth is not None or machines.network.bytes_per_s < math.inf
+    if measured and measured.hosts == 1 and knows_network:
+        measured, network = measured.of_its_host(), machines.network
     if bandwidth is not None:
         network = replace(network, bytes_per_s=parse_bytes_per_s(bandwidth, "--bandwidth"))
     if latency is not None:
@@ -80,6 +85,8 @@ def read_site(
     is_one_host = bool(measured and measured.hosts == 1 and not cluster and bandwidth is None and latency is None)
     if is_one_host:
         notes = ["All ranks are taken to share the calibrated host. For several hosts, give --cluster or --bandwidth."]
+    elif measured and measured.hosts == 1 and not knows_network:
+        notes.append("That is the rate inside the calibrated host. Give the network's in the cluster, or in a flag.")
     notes += measured.notes if measured else ["Receiving costs the hosts nothing; opweave calibrate measures that."]
     hosts = {device.host for device in machines.devices}
     if measured and measured.cores_per_host and (is_one_host or len(hosts) < len(machines.devices)):

@@ -36,6 +36,8 @@ class Device:
     memory_bytes: float = math.inf
     host_bytes_per_s: float = math.inf  # To other devices of its host.
     price_per_hour: float | None = None
+    flops: float | None = None  # Only a model's config is timed by this and the next.
+    memory_bytes_per_s: float | None = None
 
     @property
     def is_accelerator(self) -> bool:

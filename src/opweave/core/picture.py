@@ -11,7 +11,9 @@ from opweave.core.timeline import Timeline
 
 _TASK_PHASES: dict[str, Phase] = {"backward": "input_grad", "update": "update"}
 _TASK_TYPES = {
-    **dict.fromkeys(("pull", "push", "all-reduce", "reduce-scatter", "all-gather", "pack", "receive"), "collective"),
+    **dict.fromkeys(
+        ("pull", "push", "all-reduce", "reduce-scatter", "all-gather", "pack", "send", "receive"), "collective"
+    ),
     **dict.fromkeys(("call", "load", "turn", "end", "further calls"), "host"),
 }
 _KINDS = {"collective": "transfer", "host": "other"}

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+PIPELINE_SCHEDULES = ("auto", "gpipe", "1f1b", "fast-forward", "modulo")
+USUAL_MICROBATCHES = 8
+
 
 class Action(NamedTuple):
     kind: Literal["F", "I", "W", "B"]  # Forward, input gradient, weight gradient, or both gradients.

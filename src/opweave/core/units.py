@@ -14,6 +14,8 @@ _SECONDS_PER_UNIT = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u
 _SECONDS_PER_UNIT |= {"m": 60, "min": 60, "h": 3600}
 _QUANTITY = re.compile(r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s]*)\s*")
 _RATE = re.compile(r"((?i:[kmgt]i?)?)((?i:bits?|bytes?)|b|B)(?i:/s|ps|/sec)")
+_FLOPS = re.compile(r"([kmgtp])?(?:flops?(?:/s)?)?")
+_FLOP_PREFIXES = _PREFIXES | {"p": 1000**5}
 
 
 def parse_bytes(size: float | str, what: str, least: int = 1) -> int:
@@ -45,6 +47,14 @@ def parse_bytes_per_s(rate: float | str, what: str) -> float:
         raise OpweaveError(
             f'{what} must be a positive number of bytes per second or a rate such as "10Gbit/s", not {rate!r}.'
         )
+    return value
+
+
+def parse_flops(rate: float | str, what: str) -> float:
+    number, unit = _split(rate)
+    match = _FLOPS.fullmatch(unit.lower())
+    if not match or not 1 <= (value := number * _FLOP_PREFIXES[match[1] or ""]) < math.inf:
+        raise OpweaveError(f'{what} must be operations per second or a rate such as "312TFLOP/s", not {rate!r}.')
     return value
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from opweave.core.errors import OpweaveError
+from opweave.core.schedule import PIPELINE_SCHEDULES
 from opweave.planners.data_parallel import DATA_PARALLEL_SCHEDULES
-from opweave.planners.names import AUTO, PARTITIONERS, PIPELINE_SCHEDULES, PULL_ORDERS, SCHEDULERS
+from opweave.planners.names import AUTO, PARTITIONERS, PULL_ORDERS, SCHEDULERS
 
 Microbatch = tuple[Sequence[Any], Mapping[str, Any], float]
 

@@ -7,6 +7,7 @@ import msgspec
 from opweave.core.cluster import Link
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
+from opweave.formats.gpu_costs import GpuCosts
 from opweave.formats.graph_reader import check_version, parse_json
 from opweave.formats.limits import MAX_CLUSTER_BYTES, MAX_QUANTITY
 from opweave.formats.opening import blamed_on, read_bytes
@@ -40,11 +41,18 @@ class Calibration(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     crowding: float = 0.0  # The share by which computing slows for each further rank on a host.
     straggling: float = 0.0  # The standard deviation of workers' computing times, as a share.
     error: float | None = None  # That of the time spent communicating.
+    gpu: GpuCosts | None = None  # From past runs of language models.
     notes: list[str] = []  # How it was made.
 
     @property
     def network(self) -> Link:
         return Link(self.bandwidth_bytes_per_s, self.latency_s)
+
+    def of_its_host(self) -> "Calibration":
+        """Without what its traffic would say about a network. The links were then all inside the host."""
+        kinds = "pair", "ring", "fan_in", "server"
+        unknown = dict.fromkeys([*(f"{kind}_bandwidth_bytes_per_s" for kind in kinds), "ring_latency_s", "error"])
+        return msgspec.structs.replace(self, **unknown)
 
     @property
     def receiving(self) -> Link:
@@ -64,8 +72,9 @@ def read_calibration(path: FilePath) -> Calibration:
             calibration = msgspec.convert(document, Calibration)
         except msgspec.ValidationError as error:
             raise OpweaveError(explain(error, document, Calibration)) from None
-        for field, value in msgspec.structs.asdict(calibration).items():
-            least = 1e-9 if field.endswith("bytes_per_s") else _LEAST.get(field, 0)
+        parts = map(msgspec.structs.asdict, (calibration, calibration.gpu or GpuCosts()))
+        for field, value in (pair for part in parts for pair in part.items()):
+            least = 1e-9 if field.endswith(("bytes_per_s", "_share")) else _LEAST.get(field, 0)
             most = _MOST.get(field, MAX_QUANTITY)
             if isinstance(value, float | int) and not least <= value <= most:
                 raise OpweaveError(f"{field} is {value!s:.30}, but must be from {least:g} to {most:g}.")

@@ -8,7 +8,7 @@ import msgspec
 from opweave.core.cluster import Cluster, Device, Link
 from opweave.core.errors import OpweaveError
 from opweave.core.files import FilePath
-from opweave.core.units import parse_bytes, parse_bytes_per_s, parse_seconds
+from opweave.core.units import parse_bytes, parse_bytes_per_s, parse_flops, parse_seconds
 from opweave.formats.limits import MAX_CLUSTER_BYTES, MAX_DEVICES
 from opweave.formats.opening import blamed_on, read_bytes
 from opweave.formats.problems import explain, suggestion
@@ -32,6 +32,8 @@ class _Device(msgspec.Struct, forbid_unknown_fields=True):
     per_host: int = 1
     host_bandwidth: float | str | None = None
     price_per_hour: float | None = None
+    flops: float | str | None = None
+    memory_bandwidth: float | str | None = None
 
 
 class _Link(msgspec.Struct, forbid_unknown_fields=True):
@@ -108,6 +110,10 @@ def _devices(entries: list[_Device], host_bytes_per_s: float) -> list[Device]:
         inside = host_bytes_per_s
         if entry.host_bandwidth is not None:
             inside = parse_bytes_per_s(entry.host_bandwidth, f"The host_bandwidth of {name!r}")
+        flops = None if entry.flops is None else parse_flops(entry.flops, f"The flops of {name!r}")
+        memory_bytes_per_s = None
+        if entry.memory_bandwidth is not None:
+            memory_bytes_per_s = parse_bytes_per_s(entry.memory_bandwidth, f"The memory_bandwidth of {name!r}")
         first_host = devices[-1].host + 1 if devices else 0
         devices += [
             Device(
@@ -118,6 +124,8 @@ def _devices(entries: list[_Device], host_bytes_per_s: float) -> list[Device]:
                 memory,
                 inside,
                 entry.price_per_hour,
+                flops,
+                memory_bytes_per_s,
             )
             for number in range(count)
         ]

@@ -13,7 +13,12 @@ from opweave.formats.records import FileOp, FileWeight, GraphFile, Profile, Sour
 
 
 def encode_profile(
-    graph: Graph, timeline: Timeline, costs: Costs | None, profile: Profile, samples: Sequence[Sample] = ()
+    graph: Graph,
+    timeline: Timeline,
+    costs: Costs | None,
+    profile: Profile,
+    samples: Sequence[Sample] = (),
+    notes: Sequence[str] = (),
 ) -> bytes:
     """`seconds` is the time alone on all threads; without `costs`, the time in the latest step."""
     rank = {name: position for position, name in enumerate(profile.tensors)}
@@ -44,4 +49,5 @@ def encode_profile(
         )
         for number, op in enumerate(graph.ops)
     ]
-    return msgspec.json.encode(GraphFile(source=Source(kind="profile", times="measured"), profile=profile, ops=ops))
+    source = Source(kind="profile", times="measured", notes=list(notes))
+    return msgspec.json.encode(GraphFile(source=source, profile=profile, ops=ops))

@@ -24,6 +24,13 @@ _SIZE_COLUMNS = ("parameter_bytes", "output_bytes", "saved_bytes", "saved_for_we
 _MEASURES = dict.fromkeys(TIME_COLUMNS, _TIME) | dict.fromkeys(_SIZE_COLUMNS, _SIZE)
 _STEMS = {column: "".join(column.split("_")[:-1]) for column in _MEASURES}
 _COLUMNS = ("name", *_MEASURES)
+_OTHER_WORDS = {  # They name a column only if no heading has its own name.
+    "name": ("layer", "layers", "module", "block"),
+    "forward": ("fwd", "fw"),
+    "backward": ("bwd", "bw"),
+    "parameter": ("param", "params", "weights"),
+    "output": ("activation", "activations", "outputs"),
+}
 _FILLER_WORDS = ("time", "size", "in")
 _MISSPELT, _RELATED = 0.8, 0.55  # Likeness from which a heading is refused, or offered for a missing column.
 
@@ -57,9 +64,16 @@ def merge_units_row(header: Header, rows: list[SheetRow]) -> tuple[Header, list[
 def match_columns(header: Header, rows: Sequence[SheetRow], notes: list[str]) -> tuple[int, dict[str, NumberColumn]]:
     """The position of the names, and the columns of numbers under their documented names."""
     found: dict[str, tuple[int, str]] = {}
-    others = []
+    others, named = [], {_meaning(heading)[0] for heading in header.headings}
     for index, heading in enumerate(header.headings):
         column, unit = _meaning(heading)
+        if not column and (guess := _meaning(_in_usual_words(heading)))[0] not in named:
+            column, unit = guess
+            named.add(column)
+            if column == "output_bytes":
+                notes.append(
+                    f"Column {quoted(heading)} is read as what a layer hands on; saved_bytes gives what it keeps."
+                )
         if column in found:
             raise OpweaveError(
                 f"line {header.line}: columns {found[column][0] + 1} and {index + 1} are both {column}: remove one."
@@ -83,10 +97,13 @@ def match_columns(header: Header, rows: Sequence[SheetRow], notes: list[str]) ->
 def _check_complete(header: Header, found: set[str], others: list[str]) -> None:
     absent = tuple(column for column in _COLUMNS if column not in found)
     if absent:
+        misspelt = []
         for heading in others:
             ratio, column = _closest(heading[:60], absent)
             if ratio >= _MISSPELT and ratio >= _closest(heading[:60], _COLUMNS)[0]:
-                raise OpweaveError(f"line {header.line}: unknown column {quoted(heading)}; did you mean {column}?")
+                misspelt.append(f"unknown column {quoted(heading)}; did you mean {column}?")
+        if misspelt:
+            raise OpweaveError(f"line {header.line}: {' And '.join(misspelt)}")
     halves = ["input_grad_ms", "weight_grad_ms"]
     backward = halves if "backward_ms" not in found and found.intersection(halves) else ["backward_ms"]
     for column in ("name", "forward_ms", *backward):
@@ -122,6 +139,11 @@ def _meaning(heading: str) -> tuple[str, str]:
     return "", ""
 
 
+def _in_usual_words(heading: str) -> str:
+    usual = {other: word for word, others in _OTHER_WORDS.items() for other in others}
+    return " ".join(usual.get(word, word) for word in heading_words(heading))
+
+
 def _is_time(heading: str) -> bool:
     return heading_words(heading)[-1:] == ["ms"]
 
@@ -129,9 +151,9 @@ def _is_time(heading: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _closest(heading: str, columns: tuple[str, ...]) -> tuple[float, str]:
     """The likeness, from 0 to 1, of the column that is most like the heading, and that column."""
-    column, _ = _meaning(heading)
-    if column in columns:
-        return 1, column
+    for likeness, spelling in ((1, heading), (_MISSPELT, _in_usual_words(heading))):
+        if (column := _meaning(spelling)[0]) in columns:
+            return likeness, column
     words = heading_words(heading)
     if not any(map(str.isalpha, words)):
         return 0, columns[0]

@@ -1,20 +1,24 @@
-"""Reading past runs: a CSV with a row per run, its throughput, and a profile or the model's sizes."""
+"""Reading past runs: a CSV with a row per run, its throughput, and a profile, a config or the model's sizes."""
 
 import difflib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
+from opweave.core.decoder import Decoder, Sharding, Training, parse_precision
 from opweave.core.errors import OpweaveError
+from opweave.core.schedule import PIPELINE_SCHEDULES, USUAL_MICROBATCHES
 from opweave.core.units import BYTES_PER_UNIT
-from opweave.formats.limits import MAX_CLUSTER_BYTES, MAX_DEVICES
+from opweave.formats.limits import MAX_CLUSTER_BYTES, MAX_DEVICES, MAX_SEQUENCE_LENGTH
 from opweave.formats.opening import blamed_on, read_bytes
+from opweave.formats.read import read_model
 from opweave.formats.spreadsheet import Header, SheetRow, find_header, heading_words, quoted, read_rows
 from opweave.formats.spreadsheet_numbers import Measure, NumberColumn, read_numbers
 from opweave.formats.text import decode_text
 
-_STRATEGIES = {"asyncps": "async-ps", "syncps": "sync-ps", "allreduce": "all-reduce"}
+_STRATEGIES = {"asyncps": "async-ps", "syncps": "sync-ps", "allreduce": "all-reduce", "pipeline": "pipeline"}
 _COUNT = Measure({"": 1}, "no unit at all", is_whole=True)
 _NUMBERS = {  # What a column holds, its least value and its greatest; times are in seconds.
     "workers": (_COUNT, 1, MAX_DEVICES),
@@ -24,8 +28,16 @@ _NUMBERS = {  # What a column holds, its least value and its greatest; times are
     "parameter_bytes": (Measure({"": 1, "bytes": 1} | BYTES_PER_UNIT, "MiB", is_whole=True), 1, 1e15),
     "tensors": (_COUNT, 1, 100_000),
     "compute_ms": (Measure({"": 1e-3, "ms": 1e-3, "s": 1, "us": 1e-6}, "ms"), 1e-9, 1e6),
+    "sequence_length": (_COUNT, 1, MAX_SEQUENCE_LENGTH),
+    "batch_size": (_COUNT, 1, 2**40),
+    "tensor_parallel": (_COUNT, 1, MAX_DEVICES),
+    "microbatches": (_COUNT, 1, 2**20),
+    "replicas": (_COUNT, 1, MAX_DEVICES),
 }
-_COLUMNS = {column.replace("_", ""): column for column in (*_NUMBERS, "strategy", "profile", "model", "per_host")}
+_SWITCHES = ("shard_optimizer", "shard_gradients", "shard_weights", "recompute", "plain_attention")
+_TEXTS = ("strategy", "profile", "model", "per_host", "precision", "schedule", *_SWITCHES)
+_COLUMNS = {column.replace("_", ""): column for column in (*_NUMBERS, *_TEXTS)}
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": False}
 _ALIASES = dict.fromkeys(("stepss", "stepssec", "stepspersec", "stepspersecond"), "steps_per_s")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 _MOST_RUNS, _MISSPELT = 2000, 0.8
@@ -45,7 +57,12 @@ class PastRun:
     parameter_bytes: int = 0
     tensors: int = 0
     compute_s: float | None = None  # Else it follows from the model's run with one worker.
-    per_host: tuple[int, ...] = ()  # The workers on each host. Empty if each has its own.
+    per_host: tuple[int, ...] = ()  # The workers on each host. Empty if each has its own, or the cluster says.
+    decoder: Decoder | None = None  # If the profile is a config. Only such a run has the fields below.
+    training: Training | None = None
+    microbatches: int = USUAL_MICROBATCHES
+    replicas: int = 1
+    schedule: str = ""
 
     @property
     def hosts(self) -> tuple[int, ...]:
@@ -77,10 +94,15 @@ def read_past_runs(path: Path) -> tuple[list[PastRun], list[str]]:
         if len(rows) > 1 and {cell.lower() for cell in rows[-1].cells} & _SUMMARIES:
             notes.append(f"Line {rows.pop().line} sums up the other rows, and is left out.")
         columns = {name: NumberColumn(places[name], _NUMBERS[name][0], "") for name in _NUMBERS if name in places}
+        config_at = cache(_config_at)
         runs = [
-            _run(row, places, dict(zip(columns, values, strict=True)), path.parent)
+            _run(row, places, dict(zip(columns, values, strict=True)), path.parent, config_at)
             for row, values in zip(rows, read_numbers(header, rows, list(columns.values())), strict=True)
         ]
+        if other := next((run for run in runs if bool(run.decoder) != bool(runs[0].decoder)), None):
+            raise OpweaveError(
+                f"of lines {runs[0].line} and {other.line}, only one has a config. They fit other costs: use two files."
+            )
         alone = {run.subject for run in runs if run.workers == 1}
         for run in runs:
             if run.lacks_compute and run.subject not in alone:
@@ -122,10 +144,19 @@ def _places(header: Header, notes: list[str]) -> dict[str, int]:
     return places
 
 
-def _run(row: SheetRow, places: dict[str, int], cells: dict[str, float | None], folder: Path) -> PastRun:
-    strategy, profile, model = (
-        row.cells[places[column]] if column in places else "" for column in ("strategy", "profile", "model")
-    )
+def _config_at(path: Path) -> Decoder | None:
+    return model if isinstance(model := read_model(path), Decoder) else None
+
+
+def _run(
+    row: SheetRow,
+    places: dict[str, int],
+    cells: dict[str, float | None],
+    folder: Path,
+    config_at: Callable[[Path], Decoder | None],
+) -> PastRun:
+    texts = {column: row.cells[places[column]] if column in places else "" for column in _TEXTS}
+    strategy, profile, model = texts["strategy"], texts["profile"], texts["model"]
     values = {column: value for column, value in cells.items() if value is not None}
     for column in ("workers", "steps_per_s", *(() if profile else ("parameter_bytes", "tensors"))):
         if column not in values:
@@ -143,7 +174,7 @@ def _run(row: SheetRow, places: dict[str, int], cells: dict[str, float | None], 
         raise OpweaveError(
             f"line {row.line}: strategy must be one of {', '.join(_STRATEGIES.values())}; not {quoted(strategy)}."
         )
-    if values.get("servers") == 0 and known != "all-reduce":
+    if values.get("servers") == 0 and known.endswith("-ps") and (strategy or "sequence_length" not in values):
         raise OpweaveError(f"line {row.line}: {known} needs a server, but servers is 0.")
     if "\0" in profile:
         raise OpweaveError(f"line {row.line}: {quoted(profile)} cannot be a file's name.")
@@ -151,7 +182,7 @@ def _run(row: SheetRow, places: dict[str, int], cells: dict[str, float | None], 
         raise OpweaveError(f"line {row.line} has both a profile and compute_ms: keep one.")
     if not profile and values["tensors"] > values["parameter_bytes"]:
         raise OpweaveError(f"line {row.line} has more tensors than parameter_bytes: write bytes, or a unit such as MB.")
-    return PastRun(
+    run = PastRun(
         row.line,
         int(values["workers"]),
         values["steps_per_s"],
@@ -163,8 +194,51 @@ def _run(row: SheetRow, places: dict[str, int], cells: dict[str, float | None], 
         round(values.get("parameter_bytes", 0)),
         int(values.get("tensors", 0)),
         values.get("compute_ms"),
-        _per_host(row.cells[places["per_host"]] if "per_host" in places else "", int(values["workers"]), row.line),
+        _per_host(texts["per_host"], int(values["workers"]), row.line),
     )
+    switches = {column: _switch(texts[column], column, row.line) for column in _SWITCHES}
+    with blamed_on(f"line {row.line}"):
+        decoder = config_at(run.profile) if run.profile else None
+    if decoder:
+        return _with_config(replace(run, decoder=decoder), values, texts, switches)
+    special = switches | {"tensor_parallel": values.get("tensor_parallel", 1) > 1, "a pipeline": known == "pipeline"}
+    if used := next((column for column, is_used in special.items() if is_used), None):
+        raise OpweaveError(f"line {row.line} has {used}, which can be fitted only with a config.json under profile.")
+    return run
+
+
+def _with_config(
+    run: PastRun, values: Mapping[str, float], texts: Mapping[str, str], switches: Mapping[str, bool]
+) -> PastRun:
+    if "sequence_length" not in values:
+        raise OpweaveError(f"line {run.line} has a config but no sequence_length: write a number.")
+    if (schedule := texts["schedule"].lower()) not in ("", *PIPELINE_SCHEDULES):
+        raise OpweaveError(
+            f"line {run.line}: schedule must be one of {', '.join(PIPELINE_SCHEDULES)}; not {quoted(schedule)}."
+        )
+    training = Training(
+        sequence_length=int(values["sequence_length"]),
+        batch_size=int(values.get("batch_size", 1)),
+        precision=parse_precision(texts["precision"] or "bf16", f"line {run.line}: precision"),
+        tensor_parallel=int(values.get("tensor_parallel", 1)),
+        sharding=Sharding.of(switches["shard_optimizer"], switches["shard_gradients"], switches["shard_weights"]),
+        recompute=switches["recompute"],
+        plain_attention=switches["plain_attention"],
+    )
+    usual_strategy = "pipeline" if "microbatches" in values else "all-reduce"
+    run = replace(run, training=training, strategy=run.strategy if texts["strategy"] else usual_strategy)
+    if texts["per_host"]:
+        run = replace(run, per_host=run.hosts)
+    if run.strategy != "pipeline":
+        return run
+    microbatches, replicas = int(values.get("microbatches", run.microbatches)), int(values.get("replicas", 1))
+    return replace(run, microbatches=microbatches, replicas=replicas, schedule=schedule)
+
+
+def _switch(cell: str, column: str, line: int) -> bool:
+    if cell.lower() not in _TRUTHS:
+        raise OpweaveError(f"line {line}: {column} is {quoted(cell)}, but must be true or false.")
+    return _TRUTHS[cell.lower()]
 
 
 def _per_host(cell: str, workers: int, line: int) -> tuple[int, ...]:

@@ -53,6 +53,17 @@ class FileMemory(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     largest_activation_bytes: int = 0
 
 
+class StepOptions(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What a profiled `TrainStep` was given, and advice has to keep."""
+
+    clip_grad_norm: float | None = None
+    grad_scaler: bool = False
+    schedule: Literal["auto", "serial", "width", "hill-climb", "multi-stream"] = "auto"
+    threads: int | None = None
+    memory_limit: int | None = None
+    strict: bool = False
+
+
 class Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     threads: int | None = None
     machine: str = ""
@@ -64,6 +75,7 @@ class Profile(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
     weights: list[FileWeight] = []  # Those that are trained, in the model's order.
     calls_s: list[float] = []  # The whole call, for each of the operators' `samples_s`.
     memory: FileMemory | None = None
+    options: StepOptions | None = None
 
 
 class Source(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

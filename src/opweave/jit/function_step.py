@@ -18,7 +18,7 @@ from opweave.jit.contests import Contest, Contests
 from opweave.jit.ledger import Ledger
 from opweave.jit.outcome import Outcome, flags_among, kind_of
 from opweave.jit.plain_calls import PlainCalls
-from opweave.jit.reporting import Summary, captures_of, step_report
+from opweave.jit.reporting import Summary, captures_of, changing_sizes, step_report
 from opweave.jit.track_record import NO_GAIN, TrackRecord, is_a_gain
 from opweave.machine.collector import collector_paused
 from opweave.machine.forks import forks_wait, recover_after_forks, was_abandoned
@@ -333,6 +333,7 @@ class FunctionStep:
         summary = summary._replace(reasons=[*context.fallbacks, *summary.reasons, *reasons])
         report = step_report(summary, self._ledger, context.settings.schedule, self.settled, findings)
         report = replace(report, audits=Audits.joined([context.audits]), captures=captures_of(graphs))
+        report = replace(report, changing=changing_sizes(graphs, summary.runners, self._ledger))
         return self._active[0].described(report, standing) if context.gpu and self._active else report
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from opweave.jit.shapes import ShapeTable
 from opweave.reports.audits import Audits
 from opweave.reports.captures import Captures
 from opweave.reports.report import Report
+from opweave.reports.run import ChangingSizes
 from opweave.reports.self_check import Findings
 from opweave.search.trial import Standing
 
@@ -92,6 +93,29 @@ def regions_report(all_regions: Sequence["Region"]) -> Report:
     return replace(
         report, one_off_s=one_off_s, audits=audits, captures=captures_of(all_regions), covers="the captured regions"
     )
+
+
+def changing_sizes(
+    graphs: Sequence["CapturedGraph"], latest: Sequence["CpuRunner"], ledger: Ledger
+) -> ChangingSizes | None:
+    """None unless the calls are whole, and have run with several shapes."""
+    if len(latest) != 1:
+        return None
+
+    def purpose(runner: "CpuRunner") -> object:
+        graph = runner.request.graphs[0]
+        return [weight.name for weight in graph.weights], {op.phase for op in graph.ops}
+
+    entries = (entry for graph in graphs for form in graph.forms for entry in form.cache.table.entries.values())
+    runners = [runner for entry in entries if (runner := entry.runners.get(None))]
+    alike = [runner for runner in runners if purpose(runner) == purpose(latest[0])]
+    if len({runner.request.graphs[0].ordinary_peak_bytes for runner in alike}) < 2 and not latest[0].lengths:
+        return None
+    growths = {runner: runner.activation_growth() for runner in alike}
+    for runner in sorted(alike, key=lambda each: -each.request.graphs[0].activation_bytes * growths[each]):
+        if run := runner.latest_run():
+            return ChangingSizes(run, growths[runner], list(ledger.settled_calls_s) or [run.timeline.makespan_s])
+    return None
 
 
 def captures_of(graphs: Sequence["CapturedGraph"]) -> Captures:

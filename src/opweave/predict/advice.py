@@ -7,23 +7,23 @@ which has most to gain, get the full planner; a count between them that would ga
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from opweave.core.cluster import Cluster
 from opweave.core.errors import OpweaveError
 from opweave.core.units import format_bytes
+from opweave.planners.names import ADVISED_STRATEGIES, MODEL_PARALLEL, SINGLE
 from opweave.planners.pipeline.stages import MemoryLimitError
 from opweave.predict.curve import model_of
 from opweave.predict.model_parallel import predict_model_parallel
-from opweave.predict.options import ASYNCHRONOUS, MODEL_PARALLEL, SINGLE, Option, by_speed, ranked
+from opweave.predict.options import ASYNCHRONOUS, Option, by_speed, ranked
 from opweave.predict.pipeline import PipelineModel
 from opweave.predict.point import COMPUTE, LOADING, Job, Point, picture
 from opweave.predict.serving import ServingModel
-from opweave.predict.site import Site
+from opweave.predict.site import Site, part_of
 from opweave.predict.step import WorkerStep
 from opweave.predict.uncertainty import with_errors
 
@@ -34,18 +34,21 @@ _SHARES_KEPT = (0.75, 0.5, 0.35)  # Of the activations.
 
 
 class Adviser:
-    def __init__(self, step: WorkerStep, site: Site, global_batch: int | None) -> None:
+    def __init__(
+        self, step: WorkerStep, site: Site, global_batch: int | None, strategies: Collection[str] = ADVISED_STRATEGIES
+    ) -> None:
         step.require_weights()
         if global_batch and not step.batch_size:
             raise OpweaveError("It has no batch size, which --global-batch needs. Give it with --batch-size.")
         self._step = step
         self._site = site
         self._global_batch = global_batch
+        self._strategies = strategies
         self._accumulate = step.workload.file.profile.accumulate
         self.dropped: dict[tuple[str, str], list[int]] = {}  # The counts of workers, by strategy and reason.
 
     def ranked(self, counts: Sequence[int]) -> list[Option]:
-        jobs = [(job, workers) for workers in counts for job in self._jobs(workers)]
+        jobs = [(job, workers) for workers in counts for job in self._jobs(workers) if job.strategy in self._strategies]
         if served := sum(job.strategy == "async-ps" for job, _ in jobs):
             ServingModel(self._step, self._site, Job("async-ps", order="arrival")).expect(served)
         options = self._feasible(self._quick_option, jobs)
@@ -56,7 +59,7 @@ class Adviser:
             ):
                 options = [option for option in options if option is not quick] + planned
         replicated = [option for option in options if option.job.strategy == "all-reduce" and option.is_opweaves]
-        for quick in _fastest_and_largest(replicated):
+        for quick in _fastest_and_largest(replicated if self._step.can_defer_updates else []):
             job = Job("all-reduce", defer_updates=True, shard_optimizer=quick.job.shard_optimizer)
             options += self._feasible(self._fitting_option, [(job, quick.point.workers)])
         return ranked(options)
@@ -138,20 +141,23 @@ class Adviser:
         chosen = self._choose(workers, _worker_bytes(job, step, workers), (), who)
         if job.strategy.endswith("-ps"):
             chosen += self._choose(job.servers, step.footprint.server_bytes(workers, job.servers), chosen, "A server")
-        cluster = _part_of(self._site.cluster, chosen)
+        cluster = part_of(self._site.cluster, chosen)
         site = replace(self._site, cluster=cluster, server_devices=tuple(range(workers, len(chosen))))
+        device_map: Mapping[str, int | str] = {}
         if job.strategy == SINGLE:
             point = _alone(step, site, job)
         elif job.strategy == MODEL_PARALLEL:
-            point, partitioner = predict_model_parallel(step, site, job, workers)
+            point, partitioner, device_map = predict_model_parallel(step, site, job, workers)
             job = replace(job, schedule=partitioner)
         elif job.strategy == "pipeline":
-            point = PipelineModel(step, site, job, within_memory=True).predict(workers)
+            point = _pipelined(step, site, job, workers)
         else:
             point = model_of(step, site, job).predict(workers)
         starts_apart = job.strategy in ("pipeline", MODEL_PARALLEL) and step.footprint.starts_apart(cluster)
         point = with_errors(point, step, site)
-        return Option(job, step, point, cluster.devices, self._changes(job, point), starts_apart)
+        option = Option(job, step, point, cluster.devices, self._changes(job, point), starts_apart, device_map)
+        _require_runnable(option)
+        return option
 
     def _choose(self, count: int, need_bytes: float, taken: Sequence[int], who: str) -> list[int]:
         devices = self._site.cluster.devices
@@ -171,6 +177,16 @@ class Adviser:
         if not self._global_batch and point.batches_per_update != self._accumulate:
             changes.append(f"batch size: {point.batches_per_update / self._accumulate:g}x the profile's")
         return tuple(changes)
+
+
+def _require_runnable(option: Option) -> None:
+    job = option.job
+    takes_scaler = job.strategy in (SINGLE, "all-reduce") and not job.shard_optimizer
+    if option.is_opweaves and option.step.options.grad_scaler and not takes_scaler:
+        raise OpweaveError("The profiled step has a grad_scaler, which only plain DataParallel takes.")
+    for need_bytes, device in zip(option.point.memory_bytes, option.devices, strict=True):
+        if need_bytes > device.memory_bytes:
+            raise MemoryLimitError(f"A rank needs {format_bytes(need_bytes)}, which is more than its device has.")
 
 
 def _worker_bytes(job: Job, step: WorkerStep, workers: int) -> float:
@@ -195,20 +211,20 @@ def _largest_divisor(number: int, most: int) -> int:
     return max(divisor for divisor in (*small, *(number // each for each in small)) if divisor <= most)
 
 
+def _pipelined(step: WorkerStep, site: Site, job: Job, workers: int) -> Point:
+    try:
+        return PipelineModel(step, site, job, within_memory=True).predict(workers)
+    except MemoryLimitError:  # The planner's own message is about a limit that the user has not set.
+        least = format_bytes(min(device.memory_bytes for device in site.cluster.devices))
+        raise MemoryLimitError(f"No cut into stages was found that fits in a device's memory of {least}.") from None
+
+
 def _alone(step: WorkerStep, site: Site, job: Job) -> Point:
     computing_s = (step.compute_s + step.update_s / job.accumulate) * float(site.slowdowns(step, site.cluster, 1)[0])
     rate, times_s = 1 / (computing_s + step.loading_s), np.cumsum([0.0, step.loading_s, computing_s])
     drawn = picture(["load", "step"], ["worker 0"] * 2, times_s[:2], times_s[1:], np.arange(2))
     shares = {COMPUTE: computing_s * rate, LOADING: step.loading_s * rate}
     return Point(1, rate, (rate, rate), job.accumulate, shares, None, lambda: drawn, [step.footprint.single_bytes])
-
-
-def _part_of(cluster: Cluster, numbers: list[int]) -> Cluster:
-    place = {number: position for position, number in enumerate(numbers)}
-    links = {
-        (place[one], place[other]): link for (one, other), link in cluster.links.items() if {one, other} <= place.keys()
-    }
-    return replace(cluster, devices=tuple(cluster.devices[number] for number in numbers), links=links)
 
 
 def default_counts(devices: int) -> list[int]:

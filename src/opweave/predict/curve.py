@@ -1,10 +1,12 @@
 """A scaling curve: its points, its baselines, and where more workers stop paying."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from opweave.core.decoder import Training
 from opweave.core.errors import OpweaveError
+from opweave.formats.records import Source
 from opweave.predict.all_reduce import AllReduceModel
 from opweave.predict.pipeline import PipelineModel
 from opweave.predict.point import Job, Point
@@ -27,12 +29,14 @@ Model = ServingModel | AllReduceModel | PipelineModel
 
 @dataclass(frozen=True)
 class Curve:
-    step: WorkerStep
+    source: Source
+    batch_size: int | None
     job: Job
     points: list[Point]
     one: Point  # With one worker.
     alone_steps_per_s: float  # Of one process, with no communication.
     notes: list[str]
+    training: Training | None = None  # Of a config.
 
     @property
     def stops_paying_at(self) -> int | None:
@@ -51,27 +55,36 @@ def model_of(step: WorkerStep, site: Site, job: Job) -> Model:
 
 
 def predict_curve(step: WorkerStep, site: Site, job: Job, counts: Sequence[int]) -> Curve:
-    """`counts` rise. Of a long list, only some are simulated."""
     model, notes = model_of(step, site, job), list(step.notes)
     if isinstance(model, PipelineModel):
         notes += model.notes
         counts = _pipeline_counts(len(model.layers), job.replicas, counts, notes)
+    if isinstance(model, ServingModel):
+        model.expect(len(_simulated(counts)))
+        notes.append(_SHARING_NOTES[model.job.sharing])
+    points = points_at(counts, lambda count: _judged(model.predict(count), step, site, job))
+    slowdown = float(site.slowdowns(step, site.for_job(1), 1)[0])
+    one = points[0] if counts[0] == 1 else model_of(step, site, replace(job, replicas=1)).predict(1)
+    calls = job.accumulate * (job.microbatches if isinstance(model, PipelineModel) else 1)
+    alone_s = (step.compute_s + step.update_s / calls) * slowdown + step.loading_s
+    return Curve(step.workload.file.source, step.batch_size, job, points, one, 1 / alone_s, notes)
+
+
+def points_at(counts: Sequence[int], predict: Callable[[int], Point]) -> list[Point]:
+    """`counts` rise. Of a long list, only some are simulated."""
+    points = {count: predict(count) for count in _simulated(counts)}
+    for low, high in pairwise(list(points)):
+        points |= {count: _between(points[low], points[high], count) for count in counts if low < count < high}
+    return [points[count] for count in counts]
+
+
+def _simulated(counts: Sequence[int]) -> list[int]:
     chosen = [counts[0]]
     for count in counts[1:]:
         few = len(counts) <= _MOST_SIMULATED or count <= _ALWAYS_SIMULATED
         if few or count >= _GROWTH * chosen[-1] or count == counts[-1]:
             chosen.append(count)
-    if isinstance(model, ServingModel):
-        model.expect(len(chosen))
-        notes.append(_SHARING_NOTES[model.job.sharing])
-    points = {count: _judged(model.predict(count), step, site, job) for count in chosen}
-    for low, high in pairwise(chosen):
-        points |= {count: _between(points[low], points[high], count) for count in counts if low < count < high}
-    slowdown = float(site.slowdowns(step, site.for_job(1), 1)[0])
-    one = points.get(1) or model_of(step, site, replace(job, replicas=1)).predict(1)
-    calls = job.accumulate * (job.microbatches if isinstance(model, PipelineModel) else 1)
-    alone_s = (step.compute_s + step.update_s / calls) * slowdown + step.loading_s
-    return Curve(step, job, [points[count] for count in counts], one, 1 / alone_s, notes)
+    return chosen
 
 
 def _pipeline_counts(layers: int, replicas: int, counts: Sequence[int], notes: list[str]) -> list[int]:

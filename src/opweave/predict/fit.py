@@ -41,13 +41,8 @@ def fit_calibration(runs: Sequence[PastRun]) -> Fit:
     shares = search.best()
     rates, compute_s = search.simulated(shares)
     errors = np.abs(rates / replay.measured - 1)
-    mean, worst = float(errors[~replay.is_anchor].mean()), int(errors.argmax())
-    notes = [
-        f"Fitted to {len(runs)} past run{'s' * (len(runs) > 1)}, with a mean error of {mean:.1%}; the worst is "
-        f"{errors[worst]:.1%}, on line {runs[worst].line}. Other runs may be predicted less well."
-    ]
-    if mean > _POOR:
-        notes.append("The fit is poor: check that all runs used one kind of host and network.")
+    mean = float(errors[~replay.is_anchor].mean())
+    notes = notes_on_errors(runs, errors, mean)
     if not all(run.profile for run in runs):
         notes.append("A model without a profile is taken as equal layers and tensors, a third of its time forward.")
     notes += [
@@ -68,10 +63,22 @@ def fit_calibration(runs: Sequence[PastRun]) -> Fit:
         notes.append("No run is near saturation, so where scaling ends is unknown: add a run with more workers.")
     calibration = search.calibration(shares)
     calibration.notes = notes
+    if replay.in_ring.all() and replay.hosts.max() == 1:
+        calibration.hosts = 1
     if telling.sum() > len(shares) and beyond_computing.max() >= _UNSATURATED:
         residuals = np.log(rates / replay.measured)
         calibration.error = _network_error(residuals[telling], beyond_computing[telling], len(shares))
-    return Fit(calibration, runs, rates.tolist(), mean, float(errors[worst]), undetermined)
+    return Fit(calibration, runs, rates.tolist(), mean, float(errors.max()), undetermined)
+
+
+def notes_on_errors(runs: Sequence[PastRun], errors: Floats, mean: float) -> list[str]:
+    notes = [
+        f"Fitted to {len(runs)} past run{'s' * (len(runs) > 1)}, with a mean error of {mean:.1%}; the worst is "
+        f"{errors.max():.1%}, on line {runs[int(errors.argmax())].line}. Other runs may be predicted less well."
+    ]
+    if mean > _POOR:
+        notes.append("The fit is poor: check that all runs used one kind of host and network.")
+    return notes
 
 
 def _network_error(residuals: Floats, beyond_computing: Floats, fitted: int) -> float:

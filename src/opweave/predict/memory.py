@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opweave.core.cluster import Cluster
+from opweave.core.decoder import Sharding
 from opweave.core.graph import Graph
 from opweave.formats.assemble import Workload
 from opweave.predict.weights import BACKWARD
@@ -32,6 +33,21 @@ class Footprint:
     listed_bytes: float = 0  # The sum of the file's `parameter_bytes`.
     largest_weight_bytes: float = 0  # Only our own profiles have this and the next.
     largest_activation_bytes: float = 0
+
+    @classmethod
+    def of_parameters(cls, count: float, element_bytes: float, bytes_per_parameter: float) -> "Footprint":
+        """Whatever the weights and gradients leave of `bytes_per_parameter` is the optimizer's."""
+        copy_bytes = count * min(element_bytes, bytes_per_parameter / 2)
+        return cls(copy_bytes, copy_bytes, count * bytes_per_parameter - 2 * copy_bytes)
+
+    def state_bytes(self, sharding: Sharding, shards: int) -> float:
+        """The weights, gradients and optimizer state on each of that many ranks."""
+        sizes_bytes = {
+            Sharding.OPTIMIZER: self.optimizer_bytes,
+            Sharding.GRADIENTS: self.gradient_bytes,
+            Sharding.WEIGHTS: self.weight_bytes,
+        }
+        return sum(size / shards if sharding >= stage else size for stage, size in sizes_bytes.items())
 
     def with_activations(self, ratio: float) -> "Footprint":
         largest_bytes = self.largest_activation_bytes * ratio
@@ -70,7 +86,7 @@ class Footprint:
         if not (defers or shards):
             return self.single_bytes + in_flight_bytes
         # Also the last step's means, or the share of the weights that is sent on. The self-check is over by then.
-        held_bytes = self.alone_bytes - self.optimizer_bytes * (1 - 1 / (shards or 1))
+        held_bytes = self.state_bytes(Sharding.OPTIMIZER, shards or 1) + self.activation_bytes
         return held_bytes + max(self.checking_bytes, 2 * in_flight_bytes + self.update_bytes)
 
     @property
@@ -120,14 +136,14 @@ def footprint_of(workload: Workload, bytes_per_parameter: float | None = None) -
     parameters = recorded.parameters if recorded else footprint.gradient_bytes / _FLOAT32_BYTES
     own_bytes = footprint.gradient_bytes / (parameters or 1)
     frozen_bytes = footprint.weight_bytes - footprint.gradient_bytes
-    copy_bytes = parameters * min(own_bytes, bytes_per_parameter / 2)
+    trained = Footprint.of_parameters(parameters, own_bytes, bytes_per_parameter)
     note = f"Memory counts {bytes_per_parameter:g} bytes for each of {parameters:,.0f} parameters"
     note += "." if recorded else ", taking the file's sizes to be of float32."
     return replace(
         footprint,
-        weight_bytes=frozen_bytes + copy_bytes,
-        gradient_bytes=copy_bytes,
-        optimizer_bytes=parameters * bytes_per_parameter - 2 * copy_bytes,
+        weight_bytes=frozen_bytes + trained.weight_bytes,
+        gradient_bytes=trained.gradient_bytes,
+        optimizer_bytes=trained.optimizer_bytes,
         notes=(note,),
     )
 

@@ -1,12 +1,16 @@
 """Throughput of one batch spread over devices operator by operator, as `ModelParallel` places it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from opweave.core.costs import Costs
 from opweave.core.errors import OpweaveError
 from opweave.core.estimates import MESSAGE_S
 from opweave.core.graph import Graph
 from opweave.core.picture import Picture
+from opweave.formats.assemble import Workload
+from opweave.planners.placement.device_map import Blocks
 from opweave.planners.placement.instance import Instance
 from opweave.planners.placement.placer import Placer, shortest
 from opweave.predict import point
@@ -18,8 +22,21 @@ from opweave.simulator.simulate import peak_bytes_by_device
 PARTITIONERS = ("heft", "critical-path", "dfs")
 
 
-def predict_model_parallel(step: WorkerStep, site: Site, job: Job, workers: int) -> tuple[Point, str]:
-    """Also returns the partitioner. Raises `OpweaveError` if the model does not fit, or stays on one device."""
+class Spread(NamedTuple):
+    point: Point
+    partitioner: str
+    devices: Mapping[str, int | str]  # For another tool to follow: by module, or by operator for TensorFlow.
+
+
+def blocks_of(workload: Workload, graph: Graph) -> Blocks:
+    if not workload.file.source.has_data_flow:
+        raise OpweaveError("A trace has no data flow, so it gives no device_map. Use TrainStep.save_profile.")
+    profile = workload.file.profile
+    return Blocks(graph, profile.tensors, {weight.name: weight.first_use for weight in profile.weights})
+
+
+def predict_model_parallel(step: WorkerStep, site: Site, job: Job, workers: int) -> Spread:
+    """Raises `OpweaveError` if the model does not fit, or stays on one device. On GPUs, modules stay whole."""
     workload, cluster = step.workload, site.for_job(workers)
     if not workload.file.source.has_data_flow:
         raise OpweaveError("It has no data flow, so what would cross between devices is unknown.")
@@ -43,7 +60,9 @@ def predict_model_parallel(step: WorkerStep, site: Site, job: Job, workers: int)
         time * factor if isinstance(time, float | int) else {kind: own * factor for kind, own in time.items()}
         for time in workload.costs.seconds
     )
-    placer = Placer(Instance(Graph(ops), Costs(seconds=seconds), cluster))
+    is_gpu = list(map(step.runs_on_accelerator, cluster.devices))
+    blocks = blocks_of(workload, Graph(ops)) if any(is_gpu) and not step.is_tensorflow else None
+    placer = Placer(Instance(blocks.colocated() if blocks else Graph(ops), Costs(seconds=seconds), cluster))
     placement = shortest(*(placer.place(name, "pct") for name in PARTITIONERS), placer.place("heft"))
     if len(set(placement.plan.devices)) == 1:
         raise OpweaveError("Spreading its operators gains nothing: the best placement uses one device.")
@@ -70,4 +89,10 @@ def predict_model_parallel(step: WorkerStep, site: Site, job: Job, workers: int)
         memory_bytes=footprint.with_start(peak_bytes_by_device(drawn.graph, drawn.timeline, workers), cluster),
         layers=list(map(list, layers)),
     )
-    return predicted, placement.partitioner
+    by_operator = zip(graph.ops, placement.timeline.lanes, strict=True)
+    devices: Mapping[str, int | str] = {}
+    if step.is_tensorflow:
+        devices = {op.name: cluster.devices[device].name for op, (device,) in by_operator}
+    elif blocks:
+        devices = blocks.device_map(placement.plan, is_gpu)
+    return Spread(predicted, placement.partitioner, devices)

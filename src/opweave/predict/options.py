@@ -1,14 +1,18 @@
 """One way to train on a cluster, and how such ways are ranked."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import TypeVar
 
 from opweave.core.cluster import Device
+from opweave.planners.names import ADVISED_STRATEGIES, SINGLE
 from opweave.predict.point import Job, Point
 from opweave.predict.step import WorkerStep
 
-SINGLE, MODEL_PARALLEL = "single", "model-parallel"
 ASYNCHRONOUS = "asynchronous"
+_TIE = 1.02
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Option:
     devices: tuple[Device, ...]  # Workers, then servers.
     changes: tuple[str, ...]  # To the mathematics.
     starts_apart: bool = False  # No rank has room for the whole model, so it starts on the meta device.
+    device_map: Mapping[str, int | str] = field(default_factory=dict)  # For a tool other than ModelParallel.
 
     @property
     def profiled_batches_per_s(self) -> float:
@@ -50,14 +55,33 @@ def by_speed(option: Option) -> tuple[float, int, int, bool, int]:
     return -option.profiled_batches_per_s, len(option.changes), len(option.devices), job.shard_optimizer, job.replicas
 
 
-def ranked(options: Sequence[Option]) -> list[Option]:
-    """By speed, but one that changes the mathematics comes first only if it wins by more than its interval."""
-    ordered = sorted(options, key=by_speed)
-    if ordered:
-        close = [option for option in ordered if option.profiled_batches_per_s >= ordered[0].interval[0]]
-        first = min(close, key=_departure)
-        ordered = [first, *(option for option in ordered if option is not first)]
+def simpler_first(
+    items: Sequence[Item], speed: Callable[[Item], float], complexity: Callable[[Item], tuple[int, ...]]
+) -> list[Item]:
+    """Each place goes to the simplest of those within 2% of the fastest that is left."""
+    left, ordered = sorted(items, key=speed, reverse=True), []
+    while left:
+        close = list(takewhile(lambda item: speed(item) * _TIE >= speed(left[0]), left))
+        ordered.append(left.pop(min(range(len(close)), key=lambda place: complexity(close[place]))))
     return ordered
+
+
+def _complexity(option: Option) -> tuple[int, ...]:
+    job = option.job
+    extras = job.shard_optimizer + job.defer_updates + (job.replicas > 1) + (option.step.kept < 1)
+    return ADVISED_STRATEGIES.index(job.strategy), extras, len(option.devices)
+
+
+def ranked(options: Sequence[Option]) -> list[Option]:
+    """By speed. But the first is the simplest within 2%, and changes the mathematics only to gain over its interval."""
+    ordered = sorted(options, key=by_speed)
+    if not ordered:
+        return []
+    close = [option for option in ordered if option.profiled_batches_per_s >= ordered[0].interval[0]]
+    least = min(map(_departure, close))
+    faithful = [option for option in close if _departure(option) == least]
+    first = simpler_first(faithful, lambda option: option.profiled_batches_per_s, _complexity)[0]
+    return [first, *(option for option in ordered if option is not first)]
 
 
 def _departure(option: Option) -> tuple[bool, int]:

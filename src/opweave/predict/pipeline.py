@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from opweave.core.arrays import Floats
-from opweave.core.cluster import Cluster, Link
-from opweave.core.errors import OpweaveError
+from opweave.core.cluster import Link
 from opweave.core.picture import Picture
 from opweave.core.schedule import Allocation
 from opweave.core.units import format_bytes
 from opweave.planners.pipeline.planner import plan_and_evaluate
 from opweave.planners.pipeline.problem import PipelineProblem
+from opweave.planners.pipeline.stages import MemoryLimitError
 from opweave.predict import point
 from opweave.predict.layers import layers_by_device, layers_of
 from opweave.predict.point import Job, Point, summarised
@@ -31,7 +31,10 @@ class PipelineModel:
         self._site = site
         self._job = job
         self._within_memory = within_memory
-        self.layers, self.notes = layers_of(step.workload, step.footprint.copies)
+        footprint = step.footprint
+        bucket_bytes = footprint.gradient_bytes if job.replicas > 1 else 0.0
+        self._copies = footprint.copies + bucket_bytes / (footprint.listed_bytes or 1)
+        self.layers, self.notes = layers_of(step.workload, self._copies)
         if len(self.layers) > 1 and not any(layer.output_bytes for layer in self.layers[:-1]):
             self.notes.append(
                 "The file has no sizes of what passes between layers, so sending it costs only the latency. "
@@ -45,9 +48,7 @@ class PipelineModel:
         """
         step, job, site = self._step, self._job, self._site
         cluster, length = site.for_job(workers), workers // job.replicas
-        slowdowns = site.slowdowns(step, cluster, workers).reshape(-1, length).max(axis=0)
-        slowdowns *= site.waiting_factor(job.replicas)
-        problem = self._problem(cluster, slowdowns)
+        slowdowns, problem = self._slowdowns(workers), self.problem(workers)
         evaluation = plan_and_evaluate(problem, job.schedule, allocation)
         own_layers = layers_by_device(problem.layers, evaluation.schedule.allocation, length)
         held = np.array([sum(layer.resident_bytes for layer in own) for own in own_layers], float)
@@ -84,7 +85,7 @@ class PipelineModel:
         if reducing_s:
             shares[point.WORKER_LINKS] = shares.get(point.WORKER_LINKS, 0.0) + reducing_s / period_s
         drawn = Picture(evaluation.graph, evaluation.timeline, [f"device {number}" for number in range(length)])
-        memory_bytes = np.array(evaluation.peak_bytes) + self._unplanned_bytes(problem) + held * self._bucket_bytes
+        memory_bytes = np.array(evaluation.peak_bytes) + self._unplanned_bytes(problem)
         return Point(
             workers,
             rate,
@@ -95,22 +96,27 @@ class PipelineModel:
             lambda: drawn,
             memory_bytes=step.footprint.with_start(memory_bytes.tolist() * job.replicas, cluster),
             layers=[[layer.name for layer in own] for own in own_layers] * job.replicas,
+            schedule=evaluation.schedule,
         )
 
     def _unplanned_bytes(self, problem: PipelineProblem) -> float:
         return problem.unplanned_bytes + self._step.footprint.update_bytes
 
-    @property
-    def _bucket_bytes(self) -> float:
-        return self._step.footprint.gradient_bytes if self._job.replicas > 1 else 0.0
+    def _slowdowns(self, workers: int) -> Floats:
+        """By stage."""
+        site, replicas = self._site, self._job.replicas
+        each = site.slowdowns(self._step, site.for_job(workers), workers)
+        return np.asarray(each.reshape(replicas, -1).max(axis=0) * site.waiting_factor(replicas))
 
-    def _problem(self, cluster: Cluster, slowdowns: Floats) -> PipelineProblem:
-        step, length = self._step, len(slowdowns)
+    def problem(self, workers: int) -> PipelineProblem:
+        """`opweave pipeline` plans this too, so it exports the schedule that was rated."""
+        step, cluster, slowdowns = self._step, self._site.for_job(workers), self._slowdowns(workers)
+        length = len(slowdowns)
         listed_s = sum(layer.forward_s + layer.input_grad_s + layer.weight_grad_s for layer in self.layers)
         repeated_s = (1 - step.kept) * sum(layer.forward_s for layer in self.layers)
         factor = float(slowdowns.min()) * step.compute_s / (listed_s + repeated_s)
         overheads = self._site.overheads_of(step)
-        adding_s = overheads.pack_s_per_byte / (step.footprint.copies or 1)  # A gradient to the earlier ones.
+        adding_s = overheads.pack_s_per_byte / (self._copies or 1)  # A gradient to the earlier ones.
         layers = tuple(
             replace(
                 layer,
@@ -138,8 +144,12 @@ class PipelineModel:
         if not self._within_memory:
             return problem
         least_bytes = min(device.memory_bytes for device in cluster.devices)
-        room_bytes = least_bytes - self._unplanned_bytes(problem) - self._bucket_bytes / length
-        return replace(problem, memory_limit_bytes=max(room_bytes, 0))
+        if (reserved_bytes := self._unplanned_bytes(problem)) >= least_bytes:
+            raise MemoryLimitError(
+                f"A stage needs {format_bytes(reserved_bytes)} for messages and temporaries alone, and a device has "
+                f"{format_bytes(least_bytes)}."
+            )
+        return replace(problem, memory_limit_bytes=least_bytes - reserved_bytes)
 
     def _lost_s(self, sizes_bytes: Sequence[int], link: Link, busy_s: float) -> float:
         """The computing time that an average device loses to a call's messages, which have those sizes at the cuts."""
@@ -153,19 +163,3 @@ class PipelineModel:
         receiving = self._site.receiving
         per_byte = 1 / wire.bytes_per_s + 1 / receiving.bytes_per_s
         return Link(1 / per_byte if per_byte else math.inf, wire.latency_s + receiving.latency_s)
-
-
-def on_cluster(problem: PipelineProblem, cluster: Cluster, notes: list[str]) -> PipelineProblem:
-    """On its first devices: at their speeds, over their slowest link, and within the least of their memories."""
-    devices = cluster.devices[: problem.devices]
-    if len(devices) < problem.devices:
-        raise OpweaveError(f"It has {len(devices)} devices, and the pipeline needs {problem.devices}.")
-    sizes_bytes, speeds = {device.memory_bytes for device in devices}, tuple(device.speed for device in devices)
-    if len(sizes_bytes) > 1:
-        notes.append(f"Every device is held to the smallest memory, {format_bytes(min(sizes_bytes))}.")
-    return replace(
-        problem,
-        link=slowest_link(cluster, range(problem.devices)),
-        memory_limit_bytes=max(min(sizes_bytes) - problem.unplanned_bytes, 0),
-        speeds=() if set(speeds) == {1} else speeds,
-    )

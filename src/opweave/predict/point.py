@@ -9,11 +9,13 @@ import numpy as np
 from opweave.core.arrays import Floats, Ints
 from opweave.core.graph import Graph
 from opweave.core.picture import Picture, op_of_task
+from opweave.core.schedule import Schedule
 from opweave.core.timeline import Timeline
 
 COMPUTE, LOADING, LATENCY = "compute on the workers", "loading data", "network latency"
 WORKER_LINKS, SERVER_LINK = "network: the workers' links", "network: the server's link"
 SERVER_WORK, BUBBLE = "the server's processor", "the pipeline's bubble"
+LAUNCHING = "the hosts' kernel launches"
 ALL_LINKS = "links"  # A row of the picture that no worker owns, so it comes last.
 
 
@@ -48,6 +50,7 @@ class Point:
     layers: Sequence[Sequence[str]] = ()  # By worker, if each has only some.
     paces: Sequence[float] = ()  # By worker in the picture, if those of one pace do the same.
     fits: bool = True
+    schedule: Schedule | None = None  # Of a pipeline.
 
     @property
     def peak_bytes(self) -> float:
@@ -55,7 +58,7 @@ class Point:
 
     @property
     def share_beyond_computing(self) -> float:
-        return max(1 - sum(self.shares.get(name, 0.0) for name in (COMPUTE, LOADING, BUBBLE)), 0.0)
+        return max(1 - sum(self.shares.get(name, 0.0) for name in (COMPUTE, LOADING, LAUNCHING, BUBBLE)), 0.0)
 
     @property
     def bottleneck(self) -> str:

@@ -36,14 +36,14 @@ def reduction_among(members: Sequence[int], cluster: Cluster, site: Site, step: 
     hop = slowest_link(with_share_of_network(cluster, site.share_of_link(bytes_per_s)), [*members, members[0]])
     if hosts > 1 and costs.ring_latency_s is not None:
         hop = replace(hop, latency_s=max(hop.latency_s + costs.ring_latency_s - costs.latency_s, 0.0))
-    ways = [_round_the_ring(hop, workers)]
+    ways = [round_the_ring(hop, workers)]
     if hosts > 1 and (on_accelerators if costs.has_trees is None else costs.has_trees):
         ways.append(Link(hop.bytes_per_s / 2, 2 * math.ceil(math.log2(hosts)) * hop.latency_s))
     wire = min(ways, key=lambda way: way.transfer_s(step.weight_bytes / min(USUAL_BUCKETS, len(step.weights) or 1)))
     disturbance = site.disturbance(step.compute_s, wire.transfer_s(step.weight_bytes))
-    return Reduction(wire, _round_the_ring(disturbance, workers) if hosts > 1 else Link())
+    return Reduction(wire, round_the_ring(disturbance, workers) if hosts > 1 else Link())
 
 
-def _round_the_ring(hop: Link, workers: int) -> Link:
+def round_the_ring(hop: Link, workers: int) -> Link:
     turns = 2 * (workers - 1)
     return Link(hop.bytes_per_s * workers / turns, turns * hop.latency_s)

@@ -10,7 +10,9 @@ import numpy as np
 
 from opweave.core.arrays import Floats
 from opweave.core.cluster import Cluster, Device, Link
+from opweave.core.errors import OpweaveError
 from opweave.formats.calibration import Calibration
+from opweave.formats.problems import suggestion
 from opweave.planners.replica_plan import Overheads
 from opweave.predict.step import WorkerStep
 
@@ -107,6 +109,24 @@ _NO_COSTS = Calibration(bandwidth_bytes_per_s=math.inf)
 def expected_maximum(count: int) -> float:
     """Of that many standard normal draws, by Blom's formula."""
     return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
+
+
+def devices_named(cluster: Cluster, names: str) -> Cluster:
+    """`names` has commas between them."""
+    numbers = {device.name: number for number, device in enumerate(cluster.devices)}
+    wanted = [name if name in numbers else name.strip() for name in names.split(",")]
+    for name in wanted:
+        if name not in numbers:
+            raise OpweaveError(f"There is no device {name!r}.{suggestion(name, numbers)}")
+    return part_of(cluster, [numbers[name] for name in dict.fromkeys(wanted)])
+
+
+def part_of(cluster: Cluster, numbers: Sequence[int]) -> Cluster:
+    place = {number: position for position, number in enumerate(numbers)}
+    links = {
+        (place[one], place[other]): link for (one, other), link in cluster.links.items() if {one, other} <= place.keys()
+    }
+    return replace(cluster, devices=tuple(cluster.devices[number] for number in numbers), links=links)
 
 
 def with_share_of_network(cluster: Cluster, share: float) -> Cluster:

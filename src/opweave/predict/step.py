@@ -13,6 +13,7 @@ from opweave.core.costs import curve_s
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph, Weight
 from opweave.formats.assemble import Workload
+from opweave.formats.records import StepOptions
 from opweave.planners.replica_plan import Overheads
 from opweave.predict.memory import Footprint, footprint_of
 from opweave.predict.passes import passes_of_graph
@@ -63,6 +64,20 @@ class WorkerStep:
     @property
     def is_own_profile(self) -> bool:
         return bool(self.workload.file.profile.weights)
+
+    @property
+    def options(self) -> StepOptions:
+        return self.workload.file.profile.options or StepOptions()
+
+    @property
+    def can_defer_updates(self) -> bool:
+        """Clipping and a gradient scaler need all gradients before the first update."""
+        return not (self.clips or self.options.grad_scaler)
+
+    @property
+    def clips(self) -> bool:
+        """An earlier release's profile shows that only in its operators."""
+        return self.options.clip_grad_norm is not None or any(op.type == "clipping" for op in self.workload.graph.ops)
 
     @property
     def is_tensorflow(self) -> bool:
@@ -135,11 +150,13 @@ class WorkerStep:
         return np.array(draws @ totals_s, float)
 
     def with_batch(self, size: int) -> "WorkerStep":
-        """An extrapolation: time and activations in proportion to the batch."""
         assert self.batch_size
-        ratio = size / self.batch_size
+        return replace(self.scaled(size / self.batch_size), batch_size=size)
+
+    def scaled(self, ratio: float) -> "WorkerStep":
+        """An extrapolation: time and activations in proportion to the batch."""
         scaled = replace(self, samples_s=self.samples_s * ratio, loading_s=self.loading_s * ratio)
-        return replace(scaled, batch_size=size, scale=ratio, footprint=self.footprint.with_activations(ratio))
+        return replace(scaled, scale=ratio, footprint=self.footprint.with_activations(ratio))
 
     def keeping(self, share: float) -> "WorkerStep":
         """That share of the activations. The backward pass repeats the rest of the forward pass."""

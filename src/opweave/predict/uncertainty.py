@@ -21,6 +21,10 @@ _UNCALIBRATED_ERROR = 0.2
 _NINE_TENTHS = 1.645
 
 
+def interval_around(rate: float, error: float) -> tuple[float, float]:
+    return rate / math.exp(_NINE_TENTHS * error), rate * math.exp(_NINE_TENTHS * error)
+
+
 def with_errors(point: Point, step: WorkerStep, site: Site) -> Point:
     computing_error = math.hypot(COMPUTING_ERROR, step.noise)
     if step.workload.file.source.times == "estimated":

@@ -10,7 +10,7 @@ from opweave.core.units import format_bytes, format_number
 from opweave.predict.options import Option
 from opweave.predict.step import WorkerStep
 from opweave.reports.figures import Band, Figure, Figures, chart, timeline_figure
-from opweave.reports.launch import caveats_of, code_of, command_of, ranks_of
+from opweave.reports.launch import Inputs, caveats_of, code_of, command_of, export_command_of, ranks_of
 from opweave.reports.origin import origin_of
 from opweave.reports.tables import first_and_last, plain, summary, table
 
@@ -59,10 +59,33 @@ def _ranks_table(ranks: list[dict[str, Any]]) -> RenderableType:
     )
 
 
+def rank_by_cost(options: list[dict[str, Any]], key: str) -> None:
+    priced = (option for option in options if option[key] is not None)
+    for rank, option in enumerate(sorted(priced, key=lambda option: option[key]), 1):
+        option["cost_rank"] = rank
+
+
+def dropped_facts(dropped: dict[tuple[str, str], list[int]]) -> list[dict[str, Any]]:
+    return [{"strategy": key[0], "workers": counts, "reason": key[1]} for key, counts in dropped.items()]
+
+
+def dropped_rows(dropped: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    return [
+        ("dropped", f"{item['strategy']} on {', '.join(map(str, item['workers']))}: {item['reason']}")
+        for item in dropped[:_SHOWN]
+    ]
+
+
 class AdviceReport:
     def __init__(
-        self, step: WorkerStep, options: list[Option], dropped: dict[tuple[str, str], list[int]], notes: list[str]
+        self,
+        step: WorkerStep,
+        options: list[Option],
+        dropped: dict[tuple[str, str], list[int]],
+        notes: list[str],
+        inputs: Inputs,
     ) -> None:
+        self._inputs = inputs
         self._step = step
         self._options = options
         self._dropped = dropped
@@ -72,10 +95,10 @@ class AdviceReport:
     @cached_property
     def facts(self) -> dict[str, Any]:
         options = [self._option(option) for option in self._options]
-        priced = [number for number, option in enumerate(options) if option["cost_per_million_steps"] is not None]
-        for rank, number in enumerate(sorted(priced, key=lambda number: options[number]["cost_per_million_steps"]), 1):
-            options[number]["cost_rank"] = rank
+        rank_by_cost(options, "cost_per_million_steps")
         notes = [*self._step.notes, *self._notes, *caveats_of(self.winner)]
+        if not self._step.can_defer_updates:
+            notes.append("The profiled step clips or scales its gradients, so its updates cannot be deferred.")
         if any(option["schedule"] == "1f1b" for option in options):
             notes.append(
                 "Pipeline schedules and deferred updates were planned for the fastest and the largest count of "
@@ -91,14 +114,12 @@ class AdviceReport:
             "format": "opweave-advice",
             "version": 1,
             "options": options,
-            "dropped": [
-                {"strategy": key[0], "workers": counts, "reason": key[1]} for key, counts in self._dropped.items()
-            ],
+            "dropped": dropped_facts(self._dropped),
             **origin_of(self._step.workload.file.source, notes),
         }
 
     def _option(self, option: Option) -> dict[str, Any]:
-        job = option.job
+        job, schedule = option.job, option.point.schedule
         profiled = self._step.batch_size
         own = option.step.batch_size
         price, rate = option.price_per_hour, option.profiled_batches_per_s
@@ -126,7 +147,10 @@ class AdviceReport:
             "devices": [device.name for device in option.devices],
             "ranks": ranks_of(option),
             "runs_in_opweave": option.is_opweaves,
-            "code": code_of(option),
+            "code": code_of(option, self._inputs),
+            "export_command": export_command_of(option, self._inputs),
+            "actions": schedule and [[action.name for action in own] for own in schedule.actions],
+            "device_map": dict(option.device_map) or None,
             "command": command_of(option),
         }
 
@@ -141,11 +165,11 @@ class AdviceReport:
     @property
     def finding(self) -> str:
         first, *others = self.facts["options"]
-        if others and others[0]["steps_per_s"] > first["steps_per_s"]:
-            return (
-                f"The best is {self._described(first)} (simulated). Faster options change the mathematics, and gain "
-                "less than their interval."
-            )
+        if faster := [other for other in others if other["steps_per_s"] > first["steps_per_s"]]:
+            why = "gain under 2% and are less simple"
+            if any(len(other["changes"]) > len(first["changes"]) for other in faster):
+                why = "change the mathematics, and gain less than their interval"
+            return f"The best is {self._described(first)} (simulated). Faster options {why}."
         return f"The fastest is {self._described(first)} (simulated)."
 
     def _figures(self) -> Iterator[Figure | None]:
@@ -186,10 +210,6 @@ class AdviceReport:
             )
             for option in shown
         ]
-        dropped = [
-            ("dropped", f"{item['strategy']} on {', '.join(map(str, item['workers']))}: {item['reason']}")
-            for item in self.facts["dropped"][:_SHOWN]
-        ]
         return Group(
             plain(self.finding, "bold"),
             summary(rows),
@@ -198,6 +218,6 @@ class AdviceReport:
             "",
             _ranks_table(best["ranks"]),
             "",
-            summary(dropped, self.facts["notes"]),
+            summary(dropped_rows(self.facts["dropped"]), self.facts["notes"]),
             Figures(self._figures),
         )

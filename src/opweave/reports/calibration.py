@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 
 from opweave.core.units import format_bytes_per_s, format_number, format_seconds
 from opweave.formats.calibration import Calibration
+from opweave.formats.gpu_costs import GpuCosts
 from opweave.predict.fit import Fit
 from opweave.reports.tables import plain, summary, table
 
@@ -19,13 +20,38 @@ _RATES = {
 }
 
 
+def _gpu_rows(costs: GpuCosts, found: Calibration) -> list[tuple[str, str]]:
+    rows = [
+        ("small products", f"a square one of side {3 * costs.product_side:,.0f} reaches half of that"),
+        ("fused attention", f"{costs.attention_share:.0%} of the peak"),
+        ("memory", f"{costs.memory_share:.0%} of its bandwidth, and {costs.update_share:.0%} in the optimizer"),
+        ("launches", f"{format_seconds(costs.launch_s)} for an operator"),
+        (
+            "inside a host",
+            f"{costs.inside_share:.0%} of the bandwidth, {format_seconds(costs.inside_latency_s)} a turn",
+        ),
+    ]
+    if found.hosts != 1:
+        rate = format_bytes_per_s(found.bandwidth_bytes_per_s * costs.network_share)
+        rows.append(("between hosts", f"{rate}, {format_seconds(found.latency_s + costs.network_latency_s)} a turn"))
+    return [
+        *rows,
+        ("overlap", f"computing hides {max(1 - costs.blocking, 0):.0%} of the replicas' collectives"),
+        ("stragglers", f"GPUs' times vary by {costs.straggling:.1%}"),
+        ("error", f"a prediction's standard deviation is {costs.error:.0%}"),
+    ]
+
+
 class CalibrationReport:
     def __init__(self, calibration: Calibration) -> None:
         self.calibration = calibration
-        self.facts: dict[str, Any] = msgspec.structs.asdict(calibration)
+        self.facts: dict[str, Any] = msgspec.to_builtins(calibration)
 
     def __rich__(self) -> RenderableType:
         found = self.calibration
+        if found.gpu:
+            finding = f"Large products reach {found.gpu.product_share:.0%} of the GPUs' peak."
+            return Group(plain(finding, "bold"), summary(_gpu_rows(found.gpu, found), found.notes))
         link = f"{format_bytes_per_s(found.bandwidth_bytes_per_s)}, with a latency of {format_seconds(found.latency_s)}"
         per_megabyte = format_seconds(found.receive_s_per_byte * 1e6)
         per_message = format_seconds(found.receive_s_per_message)

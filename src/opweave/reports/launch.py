@@ -1,42 +1,66 @@
 """How to start an option: its code, its command, and which device takes which rank."""
 
 import math
+import shlex
+from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from opweave.predict.options import MODEL_PARALLEL, SINGLE, Option
+from opweave.core.text import printable
+from opweave.core.units import format_bytes
+from opweave.planners.names import MODEL_PARALLEL, SINGLE
+from opweave.predict.options import Option
 
 _WEIGHTS = "model.safetensors"
 _ON_ACCELERATORS = {
     "all-reduce": "torch.nn.parallel.DistributedDataParallel (DDP)",
-    "pipeline": "torch.distributed.pipelining, with the schedule from `opweave pipeline {flags} --export order.csv`",
-    MODEL_PARALLEL: "the device map from `opweave place --device-map`",
+    "pipeline": "torch.distributed.pipelining, with the schedule from `{export}`",
+    MODEL_PARALLEL: "accelerate.dispatch_model(model, device_map={device_map!r})",
     "sync-ps": "parameter servers on torch.distributed.rpc",
     "async-ps": "parameter servers on torch.distributed.rpc",
 }
 _IN_TENSORFLOW = {
     SINGLE: "the default strategy, tf.distribute.get_strategy()",
     "all-reduce": "tf.distribute.{mirrored}",
-    MODEL_PARALLEL: "tf.device, with the placement from `opweave place`",
+    MODEL_PARALLEL: "tf.device, with the device_map that this option has under --json",
     "sync-ps": "tf.distribute.experimental.CentralStorageStrategy, or tf.compat.v1.train.SyncReplicasOptimizer",
     "async-ps": "tf.distribute.ParameterServerStrategy",
 }
 
 
-def code_of(option: Option) -> str:
+class Inputs(NamedTuple):
+    """What `advise` was given, for a command that has to plan the same."""
+
+    words: Sequence[str] = ("FILE",)  # The file, and the flags that `opweave pipeline` shares.
+    device_names: Sequence[str] = ()
+
+
+def code_of(option: Option, inputs: Inputs) -> str:
     """A comment, where no line of ours would run."""
     if not option.is_opweaves:
-        return f"# Use {matching_tool(option)}."
-    job, keywords = option.job, []
+        return f"# Use {printable(matching_tool(option, inputs))}."
+    job, profiled, keywords = option.job, option.step.options, []
+    if option.step.clips:
+        keywords.append(f"clip_grad_norm={profiled.clip_grad_norm or 'max_norm'}")
+    if profiled.grad_scaler:
+        keywords.append("grad_scaler=scaler")
+    if profiled.schedule != "auto":
+        keywords.append(f'schedule="{profiled.schedule}"')
+    if profiled.threads:
+        keywords.append(f"threads={profiled.threads}")
     if job.accumulate > 1:
         keywords.append(f"accumulate={job.accumulate}")
     if job.strategy != SINGLE:
         keywords.append(f"parallel=opweave.{_strategy(option)}")
-    limit_bytes = min(device.memory_bytes for device in option.devices[: option.point.workers])
-    if (job.strategy in ("pipeline", MODEL_PARALLEL) or option.step.kept < 1) and limit_bytes < math.inf:
+    limit_bytes = profiled.memory_limit or math.inf
+    if job.strategy in ("pipeline", MODEL_PARALLEL) or option.step.kept < 1:
+        limit_bytes = min(limit_bytes, *(device.memory_bytes for device in option.devices[: option.point.workers]))
+    if limit_bytes < math.inf:
         keywords.append(f"memory_limit={int(limit_bytes)}")
     if option.starts_apart:
         keywords.append(f'weights="{_WEIGHTS}"')
+    if profiled.strict:
+        keywords.append("strict=True")
     return f"step = opweave.TrainStep({', '.join(['model', 'optimizer', 'loss_fn', *keywords])})"
 
 
@@ -57,16 +81,36 @@ def _strategy(option: Option) -> str:
     return f"ParameterServer(servers={job.servers}, asynchronous={job.strategy == 'async-ps'})"
 
 
-def matching_tool(option: Option) -> str:
+def export_command_of(option: Option, inputs: Inputs) -> str | None:
+    """It plans a pipeline's schedule again, and saves it."""
+    job, step, names = option.job, option.step, [device.name for device in option.devices]
+    if job.strategy != "pipeline":
+        return None
+    flags: dict[str, object] = {"devices": option.point.workers // job.replicas, "microbatches": job.microbatches}
+    flags |= {"schedule": job.schedule}
+    if job.replicas > 1:
+        flags["replicas"] = job.replicas
+    if names != list(inputs.device_names[: len(names)]):
+        flags["on"] = ",".join(names)
+    if step.scale != 1:
+        flags["batch-share"] = step.scale
+    if step.kept < 1:
+        flags["recomputed"] = round(1 - step.kept, 9)
+    words = [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
+    return shlex.join(["opweave", "pipeline", *inputs.words, *words, "--export", "order.csv"])
+
+
+def matching_tool(option: Option, inputs: Inputs) -> str:
     job = option.job
     if option.step.is_tensorflow:
         hosts = {device.host for device in option.devices}
         mirrored = "MirroredStrategy" if len(hosts) == 1 else "MultiWorkerMirroredStrategy"
         tools = [_IN_TENSORFLOW[job.strategy].format(mirrored=mirrored)]
     else:
-        stages = option.point.workers // job.replicas
-        flags = f"FILE --devices {stages} --microbatches {job.microbatches} --schedule {job.schedule}"
-        tools = [_ON_ACCELERATORS[job.strategy].format(flags=flags)]
+        details = {"export": export_command_of(option, inputs), "device_map": dict(option.device_map)}
+        tools = [_ON_ACCELERATORS[job.strategy].format(**details)]
+    if option.step.clips:
+        tools.append("gradients clipped as in the profiled step")
     if job.shard_optimizer:
         tools.append("torch.distributed.optim.ZeroRedundancyOptimizer")
     if job.replicas > 1:
@@ -103,7 +147,11 @@ def command_of(option: Option) -> str:
         return "python train.py"
     if option.job.strategy == MODEL_PARALLEL and option.on_accelerators:
         return "python train.py"
-    sizes = [len(list(ranks)) for _, ranks in groupby(ranks_of(option), lambda rank: rank["node"])]
+    return torchrun_for([len(list(ranks)) for _, ranks in groupby(ranks_of(option), lambda rank: rank["node"])])
+
+
+def torchrun_for(sizes: list[int]) -> str:
+    """`sizes` has each host's count of ranks."""
     if len(sizes) == 1:
         return f"torchrun --standalone --nproc-per-node {sizes[0]} train.py"
     each = sizes[0] if len(set(sizes)) == 1 else "$DEVICES_USED_ON_THIS_HOST"
@@ -114,17 +162,22 @@ def command_of(option: Option) -> str:
 def caveats_of(option: Option) -> list[str]:
     notes = []
     if option.starts_apart:
-        notes.append(f"No device holds the whole model: build it on the meta device, with its weights in {_WEIGHTS}.")
+        need = format_bytes(option.step.footprint.start_bytes)
+        notes.append(
+            f"A rank that starts with the whole model needs {need} until it is cut, and not every device has that. "
+            f"So build it on the meta device, with its weights in {_WEIGHTS}."
+        )
     if option.step.kept < 1:
         notes.append(f"It fits only by recomputing {1 - option.step.kept:.0%} of the activations.")
     if not option.is_opweaves:
         return [*notes, "opweave does not run this option, so the figures assume a tool that overlaps as well."]
     if option.job.strategy.endswith("-ps"):
         notes.append(
-            "With ParameterServer, the first ranks call step.serve() instead of training: `if step.is_server`."
+            "With ParameterServer, the first ranks call step.serve() instead of training: `if step.is_server`. It "
+            "cannot save or load a checkpoint, or evaluate; --strategy chooses among the others."
         )
     if option.on_accelerators:
-        notes.append("TrainStep's CUDA route has never been run on a GPU.")
+        notes.append("TrainStep has run on one kind of GPU only, and torch.compile was faster there.")
     elif other := next((device.kind for device in option.devices if "cpu" not in device.kind), None):
         notes.append(f'The kind {other!r} is taken to be a CPU. If it is not, write kind = "gpu" in the cluster.')
     return notes

@@ -46,7 +46,9 @@ class PlacementReport:
     @property
     def finding(self) -> str:
         makespan_s, bound_s = self.placement.makespan_s, self.bound.seconds
-        if makespan_s <= bound_s * (1 + 1e-9):
+        if not self.source.has_data_flow:
+            gap = "but no tensor is counted as crossing between devices, since a trace has no data flow"
+        elif makespan_s <= bound_s * (1 + 1e-9):
             gap = "which is optimal"
         elif bound_s:
             gap = f"at most {max(makespan_s / bound_s - 1, 0.001):.1%} above the optimum"

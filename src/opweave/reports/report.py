@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from msgspec import structs
@@ -16,20 +17,23 @@ from opweave.core.picture import Picture
 from opweave.core.units import format_bytes, format_seconds
 from opweave.formats.chrome_trace import encode_trace
 from opweave.formats.graph_file import encode_profile
-from opweave.formats.records import FileMemory, Profile
+from opweave.formats.records import FileMemory, Profile, StepOptions
 from opweave.machine.cores import processor
 from opweave.reports.audits import Audits
 from opweave.reports.captures import Captures
 from opweave.reports.causes import cause_rows
 from opweave.reports.figures import Band, Figure, Figures, memory_figure, thread_figure, timeline_figure
 from opweave.reports.page import framed, save_page
-from opweave.reports.run import Run
+from opweave.reports.run import ChangingSizes, Run
 from opweave.reports.self_check import Findings
 from opweave.reports.tables import plain, summary, table
 from opweave.reports.timeline import draw_timeline
 from opweave.simulator.simulate import peak_bytes
 
 _COSTLIEST = 8
+_CHANGING_SIZES = (
+    "Its calls differ in size. The profile has the memory of the largest, and the mean time of recent ones."
+)
 
 
 class GraphRow(NamedTuple):
@@ -69,6 +73,8 @@ class Report:
     between_calls_s: float | None = None
     tensor_names: tuple[str, ...] = ()
     memory: FileMemory | None = None  # Without activations, which a run's graph has.
+    options: StepOptions | None = None
+    changing: ChangingSizes | None = None
     parallel: dict[str, Any] | None = None
     call: Run | None = None  # Under a parallel strategy: the pieces of this rank's latest call.
     planned: Picture | None = None  # Simulated, on every rank or stream.
@@ -133,7 +139,10 @@ class Report:
 
     def save_profile(self, path: FilePath) -> None:
         """Write the graph with its measured costs; of several captured regions, the longest."""
-        run = self._main_run("profile")
+        run, step_s, notes = self._main_run("profile"), self.step_s, []
+        if changing := self.changing:
+            run = (changing.largest.untiled or changing.largest).for_changing_sizes(changing.growth, changing.calls_s)
+            step_s, notes = self.step_s and fmean(changing.calls_s), [_CHANGING_SIZES]
         run = run.untiled or run
         cores = len(run.topology.cores)
         profile = Profile(
@@ -142,8 +151,9 @@ class Report:
             threads=cores,
             machine=processor()[0],
             between_calls_s=self.between_calls_s,
-            step_s=self.step_s,
+            step_s=step_s,
             tensors=list(self.tensor_names),
+            options=self.options,
         )
         if self.memory:
             graph = run.graph
@@ -153,7 +163,7 @@ class Report:
                 self.memory, activation_bytes=graph.activation_bytes, largest_activation_bytes=largest_bytes
             )
         measured = run.costs if self.step_s else None  # Deterministic mode plans from estimates.
-        write_atomically(path, encode_profile(run.graph, run.timeline, measured, profile, run.samples))
+        write_atomically(path, encode_profile(run.graph, run.timeline, measured, profile, run.samples, notes))
 
     def _main_run(self, wanted: str) -> Run:
         if self.gpu_profile:

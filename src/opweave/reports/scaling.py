@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from opweave.core.decoder import Training
 from opweave.core.units import format_bytes, format_number
 from opweave.predict.curve import WORTH_ADDING, Curve
 from opweave.predict.point import Point
@@ -17,11 +18,18 @@ from opweave.reports.tables import plain, summary, table
 _BAR_WIDTH = 60
 
 
+def _settings_of(training: Training) -> dict[str, Any]:
+    names = "sequence_length", "precision", "tensor_parallel", "recompute", "plain_attention"
+    return {name: getattr(training, name) for name in names} | training.sharding.switches
+
+
 class ScalingReport:
     def __init__(self, curve: Curve, notes: list[str]) -> None:
         self.curve, self._notes = curve, notes
-        self._batch = curve.step.batch_size
-        self._unit = "samples/s" if self._batch else "steps/s"
+        self._batch = curve.batch_size
+        self._unit, self._per_step = "samples/s" if self._batch else "steps/s", self._batch or 1
+        if curve.training:
+            self._unit, self._per_step = "tokens/s", curve.training.tokens
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -39,10 +47,11 @@ class ScalingReport:
             "replicas": job.replicas if job.strategy == "pipeline" else None,
             "shard_optimizer": job.shard_optimizer and job.strategy == "all-reduce",
             "batch_size": self._batch,
+            **(_settings_of(curve.training) if curve.training else {}),
             "alone_steps_per_s": curve.alone_steps_per_s,
             "stops_paying_at": curve.stops_paying_at,
             "points": [self._point(point) for point in curve.points],
-            **origin_of(curve.step.workload.file.source, notes + self._notes),
+            **origin_of(curve.source, notes + self._notes),
         }
 
     def _point(self, point: Point) -> dict[str, Any]:
@@ -50,6 +59,8 @@ class ScalingReport:
             "workers": point.workers,
             "steps_per_s": point.steps_per_s,
             "samples_per_s": point.steps_per_s * self._batch if self._batch else None,
+            "tokens_per_s": point.steps_per_s * self._per_step if self.curve.training else None,
+            "step_s": point.batches_per_update / point.steps_per_s,
             "interval": list(point.interval),
             "global_batch": point.batches_per_update * self._batch if self._batch else None,
             "efficiency": point.steps_per_s / (point.workers * self.curve.alone_steps_per_s),
@@ -63,7 +74,7 @@ class ScalingReport:
         }
 
     def _rate(self, steps_per_s: float | None) -> str:
-        return "-" if steps_per_s is None else format_number(steps_per_s * (self._batch or 1))
+        return "-" if steps_per_s is None else format_number(steps_per_s * self._per_step)
 
     @property
     def finding(self) -> str:
@@ -73,6 +84,8 @@ class ScalingReport:
             f"{point.workers} worker{'s' * (point.workers > 1)}: {self._rate(point.steps_per_s)} {self._unit}, "
             f"{point.steps_per_s / curve.alone_steps_per_s:.1f}x one process (simulated)"
         )
+        if not point.fits:
+            gives += f", but it does not fit: a rank needs {format_bytes(point.peak_bytes)}"
         if curve.stops_paying_at:
             return f"{curve.job.strategy} stops paying at {gives}. Beyond that, the bottleneck is {last.bottleneck}."
         still = "still gains at" if len(curve.points) > 1 else "on"
@@ -90,7 +103,7 @@ class ScalingReport:
         return chart.append(f"{'':7} # predicted, . linear scaling")
 
     def _figures(self) -> Iterator[Figure | None]:
-        points, batch = self.facts["points"], self._batch or 1
+        points, batch = self.facts["points"], self._per_step
 
         def line(key: str) -> dict[float, float]:
             return {point["workers"]: point[key] * batch for point in points if point[key] is not None}

@@ -26,6 +26,15 @@ def plain_layer(draft):
 
 
 @rule()
+def wide_layers(draft):
+    """Wide enough for thin, turned and depth-split products. The last `tanh` keeps training from diverging."""
+    width, rank = draft.pick(128, 136, 520), draft.pick(3, 16, 128)
+    layers = f"nn.Linear(4, {width}), nn.Tanh(), nn.Linear({width}, {rank}), nn.Linear({rank}, {width})"
+    rows = f"hidden * torch.linspace(0.5, 1.5, {draft.pick(1, 1, 64)}, dtype=hidden.dtype)[:, None, None]"
+    _insert(draft, f"nn.Sequential({layers}, nn.Linear({width}, 4))", f"hidden + (self.layer$({rows}).mean(0) / 8).tanh()")
+
+
+@rule()
 def convolution(draft):
     if draft.chance(0.5):
         channels, groups = draft.pick((2, 1), (2, 2), (4, 2))

@@ -10,7 +10,9 @@ from onnx import TensorProto
 
 from opweave.core.errors import OpweaveError
 from opweave.core.estimates import ESTIMATE_NOTE, estimate_s
+from opweave.formats.onnx.axes import size_axes
 from opweave.formats.onnx.costs import node_s
+from opweave.formats.onnx.model import ONNX_KIND, Axes
 from opweave.formats.onnx.shapes import infer_outputs
 from opweave.formats.onnx.structure import (
     bodies,
@@ -36,7 +38,7 @@ class _Step:
     writes: list[OnnxTensor]
 
 
-def read_model(data: bytes) -> GraphFile:
+def read_model(data: bytes, axes: Axes) -> GraphFile:
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)
@@ -47,10 +49,11 @@ def read_model(data: bytes) -> GraphFile:
     if not model.graph.node:
         raise OpweaveError("the ONNX model has no nodes: export it again.")
     model = with_functions_inlined(model)
+    open_axes = size_axes(model.graph, axes)
     walk = _Walk({"" if opset.domain == "ai.onnx" else opset.domain: opset.version for opset in model.opset_import})
     steps, _ = walk.graph(model.graph, ChainMap(), [])
     _connect(steps)
-    source = Source(kind="ONNX model", times="estimated", counts={"nodes": len(steps)}, notes=walk.notes())
+    source = Source(kind=ONNX_KIND, times="estimated", counts={"nodes": len(steps)}, notes=walk.notes(open_axes))
     return GraphFile(source=source, ops=[step.op for step in steps])
 
 
@@ -64,10 +67,12 @@ class _Walk:
         self._guessed: Counter[str] = Counter()
         self._with_bodies = 0
 
-    def notes(self) -> list[str]:
+    def notes(self, open_axes: Sequence[str]) -> list[str]:
         notes = [ESTIMATE_NOTE]
         if self._symbolic_inputs:
             notes.append(f"Symbolic dimensions are taken as 1, in these inputs: {_listed(self._symbolic_inputs)}.")
+        if open_axes:
+            notes.append(f"--shape NAME=SIZE gives these axes another size than 1: {_listed(open_axes)}.")
         if self._guessed:
             kinds = _listed([op_type for op_type, _ in self._guessed.most_common()])
             notes.append(f"Unknown shapes are guessed for {self._guessed.total()} of the nodes ({kinds}).")

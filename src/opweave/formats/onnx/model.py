@@ -1,5 +1,7 @@
 """Recognising and opening an ONNX model. `graph` holds the reading itself, and needs the extra."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from opweave.core.errors import OpweaveError
@@ -7,6 +9,8 @@ from opweave.formats.onnx.isolation import run_isolated
 from opweave.formats.records import GraphFile
 from opweave.formats.varint import read_varint
 
+ONNX_KIND = "ONNX model"
+Axes = Mapping[str, int]  # The sizes of dynamic axes, by name.
 _VARINT, _SIZED = 0, 2
 _GRAPH_FIELD = 7
 _WIRE_TYPES = {5: _VARINT} | dict.fromkeys((2, 3, 4, 6, 7, 8, 14, 20, 25, 26), _SIZED)  # Of ModelProto's later fields.
@@ -33,7 +37,7 @@ def is_onnx(data: bytes) -> bool:
     return False
 
 
-def read_onnx(data: bytes) -> GraphFile:
+def read_onnx(data: bytes, axes: Axes | None = None) -> GraphFile:
     try:
         import onnx  # noqa: F401
     except ImportError:
@@ -42,7 +46,7 @@ def read_onnx(data: bytes) -> GraphFile:
 
     def answer() -> bytes:
         try:
-            return msgspec.msgpack.encode(read_model(data))
+            return msgspec.msgpack.encode(read_model(data, axes or {}))
         except OpweaveError as error:
             return msgspec.msgpack.encode(str(error))
         except Exception as error:  # Any field of a damaged model can hold anything.

@@ -3,8 +3,7 @@
 from itertools import pairwise
 
 from opweave.core.errors import OpweaveError
-from opweave.core.schedule import Allocation, Schedule
-from opweave.planners.names import PIPELINE_SCHEDULES
+from opweave.core.schedule import PIPELINE_SCHEDULES, Allocation, Schedule
 from opweave.planners.pipeline.auto import NAMED, auto
 from opweave.planners.pipeline.evaluation import Evaluation, evaluate
 from opweave.planners.pipeline.problem import PipelineProblem

@@ -7,7 +7,6 @@ map, inputs move only as they enter a block. So an operator between blocks stays
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from opweave.core.cluster import Cluster
 from opweave.core.errors import OpweaveError
 from opweave.core.graph import Graph
 from opweave.core.groups import Groups
@@ -22,6 +21,8 @@ class Blocks:
             raise OpweaveError("A device_map needs a profile of a PyTorch model, whose operators name their modules.")
         self._graph, self._tensor_names, self._first_uses = graph, tensor_names, first_uses
         self._outer = {module.rsplit(".", depth)[0] for module in modules for depth in range(1, module.count(".") + 1)}
+        holders = tensor_names or [f"{op.layer}." for op in graph.ops if op.parameter_bytes]
+        self._holders = {name.rsplit(".", depth)[0] for name in holders for depth in range(1, name.count(".") + 1)}
         unfused = (op for op in graph.ops if "+" not in op.type)
         self._outer -= {  # One that reads its children's weights itself, as attention does, cannot be split.
             op.layer for op in unfused if op.colocate.removeprefix(f"{op.layer}.").count(".") and op.parameter_bytes
@@ -42,13 +43,10 @@ class Blocks:
         )
         return replace(self._graph, ops=tuple(ops))
 
-    def device_map(self, plan: Plan, cluster: Cluster) -> dict[str, int | str]:
-        """GPUs are numbered from 0 and CPUs are "cpu". What never ran goes with the first block."""
-        gpus = [number for number, device in enumerate(cluster.devices) if device.kind in ("gpu", "cuda")]
-        labels = [
-            gpus.index(number) if number in gpus else "cpu" if device.kind == "cpu" else device.name
-            for number, device in enumerate(cluster.devices)
-        ]
+    def device_map(self, plan: Plan, is_gpu: Sequence[bool]) -> dict[str, int | str]:
+        """GPUs are numbered from 0 and other devices are "cpu". What never ran goes with the first block."""
+        gpus = [number for number, is_one in enumerate(is_gpu) if is_one]
+        labels: list[int | str] = [gpus.index(number) if number in gpus else "cpu" for number in range(len(is_gpu))]
         of_op = {op.name: labels[device] for op, (device,) in zip(self._graph.ops, plan.lanes, strict=True)}
         placed: dict[str, int | str] = {}
         of_group: dict[str, int | str] = {}
@@ -70,11 +68,12 @@ class Blocks:
         return placed
 
     def _block(self, module: str) -> str:
-        """Empty for a module that lies between blocks."""
+        """Empty for a module that lies between blocks. So does one without tensors, which may not be the model's."""
         steps = module.split(".")
         for depth, step in enumerate(steps, 1):
             if step.isdigit() or ".".join(steps[:depth]) not in self._outer:
-                return ".".join(steps[:depth])
+                block = ".".join(steps[:depth])
+                return block if block in self._holders or not self._holders else ""
         return ""
 
 

@@ -91,6 +91,8 @@ class CpuRunner(Runner):
         self._is_tuned_shape = self.tuner.request is self.request  # Otherwise it shares a nearby shape's search.
         self._lengths = program.lengths
         self._growth = _growth_of(program)
+        self._first_lengths = self._largest_lengths = self.lengths
+        self._largest_growth = 0.0
         self._work_ratio = 1.0 if self._is_tuned_shape else self.tuner.request.estimate_s / self.request.estimate_s
         peak_bytes = graphs[0].ordinary_peak_bytes
         self._pools_fit_together = peak_bytes <= min(_SMALL_POOL_BYTES, (settings.memory_limit_bytes or np.inf) / 2)
@@ -164,6 +166,8 @@ class CpuRunner(Runner):
 
     def finished(self, trial: Trial, step_s: float) -> None:
         tuner = self.tuner
+        if (growth := self._growth_now) > self._largest_growth:
+            self._largest_growth, self._largest_lengths = growth, self.lengths
         if loaded := self._loaded.get(trial):
             self._latest = loaded
             if tuner.winner is not None:
@@ -201,8 +205,20 @@ class CpuRunner(Runner):
 
     def as_tuned_s(self, step_s: float) -> float:
         """The current call's time, scaled to the shape that the search was started on."""
-        growth = self._growth(*self._lengths.values) if self._lengths else 1.0
-        return step_s * self._work_ratio / growth
+        return step_s * self._work_ratio / self._growth_now
+
+    @property
+    def _growth_now(self) -> float:
+        return self._growth(*self._lengths.values) if self._lengths else 1.0
+
+    def activation_growth(self) -> float:
+        """From the shape of its graphs to the largest call so far."""
+        forward = (item for item in self.variants.programs[0].instructions if item.phase == "forward")
+        sizes = [ref.numel for item in forward for ref in item.results if ref and type(ref.numel) is Size]
+        if not sizes:
+            return 1.0
+        elements_at = evaluator_of(sizes)
+        return float(sum(elements_at(*self._largest_lengths)) / (sum(elements_at(*self._first_lengths)) or 1))
 
     def make_room(self, for_eager: bool) -> None:
         """Eager steps and the executor keep separate pools of memory."""
@@ -256,7 +272,7 @@ class CpuRunner(Runner):
         assert self._latest is not None
         trial, timeline = self._latest.trial, _joined_timeline(self._latest.plans)
         if self._lengths:
-            growth = self._growth(*self._lengths.values)
+            growth = self._growth_now
             timeline = replace(
                 timeline, start_s=[s / growth for s in timeline.start_s], end_s=[s / growth for s in timeline.end_s]
             )

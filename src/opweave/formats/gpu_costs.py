@@ -6,12 +6,13 @@ import msgspec
 class GpuCosts(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """The defaults stand in until runs have been fitted. A share is of the cluster's figure."""
 
-    product_share: float = 0.75  # For a very large product.
-    product_side: float = 250.0  # The rate halves where the reciprocals of its three sides add up to this one's.
-    attention_share: float = 0.45  # For fused attention.
-    memory_share: float = 0.7
+    product_share: float = 0.8  # For a very large product.
+    product_side: float = 150.0  # The rate halves where the reciprocals of its three sides add up to this one's.
+    attention_share: float = 0.35  # For fused attention.
+    memory_share: float = 0.6
     update_share: float = 0.5  # Of the memory's bandwidth, in the optimizer.
-    launch_s: float = 4e-5  # The host's time for an operator.
+    kernel_s: float = 1e-5  # The GPU's time for an operator of no size.
+    launch_s: float = 5e-5  # The host's time for an operator.
     inside_share: float = 0.7  # Of the bandwidth inside a host.
     inside_latency_s: float = 3e-6  # For each turn of a collective.
     network_share: float = 0.8

@@ -45,6 +45,7 @@ STRAGGLING = Cost("straggling", "how much workers straggle", 1e-3, 0.1, 0.1, (0,
 _LEAST_BANDWIDTH_SHARE, _MOST = 1e-3, 4.0
 _ROUNDS, _FEW_CROWDS = 6, 3  # Asynchronous crowds are slow to simulate: with more of them, slopes are taken once.
 _LEAST_RINGS = 3  # Of different sizes, for stragglers and trees to be told from the other costs.
+_CLEARLY_BETTER = 0.5  # For rings to replace NCCL's trees. Their many turns can stand in for any cost of a crowd.
 _PRIOR_SHARE = 0.5
 _NUDGE, _EXACT = 0.03, 1e-5
 _NOISE = 0.02  # No measurement is trusted beyond it.
@@ -83,7 +84,7 @@ class CostSearch:
         # A derived computing time absorbs latency, so that the closed form cannot tell the two apart.
         fixed = {LATENCY: 0.0} if replay.is_anchor.any() and not replay.in_ring.all() else {}
         if STRAGGLING in self.costs:
-            self._has_trees = min((False, True), key=self._rough_loss_with)
+            self._has_trees = self._rough_loss_with(False) > _CLEARLY_BETTER * self._rough_loss_with(True)
         for start, valley in ((self._slow_link, fixed | {PER_BYTE: 0.0}), (self._slow_hosts, fixed)):
             shares = self._lowest(self._rough_errors, [start], valley)
             self.simulated(self._lowest(self._corrected(shares), [shares], valley))

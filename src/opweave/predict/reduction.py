@@ -8,6 +8,7 @@ where that is faster. CPU ranks on one machine sum through shared memory.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from opweave.core.cluster import Cluster, Link
@@ -36,12 +37,17 @@ def reduction_among(members: Sequence[int], cluster: Cluster, site: Site, step: 
     hop = slowest_link(with_share_of_network(cluster, site.share_of_link(bytes_per_s)), [*members, members[0]])
     if hosts > 1 and costs.ring_latency_s is not None:
         hop = replace(hop, latency_s=max(hop.latency_s + costs.ring_latency_s - costs.latency_s, 0.0))
-    ways = [round_the_ring(hop, workers)]
+    ways = [partial(round_the_ring, workers=workers)]
     if hosts > 1 and (on_accelerators if costs.has_trees is None else costs.has_trees):
-        ways.append(Link(hop.bytes_per_s / 2, 2 * math.ceil(math.log2(hosts)) * hop.latency_s))
-    wire = min(ways, key=lambda way: way.transfer_s(step.weight_bytes / min(USUAL_BUCKETS, len(step.weights) or 1)))
-    disturbance = site.disturbance(step.compute_s, wire.transfer_s(step.weight_bytes))
-    return Reduction(wire, round_the_ring(disturbance, workers) if hosts > 1 else Link())
+        ways.append(partial(_through_trees, hosts=hosts))
+    bucket_bytes = step.weight_bytes / min(USUAL_BUCKETS, len(step.weights) or 1)
+    way = min(ways, key=lambda way: way(hop).transfer_s(bucket_bytes))
+    disturbance = site.disturbance(step.compute_s, way(hop).transfer_s(step.weight_bytes))
+    return Reduction(way(hop), way(disturbance) if hosts > 1 else Link())
+
+
+def _through_trees(hop: Link, hosts: int) -> Link:
+    return Link(hop.bytes_per_s / 2, 2 * math.ceil(math.log2(hosts)) * hop.latency_s)
 
 
 def round_the_ring(hop: Link, workers: int) -> Link:

@@ -149,11 +149,14 @@ class PastRunPredictor:
         between = np.where(self.hosts == 2, 1 / pair, 1 / costs.bandwidth_bytes_per_s) * crosses
         inside = (workers > self.hosts) / (costs.host_bandwidth_bytes_per_s or np.inf)
         link_s, latency_s = np.maximum(between, inside) * self.size_bytes, buckets * costs.latency_s * crosses
-        sending_s = turns * (link_s / workers + latency_s)
+        byte_s, message_s = costs.receive_s_per_byte * self.size_bytes, buckets * costs.receive_s_per_message
+        sending_s, receiving_s = turns * (link_s / workers + latency_s), turns * (byte_s / workers + message_s)
         if costs.has_trees:
-            sending_s = np.minimum(sending_s, 2 * (link_s + np.ceil(np.log2(self.hosts)) * latency_s))
-        receiving_s = costs.receive_s_per_byte * self.size_bytes / workers + buckets * costs.receive_s_per_message
-        backward_s = backward_s + turns * receiving_s * crosses
+            levels = np.ceil(np.log2(self.hosts))
+            in_trees_s = 2 * (link_s + levels * latency_s)
+            receiving_s = np.where(in_trees_s < sending_s, 2 * (byte_s + levels * message_s), receiving_s)
+            sending_s = np.minimum(sending_s, in_trees_s)
+        backward_s = backward_s + receiving_s * crosses
         overlapped_s = _slowest(backward_s, sending_s)
         unhidden_s = (backward_s + sending_s - overlapped_s) / np.minimum(self.tensors, _MOST_BUCKETS)
         return np.asarray(compute_s / 3 + self._update_s + overlapped_s + unhidden_s)

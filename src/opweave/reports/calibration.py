@@ -25,7 +25,7 @@ def _gpu_rows(costs: GpuCosts, found: Calibration) -> list[tuple[str, str]]:
         ("small products", f"a square one of side {3 * costs.product_side:,.0f} reaches half of that"),
         ("fused attention", f"{costs.attention_share:.0%} of the peak"),
         ("memory", f"{costs.memory_share:.0%} of its bandwidth, and {costs.update_share:.0%} in the optimizer"),
-        ("launches", f"{format_seconds(costs.launch_s)} for an operator"),
+        ("launches", f"{format_seconds(costs.launch_s)} an operator, and {format_seconds(costs.kernel_s)} on the GPU"),
         (
             "inside a host",
             f"{costs.inside_share:.0%} of the bandwidth, {format_seconds(costs.inside_latency_s)} a turn",

@@ -21,7 +21,7 @@ WIDTH, BLOCKS, HEADS, LENGTH = 4096, 16, 32, 2048
 IDEAL = GpuCosts(
     **dict.fromkeys(["product_share", "attention_share", "memory_share", "update_share"], 1),
     **dict.fromkeys(["inside_share", "network_share"], 1),
-    **dict.fromkeys(["product_side", "launch_s", "inside_latency_s", "network_latency_s"], 0),
+    **dict.fromkeys(["product_side", "kernel_s", "launch_s", "inside_latency_s", "network_latency_s"], 0),
     **dict.fromkeys(["blocking", "straggling", "launch_straggling"], 0),
 )
 FLOPS, FREE = 1e14, 1e30

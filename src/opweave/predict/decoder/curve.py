@@ -13,7 +13,7 @@ from opweave.predict.site import Site
 
 
 def predict_decoder_curve(decoder: Decoder, training: Training, site: Site, job: Job, counts: Sequence[int]) -> Curve:
-    """The baseline is one GPU, as if it had room for the model."""
+    """The baseline is one GPU, as if it had room for the model and no update to make."""
     notes, unit = [], training.tensor_parallel * job.replicas
     most = decoder.blocks * unit if job.strategy == "pipeline" else counts[-1]
     usable = [count for count in counts if count % unit == 0 and count <= most]
@@ -24,5 +24,6 @@ def predict_decoder_curve(decoder: Decoder, training: Training, site: Site, job:
     if len(usable) < len(counts):
         notes.append("Counts that do not divide into the groups, or have more stages than blocks, are left out.")
     points = points_at(usable, lambda count: DecoderModel(decoder, training, job, site, count).predict())
-    one = DecoderModel(decoder, replace(training, tensor_parallel=1), replace(job, replicas=1), site, 1).predict()
-    return Curve(source_of(decoder), training.batch_size, job, points, one, one.steps_per_s, notes, training)
+    alone = DecoderModel(decoder, replace(training, tensor_parallel=1), replace(job, replicas=1), site, 1)
+    one, alone_steps_per_s = alone.predict(), alone.batches / alone.least_step_s
+    return Curve(source_of(decoder), training.batch_size, job, points, one, alone_steps_per_s, notes, training)

@@ -31,6 +31,7 @@ SPREADS = {  # The standard deviations of the costs' logarithms, before any run.
     "attention_share": 0.4,
     "memory_share": 0.4,
     "update_share": 0.6,
+    "kernel_s": 1.0,
     "launch_s": 0.8,
     "inside_share": 0.5,
     "inside_latency_s": 0.8,
@@ -42,7 +43,9 @@ SPREADS = {  # The standard deviations of the costs' logarithms, before any run.
 }
 _GUESSED_BYTES_PER_S, _GUESSED_SPREAD = 100e9, 1.5  # For a cluster that gives no bandwidth.
 _RUN_ERROR = 0.04
-_MODEL_ERROR = 0.04  # What the runs of some models cannot say about another.
+_MODEL_ERROR = 0.05  # What the runs of some models cannot say about another.
+_DEVIATIONS_PER_MEAN_ERROR = math.sqrt(math.pi / 2)  # Of a normal distribution.
+_RUNS_TO_HALVE_DOUBT = 3
 _LOOSE = 0.8  # Of its prior spread.
 _FARTHEST = 12  # In spreads.
 _TASKS_FOR_A_RUN = 200_000
@@ -106,6 +109,8 @@ def fit_gpu_costs(runs: Sequence[PastRun], cluster: Cluster) -> Fit:
 
 
 def _error_of(residuals: Floats, fitted: float, unfitted: float) -> float:
-    """`fitted` counts the costs that the runs have moved. The error without runs counts as one further residual."""
-    variance = (np.square(residuals).sum() + unfitted**2) / (max(len(residuals) - fitted, 0) + 1)
+    """`fitted` counts the costs that the runs have moved. A few runs can be met exactly, so they prove little."""
+    count, spread = len(residuals), _DEVIATIONS_PER_MEAN_ERROR * np.abs(residuals).mean()
+    doubt = unfitted**2 * _RUNS_TO_HALVE_DOUBT / (_RUNS_TO_HALVE_DOUBT + count)
+    variance = (count * spread**2 + doubt) / (max(count - fitted, 0) + 1)
     return math.hypot(math.sqrt(variance), _MODEL_ERROR)

@@ -14,7 +14,6 @@ from opweave.predict.site import expected_maximum
 Phases = tuple[float, float, float]  # The forward pass, the input gradient and the weight gradient.
 _ATTENTION_BACKWARD = 2.5  # Of its forward pass: it computes the scores again.
 _UPDATE_MOVES = 2  # The optimizer reads and writes all that it keeps for a parameter.
-_KNEE = 6  # How sharply the slower of the host and the GPU takes over. Operators differ, so both matter near the tie.
 
 
 class DecoderTimes:
@@ -47,6 +46,10 @@ class DecoderTimes:
 
     def operator_s(self, operator: Operator) -> Phases:
         """On the GPU alone."""
+        forward_s, input_s, weight_s = (work_s and work_s + self.costs.kernel_s for work_s in self._work_s(operator))
+        return forward_s, input_s, weight_s
+
+    def _work_s(self, operator: Operator) -> Phases:
         costs, flops = self.costs, self._grid.flops / self._waiting
         bytes_per_s = self._grid.memory_bytes_per_s * costs.memory_share / self._waiting
         adding_s = 3 * operator.parameters * self._training.element_bytes / bytes_per_s  # To the earlier gradients.
@@ -66,17 +69,15 @@ class DecoderTimes:
         return attention_s + read_s, _ATTENTION_BACKWARD * attention_s + back_s, adding_s
 
     def _passes_s(self, kind: str, operators: Sequence[Operator]) -> Phases:
-        """The host launches operators ahead of the GPU, so a pass takes as long as the slower of the two."""
+        """The host launches ahead of the GPU, so the slower of the two sets the pace.
+
+        Operators differ, and near a tie each side waits at times. So their times add as squares.
+        """
         columns = list(zip(*map(self.operator_s, operators), strict=True))
         forward_s, input_s, weight_s = map(sum, columns)
         forwards, inputs, weights = (sum(seconds > 0 for seconds in column) for column in columns)
         if kind == BLOCK and self._training.recompute:
             input_s, inputs = input_s + forward_s, inputs + forwards
         backward_s = input_s + weight_s
-        stretch = _slower_s(backward_s, (inputs + weights) * self._launch_s) / backward_s
-        return _slower_s(forward_s, forwards * self._launch_s), input_s * stretch, weight_s * stretch
-
-
-def _slower_s(one_s: float, other_s: float) -> float:
-    longer_s = max(one_s, other_s)
-    return float(longer_s * (1 + (min(one_s, other_s) / longer_s) ** _KNEE) ** (1 / _KNEE))
+        stretch = math.hypot(backward_s, (inputs + weights) * self._launch_s) / backward_s
+        return math.hypot(forward_s, forwards * self._launch_s), input_s * stretch, weight_s * stretch

@@ -33,6 +33,18 @@ def test_the_prediction_guides_commands_run(opweave, monkeypatch, tmp_path):
     assert "16" in predicted and "DistributedDataParallel" in advised  # The cluster is of GPUs.
 
 
+def test_the_language_model_guides_commands_run(opweave, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    page = "docs/language-models.md"
+    shutil.copy(ROOT / "tests/samples/config.json", "config.json")
+    Path("gpus.toml").write_text(*blocks(page, "toml"))
+    Path("runs.csv").write_text(*blocks(page, "csv"))
+    advised, sharded, piped, fitted, again = (json.loads(opweave(*command, "--json")) for command in commands(page))
+    assert sharded["points"][-1]["fits"] and piped["points"][-1]["fits"] and fitted["mean_error"] < 0.05
+    before, after = (advice["options"][0]["interval"] for advice in (advised, again))
+    assert after[1] / after[0] < before[1] / before[0] == pytest.approx(2.7, abs=0.05)
+
+
 def test_the_tuning_guides_command_runs(opweave, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")

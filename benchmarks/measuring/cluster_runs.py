@@ -140,7 +140,8 @@ def _train(run: Run, store: dist.Store, rank: int) -> None:
         for block, (turn, count) in product(range(blocks), enumerate(run.turns)):
             _meet(store, f"before {block} {turn}", workers)
             if is_profiler:
-                _lone_process(run.model, run.profile_threads).train(_PROFILED_CALLS // blocks // len(run.turns) + 1)
+                with torch.random.fork_rng():  # A pipeline's ranks must go on drawing the same batches.
+                    _lone_process(run.model, run.profile_threads).train(_PROFILED_CALLS // blocks // len(run.turns) + 1)
             _meet(store, f"turn {block} {turn}", workers)
             if rank >= run.hosts - count:
                 store.add(f"rate {turn}", round(1e6 * _take_turn(run, step, workload.make_batch) / blocks))

@@ -35,6 +35,7 @@ SITES = {
     "jumbo": Site(Network("jumbo", 300 * _MBIT), "convolutional"),
     "strict": Site(Network("strict", 100 * _MBIT), "convolutional"),
     "shallow": Site(Network("shallow", 200 * _MBIT), "dense"),
+    "slow": Site(Network("strict", 50 * _MBIT), "small"),
     "held out": Site(Network("jumbo-shallow", 200 * _MBIT), "dense"),
 }
 
@@ -51,7 +52,8 @@ def cases_of(site: Site) -> Iterator[Case]:
     model, batch = site.model, BATCHES[site.model]
     served, updates = (2, 6) if site.network.bytes_per_s else (1, 20)
     code = STEP.format("ParameterServer()")
-    yield Case("async-ps", (), Run(model, served + 1, code, [served], batch, seconds=_TIMED_S))
+    turns = [1, 2, _CROWD] if model == "small" else [served]  # It leaves the cores mostly idle.
+    yield Case("async-ps", (), Run(model, max(turns) + 1, code, turns, batch, seconds=_TIMED_S))
     code = STEP.format("ParameterServer(asynchronous=False)")
     yield Case("sync-ps", (), Run(model, served + 1, code, [served], batch, updates))
     yield Case("all-reduce", (), Run(model, 2, STEP.format("DataParallel()"), [2], batch, updates))
@@ -59,7 +61,7 @@ def cases_of(site: Site) -> Iterator[Case]:
     yield Case("all-reduce", ("--shard-optimizer",), Run(model, 2, code, [2], batch, updates))
     run = Run(model, 2, STEP.format(f"Pipeline({_MICROBATCHES})"), [2], batch * _MICROBATCHES, updates // 2)
     yield Case("pipeline", ("--microbatches", _MICROBATCHES), run, _MICROBATCHES / 2)
-    if site.network.bytes_per_s:
+    if site.network.bytes_per_s and model != "small":
         code = STEP.format("ParameterServer()")
         run = Run(_WAITING, _CROWD + 1, code, [1, _CROWD], BATCHES[_WAITING], seconds=2 * _TIMED_S)
         yield Case("async-ps", (), run)

@@ -1,4 +1,4 @@
-"""The models that predictions are checked on. These two really compute; those that only wait stand for more hosts."""
+"""The models that predictions are checked on. These three really compute; those that only wait stand for more hosts."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch import nn
 from benchmarks.workloads.models import Workload, classify
 from benchmarks.workloads.waiting_models import BATCH, WAITING_MODELS
 
-BATCHES = {"dense": 512, "convolutional": 32} | dict.fromkeys(WAITING_MODELS, BATCH)
+BATCHES = {"dense": 512, "convolutional": 32, "small": 32} | dict.fromkeys(WAITING_MODELS, BATCH)
 
 
 def dense(batch: int = BATCHES["dense"], width: int = 384) -> Workload:
@@ -25,4 +25,12 @@ def convolutional(batch: int = BATCHES["convolutional"]) -> Workload:
     return Workload(model, classify, lambda: (torch.randn(batch, 3, 24, 24), torch.randint(10, (batch,))))
 
 
-CLUSTER_MODELS: dict[str, Callable[..., Workload]] = {"dense": dense, "convolutional": convolutional} | WAITING_MODELS
+def small(batch: int = BATCHES["small"]) -> Workload:
+    """Under a megabyte, so that even a slow link sends it in a tenth of a second."""
+    layers = [nn.Sequential(nn.Conv2d(width, 2 * width, 3, 2, 1), nn.ReLU()) for width in (16, 32)]
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), *layers, nn.Flatten(), nn.Linear(4096, 32), nn.Linear(32, 10))
+    return Workload(model, classify, lambda: (torch.randn(batch, 3, 32, 32), torch.randint(10, (batch,))))
+
+
+_COMPUTING_MODELS = {"dense": dense, "convolutional": convolutional, "small": small}
+CLUSTER_MODELS: dict[str, Callable[..., Workload]] = _COMPUTING_MODELS | WAITING_MODELS

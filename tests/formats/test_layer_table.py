@@ -178,7 +178,10 @@ def test_damage_gives_a_graph_or_a_message(edits):
 
 def test_ordinary_headings_are_read_and_misspelt_ones_are_named_together():
     usual = read_layer_table("name,forward_ms,backward_ms,parameter_bytes,output_bytes\na,1,2,3000000,4000000")
-    for headings in ("Layer,Forward (ms),Backward (ms),Params (MB),Activations (MB)", "Module,Fwd ms,Bwd ms,Weights MB,Outputs MB"):
+    for headings in (
+        "Layer,Forward (ms),Backward (ms),Params (MB),Activations (MB)",
+        "Module,Fwd ms,Bwd ms,Weights MB,Outputs MB",
+    ):
         assert read_layer_table(f"{headings}\na,1,2,3,4").ops == usual.ops
     numbered = "Layer,name,forward_ms,backward_ms,parameter_bytes,output_bytes,Activations (MB)\n0,a,1,2,3MB,4MB,9"
     assert read_layer_table(numbered).ops == usual.ops

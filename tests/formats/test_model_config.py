@@ -90,7 +90,11 @@ def test_any_other_config_gets_one_error(keys, cause, tmp_path):
 def test_a_config_reads_as_people_save_it_and_is_no_graph(tmp_path):
     clean, path = read(GPT2, tmp_path), tmp_path / "saved"
     text = json.dumps(GPT2 | {"_name_or_path": "modèle", "n_embd": 96.0}, indent=2, ensure_ascii=False)
-    for content in (text.encode("utf-8-sig"), text.replace("\n", "\r\n").encode("utf-16"), gzip.compress(text.encode())):
+    for content in (
+        text.encode("utf-8-sig"),
+        text.replace("\n", "\r\n").encode("utf-16"),
+        gzip.compress(text.encode()),
+    ):
         path.write_bytes(content)
         assert read_model(path) == clean
     with pytest.raises(OpweaveError, match="config, not a graph"):

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 _ROUNDS = frozenset(
     """add sub rsub mul div addcmul addcdiv lerp pow sqrt rsqrt reciprocal exp expm1 log log1p sin cos tanh sigmoid gelu
@@ -11,7 +12,15 @@ _ROUNDS = frozenset(
     binary_cross_entropy_with_logits native_batch_norm native_layer_norm native_group_norm mkldnn_rnn_layer
     scaled_dot_product_flash_attention_for_cpu""".split()  # noqa: SIM905
 )
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_SUMS = frozenset(["mm", "addmm", "bmm", "sum", "native_layer_norm_backward", "native_batch_norm_backward"])
+
+
+def _has_nan(tensor):
+    return tensor is not None and tensor.layout is torch.strided and bool(tensor.isnan().any())
+
+
+def _in_float64(operand):
+    return operand.double() if torch.is_tensor(operand) and operand.is_floating_point() else operand
 
 
 class OtherRounding(TorchDispatchMode):
@@ -23,9 +32,10 @@ class OtherRounding(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
-        if operator in _PRODUCTS and result.isnan().any():
+        if operator.overloadpacket.__name__ in _SUMS and any(map(_has_nan, tree_leaves(result))):
             # Terms that overflow both ways give NaN or an infinity, by the order of the sum and by fused multiply-adds.
-            result = operator(*(operand.double() for operand in args), **(kwargs or {})).to(result.dtype)
+            wide = operator(*tree_map(_in_float64, args), **(kwargs or {}))
+            result = tree_map(lambda own, other: own if own is None else own.copy_(other), result, wide)
         if operator.overloadpacket.__name__.strip("_").removesuffix("_backward") in _ROUNDS:
             for tensor in result if isinstance(result, tuple) else (result,):
                 if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.layout is torch.strided:

@@ -11,8 +11,7 @@ from opweave.core.costs import Costs
 from opweave.core.errors import InvalidPlanError, OpweaveError
 from opweave.core.graph import Buffer, Graph, Op
 from opweave.core.plan import Plan
-from opweave.core.schedule import Action, Allocation, Schedule
-from opweave.core.schedule import PIPELINE_SCHEDULES
+from opweave.core.schedule import PIPELINE_SCHEDULES, Action, Allocation, Schedule
 from opweave.planners.pipeline import auto
 from opweave.planners.pipeline.layers import assign_layers
 from opweave.planners.pipeline.planner import evaluate, plan_and_evaluate, plan_pipeline

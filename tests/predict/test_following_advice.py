@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -131,6 +133,19 @@ def test_a_profile_of_changing_lengths_has_the_longest_ones_memory_whenever_it_i
         profile = saved(step)
         assert profile["memory"]["activation_bytes"] == pytest.approx(longest, rel=0.25)
         assert profile["step_s"] == pytest.approx(sum(profile["calls_s"]) / len(profile["calls_s"]))
+
+
+@pytest.mark.usefixtures("cache")
+def test_one_pause_is_not_taken_for_the_time_to_load_a_batch(tmp_path):
+    """A report ends a streak of calls, so the call after it is booked singly."""
+    _, step = settled_step([8], strict=True)
+    for pauses in range(40):
+        step.report()
+        with mock.patch("time.perf_counter", lambda now=time.perf_counter, later_s=1000 * pauses: now() + later_s):
+            for _ in range(8):
+                step(torch.randn(4, 8, 64))
+    step.save_profile(tmp_path / "profile.json")
+    assert json.loads((tmp_path / "profile.json").read_text())["profile"]["between_calls_s"] < 100
 
 
 @pytest.mark.usefixtures("cache")

@@ -17,7 +17,8 @@ class GpuCosts(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=
     inside_latency_s: float = 3e-6  # For each turn of a collective.
     network_share: float = 0.8
     network_latency_s: float = 1e-5  # Beyond the cluster's.
-    blocking: float = 0.3  # The share of a replica's collectives that computing cannot overlap.
+    congestion: float = 0.2  # A byte takes this share longer for each doubling of a collective's hosts beyond two.
+    blocking: float = 0.5  # The share of a replica's collectives that computing cannot overlap.
     straggling: float = 0.02  # The standard deviation of GPUs' speeds.
     launch_straggling: float = 0.1  # That of hosts' launches, which a tensor-parallel group waits for in every block.
     error: float = 0.3  # The standard deviation of a prediction, as a share.

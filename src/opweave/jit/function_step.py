@@ -137,8 +137,8 @@ class FunctionStep:
             self._end_streak()
             return result, self._outcome_of(ladder, self._latest, None, began, flags_among(args, kwargs))
         streak.calls_left -= 1
-        streak.ended = time.perf_counter()
-        streak.calls_s += (streak.ended - began,)
+        streak.starts += (began,)
+        streak.calls_s += (time.perf_counter() - began,)
         if not (streak.calls_left or streak.book(self._ledger)):
             self._end_streak()
         return result, None

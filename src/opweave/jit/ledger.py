@@ -1,5 +1,6 @@
 """The running account of a step's or a function's calls."""
 
+import operator
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -32,9 +33,7 @@ class Ledger:
         """A call that has just ended. It gets no account while its kind is unknown."""
         ended, contest = time.perf_counter(), outcome.contest
         seconds, tracing_s = ended - began, tracing.claim()
-        if self.calls:
-            self.between_calls_s.append(began - self._ended)
-        self.add_calls([seconds], ended, is_setup)
+        self.add_calls([began], [seconds], is_setup)
         account = self._account_for(outcome.kind, shapes) if outcome.kind else self._latest
         if account is None:
             return None
@@ -83,9 +82,12 @@ class Ledger:
                 account.absorb(accounts.pop(key))
         return account
 
-    def add_calls(self, calls_s: Sequence[float], ended: float, is_setup: bool) -> None:
+    def add_calls(self, starts: Sequence[float], calls_s: Sequence[float], is_setup: bool) -> None:
+        ends = [self._ended, *map(operator.add, starts, calls_s)]
+        gaps_s = list(map(operator.sub, starts, ends))
+        self.between_calls_s.extend(gaps_s if self.calls else gaps_s[1:])
         self.calls += len(calls_s)
-        self._ended = ended
+        self._ended = ends[-1]
         if is_setup:
             self.setup_s += sum(calls_s)
             self.setup_calls += len(calls_s)

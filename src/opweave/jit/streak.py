@@ -20,7 +20,7 @@ class Streak:
         self._referee, self._account, self._scale = referee, account, scale
         self.calls_left = referee.calls_left_in_visit
         self.calls_s: list[float] = []
-        self.ended = 0.0
+        self.starts: list[float] = []
 
     @classmethod
     def after(cls, captured: Callable[..., Any], contest: Contest, account: Account, scale: float) -> "Streak | None":
@@ -38,10 +38,11 @@ class Streak:
     def book(self, ledger: Ledger) -> bool:
         """Books the calls so far. Returns whether the race against eager lets it go on."""
         calls_s, self.calls_s = self.calls_s, []
+        starts, self.starts = self.starts, []
         referee, table = self._referee, self.graph.cache.table
         if calls_s:
             self._account.add(Role.of(CAPTURED, referee, is_steady=True), sum(calls_s), referee, len(calls_s))
-            ledger.add_calls(calls_s, self.ended, is_setup=not referee.settled)
+            ledger.add_calls(starts, calls_s, is_setup=not referee.settled)
             table.calls += len(calls_s)
             table.hits += len(calls_s)
             referee.observe_visit([seconds * self._scale for seconds in calls_s], [self.graph])

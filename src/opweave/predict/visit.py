@@ -27,7 +27,6 @@ class Visit:
         self._step = step
         self._job = job
         self._receiving = site.receiving
-        self._disturbance = site.disturbance(step.compute_s, 2 * step.weight_bytes / site.cluster.network.bytes_per_s)
         self._message_s = step.overheads.message_s
         self.names: list[str] = []
         self.resources: list[int] = []
@@ -51,6 +50,10 @@ class Visit:
         self.further_calls = self._add("further calls", WORKER, 0.0, self._forward(actions, pieces))
         self.end = self._add("end", WAIT, 0.0, self._backward(actions))
         self.op_seconds = np.array([step.samples_s[:, list(ops)].sum(axis=1) for ops in self._ops]).T  # By sample.
+        if site.costs.lost_s_per_byte is not None:  # Traffic slows the passes. It does not delay what has arrived.
+            sending_s = 2 * step.weight_bytes / site.cluster.network.bytes_per_s
+            lost_s = step.weight_bytes / site.disturbance(step.compute_s, sending_s).bytes_per_s
+            self.amounts = (self.amounts + lost_s * self.op_seconds.mean(axis=0) / step.compute_s).tolist()
 
     def seconds_on(self, resource: int, server: int = 0) -> float:
         return float(
@@ -83,8 +86,8 @@ class Visit:
         task = self._add(name, resource, first, [after], server)
         if first < total:
             task = self._add(name, resource, total - first, [(task, -1)], server)
-        receiving = self._disturbance if resource == PULL else self._receiving
-        return task, total / receiving.bytes_per_s + np.count_nonzero(sizes) * (receiving.latency_s + self._message_s)
+        messages_s = np.count_nonzero(sizes) * (self._receiving.latency_s + self._message_s)
+        return task, total / self._receiving.bytes_per_s + messages_s
 
     def _forward(self, actions: Sequence[RankAction], pieces: int) -> list[tuple[int, int]]:
         step = self._step

@@ -31,7 +31,9 @@ def wide_layers(draft):
     width, rank = draft.pick(128, 136, 520), draft.pick(3, 16, 128)
     layers = f"nn.Linear(4, {width}), nn.Tanh(), nn.Linear({width}, {rank}), nn.Linear({rank}, {width})"
     rows = f"hidden * torch.linspace(0.5, 1.5, {draft.pick(1, 1, 64)}, dtype=hidden.dtype)[:, None, None]"
-    _insert(draft, f"nn.Sequential({layers}, nn.Linear({width}, 4))", f"hidden + (self.layer$({rows}).mean(0) / 8).tanh()")
+    _insert(
+        draft, f"nn.Sequential({layers}, nn.Linear({width}, 4))", f"hidden + (self.layer$({rows}).mean(0) / 8).tanh()"
+    )
 
 
 @rule()

@@ -22,7 +22,7 @@ IDEAL = GpuCosts(
     **dict.fromkeys(["product_share", "attention_share", "memory_share", "update_share"], 1),
     **dict.fromkeys(["inside_share", "network_share"], 1),
     **dict.fromkeys(["product_side", "kernel_s", "launch_s", "inside_latency_s", "network_latency_s"], 0),
-    **dict.fromkeys(["blocking", "straggling", "launch_straggling"], 0),
+    **dict.fromkeys(["congestion", "blocking", "straggling", "launch_straggling"], 0),
 )
 FLOPS, FREE = 1e14, 1e30
 ALL_REDUCE = Job("all-reduce")
@@ -62,7 +62,9 @@ def test_a_block_saves_what_korthikanti_counts(config, group):
     assert saved == 3 * LENGTH * WIDTH * (8 + 24 / group + 5 * HEADS * LENGTH / WIDTH / group)
 
 
-@pytest.mark.parametrize(("sharding", "each_bytes"), zip(Sharding, [16, 4 + 12 / 64, 2 + 14 / 64, 16 / 64], strict=True))
+@pytest.mark.parametrize(
+    ("sharding", "each_bytes"), zip(Sharding, [16, 4 + 12 / 64, 2 + 14 / 64, 16 / 64], strict=True)
+)
 def test_state_is_that_of_the_zero_paper(config, gpus, opweave, sharding, each_bytes):
     """Rajbhandari et al. 2020, figure 1. Beyond it, a rank has a few layers whole."""
     flags = [f"--{name.replace('_', '-')}" for name, is_on in sharding.switches.items() if is_on][-1:]

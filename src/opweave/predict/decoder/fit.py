@@ -37,6 +37,7 @@ SPREADS = {  # The standard deviations of the costs' logarithms, before any run.
     "inside_latency_s": 0.8,
     "network_share": 0.6,
     "network_latency_s": 1.0,
+    "congestion": 1.0,
     "blocking": 0.8,
     "straggling": 0.8,
     "launch_straggling": 0.8,

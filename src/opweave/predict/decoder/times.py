@@ -34,6 +34,7 @@ class DecoderTimes:
             return Link(bytes_per_s, costs.inside_latency_s)
         crossing_s = (grid.network.latency_s + costs.network_latency_s) * group.hosts / group.size
         across = grid.network.bytes_per_s * costs.network_share / group.sharing
+        across /= 1 + costs.congestion * math.log2(group.hosts / 2)
         return Link(min(bytes_per_s, across), costs.inside_latency_s + crossing_s)
 
     def ring(self, group: RankGroup) -> Link:

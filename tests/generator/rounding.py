@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 _ROUNDS = frozenset(
     """add sub rsub mul div addcmul addcdiv lerp pow sqrt rsqrt reciprocal exp expm1 log log1p sin cos tanh sigmoid gelu
@@ -15,12 +15,9 @@ _ROUNDS = frozenset(
 _SUMS = frozenset(["mm", "addmm", "bmm", "sum", "native_layer_norm_backward", "native_batch_norm_backward"])
 
 
-def _has_nan(tensor):
-    return tensor is not None and tensor.layout is torch.strided and bool(tensor.isnan().any())
-
-
-def _in_float64(operand):
-    return operand.double() if torch.is_tensor(operand) and operand.is_floating_point() else operand
+def _floats_in(values):
+    tensors = filter(torch.is_tensor, tree_leaves(values))
+    return [tensor for tensor in tensors if tensor.is_floating_point() and tensor.layout is torch.strided]
 
 
 class OtherRounding(TorchDispatchMode):
@@ -32,14 +29,13 @@ class OtherRounding(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
-        if operator.overloadpacket.__name__ in _SUMS and any(map(_has_nan, tree_leaves(result))):
+        if operator.overloadpacket.__name__ in _SUMS and not any(tensor.isnan().any() for tensor in _floats_in(args)):
             # Terms that overflow both ways give NaN or an infinity, by the order of the sum and by fused multiply-adds.
-            wide = operator(*tree_map(_in_float64, args), **(kwargs or {}))
-            result = tree_map(lambda own, other: own if own is None else own.copy_(other), result, wide)
+            for tensor in _floats_in(result):
+                tensor.masked_fill_(tensor.isnan(), torch.inf)
         if operator.overloadpacket.__name__.strip("_").removesuffix("_backward") in _ROUNDS:
-            for tensor in result if isinstance(result, tuple) else (result,):
-                if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.layout is torch.strided:
-                    self._move(tensor)
+            for tensor in _floats_in(result):
+                self._move(tensor)
         return result
 
     def _move(self, tensor):

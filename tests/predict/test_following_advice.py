@@ -102,8 +102,11 @@ class Model(nn.Module):
 def settled_step(lengths, **options):
     model, criterion = Model(), nn.MSELoss()
     step = package.TrainStep(model, torch.optim.Adam(model.parameters()), lambda m, x: criterion(m(x), x), **options)
-    for call in range(60):
-        step(torch.randn(4, lengths[call % len(lengths)], 64))
+    while not step.settled:
+        for length in lengths:
+            step(torch.randn(4, length, 64))
+    for length in lengths * 4:
+        step(torch.randn(4, length, 64))
     return model, step
 
 

@@ -102,6 +102,10 @@ class ProgramCache:
             entry = None
         return entry
 
+    def entries(self) -> list[CacheEntry]:
+        resizable = (entry for family in self._families.values() for entry in family.resizable)
+        return [*self.table.entries.values(), *resizable]
+
     def _loaded(self, signature: Signature) -> CacheEntry | None:
         if (capture := self._stored.load(signature)) is None:
             return None

@@ -106,7 +106,7 @@ def changing_sizes(
         graph = runner.request.graphs[0]
         return [weight.name for weight in graph.weights], {op.phase for op in graph.ops}
 
-    entries = (entry for graph in graphs for form in graph.forms for entry in form.cache.table.entries.values())
+    entries = (entry for graph in graphs for form in graph.forms for entry in form.cache.entries())
     runners = [runner for entry in entries if (runner := entry.runners.get(None))]
     alike = [runner for runner in runners if purpose(runner) == purpose(latest[0])]
     if len({runner.request.graphs[0].ordinary_peak_bytes for runner in alike}) < 2 and not latest[0].lengths:

@@ -142,7 +142,7 @@ class Report:
         run, step_s, notes = self._main_run("profile"), self.step_s, []
         if changing := self.changing:
             run = (changing.largest.untiled or changing.largest).for_changing_sizes(changing.growth, changing.calls_s)
-            step_s, notes = self.step_s and fmean(changing.calls_s), [_CHANGING_SIZES]
+            step_s, notes = fmean(changing.calls_s), [_CHANGING_SIZES]
         run = run.untiled or run
         cores = len(run.topology.cores)
         profile = Profile(

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -50,7 +51,7 @@ def test_advice_is_what_predict_says_and_its_settings_agree(facts, gpus):
         assert (point["tokens_per_s"], point["peak_bytes"]) == (option["tokens_per_s"], option["peak_bytes"])
         assert point["global_batch"] == 256 and point["peak_bytes"] <= 0.9 * 80 * 2**30
         words = shlex.split(option["megatron"])
-        given = dict(zip(words, words[1:], strict=False))
+        given = dict(pairwise(words))
         sizes = [int(given[f"--{name}"]) for name in ("tensor-model-parallel-size", "pipeline-model-parallel-size")]
         assert sizes[0] * sizes[1] * option["replicas"] == 128 and given["--global-batch-size"] == "256"
         assert ("--recompute-granularity" in words) == option["recompute"]

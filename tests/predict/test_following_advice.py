@@ -163,11 +163,12 @@ def test_a_device_map_has_modules_on_numbered_gpus(facts, files):
 
 
 def test_advice_for_gpus_holds_the_map_that_it_rated(facts, files):
-    advice = facts("advise", *files([device("a100", 2, "2GB")]), "--strategy", "model-parallel")
+    gpus = device("t4", 1, "1GB", "speed = 0.5"), device("a100", 2, "2GB")
+    advice = facts("advise", *files(gpus), "--strategy", "model-parallel", "--workers", 2)
     (option,) = advice["options"]
     assert repr(option["device_map"]) in option["code"]
     for rank in option["ranks"]:
-        assert rank["layers"] == [layer for layer, gpu in option["device_map"].items() if gpu == rank["rank"]]
+        assert rank["layers"] == [layer for layer, gpu in option["device_map"].items() if gpu == 1 + rank["rank"]]
 
 
 def test_a_trace_is_not_placed_optimally_and_gives_no_map(opweave, files, data):

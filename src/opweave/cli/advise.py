@@ -65,6 +65,7 @@ def advise(
     tensor_parallel: TensorParallel = None,
     recompute: Recompute = False,
     plain_attention: PlainAttention = False,
+    shard_optimizer: Annotated[bool, typer.Option("--shard-optimizer", help="For a config: ZeRO 1.")] = False,
     shard_gradients: ShardGradients = False,
     shard_weights: ShardWeights = False,
     costs: CostsPath = None,
@@ -102,10 +103,12 @@ def advise(
     ranking: AdviceReport | SplitsReport | None = None
     one_gpu, notes = None, []
     if isinstance(model, Decoder):
-        least = config_flags.training(file, batch_size, bytes_per_parameter)
+        if loading:
+            raise OpweaveError(f"{file}: Loading data is not modelled for a config, so leave out --loading.")
+        least = config_flags.training(file, batch_size, bytes_per_parameter, shard_optimizer)
         ranking = _ranked_splits(request, model, least, tensor_parallel, batch_size)
     else:
-        config_flags.require_none(file)
+        config_flags.require_none(file, shard_optimizer=shard_optimizer)
         one_gpu = OneGpuReport(estimate) if (estimate := estimate_one_gpu(model)) else None
         if not one_gpu and not cluster:
             raise OpweaveError(f"{file}: It is not a trace with GPU kernels, so advice on it needs --cluster.")
@@ -204,8 +207,11 @@ def _ranked_splits(
         notes.append(f"Without --global-batch, a step has {_SEQUENCES_FOR_A_GPU} sequences for each GPU.")
     with request.searching():
         search = SplitSearch(decoder, least, site, global_batch, Choices(strategies, tensor_parallel, batch_size))
-        if not (splits := search.ranked(counts or [search.most_workers(devices)])):
+        if not (splits := search.ranked(counts)):
             raise _none_can_run(search.dropped)
     if not counts and splits[0].point.workers < devices:
-        notes.append(f"No split of all {devices} GPUs divides the heads, the blocks and the batch, so some stay idle.")
+        note = f"It leaves some of the {devices} GPUs idle, since the work divides better among fewer."
+        if global_batch % devices:
+            note += f" A global batch of {max(round(global_batch / devices), 1) * devices:,} would divide among all."
+        notes.append(note)
     return SplitsReport(source_of(decoder), splits, search.dropped, notes)

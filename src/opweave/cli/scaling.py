@@ -70,7 +70,7 @@ def read_site(
     machines = read_cluster(cluster, inside) if cluster else Cluster((Device("device0", 0, host_bytes_per_s=inside),))
     network = measured.network if measured else machines.network
     knows_network = bandwidth is not None or machines.network.bytes_per_s < math.inf
-    if measured and measured.hosts == 1 and knows_network:
+    if measured and (measured.hosts == 1 or measured.gpu) and knows_network:  # GPUs' costs are shares of any link.
         measured, network = measured.of_its_host(), machines.network
     if bandwidth is not None:
         network = replace(network, bytes_per_s=parse_bytes_per_s(bandwidth, "--bandwidth"))

@@ -62,7 +62,16 @@ class Adviser:
         for quick in _fastest_and_largest(replicated if self._step.can_defer_updates else []):
             job = Job("all-reduce", defer_updates=True, shard_optimizer=quick.job.shard_optimizer)
             options += self._feasible(self._fitting_option, [(job, quick.point.workers)])
+        self._forget_other_pipelines({option.point.workers for option in options if option.job.strategy == "pipeline"})
         return ranked(options)
+
+    def _forget_other_pipelines(self, counts: Collection[int]) -> None:
+        """A count that has a pipeline is not dropped, although some of its lengths or schedules are."""
+        for key, refused in list(self.dropped.items()):
+            if key[0] == "pipeline":
+                refused[:] = [count for count in refused if count not in counts]
+                if not refused:
+                    del self.dropped[key]
 
     def _feasible(self, predict: Callable[[Job, int], Option], jobs: Sequence[tuple[Job, int]]) -> list[Option]:
         """The others are noted in `dropped`."""
@@ -148,7 +157,7 @@ class Adviser:
             point = _alone(step, site, job)
         elif job.strategy == MODEL_PARALLEL:
             point, partitioner, device_map = predict_model_parallel(step, site, job, workers)
-            job = replace(job, schedule=partitioner)
+            job, device_map = replace(job, schedule=partitioner), self._numbered_as_in_cluster(device_map, chosen)
         elif job.strategy == "pipeline":
             point = _pipelined(step, site, job, workers)
         else:
@@ -158,6 +167,15 @@ class Adviser:
         option = Option(job, step, point, cluster.devices, self._changes(job, point), starts_apart, device_map)
         _require_runnable(option)
         return option
+
+    def _numbered_as_in_cluster(
+        self, device_map: Mapping[str, int | str], chosen: Sequence[int]
+    ) -> dict[str, int | str]:
+        """The map counts only the chosen GPUs."""
+        devices = self._site.cluster.devices
+        gpus = [number for number, device in enumerate(devices) if self._step.runs_on_accelerator(device)]
+        numbers = [gpus.index(number) for number in chosen if number in gpus]
+        return {name: numbers[label] if isinstance(label, int) else label for name, label in device_map.items()}
 
     def _choose(self, count: int, need_bytes: float, taken: Sequence[int], who: str) -> list[int]:
         devices = self._site.cluster.devices
@@ -212,8 +230,11 @@ def _largest_divisor(number: int, most: int) -> int:
 
 
 def _pipelined(step: WorkerStep, site: Site, job: Job, workers: int) -> Point:
+    model = PipelineModel(step, site, job, within_memory=True)
+    if workers > len(model.layers) * job.replicas:
+        raise OpweaveError(f"It has {len(model.layers)} layers, and each stage needs one.")
     try:
-        return PipelineModel(step, site, job, within_memory=True).predict(workers)
+        return model.predict(workers)
     except MemoryLimitError:  # The planner's own message is about a limit that the user has not set.
         least = format_bytes(min(device.memory_bytes for device in site.cluster.devices))
         raise MemoryLimitError(f"No cut into stages was found that fits in a device's memory of {least}.") from None

@@ -11,7 +11,7 @@ from opweave.predict.point import Job, Point
 from opweave.predict.step import WorkerStep
 
 ASYNCHRONOUS = "asynchronous"
-_TIE = 1.02
+TIE = 1.02
 Item = TypeVar("Item")
 
 
@@ -61,7 +61,7 @@ def simpler_first(
     """Each place goes to the simplest of those within 2% of the fastest that is left."""
     left, ordered = sorted(items, key=speed, reverse=True), []
     while left:
-        close = list(takewhile(lambda item: speed(item) * _TIE >= speed(left[0]), left))
+        close = list(takewhile(lambda item: speed(item) * TIE >= speed(left[0]), left))
         ordered.append(left.pop(min(range(len(close)), key=lambda place: complexity(close[place]))))
     return ordered
 

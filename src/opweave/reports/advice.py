@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from opweave.core.units import format_bytes, format_number
-from opweave.predict.options import Option
+from opweave.predict.options import TIE, Option
 from opweave.predict.step import WorkerStep
 from opweave.reports.figures import Band, Figure, Figures, chart, timeline_figure
 from opweave.reports.launch import Inputs, caveats_of, code_of, command_of, export_command_of, ranks_of
@@ -167,7 +167,10 @@ class AdviceReport:
         first, *others = self.facts["options"]
         if faster := [other for other in others if other["steps_per_s"] > first["steps_per_s"]]:
             why = "gain under 2% and are less simple"
-            if any(len(other["changes"]) > len(first["changes"]) for other in faster):
+            if any(
+                other["steps_per_s"] > TIE * first["steps_per_s"] or other["changes"] != first["changes"]
+                for other in faster
+            ):
                 why = "change the mathematics, and gain less than their interval"
             return f"The best is {self._described(first)} (simulated). Faster options {why}."
         return f"The fastest is {self._described(first)} (simulated)."

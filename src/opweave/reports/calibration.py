@@ -90,4 +90,6 @@ class FitReport(CalibrationReport):
             [*map(str, named), format_number(measured, 4), format_number(fitted, 4), f"{error:+.1%}"]
             for *named, measured, fitted, error in (run.values() for run in self.facts["runs"])
         ]
-        return Group(super().__rich__(), "", table(headings, rows))
+        loose = self.facts["undetermined"] if self.calibration.gpu else []  # Other fits' notes explain theirs.
+        doubts = [summary([("least sure", ", ".join(loose))])] if loose else []
+        return Group(super().__rich__(), *doubts, "", table(headings, rows))

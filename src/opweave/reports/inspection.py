@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from rich.console import Group, RenderableType
 
+from opweave.core.decoder import CONFIG_KIND
 from opweave.core.picture import Picture, rows_without_overlap
 from opweave.core.timeline import Timeline
 from opweave.core.units import format_bytes, format_seconds
@@ -59,7 +60,7 @@ class Inspection:
             phases[op.phase or "other"] = phases.get(op.phase or "other", 0.0) + op_s
         has_width = file.source.has_data_flow and any(op.type for op in graph.ops)
         width = average_width(graph) if has_width else None
-        advice = recommendations(width, self._cores, self._sockets)
+        advice = {} if file.source.kind == CONFIG_KIND else recommendations(width, self._cores, self._sockets)
         pools, threads = advice.get(GUIDELINE, (None, None))
         costliest = heapq.nlargest(_COSTLIEST, range(len(seconds)), key=seconds.__getitem__)
         return {

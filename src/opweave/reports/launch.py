@@ -169,6 +169,8 @@ def caveats_of(option: Option) -> list[str]:
         )
     if option.step.kept < 1:
         notes.append(f"It fits only by recomputing {1 - option.step.kept:.0%} of the activations.")
+    if option.device_map and not option.step.is_tensorflow and len({device.host for device in option.devices}) > 1:
+        notes.append("dispatch_model needs its GPUs in one host. If they are, say so with per_host in the cluster.")
     if not option.is_opweaves:
         return [*notes, "opweave does not run this option, so the figures assume a tool that overlaps as well."]
     if option.job.strategy.endswith("-ps"):

@@ -8,19 +8,24 @@ _MEGATRON_SHARDING = {Sharding.GRADIENTS: "optim_grads", Sharding.WEIGHTS: "opti
 _TORCHTITAN_TYPES = {"bf16": "bfloat16", "fp32": "float32"}
 
 
+def _precision_of(split: Split) -> str:
+    lacks_bf16 = any(device.kind == "v100" for device in split.devices)
+    return "fp16" if lacks_bf16 and split.training.precision == "bf16" else split.training.precision
+
+
 def megatron_flags(split: Split) -> str:
-    training = split.training
+    training, precision = split.training, _precision_of(split)
     flags = [
         f"--tensor-model-parallel-size {training.tensor_parallel}",
         f"--pipeline-model-parallel-size {split.stages}",
         f"--micro-batch-size {training.batch_size}",
         f"--global-batch-size {split.point.batches_per_update * training.batch_size}",
         f"--seq-length {training.sequence_length}",
-        f"--attention-backend {'unfused' if training.plain_attention else 'flash'}",
+        f"--attention-backend {'unfused' if training.plain_attention else 'auto'}",
     ]
-    if training.precision != "fp32":
-        flags.append(f"--{training.precision}")
-    if training.precision == "bf16":  # Its gradients would otherwise be float32, and need more memory.
+    if precision != "fp32":
+        flags.append(f"--{precision}")
+    if precision == "bf16":  # Its gradients would otherwise be float32, and need more memory.
         flags.append("--grad-reduce-in-bf16")
     if split.replicas > 1:
         flags.append("--overlap-grad-reduce")
@@ -34,11 +39,14 @@ def megatron_flags(split: Split) -> str:
 
 
 def torchtitan_flags(split: Split) -> str | None:
-    """None unless it has the split: replicas that shard under FSDP, or replicate with nothing else."""
-    training = split.training
+    """None unless it has the split: replicas that shard under FSDP, or replicate with nothing else.
+
+    Without FSDP, it turns mixed precision off for tensor parallelism and pipelines.
+    """
+    training, precision = split.training, _precision_of(split)
     is_sharded = training.sharding >= Sharding.GRADIENTS
-    is_plain = not training.sharding and (split.replicas == 1 or split.replicas == split.point.workers)
-    if not (is_sharded or is_plain) or training.plain_attention or training.precision not in _TORCHTITAN_TYPES:
+    is_plain = not training.sharding and split.replicas == split.point.workers
+    if not (is_sharded or is_plain) or training.plain_attention or precision not in _TORCHTITAN_TYPES:
         return None
     settings: dict[str, object] = {
         "parallelism.data_parallel_shard_degree": split.replicas if is_sharded else 1,
@@ -48,7 +56,7 @@ def torchtitan_flags(split: Split) -> str | None:
         "training.local_batch_size": training.batch_size * split.job.microbatches,
         "training.global_batch_size": split.point.batches_per_update * training.batch_size,
         "training.seq_len": training.sequence_length,
-        "training.mixed_precision_param": _TORCHTITAN_TYPES[training.precision],
+        "training.mixed_precision_param": _TORCHTITAN_TYPES[precision],
         "activation_checkpoint.mode": "full" if training.recompute else "none",
     }
     if is_sharded:

@@ -57,7 +57,7 @@ def _facts_of(split: Split) -> dict[str, Any]:
         "interval": list(point.interval),
         "samples_per_s": split.samples_per_s,
         "tokens_per_s": point.steps_per_s * training.tokens,
-        "step_s": point.batches_per_update / point.steps_per_s,
+        "step_s": split.step_s,
         "peak_bytes": round(point.peak_bytes),
         "peak_bytes_by_stage": list(map(round, point.memory_bytes[:: point.workers // split.stages])),
         "cost_per_million_samples": cost,

@@ -76,6 +76,42 @@ def test_flags_narrow_the_search_and_spare_gpus_stay_idle(facts, config, gpus):
     assert chosen == {("pipeline", 2, True, 16)}
 
 
+def test_fewer_gpus_are_advised_where_they_are_faster(facts, config, gpus):
+    """All 56 can only be a pipeline of seven stages, with few micro-batches."""
+    narrow = config(n_layer=28, n_embd=2048, n_head=4)
+    shared = "advise", narrow, "--sequence-length", 4096, "--cluster", gpus(56), "--global-batch", 32
+    advice, on_all = facts(*shared), facts(*shared, "--workers", 56)["options"][0]
+    assert advice["options"][0]["workers"] < 56 and advice["options"][0]["tokens_per_s"] > on_all["tokens_per_s"]
+    assert any("A global batch of 56" in note for note in advice["notes"])
+
+
+def test_settings_suit_the_gpu_and_the_tool(facts, config, gpus):
+    shared = "advise", config(), "--sequence-length", 512, "--global-batch", 64, "--cluster"
+    assert all("--fp16" in option["megatron"] for option in facts(*shared, gpus(8, "v100"))["options"])
+    for option in facts(*shared, gpus(8))["options"]:
+        is_plain = option["replicas"] == 8 and not option["shard_optimizer"]
+        assert bool(option["torchtitan"]) == (option["shard_gradients"] or is_plain)
+
+
+def test_a_fit_keeps_another_clusters_network_and_names_a_wrong_unit(facts, opweave, config, gpus, tmp_path):
+    runs, fitted = tmp_path / "runs.csv", tmp_path / "fitted.json"
+    flags = "--strategy", "all-reduce", "--sequence-length", 2048, "--workers", 32
+
+    def rate(bandwidth, *more):
+        return facts("predict", config(), *flags, "--cluster", gpus(bandwidth=bandwidth), *more)["points"][0][
+            "steps_per_s"
+        ]
+
+    def calibrated(steps_per_s, status=0):
+        runs.write_text(f"profile,workers,sequence_length,steps_per_s\nconfig.json,32,2048,{steps_per_s}")
+        return opweave("calibrate", "--from", runs, "--cluster", gpus(), "--output", fitted, "--json", status=status)
+
+    calibrated(usual := rate("800Gbit/s"))
+    assert rate("10Gbit/s", "--calibration", fitted) == pytest.approx(rate("10Gbit/s"), rel=0.01)
+    assert "counts micro-batches" in calibrated(2048 * usual, status=2)
+    assert "counts micro-batches" in calibrated(usual / 32)
+
+
 def test_a_few_runs_of_other_models_give_back_the_costs(facts, opweave, config, gpus, tmp_path):
     true = GpuCosts(product_share=0.55, launch_s=1e-4, network_share=0.3, inside_share=0.4, kind="a100-80gb")
     truth, fitted, cluster = tmp_path / "true.json", tmp_path / "fitted.json", gpus()

@@ -14,6 +14,7 @@ from msgspec.structs import replace as replace_costs
 
 from opweave.core.arrays import Floats
 from opweave.core.cluster import Cluster
+from opweave.core.errors import OpweaveError
 from opweave.formats.calibration import Calibration
 from opweave.formats.gpu_costs import GpuCosts
 from opweave.formats.opening import blamed_on
@@ -48,6 +49,9 @@ _MODEL_ERROR = 0.05  # What the runs of some models cannot say about another.
 _DEVIATIONS_PER_MEAN_ERROR = math.sqrt(math.pi / 2)  # Of a normal distribution.
 _RUNS_TO_HALVE_DOUBT = 3
 _LOOSE = 0.8  # Of its prior spread.
+_SUSPICIOUS, _IMPOSSIBLE = 4, 10  # Ratios to the prediction from data sheets.
+_BEYOND_THE_PEAK = 1.1
+_UNIT = "steps_per_s counts micro-batches: the cluster's tokens a second, over batch_size times sequence_length."
 _FARTHEST = 12  # In spreads.
 _TASKS_FOR_A_RUN = 200_000
 
@@ -70,12 +74,13 @@ def fit_gpu_costs(runs: Sequence[PastRun], cluster: Cluster) -> Fit:
     from scipy.optimize import least_squares  # type: ignore[import-untyped]
 
     prior, spreads = GpuCosts(kind=cluster.devices[0].kind), dict(SPREADS)
-    if cluster.network.bytes_per_s == math.inf:
+    if is_guessed := cluster.network.bytes_per_s == math.inf:
         cluster = replace(cluster, network=replace(cluster.network, bytes_per_s=_GUESSED_BYTES_PER_S))
         spreads["network_share"] = _GUESSED_SPREAD
     models = [model_of_run(run, Site(cluster)) for run in runs]
     measured = np.array([run.steps_per_s for run in runs])
     expect_tasks(len(runs) * _TASKS_FOR_A_RUN)
+    _require_possible(runs, models, prior)
 
     def costs_at(distances: Floats) -> GpuCosts:
         pairs = zip(spreads.items(), distances.tolist(), strict=True)
@@ -97,16 +102,28 @@ def fit_gpu_costs(runs: Sequence[PastRun], cluster: Cluster) -> Fit:
     errors = np.abs(rates / measured - 1)
     loose = [name for name, variance in zip(spreads, variances, strict=True) if variance > _LOOSE**2]
     notes = notes_on_errors(runs, errors, float(errors.mean()))
-    if loose:
-        notes.append(f"The runs say little about {', '.join(loose)}, which stay near their defaults.")
+    costs, bytes_per_s = replace_costs(costs_at(found.x), error=min(error, 1.0)), cluster.network.bytes_per_s
+    if np.median(rates_at(np.zeros(len(spreads))) / measured) > _SUSPICIOUS:
+        notes.append(f"The runs are far slower than these GPUs usually are. {_UNIT}")
+    if costs.product_share > _BEYOND_THE_PEAK:
+        notes.append("The fit puts products above the GPUs' peak. Check the cluster's kind, and each run's columns.")
+    if is_guessed:  # The share must also hold for a cluster that gives its bandwidth.
+        bytes_per_s *= costs.network_share / prior.network_share
+        costs = replace_costs(costs, network_share=prior.network_share)
     calibration = Calibration(
-        bandwidth_bytes_per_s=cluster.network.bytes_per_s,
+        bandwidth_bytes_per_s=bytes_per_s,
         latency_s=cluster.network.latency_s,
         hosts=max(model.grid.hosts for model in models),
-        gpu=replace_costs(costs_at(found.x), error=error),
+        gpu=costs,
         notes=notes,
     )
     return Fit(calibration, runs, rates.tolist(), float(errors.mean()), float(errors.max()), loose)
+
+
+def _require_possible(runs: Sequence[PastRun], models: Sequence[DecoderModel], usual: GpuCosts) -> None:
+    for run, model in zip(runs, models, strict=True):
+        if (ratio := run.steps_per_s * model.step_s(usual) / model.batches) > _IMPOSSIBLE:
+            raise OpweaveError(f"line {run.line} is {ratio:,.0f} times as fast as these GPUs usually are. {_UNIT}")
 
 
 def _error_of(residuals: Floats, fitted: float, unfitted: float) -> float:

@@ -11,7 +11,6 @@ import numpy as np
 from opweave.core.arrays import Ints
 from opweave.core.cluster import Cluster, Device
 from opweave.core.errors import OpweaveError
-from opweave.formats.problems import suggestion
 
 _GIB = 2**30
 _USUAL_FLOPS_PER_BYTE = 200
@@ -55,7 +54,7 @@ def _completed(device: Device, precision: str) -> Device:
         if device.flops is None:
             raise OpweaveError(
                 f"There is no data sheet for the cluster's kind {device.kind!r:.60}. Give the device its flops and "
-                f"memory_bandwidth, or one of the kinds {', '.join(DATA_SHEETS)}.{suggestion(device.kind, DATA_SHEETS)}"
+                f"memory_bandwidth, or one of the kinds {', '.join(DATA_SHEETS)}."
             )
         return replace(device, memory_bytes_per_s=device.memory_bytes_per_s or device.flops / _USUAL_FLOPS_PER_BYTE)
     return replace(

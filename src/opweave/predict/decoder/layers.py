@@ -6,7 +6,6 @@ from functools import cached_property
 
 from opweave.core.cluster import Link
 from opweave.core.decoder import Decoder, Sharding, Training
-from opweave.core.errors import OpweaveError
 from opweave.core.schedule import Allocation
 from opweave.formats.gpu_costs import GpuCosts
 from opweave.planners.pipeline.problem import Layer, PipelineProblem
@@ -59,8 +58,6 @@ class DecoderLayers:
     def even_cuts(self) -> Allocation:
         """Equally many blocks on each stage, as Megatron has them. The head's stage is the last to get a spare one."""
         stages, blocks = self.grid.stages, self.decoder.blocks
-        if stages > blocks:
-            raise OpweaveError(f"It has {blocks} blocks, too few for {stages} stages.")
         each, spare = divmod(blocks, stages)
         firsts = (1 + stage * each + min(stage, spare) for stage in range(1, stages))
         return Allocation((0, *firsts), tuple(range(stages)))

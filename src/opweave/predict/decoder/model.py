@@ -1,7 +1,9 @@
 """Throughput and memory of one way to train a decoder: tensor parallelism, within a pipeline, within replicas."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace as replace_costs
@@ -9,7 +11,7 @@ from msgspec.structs import replace as replace_costs
 from opweave.core.arrays import Floats
 from opweave.core.decoder import Decoder, Sharding, Training
 from opweave.core.errors import OpweaveError
-from opweave.core.schedule import Schedule
+from opweave.core.schedule import Allocation, Schedule
 from opweave.formats.gpu_costs import GpuCosts
 from opweave.planners.pipeline.auto import NAMED
 from opweave.planners.pipeline.planner import check_size, plan_and_evaluate
@@ -42,6 +44,12 @@ _ONCE_A_STEP = (HALF_REDUCE, BLOCKED, TIED, UPDATE)
 _ROUNDS = 4  # Of as many micro-batches as there are stages. The second is steady, and stands for all further ones.
 
 
+class _Plan(NamedTuple):
+    allocation: Allocation
+    peak_bytes: list[int]  # By stage: its state and saved activations.
+    schedule: Callable[[], Schedule]  # Made only for a model that is simulated.
+
+
 def grid_for(site: Site, workers: int, training: Training, job: Job) -> RankGrid:
     group = training.tensor_parallel
     if job.strategy not in ("all-reduce", "pipeline"):
@@ -70,9 +78,10 @@ class DecoderModel:
         self._simulated = self._microbatches
         if self._schedule_name == USUAL_SCHEDULE:
             self._simulated = min(self._microbatches, _ROUNDS * grid.stages)
+        if grid.stages > decoder.blocks:
+            raise OpweaveError(f"It has {decoder.blocks} blocks, too few for {grid.stages} stages.")
         check_size(grid.stages, grid.stages, self._simulated)
         self._problem = self.layers.problem(self._costs, self._schedule_name, self._simulated)
-        self._schedule, self._planned_bytes = self._planned()
 
     def step_s(self, costs: GpuCosts) -> float:
         """From one update to the next."""
@@ -81,14 +90,14 @@ class DecoderModel:
     @cached_property
     def memory_bytes(self) -> list[float]:
         """By stage."""
-        kinds = layers_by_device(self.layers.kinds, self._schedule.allocation, self.grid.stages)
-        return [size + self.layers.passing_bytes(own) for size, own in zip(self._planned_bytes, kinds, strict=True)]
+        kinds = layers_by_device(self.layers.kinds, self._plan.allocation, self.grid.stages)
+        return [size + self.layers.passing_bytes(own) for size, own in zip(self._plan.peak_bytes, kinds, strict=True)]
 
     @property
     def least_step_s(self) -> float:
-        """A bound that needs no simulation: the mean stage's computing."""
+        """A guide that needs no simulation: the mean stage's computing, with the bubble of 1F1B."""
         each_s = sum(layer.forward_s + layer.input_grad_s + layer.weight_grad_s for layer in self._problem.layers)
-        return each_s * self._microbatches * self._calls / self.grid.stages
+        return each_s * (self._microbatches + self.grid.stages - 1) * self._calls / self.grid.stages
 
     def predict(self) -> Point:
         grid, times = self.grid, self.layers.times(self._costs)
@@ -96,7 +105,7 @@ class DecoderModel:
         step_s = self._step_s(works_s)
         shares = self._shares(step_s)
         rate, ranks_each = self.batches / step_s, grid.workers // grid.stages
-        names = layers_by_device(layer_names(self.layers.decoder), self._schedule.allocation, grid.stages)
+        names = layers_by_device(layer_names(self.layers.decoder), self._plan.allocation, grid.stages)
         return Point(
             grid.workers,
             rate,
@@ -110,22 +119,22 @@ class DecoderModel:
             fits=max(self.memory_bytes) <= grid.memory_bytes,
         )
 
-    def _planned(self) -> tuple[Schedule, list[int]]:
-        """The schedule, and each stage's peak with its state and saved activations."""
+    @cached_property
+    def _plan(self) -> _Plan:
         name, problem = self._schedule_name, self._problem
         if name in WHOLE_BACKWARD:
             stages, sequence = NAMED[name](problem, self.layers.even_cuts)
-            return stages.schedule(sequence, name), stages.peak_bytes(sequence)
+            return _Plan(stages.allocation, stages.peak_bytes(sequence), lambda: stages.schedule(sequence, name))
         try:
             evaluation = plan_and_evaluate(self.layers.within_memory(problem), name)
         except MemoryLimitError:
             evaluation = plan_and_evaluate(problem, name)
-        return evaluation.schedule, evaluation.peak_bytes
+        return _Plan(evaluation.schedule.allocation, evaluation.peak_bytes, lambda: evaluation.schedule)
 
     @cached_property
     def _tasks(self) -> StepTasks:
         layers = self.layers
-        return StepTasks(self._schedule, layers.kinds, self.grid, self.training.sharding, layers.decoder.is_tied)
+        return StepTasks(self._plan.schedule(), layers.kinds, self.grid, self.training.sharding, layers.decoder.is_tied)
 
     def _works_s(self, times: DecoderTimes) -> Floats:
         return np.array([self._work_s(work, times) for work in self._tasks.works])

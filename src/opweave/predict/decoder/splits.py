@@ -5,10 +5,11 @@ stage of ZeRO, each micro-batch up to 64, and recomputation. Pipelines run 1F1B 
 Megatron's do. A split is simulated unless it does not fit, or its computing alone is far slower than the best so far.
 """
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import islice, product
 
 from opweave.core.cluster import Device
 from opweave.core.decoder import Decoder, Sharding, Training
@@ -22,6 +23,7 @@ from opweave.predict.site import Site
 
 HEADROOM = 0.1  # Of a GPU's memory: for the framework, its kernels' scratch space and the allocator's gaps.
 _LARGEST_MICROBATCH, _LARGEST_GROUP = 64, 64
+_MOST_COUNTS = 4
 _HOPELESS = 1.5  # Of the best step time.
 
 
@@ -37,6 +39,10 @@ class Split:
     @property
     def samples_per_s(self) -> float:
         return self.point.steps_per_s * self.training.batch_size
+
+    @property
+    def step_s(self) -> float:
+        return self.point.batches_per_update / self.point.steps_per_s
 
     @property
     def complexity(self) -> tuple[int, ...]:
@@ -63,40 +69,51 @@ class SplitSearch:
         self.dropped: dict[tuple[str, str], list[int]] = {}  # The counts of workers, by strategy and reason.
 
     def ranked(self, counts: Sequence[int]) -> list[Split]:
-        splits = [split for count in counts for split in self._splits_on(count)]
+        """Without `counts`, on all GPUs; or on fewer, where those divide the work so much better that they win."""
+        splits = [split for count in counts for split in self._splits_on(count)] if counts else self._on_most_gpus()
         return simpler_first(splits, lambda split: split.samples_per_s, lambda split: split.complexity)
 
-    def most_workers(self, devices: int) -> int:
-        """The largest count that has a split at all."""
-        counts = range(devices, 0, -1)
-        return next(
-            (count for count in counts if any(any(self._candidates(*grid)) for grid in self._grids(count))), devices
-        )
+    def _on_most_gpus(self) -> list[Split]:
+        devices = len(self._site.cluster.devices)
+        usable = (count for count in range(devices, 0, -1) if any(self._ways_on(count)))
+        splits: list[Split] = []
+        for count in list(islice(usable, _MOST_COUNTS)) or [devices]:
+            best_s = min((split.step_s for split in splits), default=math.inf)
+            if 2 * count < devices and splits:
+                break
+            own = self._splits_on(count, best_s / _HOPELESS)
+            splits += own if any(split.step_s < best_s for split in own) else []
+        return splits
 
-    def _splits_on(self, workers: int) -> list[Split]:
+    def _ways_on(self, workers: int) -> Iterator[tuple[Training, Job, int, int]]:
+        """With the stages and the replicas."""
+        for group, stages, replicas in self._grids(workers):
+            for training, job in self._candidates(group, stages, replicas):
+                yield training, job, stages, replicas
+
+    def _splits_on(self, workers: int, best_s: float = math.inf) -> list[Split]:
         cluster = self._site.for_job(workers)
         grid_of = cache(lambda stages, replicas: RankGrid(cluster, stages, replicas))
         models = [
             DecoderModel(self._decoder, training, job, self._site, workers, grid_of(stages, replicas))
-            for group, stages, replicas in self._grids(workers)
-            for training, job in self._candidates(group, stages, replicas)
+            for training, job, stages, replicas in self._ways_on(workers)
         ]
         if not models:
             return self._drop(workers, f"None divides the heads, the blocks and the batch of {self._global_batch:,}.")
-        room_bytes = (1 - HEADROOM) * models[0].grid.memory_bytes
-        fitting = [model for model in models if max(model.memory_bytes) <= room_bytes]
-        if not fitting:
-            least = format_bytes(min(max(model.memory_bytes) for model in models))
-            reason = f"The leanest needs {least} on a GPU, and {format_bytes(room_bytes)} is free for tensors."
-            return self._drop(workers, reason)
-        best_s, splits = float("inf"), []
-        for model in sorted(fitting, key=lambda model: model.least_step_s):
+        room_bytes, splits = (1 - HEADROOM) * models[0].grid.memory_bytes, list[Split]()
+        for model in sorted(models, key=lambda model: model.least_step_s):
             if model.least_step_s > _HOPELESS * best_s:
-                break
-            grid, point = model.grid, model.predict()
-            best_s = min(best_s, model.batches / point.steps_per_s)
-            splits.append(Split(model.training, model.job, grid.stages, grid.replicas, point, cluster.devices))
-        return splits
+                return splits
+            if max(model.memory_bytes) <= room_bytes:
+                grid, point = model.grid, model.predict()
+                splits.append(Split(model.training, model.job, grid.stages, grid.replicas, point, cluster.devices))
+                best_s = min(best_s, splits[-1].step_s)
+        if splits:
+            return splits
+        least = format_bytes(min(max(model.memory_bytes) for model in models))
+        return self._drop(
+            workers, f"The leanest needs {least} on a GPU, and {format_bytes(room_bytes)} is free for it."
+        )
 
     def _drop(self, workers: int, reason: str) -> list[Split]:
         self.dropped.setdefault(("every split", reason), []).append(workers)

@@ -214,8 +214,8 @@ class CpuRunner(Runner):
     def activation_growth(self) -> float:
         """From the shape of its graphs to the largest call so far."""
         forward = (item for item in self.variants.programs[0].instructions if item.phase == "forward")
-        sizes = [ref.numel for item in forward for ref in item.results if ref and type(ref.numel) is Size]
-        if not sizes:
+        counts: list[Any] = [ref.numel for item in forward for ref in item.results if ref]
+        if not (sizes := [count for count in counts if type(count) is Size]):
             return 1.0
         elements_at = evaluator_of(sizes)
         return float(sum(elements_at(*self._largest_lengths)) / (sum(elements_at(*self._first_lengths)) or 1))
